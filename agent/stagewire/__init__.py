@@ -1,0 +1,31 @@
+"""Move tensors between the stages of a pipeline.
+
+with stagewire.connect() as wire:
+    wire.put("decode", "req-1", {"kv": kv})
+    reply = wire.get("decode", "req-1")
+"""
+
+from stagewire.client.wire import Wire, connect
+from stagewire.errors import (
+    AgentUnavailable,
+    PayloadLost,
+    PoolFull,
+    StagewireError,
+    StreamAborted,
+    Timeout,
+    UnknownEdge,
+    UnsupportedValue,
+)
+
+__all__ = [
+    "AgentUnavailable",
+    "PayloadLost",
+    "PoolFull",
+    "StagewireError",
+    "StreamAborted",
+    "Timeout",
+    "UnknownEdge",
+    "UnsupportedValue",
+    "Wire",
+    "connect",
+]

@@ -1,0 +1,70 @@
+"""The sidecar's command line."""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+
+from stagewire.agent.service import Agent
+from stagewire.agent.settings import Settings
+from stagewire.client.connection import Connections
+from stagewire.errors import StagewireError
+from stagewire.protocol.local import Drain, Figures, Inspect
+
+log = logging.getLogger("stagewire.agent")
+
+_ASK_SECONDS = 5.0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m stagewire.agent", description="A pod's agent.")
+    parser.add_argument(
+        "verb",
+        nargs="?",
+        default="serve",
+        choices=["serve", "drain", "figures"],
+        help="be the agent; tell the running one to drain; or print its figures as JSON",
+    )
+    verb = parser.parse_args().verb
+    level = os.environ.get("STAGEWIRE_LOG_LEVEL", "INFO").upper()
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        settings = Settings.read(os.environ)
+        if verb == "serve":
+            asyncio.run(_serve(settings))
+        else:
+            _ask(settings.socket, verb)
+    except (StagewireError, OSError, zmq.ZMQError) as error:
+        sys.exit(f"stagewire-agent: {error}")
+
+
+async def _serve(settings: Settings) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    asyncio.get_running_loop().set_exception_handler(_crash)
+    await Agent(settings).run()
+
+
+def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """After a bug the ledger cannot be trusted, but the pool can: restart from it."""
+    error = context.get("exception")
+    log.error("%s", context["message"], exc_info=error)
+    if error is not None and not isinstance(error, OSError):
+        os._exit(70)
+
+
+def _ask(socket: Path, verb: str) -> None:
+    request = Drain() if verb == "drain" else Inspect()
+    figures = Connections(socket).call(verb, _ASK_SECONDS, lambda c: c.expect(request, Figures))
+    print(msgspec.json.format(msgspec.json.encode(figures)).decode())
+
+
+if __name__ == "__main__":
+    main()

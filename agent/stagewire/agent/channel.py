@@ -1,0 +1,80 @@
+"""A connection that carries framed messages on the event loop."""
+
+import asyncio
+import logging
+from typing import Any, Generic, TypeVar, cast
+
+from stagewire.errors import ProtocolError
+from stagewire.protocol import Message
+from stagewire.protocol.framing import FrameReader, frame
+from stagewire.protocol.peer import Ping
+
+M = TypeVar("M")
+
+log = logging.getLogger(__name__)
+
+PING_SECONDS = 2.0
+SILENT_PINGS = 3  # a peer that says nothing for this many intervals is taken to be cut off
+
+
+class Channel(asyncio.Protocol, Generic[M]):
+    """Subclasses get `received` for each message, then `ended` exactly once."""
+
+    def __init__(self, expected: Any) -> None:
+        self._reader = FrameReader[M](expected)
+        self._transport: asyncio.Transport | None = None
+
+    def received(self, message: M) -> None:
+        """Raise ProtocolError to drop the connection."""
+
+    def ended(self, reason: str) -> None:
+        """Nothing more will be sent or received."""
+
+    def send(self, message: Message) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def close(self, reason: str) -> None:
+        if transport := self._transport:
+            self._transport = None
+            transport.abort()
+            self.ended(reason)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while self._transport and (message := self._reader.pop()) is not None:
+                self.received(message)
+        except ProtocolError as error:
+            log.warning("dropped a connection: %s", error)
+            self.close(str(error))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close(str(exc or "the peer closed the connection"))
+
+
+class Link(Channel[M]):
+    """A channel between agents, which notices a peer that is suspended or cut off."""
+
+    def __init__(self, expected: Any) -> None:
+        super().__init__(expected | Ping)
+        self._silent = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        asyncio.get_running_loop().call_later(PING_SECONDS, self._beat)
+
+    def data_received(self, data: bytes) -> None:
+        self._silent = 0
+        super().data_received(data)
+
+    def _beat(self) -> None:
+        if self._silent >= SILENT_PINGS:
+            self.close(f"the peer has been silent for {SILENT_PINGS * PING_SECONDS:g}s")
+        elif self._transport:
+            self._silent += 1
+            self.send(Ping())
+            asyncio.get_running_loop().call_later(PING_SECONDS, self._beat)

@@ -1,0 +1,135 @@
+"""The sending side's network: admitting receivers, and serving them from the outboxes."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from stagewire.agent import trust
+from stagewire.agent.channel import Link
+from stagewire.engines.stream import StreamServer
+from stagewire.errors import ProtocolError
+from stagewire.ledger.outbox import Outbox
+from stagewire.ledger.pod import Ledger
+from stagewire.protocol import peer
+
+log = logging.getLogger(__name__)
+
+MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers keep nobody out
+
+
+class Receivers:
+    def __init__(
+        self, ledger: Ledger, uid: str, secret: bytes, changed: Callable[[], None]
+    ) -> None:
+        self._ledger = ledger
+        self._uid = uid
+        self._secret = secret
+        self._changed = changed
+        self._links: dict[str, _ReceiverLink] = {}
+        self._handshakes: dict[asyncio.Task[None], None] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError as error:  # out of descriptors, say
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(trust.HANDSHAKE_SECONDS)
+                continue
+            if len(self._handshakes) >= MAX_HANDSHAKES:
+                oldest = next(iter(self._handshakes))
+                del self._handshakes[oldest]
+                oldest.cancel()
+            task = asyncio.create_task(self._admit(connection))
+            self._handshakes[task] = None
+            task.add_done_callback(lambda done: self._handshakes.pop(done, None))
+            await asyncio.sleep(0)  # accepting does not yield while connections are queued
+
+    def drop_unlisted(self) -> None:
+        for link in list(self._links.values()):
+            if not link.outbox.admits(link.uid):
+                link.close("its pod is gone")
+
+    def close(self) -> None:
+        for link in list(self._links.values()):
+            link.close("this agent is stopping")
+
+    async def _admit(self, connection: socket.socket) -> None:
+        try:
+            trust.prepare(connection)
+            async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
+                greeting = await trust.identify(connection, self._secret, self._uid)
+                refusal = self._refusal(greeting)
+                await trust.tell(connection, peer.Verdict(refusal))
+            if refusal or self._refusal(greeting):
+                raise ProtocolError(refusal)
+        except (OSError, ProtocolError) as error:
+            log.debug("refused a connection: %r", error)
+            connection.close()
+            return
+        except asyncio.CancelledError:
+            connection.close()
+            raise
+        if greeting.purpose == "bulk":
+            self._links[greeting.uid].add_stream(connection)
+        else:
+            outbox = self._ledger.outboxes[greeting.stage]
+            link = _ReceiverLink(greeting.uid, outbox, self._links, self._changed)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: link, connection)
+
+    def _refusal(self, greeting: peer.Greeting) -> str:
+        outbox = self._ledger.outboxes.get(greeting.stage)
+        if outbox is None:
+            return f"the sender has no edge to {greeting.stage}"
+        if not outbox.admits(greeting.uid):
+            return "the sender has not been told of this receiver"
+        if greeting.purpose == "bulk" and greeting.uid not in self._links:
+            return "the sender has no link to this receiver"
+        return ""
+
+
+class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
+    def __init__(
+        self,
+        uid: str,
+        outbox: Outbox,
+        links: dict[str, "_ReceiverLink"],
+        changed: Callable[[], None],
+    ) -> None:
+        super().__init__(peer.FromReceiver)
+        self.uid = uid
+        self.outbox = outbox
+        self._links = links
+        self._changed = changed
+        self._streams: set[StreamServer] = set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if previous := self._links.get(self.uid):
+            previous.close("it has dialled again")
+        self._links[self.uid] = self
+        if self.outbox.admits(self.uid):
+            self.outbox.link_up(self.uid, self)
+            self._changed()
+        else:
+            self.close("its pod is gone")
+
+    def received(self, message: peer.FromReceiver | peer.Ping) -> None:
+        if not isinstance(message, peer.Ping):
+            self.outbox.receive(self.uid, message)
+
+    def ended(self, reason: str) -> None:
+        del self._links[self.uid]
+        for stream in self._streams:
+            stream.close()
+        if self.outbox.admits(self.uid):
+            self.outbox.link_down(self.uid)
+        self._changed()
+
+    def add_stream(self, connection: socket.socket) -> None:
+        reads = partial(self.outbox.read, self.uid)
+        stream: StreamServer = StreamServer(connection, reads, lambda: self._streams.remove(stream))
+        self._streams.add(stream)

@@ -1,0 +1,123 @@
+"""The receiving side's network: a link to each listed sender, dialled again whenever it drops."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from stagewire.agent import trust
+from stagewire.agent.channel import Link
+from stagewire.engines.stream import StreamClient
+from stagewire.errors import ProtocolError
+from stagewire.ledger.inbox import Inbox
+from stagewire.ledger.pod import Ledger
+from stagewire.ledger.ports import Abort, Outcome
+from stagewire.protocol import peer
+from stagewire.protocol.control import Routes, Sender
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
+
+
+class Senders:
+    def __init__(
+        self, ledger: Ledger, uid: str, stage: str, secret: bytes, changed: Callable[[], None]
+    ) -> None:
+        self.errors: dict[str, str] = {}
+        self._ledger = ledger
+        self._uid = uid
+        self._stage = stage
+        self._secret = secret
+        self._changed = changed
+        self._keepers: dict[Sender, asyncio.Task[None]] = {}
+        self._links: dict[Sender, _SenderLink] = {}
+
+    def assign(self, routes: Routes) -> None:
+        listed = {
+            sender: inbox
+            for stage, inbox in self._ledger.inboxes.items()
+            for sender in routes.inbound.get(stage, ())
+        }
+        for sender in self._keepers.keys() - listed.keys():
+            self._keepers.pop(sender).cancel()
+            self.errors.pop(sender.uid, None)
+            if link := self._links.pop(sender, None):
+                link.cancel()
+        for sender in listed.keys() - self._keepers.keys():
+            self._keepers[sender] = asyncio.create_task(self._keep_link(sender, listed[sender]))
+
+    async def _keep_link(self, sender: Sender, inbox: Inbox) -> None:
+        loop = asyncio.get_running_loop()
+        delay = _FIRST_RETRY
+        while True:
+            started = loop.time()
+            try:
+                reason = await self._hold_link(sender, inbox)
+            except TimeoutError:
+                reason = "no answer"
+            except ConnectionRefusedError:
+                reason = "connection refused"
+            except (OSError, ProtocolError) as error:
+                reason = str(error)
+            if self.errors.get(sender.uid) != reason:
+                log.info("no link to %s: %s", sender.pod, reason)
+                self.errors[sender.uid] = reason
+                self._changed()
+            if loop.time() - started > _LONGEST_RETRY:
+                delay = _FIRST_RETRY
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY)
+
+    async def _hold_link(self, sender: Sender, inbox: Inbox) -> str:
+        """Connect, and return why the link ended."""
+
+        def dial(purpose: Literal["link", "bulk"]) -> Awaitable[socket.socket]:
+            return trust.dial(sender, self._secret, peer.Greeting(self._uid, self._stage, purpose))
+
+        connection = await dial("link")
+        link = self._links[sender] = _SenderLink(sender.uid, inbox, lambda: dial("bulk"))
+        await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
+        log.info("linked to %s", sender.pod)
+        self.errors.pop(sender.uid, None)
+        self._changed()
+        return await link.end
+
+
+class _SenderLink(Link[peer.FromSender | peer.Ping]):
+    def __init__(
+        self, uid: str, inbox: Inbox, dial_bulk: Callable[[], Awaitable[socket.socket]]
+    ) -> None:
+        super().__init__(peer.FromSender)
+        self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._uid = uid
+        self._inbox = inbox
+        self._stream = StreamClient(dial_bulk, lambda error: self.close(f"a fetch failed: {error}"))
+
+    def cancel(self) -> None:
+        """End the link, even one that is still being set up."""
+        self.end.cancel()
+        self.close("its pod is gone")
+
+    def fetch(
+        self, id_: int, start: int, into: memoryview, done: Callable[[Outcome], None]
+    ) -> Abort:
+        return self._stream.fetch(id_, start, into, done)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if self.end.cancelled():
+            self.cancel()
+        else:
+            self._inbox.link_up(self._uid, self)
+
+    def received(self, message: peer.FromSender | peer.Ping) -> None:
+        if not isinstance(message, peer.Ping):
+            self._inbox.receive(self._uid, message)
+
+    def ended(self, reason: str) -> None:
+        self._inbox.link_down(self._uid)
+        self._stream.close()
+        if not self.end.done():
+            self.end.set_result(reason)

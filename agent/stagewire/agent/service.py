@@ -1,0 +1,153 @@
+"""An agent's life: start, serve, drain, stop."""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import socket
+import time
+
+from stagewire.agent.clients import ClientChannel, Desk
+from stagewire.agent.control import ControlServer
+from stagewire.agent.health import answer_probe
+from stagewire.agent.receivers import Receivers
+from stagewire.agent.senders import Senders
+from stagewire.agent.settings import Settings
+from stagewire.agent.trust import family_of
+from stagewire.errors import StagewireError
+from stagewire.ledger.pod import Ledger
+from stagewire.pool.tokens import tokens
+from stagewire.protocol.control import Assignment, Report, Routes
+from stagewire.protocol.local import Welcome
+from stagewire.shared.bell import Bell
+from stagewire.shared.locks import Locks
+from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
+from stagewire.units import format_size
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+LOSS_REPORT_SECONDS = 10.0  # each such report becomes an event, so not at every tick
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        config, folder = settings.config, settings.folder
+        touch_pool(folder)
+        locks = Locks(folder)
+        if not locks.become_agent():
+            raise StagewireError(f"another agent is serving {folder}")
+        pool = open_pool(folder, config.edges)
+        self._ledger = ledger = Ledger(
+            memoryview(pool),
+            config.edges,
+            locks.is_held,
+            tokens(os.urandom(8)),
+            time.monotonic,
+            unix_offset=time.time() - time.monotonic(),
+        )
+        log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
+
+        self._desk = Desk(
+            ledger, Bell.install(folder), Welcome(config.stage, pool_id(pool)), self._begin_drain
+        )
+        self._control = ControlServer(
+            settings.host, config.ports.control, settings.secret, self._accept, self._report
+        )
+        changed = self._control.report_soon
+        self._receivers = Receivers(ledger, settings.uid, settings.secret, changed)
+        self._senders = Senders(ledger, settings.uid, config.stage, settings.secret, changed)
+        self._assignment: Assignment | None = None
+        self._drain_began = self._stop_by = math.inf
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        host, ports = self._settings.host, self._settings.config.ports
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(signum, self._begin_stop)
+        if saved := self._settings.load_assignment():
+            self._apply(saved)
+
+        data = socket.create_server((host, ports.data), family=family_of(host), backlog=1024)
+        data.setblocking(False)
+        loop.add_reader(self._desk.bell.descriptor, self._desk.answer_bell)
+        path = self._settings.socket
+        await loop.create_unix_server(lambda: ClientChannel(self._desk), path, backlog=1024)
+        path.chmod(0o666)
+        await asyncio.start_server(answer_probe, host, ports.health)  # last: it means "serving"
+
+        async with asyncio.TaskGroup() as group:
+            servers = [
+                group.create_task(self._receivers.serve(data)),
+                group.create_task(self._control.serve()),
+            ]
+            await self._keep_time()
+            for server in servers:
+                server.cancel()
+        await self._stop()
+
+    async def _keep_time(self) -> None:
+        """Tick until it is time to stop."""
+        losses, next_report = self._ledger.losses(), 0.0
+        while not self._may_stop():
+            await asyncio.sleep(TICK_SECONDS)
+            for stage, keys in self._ledger.tick().items():
+                log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
+            if time.monotonic() >= next_report and losses != self._ledger.losses():
+                losses, next_report = self._ledger.losses(), time.monotonic() + LOSS_REPORT_SECONDS
+                self._control.report_soon()
+
+    def _accept(self, assignment: Assignment) -> None:
+        number = self._assignment.number if self._assignment else 0
+        if assignment.uid == self._settings.uid and assignment.number > number:
+            self._settings.save_assignment(assignment)  # first, so a restart never goes back
+            self._apply(assignment)
+
+    def _apply(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._ledger.assign(assignment.routes)
+        self._receivers.drop_unlisted()
+        self._senders.assign(assignment.routes)
+
+    def _report(self, stopping: bool = False) -> Report:
+        ledger = self._ledger
+        return Report(
+            uid=self._settings.uid,
+            assignment=self._assignment,
+            senders={stage: tuple(box.connected) for stage, box in ledger.inboxes.items()},
+            receivers={stage: tuple(box.connected) for stage, box in ledger.outboxes.items()},
+            errors=self._senders.errors,
+            losses=ledger.losses(stopping),
+        )
+
+    def _begin_drain(self) -> None:
+        if not self._ledger.draining:
+            log.info("draining")
+            self._drain_began = time.monotonic()
+            self._ledger.drain()
+
+    def _begin_stop(self) -> None:
+        """The stage has exited, so whatever it put is all there will be."""
+        self._begin_drain()
+        config = self._settings.config
+        # The kubelet kills us at grace + timeout. Leave a second to report what was abandoned.
+        start = min(time.monotonic(), self._drain_began + config.stage_grace - 1)
+        self._stop_by = min(self._stop_by, start + config.drain_timeout)
+
+    def _may_stop(self) -> bool:
+        if self._stop_by == math.inf:
+            return False
+        self._desk.answer_bell()
+        return self._ledger.drained or time.monotonic() >= self._stop_by
+
+    async def _stop(self) -> None:
+        self._senders.assign(Routes())
+        self._receivers.close()
+        report = self._report(stopping=True)
+        for stage, losses in report.losses.items():
+            if losses.abandoned:
+                log.warning("abandoned %d payloads for %s", losses.abandoned, stage)
+        await self._control.close(report)
+        log.info("stopped")

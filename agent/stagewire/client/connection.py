@@ -1,0 +1,187 @@
+"""Connections to the agent: one for each call in progress, so no thread waits on another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from stagewire.client.mapping import Interrupted, Mapping
+from stagewire.errors import AgentUnavailable, ProtocolError
+from stagewire.protocol import VERSION
+from stagewire.protocol.framing import FrameReader, frame
+from stagewire.protocol.local import Failure, Hello, Reply, Request, Welcome
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+_ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
+_RETRY_DELAYS = (0.005, 0.25)  # the first and the longest
+_ONE_SECOND = struct.pack("ll", 1, 0)
+
+
+class Refused(Exception):
+    """The agent answered with a failure, and the connection is fit for the next call."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Connection:
+    stage: str
+    pool: Mapping
+
+    def __init__(self) -> None:
+        self.deadline = 0.0
+        self._reader = FrameReader[Reply](Reply)
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        # The kernel's timeouts cost no extra call, and so no extra wait for the GIL.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _ONE_SECOND)
+        weakref.finalize(self, self._socket.close).atexit = False
+
+    def open(self, path: Path) -> None:
+        self._socket.connect(str(path))
+        welcome = self.expect(Hello(VERSION), Welcome)
+        self.stage = welcome.stage
+        self.pool = Mapping.open(path.parent, welcome.pool_id)
+
+    @property
+    def time_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def ask(self, request: Request) -> Reply:
+        self._socket.sendall(frame(request), socket.MSG_NOSIGNAL)
+        give_up = max(self.deadline, time.monotonic()) + _ANSWER_GRACE
+        while (reply := self._reader.pop()) is None:
+            try:
+                data = self._socket.recv(65536)
+            except BlockingIOError:
+                if time.monotonic() > give_up:
+                    raise TimeoutError("it does not answer") from None
+                continue
+            if not data:
+                raise ConnectionError("it closed the connection")
+            self._reader.feed(data)
+        if isinstance(reply, Failure):
+            raise Refused(reply)
+        return reply
+
+    def expect(self, request: Request, kind: type[R]) -> R:
+        return expected(self.ask(request), kind)
+
+    def interrupt(self) -> None:
+        """End the call that another thread is making."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def expected(reply: Reply, kind: type[R]) -> R:
+    if not isinstance(reply, kind):
+        raise ProtocolError(f"the agent sent {type(reply).__name__}, not {kind.__name__}")
+    return reply
+
+
+class Connections:
+    """Runs calls, and repeats those that an agent's restart interrupts."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._closed = threading.Event()
+        self._all: set[Connection] = set()
+        self._idle: list[Connection] = []
+        _instances.add(self)
+
+    def call(self, context: str, timeout: float, step: Callable[[Connection], T]) -> T:
+        """Run `step` on a connection of its own. Errors are prefixed with `context`."""
+        deadline = time.monotonic() + timeout
+        delay = _RETRY_DELAYS[0]
+        while True:
+            reused = bool(self._idle)  # one from before a restart fails, and proves nothing
+            try:
+                return self._attempt(deadline, step)
+            except Refused as refused:
+                raise refused.failure.error(context) from None
+            except (OSError, Interrupted) as error:
+                if self._closed.is_set():
+                    raise AgentUnavailable(f"{context}: the wire is closed") from None
+                if reused and not isinstance(error, TimeoutError):
+                    continue
+                if time.monotonic() >= deadline:
+                    raise AgentUnavailable(
+                        f"{context}: no agent at {self._path} ({str(error) or 'it restarted'});"
+                        " see the log of the pod's stagewire-agent container"
+                    ) from None
+            self._closed.wait(min(delay, max(0.0, deadline - time.monotonic())))
+            delay = min(2 * delay, _RETRY_DELAYS[1])
+
+    def close(self) -> None:
+        self._closed.set()
+        for connection in self._all.copy():
+            connection.interrupt()
+        while idle := self._pop_idle():
+            self._drop(idle)
+
+    def _attempt(self, deadline: float, step: Callable[[Connection], T]) -> T:
+        idle = self._pop_idle()
+        connection = idle or Connection()
+        connection.deadline = deadline
+        self._all.add(connection)
+        in_step = reusable = False
+        try:
+            if self._closed.is_set():
+                raise Interrupted
+            if idle is None:
+                connection.open(self._path)
+            in_step = True
+            result = step(connection)
+            reusable = True
+            return result
+        except Refused:
+            reusable = in_step
+            raise
+        finally:
+            if reusable and not self._closed.is_set():
+                self._idle.append(connection)
+            else:
+                self._drop(connection)  # which tells the agent that the call is off
+
+    def _pop_idle(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _drop(self, connection: Connection) -> None:
+        self._all.discard(connection)
+        connection.close()
+
+    def _forget_parent(self) -> None:
+        was_closed, self._closed = self._closed.is_set(), threading.Event()
+        if was_closed:
+            self._closed.set()
+        self._idle.clear()
+        for connection in self._all.copy():
+            self._drop(connection)
+
+
+_instances: weakref.WeakSet[Connections] = weakref.WeakSet()
+
+
+def _after_fork_in_child() -> None:
+    for connections in _instances:
+        connections._forget_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,126 @@
+"""A process's mapping of the pool, and the locks by which it holds parts of it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stagewire.codec.buffers import address_of
+from stagewire.pool.records import Slot
+from stagewire.pool.tokens import Hold
+from stagewire.protocol.local import Loan, Span
+from stagewire.shared.bell import Bell
+from stagewire.shared.locks import Locks
+from stagewire.shared.poolfile import map_pool, pool_id
+
+
+class Interrupted(Exception):
+    """The call had no effect and can be made again: the agent restarted, or revoked a loan."""
+
+
+class _View(NamedTuple):
+    offset: int
+    size: int
+    bound_for: str | None  # the receiving stage, for a tensor from `empty`
+
+
+class Mapping:
+    """Lives for as long as a wire or a tensor uses it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._map = map_pool(folder)
+        self.id = pool_id(self._map)
+        self.memory = memoryview(self._map)
+        self._address = address_of(self.memory)
+        self._window_type = ctypes.c_ubyte * len(self._map)
+        self._locks = Locks(folder)
+        self._bell = Bell(folder)
+        self._views: dict[int, _View] = {}
+        self._child_locks: tuple[Locks, list[int]] | None = None
+
+    @classmethod
+    def open(cls, folder: Path, id_: bytes) -> Mapping:
+        mapping = _mappings.get(id_) or cls(folder)
+        if mapping.id != id_:
+            raise Interrupted
+        return _mappings.setdefault(id_, mapping)
+
+    @contextmanager
+    def borrow(self, loan: Loan) -> Iterator[Slot]:
+        """Hold a lent record, which the agent will not touch until the block ends."""
+        slot = Slot(self.memory, loan.slot)
+        try:
+            # We lock and then look; the agent revokes and then looks. One of us sees the other.
+            self._locks.acquire(loan.token, Hold.RECORD)
+            if not slot.is_lent(loan.token):
+                raise Interrupted
+            yield slot
+        finally:
+            self._locks.release(loan.token, Hold.RECORD)
+            self._bell.ring(loan.token)
+
+    def keep(self, loan: Loan, bound_for: str | None = None) -> memoryview:
+        """A borrowed record's bytes, held until nothing refers to them any more."""
+        window = self._window_type.from_buffer(self._map)  # every view of it keeps it alive
+        weakref.finalize(window, self._let_go, loan.token).atexit = False
+        self._views[loan.token] = _View(loan.offset, loan.size, bound_for)
+        self._locks.acquire(loan.token, Hold.VIEW)
+        return memoryview(window).cast("B")[loan.offset : loan.offset + loan.size]
+
+    def locate(self, stage: str, address: int, size: int) -> Span | None:
+        """Where these bytes lie in a tensor that `empty` made for `stage`, if they do."""
+        offset = address - self._address
+        if 0 <= offset < len(self.memory):
+            for token, view in self._views.copy().items():
+                inside = view.offset <= offset and offset + size <= view.offset + view.size
+                if inside and view.bound_for == stage:
+                    return Span(token, offset, size)
+        return None
+
+    def _let_go(self, token: int) -> None:
+        self._views.pop(token, None)
+        self._locks.release(token, Hold.VIEW)
+        self._bell.ring(token)
+
+    # A forked child inherits the parent's tensors, and would share its locks. It gets locks of its
+    # own, taken before the fork, so the memory stays until both processes have let go.
+
+    def before_fork(self) -> None:
+        locks, tokens = Locks(self._folder), list(self._views)
+        for token in tokens:
+            locks.acquire(token, Hold.VIEW)
+        self._child_locks = locks, tokens
+
+    def after_fork_in_parent(self) -> None:
+        self._child_locks = None
+
+    def after_fork_in_child(self) -> None:
+        self._locks, tokens = self._child_locks or (Locks(self._folder), [])
+        self._child_locks = None
+        for token in tokens:
+            if token not in self._views:
+                self._let_go(token)
+        for token in self._views.keys() - tokens:  # another thread's, made during the fork
+            self._locks.acquire(token, Hold.VIEW)
+
+
+_mappings: weakref.WeakValueDictionary[bytes, Mapping] = weakref.WeakValueDictionary()
+
+
+def _each_mapping(method: Callable[[Mapping], None]) -> None:
+    for mapping in list(_mappings.values()):
+        with suppress(FileNotFoundError):  # the pod is gone, and no agent will reuse its pool
+            method(mapping)
+
+
+os.register_at_fork(
+    before=lambda: _each_mapping(Mapping.before_fork),
+    after_in_parent=lambda: _each_mapping(Mapping.after_fork_in_parent),
+    after_in_child=lambda: _each_mapping(Mapping.after_fork_in_child),
+)

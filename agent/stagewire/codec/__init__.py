@@ -1,0 +1,13 @@
+"""Values to bytes and back, without pickle.
+
+    payload = header size (8 bytes) | header (msgpack) | buffers, each aligned
+
+The header is the value's tree. Scalars and string-keyed dicts stand as themselves; every other
+node is a list that starts with a `Tag`. Tensors, arrays and long byte strings are buffers, which
+the header locates by offset and size. Decoding builds only the types named by the tags.
+"""
+
+from stagewire.codec.decoding import decode
+from stagewire.codec.encoding import Encoded, encode
+
+__all__ = ["Encoded", "decode", "encode"]

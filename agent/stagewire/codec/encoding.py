@@ -1,0 +1,207 @@
+"""From a value to a header and a list of buffers, without copying any buffer."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from stagewire.codec.buffers import Buffer, bytes_buffer
+from stagewire.codec.format import HEADER_SIZE, MAX_DEPTH, Tag
+from stagewire.errors import UnsupportedValue
+from stagewire.pool.layout import ALIGNMENT
+from stagewire.units import round_up
+
+P = TypeVar("P")
+
+_LONG_BYTES = 256
+_pack = msgspec.msgpack.Encoder().encode
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded(Generic[P]):
+    """A payload: `size` bytes to write, followed by those that are `in_place`, each aligned."""
+
+    header: bytes
+    copies: list[tuple[int, Buffer]]  # by offset from the first buffer
+    size: int
+    in_place: list[P]
+    content: int  # the bytes of all its buffers
+
+    def write(self, target: memoryview) -> None:
+        header_end = HEADER_SIZE.size + len(self.header)
+        HEADER_SIZE.pack_into(target, 0, len(self.header))
+        target[HEADER_SIZE.size : header_end] = self.header
+        buffers = target[round_up(header_end, ALIGNMENT) :]
+        for offset, buffer in self.copies:
+            buffer.copy_to(buffers[offset : offset + buffer.size])
+
+
+def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:
+    """Encode `value`. A buffer is left in place if `locate(address, size)` knows where it is."""
+    walk = _Walk()
+    try:
+        tree = walk.node(value, 0)
+    except _Refused as refused:
+        path = "".join(f"[{step!r}]" for step in refused.path[::-1][:8])
+        raise UnsupportedValue(f"value{path} {refused}") from None
+
+    copied, placed = [], []
+    for buffer, extent in walk.buffers:
+        place = locate(buffer.address, buffer.size) if locate and buffer.address else None
+        if place is None:
+            copied.append((buffer, extent))
+        else:
+            placed.append((place, extent))
+    copied_size = _lay_out((extent for _, extent in copied), 0)
+    _lay_out((extent for _, extent in placed), copied_size)
+
+    header = _pack(tree)
+    return Encoded(
+        header,
+        copies=[(extent[0], buffer) for buffer, extent in copied],
+        size=round_up(HEADER_SIZE.size + len(header), ALIGNMENT) + copied_size,
+        in_place=[place for place, _ in placed],
+        content=sum(buffer.size for buffer, _ in walk.buffers),
+    )
+
+
+def _lay_out(extents: Iterable[list[int]], offset: int) -> int:
+    for extent in extents:
+        extent[0] = offset
+        offset += round_up(extent[1], ALIGNMENT)
+    return offset
+
+
+class _Refused(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.path: list[object] = []  # innermost step first
+
+
+class _Walk:
+    """Builds the header's tree. Each buffer's [offset, size] in it is completed afterwards."""
+
+    def __init__(self) -> None:
+        self.buffers: list[tuple[Buffer, list[int]]] = []
+
+    def node(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if value is None or kind is bool or kind is float:
+            return value
+        if kind is int:
+            return _integer(value)
+        if kind is str:
+            return _text(value)
+        if depth >= MAX_DEPTH:
+            raise _Refused(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+        if isinstance(value, dict):
+            return self._mapping(value, depth)
+        if isinstance(value, (list, tuple)):
+            tag = Tag.LIST if isinstance(value, list) else Tag.TUPLE
+            return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
+        if array := self._array(value):
+            return array
+        if (fields := _field_names(value)) is not None:
+            return self._mapping({name: getattr(value, name) for name in fields}, depth)
+        return self._scalar(value)
+
+    def _child(self, step: object, value: object, depth: int) -> Any:
+        try:
+            return self.node(value, depth + 1)
+        except _Refused as refused:
+            refused.path.append(step)
+            raise
+
+    def _mapping(self, mapping: dict[Any, Any], depth: int) -> Any:
+        if all(type(key) is str and key.isascii() for key in mapping):
+            return {key: self._child(key, item, depth) for key, item in mapping.items()}
+        node: list[Any] = [Tag.DICT]
+        for key, item in mapping.items():
+            if _becomes_dict(key):
+                raise _Refused(f"has the key {key!r}, which would come back as a dict")
+            node += self._child(key, key, depth), self._child(key, item, depth)
+        return node
+
+    def _array(self, value: Any) -> list[Any] | None:
+        # A program that has not imported a library holds none of its values.
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        try:
+            if torch and isinstance(value, torch.Tensor):
+                from stagewire.codec import torch_values
+
+                buffer, dtype, shape = torch_values.describe(value)
+                return [Tag.TENSOR, self._buffer(buffer), dtype, shape]
+            if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+                from stagewire.codec import numpy_values
+
+                tag = Tag.ARRAY if isinstance(value, numpy.ndarray) else Tag.SCALAR
+                buffer, dtype, shape = numpy_values.describe(value)
+                return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
+        except TypeError as error:
+            raise _Refused(str(error)) from None
+        return None
+
+    def _scalar(self, value: object) -> Any:
+        match value:
+            case bytes() if len(value) < _LONG_BYTES:
+                return bytes(value)
+            case bytes():
+                return [Tag.BYTES, self._buffer(bytes_buffer(value))]
+            case bytearray():
+                return [Tag.BYTEARRAY, self._buffer(bytes_buffer(value))]
+            case memoryview():
+                return self._scalar(value.tobytes())
+            case int():  # this and the next two are subclasses, such as enums
+                return _integer(int.__int__(value))
+            case float():
+                return float.__float__(value)
+            case str():
+                return _text(str.__str__(value))
+            case complex():
+                return [Tag.COMPLEX, value.real, value.imag]
+            case Decimal():
+                return [Tag.DECIMAL, str(value)]
+            case Fraction():
+                return [Tag.FRACTION, _integer(value.numerator), _integer(value.denominator)]
+        raise _Refused(
+            f"is of type {type(value).__qualname__}; turn it into dicts, lists, tuples, strings,"
+            " bytes, numbers, arrays or tensors"
+        )
+
+    def _buffer(self, buffer: Buffer) -> list[int]:
+        extent = [0, buffer.size]
+        if buffer.size:
+            self.buffers.append((buffer, extent))
+        return extent
+
+
+def _field_names(value: object) -> Iterable[str] | None:
+    if isinstance(value, msgspec.Struct):
+        return [key for key in value.__struct_fields__ if getattr(value, key) is not msgspec.UNSET]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value)]
+    return None
+
+
+def _becomes_dict(key: object) -> bool:
+    if isinstance(key, tuple):
+        return any(map(_becomes_dict, key))
+    return _field_names(key) is not None
+
+
+def _integer(value: int) -> Any:
+    if -(1 << 63) <= value < 1 << 64:
+        return value
+    return [Tag.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
+
+
+def _text(value: str) -> Any:
+    try:
+        value.isascii() or value.encode()
+    except UnicodeEncodeError:
+        return [Tag.TEXT, value.encode(errors="surrogatepass")]
+    return value

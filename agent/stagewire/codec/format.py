@@ -1,0 +1,23 @@
+"""The constants of the payload format."""
+
+import struct
+from enum import IntEnum
+
+HEADER_SIZE = struct.Struct("<Q")
+MAX_DEPTH = 128
+
+
+class Tag(IntEnum):
+    LIST = 0  # items...
+    TUPLE = 1  # items...
+    DICT = 2  # key, value, key, value...
+    BIG_INT = 3  # signed little-endian bytes
+    COMPLEX = 4  # real, imaginary
+    DECIMAL = 5  # text
+    FRACTION = 6  # numerator, denominator
+    TEXT = 7  # UTF-8 with lone surrogates, which msgpack cannot hold
+    BYTES = 8  # buffer
+    BYTEARRAY = 9  # buffer
+    ARRAY = 10  # buffer, dtype, shape
+    SCALAR = 11  # buffer, dtype, shape
+    TENSOR = 12  # buffer, dtype, shape

@@ -1,0 +1,60 @@
+"""numpy arrays and scalars. Imported only when one is met."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.typing import DTypeLike, NDArray
+
+from stagewire.codec.buffers import Buffer
+
+
+def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, ...]]:
+    """The value's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
+    if hasattr(value, "mask"):
+        raise TypeError("is a masked array; send its data and its mask")
+    array = np.asarray(value)
+
+    def copy_to(target: memoryview) -> None:
+        np.copyto(view(target, array.dtype, array.shape), array)
+
+    address = array.ctypes.data if array.flags.c_contiguous else None
+    return Buffer(array.nbytes, address, copy_to), _describe_dtype(array.dtype), array.shape
+
+
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.hasobject:
+        raise TypeError(f"is an array of Python objects (dtype {dtype}); send a list")
+    if dtype.kind in "biufcSUMm" and np.dtype(dtype.str) == dtype:
+        return dtype.str
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it warns of what the next line checks
+        description = dtype_to_descr(dtype)
+    if descr_to_dtype(description) != dtype:
+        raise TypeError(f"has dtype {dtype}, which numpy cannot name; view it as integers")
+    return description
+
+
+def size_of(dtype: DTypeLike, shape: Sequence[int]) -> int:
+    return np.dtype(dtype).itemsize * math.prod(shape)
+
+
+def parse_dtype(description: Any) -> np.dtype[Any]:
+    return plain_dtype(descr_to_dtype(description))
+
+
+def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    parsed = np.dtype(dtype)
+    if parsed.hasobject:  # its bytes would be taken for pointers
+        raise TypeError(f"dtype {parsed} holds Python objects")
+    return parsed
+
+
+def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:
+    if not memory:
+        return np.zeros(shape, dtype)
+    # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
+    return np.frombuffer(memory, dtype).reshape(shape)

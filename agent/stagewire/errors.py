@@ -1,0 +1,37 @@
+"""What can go wrong. Each message names the edge, the key and what to change."""
+
+
+class StagewireError(Exception):
+    """The base of every error that Stagewire raises."""
+
+
+class Timeout(StagewireError, TimeoutError):
+    """No payload arrived in time. Nothing was consumed, so the call can be repeated."""
+
+
+class PoolFull(StagewireError):
+    """The edge's budget had no room in time, or is too small for the payload."""
+
+
+class PayloadLost(StagewireError):
+    """The sender that held the only copy no longer has it."""
+
+
+class StreamAborted(StagewireError):
+    """A stream ended before its last chunk."""
+
+
+class UnknownEdge(StagewireError):
+    """The pipeline declares no such edge for this stage."""
+
+
+class UnsupportedValue(StagewireError):
+    """The key or value cannot be sent, or cannot be rebuilt in this program."""
+
+
+class AgentUnavailable(StagewireError):
+    """The pod's agent cannot be reached, or the wire is closed."""
+
+
+class ProtocolError(StagewireError):
+    """The other end of a connection broke the protocol. The connection is dropped."""

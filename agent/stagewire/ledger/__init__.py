@@ -1,0 +1,9 @@
+"""Who holds each payload, and what happens to it next. Every delivery decision is made here.
+
+The ledger does no I/O and reads no clock of its own: the agent feeds it messages and ticks, and it
+answers through the small interfaces in `ports`. So tests drive it on virtual time.
+
+    sender     Intake (room) ─► Outbox (claims)
+    receiver   Inbox (who waits for what) ─► Landing or Bounce (bytes) ─► Handover (receipts)
+    both       Loans (what clients hold)
+"""

@@ -1,0 +1,68 @@
+"""Bringing a claimed payload's bytes into the receiver's pool."""
+
+from collections.abc import Callable
+from functools import partial
+
+from stagewire.ledger.arrivals import Arrival, Phase
+from stagewire.ledger.ports import Clock, Outcome
+from stagewire.pool.records import Record, State
+from stagewire.pool.region import Region
+
+
+class Landing:
+    def __init__(
+        self, region: Region, clock: Clock, ended: Callable[[Arrival, Outcome], None]
+    ) -> None:
+        self._region = region
+        self._clock = clock
+        self._ended = ended
+        self.placed: dict[Arrival, None] = {}  # those with room that no call has yet, oldest first
+
+    def open_record(self, arrival: Arrival, size: int) -> Record | None:
+        record = self._region.open(arrival.id, size, self._clock())
+        if record:
+            record.slot.peer = arrival.source.uid
+            record.slot.state = State.ARRIVING
+        return record
+
+    def start(self, arrival: Arrival, data: bytes = b"") -> bool:
+        """Land `data`, or fetch the payload if there is none. False if there is no room."""
+        link = arrival.source.link
+        if link is None or (record := self.open_record(arrival, arrival.size)) is None:
+            return False
+        arrival.record = record
+        self.placed[arrival] = None
+        if data:
+            self._region.view(record)[:] = data
+            arrival.phase = Phase.LANDED
+        else:
+            arrival.phase = Phase.FETCHING
+            fetched = partial(self._fetched, arrival, record)
+            arrival.abort = link.fetch(arrival.id, 0, self._region.view(record), fetched)
+        return True
+
+    def detach(self, arrival: Arrival) -> Record:
+        """Give up responsibility for an arrival's room."""
+        record, arrival.record = arrival.record, None
+        assert record is not None
+        del self.placed[arrival]
+        return record
+
+    def vacate(self, arrival: Arrival) -> None:
+        """Drop whatever bytes have come. The claim stands."""
+        if arrival in self.placed:
+            record = self.detach(arrival)
+            if arrival.abort:
+                arrival.abort()  # its room is freed when the fetch has really stopped
+            else:
+                self._region.close(record)
+            arrival.phase, arrival.abort = Phase.CLAIMED, None
+
+    def _fetched(self, arrival: Arrival, record: Record, outcome: Outcome) -> None:
+        if arrival.record is not record:
+            self._region.close(record)
+            return
+        arrival.phase, arrival.abort = Phase.LANDED, None
+        if outcome is not Outcome.DONE:
+            self.vacate(arrival)
+        self._ended(arrival, outcome)

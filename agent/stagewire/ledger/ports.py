@@ -1,0 +1,64 @@
+"""What the ledger needs from the outside. None of these may call back into it before returning."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from stagewire.protocol.local import Failure, Reply
+from stagewire.protocol.peer import FromReceiver, FromSender
+
+Clock = Callable[[], float]
+Abort = Callable[[], None]
+
+
+class Outcome(Enum):
+    DONE = auto()
+    GONE = auto()  # the sender has no such claim
+    BROKEN = auto()  # aborted, or the link has been reported down
+
+
+class Read(NamedTuple):
+    """Bytes in a sender's pool, which stay put until `release` is called."""
+
+    parts: list[memoryview]
+    release: Callable[[], None]
+
+
+class ReceiverLink(Protocol):
+    """A sender's way to one receiver."""
+
+    def send(self, message: FromSender) -> None: ...
+
+
+class SenderLink(Protocol):
+    """A receiver's way to one sender."""
+
+    def send(self, message: FromReceiver) -> None: ...
+
+    def fetch(
+        self, id_: int, start: int, into: memoryview, done: Callable[[Outcome], None]
+    ) -> Abort:
+        """Fill `into`. `done` is called exactly once, when nothing writes there any more."""
+
+
+class Call:
+    """A client's request, from its arrival to its final answer."""
+
+    def __init__(self, send: Callable[[Reply], None], now: float, timeout: float) -> None:
+        self.send = send
+        self.timeout = timeout
+        self.deadline = now + timeout
+        self.answered = False
+        # Set by whatever the call waits on: stop waiting, and say why there was no answer.
+        self.withdraw: Callable[[], Failure] | None = None
+        self.on_next_piece: Callable[[], None] | None = None
+
+    def answer(self, reply: Reply) -> None:
+        self.answered = True
+        self.withdraw = self.on_next_piece = None
+        self.send(reply)
+
+    def give_up(self) -> None:
+        """The deadline has passed, or the client has gone."""
+        if self.withdraw is not None:
+            self.answer(self.withdraw())

@@ -1,0 +1,77 @@
+"""Where things lie in a pool. The operator sizes pods by this, and the agent lays them out.
+
+    pool    header | one region for each end of an edge
+    region  records | lane for small payloads | bulk | bounce buffer (receivers only)
+
+Regions share nothing, so inbound data can never starve an outbound edge.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from stagewire.pool.records import RECORD_SIZE
+from stagewire.units import KiB, MiB, round_up
+
+PAGE = 4 * KiB
+HEADER_SIZE = PAGE
+ALIGNMENT = 64
+SMALL = 64 * KiB  # up to here a payload uses the lane, and travels on the link itself
+PIECE_SIZE = 1 * MiB
+BOUNCE_PIECES = 4
+
+
+class EdgeEnd(msgspec.Struct, frozen=True):
+    """This pod's end of one edge."""
+
+    role: Literal["sender", "receiver"]
+    stage: str  # the stage at the other end
+    budget: int
+    in_flight: int
+
+    @property
+    def capacity(self) -> int:
+        """The budget, with room on top for each payload's key, header and alignment."""
+        allowance = min(KiB + self.budget // self.in_flight // 64, 256 * KiB)
+        return round_up(self.budget + self.in_flight * allowance + 16 * KiB, PAGE)
+
+    @property
+    def lane(self) -> int:
+        return round_up(min(max(self.budget // 64, 2 * SMALL), 4 * MiB), PAGE)
+
+    @property
+    def records(self) -> int:
+        """How many payloads can be outstanding at once, however small they are."""
+        by_budget = min(max(self.budget // (2 * KiB), 4096), 262_144)
+        return round_up(max(by_budget, 2 * self.in_flight), PAGE // RECORD_SIZE)
+
+
+@dataclass(frozen=True)
+class RegionLayout:
+    """The offsets of one region's parts, each ending where the next begins."""
+
+    edge: EdgeEnd
+    records: int
+    lane: int
+    bulk: int
+    bounce: int
+    end: int
+
+
+def lay_out(edges: Iterable[EdgeEnd]) -> list[RegionLayout]:
+    regions = []
+    start = HEADER_SIZE
+    for edge in edges:
+        lane = start + edge.records * RECORD_SIZE
+        bulk = lane + edge.lane
+        bounce = bulk + edge.capacity
+        end = bounce + (BOUNCE_PIECES * PIECE_SIZE if edge.role == "receiver" else 0)
+        regions.append(RegionLayout(edge, start, lane, bulk, bounce, end))
+        start = end
+    return regions
+
+
+def pool_size(edges: Iterable[EdgeEnd]) -> int:
+    return max((region.end for region in lay_out(edges)), default=HEADER_SIZE)

@@ -1,0 +1,98 @@
+"""The record that the pool keeps of each payload, from which a restarted agent carries on.
+
+A process can be killed between any two writes, so every change takes effect through one byte:
+whatever a state depends on is written first, and the state last.
+
+    sender    WRITING ─► READY ◄─► CLAIMED ─► WITHDRAWN        BUFFER
+    receiver  ARRIVING ─► CONSUMED ─► RECEIPT
+
+The steps to READY and to CONSUMED are written by the client, while the record is lent to it. So
+a `put` or `get` either happened or did not, whenever the agent dies.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from uuid import UUID
+
+# state, lent, envelope size, token, payload id, offset, size, stamp, peer
+_FORMAT = struct.Struct("<BBxxIQQQQd16s")
+_LENT, _TOKEN, _PEER = 1, slice(8, 16), slice(48, 64)
+RECORD_SIZE = _FORMAT.size
+
+
+class State(IntEnum):
+    FREE = 0
+    WRITING = 1  # a client is filling it
+    READY = 2  # waiting for a receiver
+    CLAIMED = 3  # promised to the peer
+    WITHDRAWN = 4  # expired, discarded or replaced, but the peer may still finish reading it
+    BUFFER = 5  # a tensor from `empty`
+    ARRIVING = 6  # on its way from the peer to a client
+    CONSUMED = 7  # the program has it, and may hold views of it
+    RECEIPT = 8  # its room is free, but the peer may not know yet that it was delivered
+
+
+class Slot:
+    """The bytes of one record. A client uses no more of a record than this."""
+
+    __slots__ = ("_bytes", "at")
+
+    def __init__(self, pool: memoryview, at: int) -> None:
+        self.at = at
+        self._bytes = pool[at : at + RECORD_SIZE]
+
+    @property
+    def state(self) -> State:
+        return State(self._bytes[0])
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._bytes[0] = state
+
+    @property
+    def token(self) -> int:
+        """The number of the latest loan, and of the locks that go with it."""
+        return int.from_bytes(self._bytes[_TOKEN], "little")
+
+    @property
+    def peer(self) -> str:
+        """The UID of the claimant at a sender, and of the sender at a receiver."""
+        return str(UUID(bytes=bytes(self._bytes[_PEER])))
+
+    @peer.setter
+    def peer(self, uid: str) -> None:
+        self._bytes[_PEER] = bytes.fromhex(uid.replace("-", ""))
+
+    def lend(self, token: int) -> None:
+        self._bytes[_TOKEN] = token.to_bytes(8, "little")
+        self._bytes[_LENT] = 1
+
+    def revoke(self) -> None:
+        self._bytes[_LENT] = 0
+
+    def is_lent(self, token: int) -> bool:
+        return self._bytes[_LENT] == 1 and self.token == token
+
+    def write(self, record: Record) -> None:
+        """Fill a free slot, which stays free until its state is set."""
+        fields = (record.envelope_size, 0, record.id, record.offset, record.size, record.stamp)
+        self._bytes[:] = _FORMAT.pack(State.FREE, 0, *fields, b"")
+
+    def read(self) -> Record:
+        _, _, envelope_size, _, id_, offset, size, stamp, _ = _FORMAT.unpack(self._bytes)
+        return Record(self, id_, offset, size, stamp, envelope_size)
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """A slot, and the fields of it that never change."""
+
+    slot: Slot
+    id: int  # never reused by a sender, so a stale id finds nothing
+    offset: int
+    size: int  # with the envelope
+    stamp: float  # on the monotonic clock, which outlives a process
+    envelope_size: int = 0

@@ -1,0 +1,88 @@
+"""One end of an edge in the pool: its records, and the room for their bytes."""
+
+from stagewire.pool.allocator import Allocator
+from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
+from stagewire.pool.records import RECORD_SIZE, Record, Slot, State
+from stagewire.units import round_up
+
+
+class Region:
+    def __init__(self, pool: memoryview, layout: RegionLayout) -> None:
+        self.pool = pool
+        self.layout = layout
+        self._lane = Allocator(layout.lane, layout.bulk)
+        self._bulk = Allocator(layout.bulk, layout.bounce)
+        self._freed_slots: list[int] = []
+        self._fresh_slot = layout.records
+
+    @property
+    def used(self) -> int:
+        return self._lane.used + self._bulk.used
+
+    @property
+    def records(self) -> int:
+        return (self._fresh_slot - self.layout.records) // RECORD_SIZE - len(self._freed_slots)
+
+    def adopt(self) -> list[Record]:
+        """Take over what an earlier agent left here, oldest first."""
+        start = self.layout.records
+        states = bytes(self.pool[start : self.layout.lane : RECORD_SIZE]).rstrip(b"\0")
+        records = []
+        for index, state in enumerate(states):
+            at = start + index * RECORD_SIZE
+            if state == State.FREE:
+                self._freed_slots.append(at)
+            else:
+                records.append(Slot(self.pool, at).read())
+        self._fresh_slot = start + len(states) * RECORD_SIZE
+        for record in sorted(records, key=lambda record: record.offset):
+            if _has_room(record):
+                self._allocator(record).reserve(record.offset, round_up(record.size, ALIGNMENT))
+        return sorted(records, key=lambda record: record.stamp)
+
+    def open(
+        self, id_: int, size: int, stamp: float, envelope_size: int = 0, *, lane_only: bool = False
+    ) -> Record | None:
+        """A record with `size` bytes of room, if there is any. The caller sets its state."""
+        if not self._freed_slots and self._fresh_slot == self.layout.lane:
+            return None
+        offset = self._allocate(round_up(size, ALIGNMENT), lane_only) if size else 0
+        if offset is None:
+            return None
+        if self._freed_slots:
+            at = self._freed_slots.pop()
+        else:
+            at = self._fresh_slot
+            self._fresh_slot += RECORD_SIZE
+        record = Record(Slot(self.pool, at), id_, offset, size, stamp, envelope_size)
+        record.slot.write(record)
+        return record
+
+    def view(self, record: Record) -> memoryview:
+        return self.pool[record.offset : record.offset + record.size]
+
+    def keep_receipt(self, record: Record) -> None:
+        """Free a record's room, but not the record."""
+        self._vacate(record, State.RECEIPT)
+
+    def close(self, record: Record) -> None:
+        self._vacate(record, State.FREE)
+        self._freed_slots.append(record.slot.at)
+
+    def _allocate(self, size: int, lane_only: bool) -> int | None:
+        offset = self._lane.allocate(size) if size <= SMALL else None
+        if offset is None and not lane_only:
+            offset = self._bulk.allocate(size)
+        return offset
+
+    def _vacate(self, record: Record, state: State) -> None:
+        if _has_room(record):
+            self._allocator(record).free(record.offset, round_up(record.size, ALIGNMENT))
+        record.slot.state = state
+
+    def _allocator(self, record: Record) -> Allocator:
+        return self._lane if record.offset < self._lane.end else self._bulk
+
+
+def _has_room(record: Record) -> bool:
+    return record.size > 0 and record.slot.state is not State.RECEIPT

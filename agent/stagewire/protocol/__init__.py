@@ -1,0 +1,14 @@
+"""What clients, agents and the operator say to each other. No I/O.
+
+Messages are msgpack maps tagged with their class name, and unknown fields are ignored. So a field
+with a default can be added freely; anything else needs a new `VERSION`.
+"""
+
+import msgspec
+
+VERSION = 1
+MAX_KEY_BYTES = 1024
+
+
+class Message(msgspec.Struct, tag=True, tag_field="_", omit_defaults=True):
+    """The base of everything that is sent."""

@@ -1,0 +1,69 @@
+"""Between the operator and an agent: settings at its start, assignments down, reports up."""
+
+import msgspec
+
+from stagewire.pool.layout import EdgeEnd
+from stagewire.protocol import Message
+
+
+class AgentPorts(msgspec.Struct, frozen=True):
+    control: int
+    data: int
+    health: int
+
+
+class AgentConfig(msgspec.Struct, frozen=True):
+    """What is fixed for a pod's life. The agent reads it as JSON from STAGEWIRE_AGENT_CONFIG."""
+
+    pipeline: str
+    stage: str
+    ports: AgentPorts
+    edges: tuple[EdgeEnd, ...]
+    drain_timeout: float
+    stage_grace: float  # how long the stage may take to stop
+
+
+class Sender(msgspec.Struct, frozen=True):
+    uid: str
+    pod: str
+    host: str
+    port: int
+    largest: int  # the largest payload that its pool can hold
+
+
+class Outbound(msgspec.Struct, frozen=True):
+    ttl: float
+    receivers: tuple[str, ...]  # UIDs
+
+
+class Routes(msgspec.Struct, frozen=True):
+    """Everything that one agent should know of its peers, by the stage at the other end.
+
+    A pod that is missing is gone for good. An edge that is missing was deleted.
+    """
+
+    inbound: dict[str, tuple[Sender, ...]] = msgspec.field(default_factory=dict)
+    outbound: dict[str, Outbound] = msgspec.field(default_factory=dict)
+
+
+class Assignment(Message):
+    uid: str  # whom it is for: addresses are reused
+    number: int
+    routes: Routes
+
+
+class Losses(msgspec.Struct, frozen=True):
+    """Running counts for one outbound edge, since the agent's process started."""
+
+    expired: int = 0
+    abandoned: int = 0
+    repeated: int = 0
+
+
+class Report(Message):
+    uid: str
+    assignment: Assignment | None
+    senders: dict[str, tuple[str, ...]]  # by stage, the UIDs connected now
+    receivers: dict[str, tuple[str, ...]]
+    errors: dict[str, str]  # by UID, why a sender is not connected
+    losses: dict[str, Losses]

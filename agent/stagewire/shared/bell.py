@@ -1,0 +1,47 @@
+"""A FIFO on which clients tell the agent that they have let go of a lock.
+
+Ringing never blocks and takes no lock, so a finalizer can do it. One FIFO serves the whole pod, so
+the agent hears of events in the order they happened. A ring is only a prompt to look at the locks:
+if one is lost, the agent's sweep finds the same thing later.
+"""
+
+import contextlib
+import os
+import struct
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+_NAME = "bell"
+_TOKEN = struct.Struct("<Q")
+_BATCH = 512 * _TOKEN.size
+
+
+class Bell:
+    def __init__(self, folder: Path) -> None:
+        # Opened for reading too, so that ringing works while the agent restarts.
+        self.descriptor = os.open(folder / _NAME, os.O_RDWR | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    @classmethod
+    def install(cls, folder: Path) -> "Bell":
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(folder / _NAME)
+        (folder / _NAME).chmod(0o666)
+        return cls(folder)
+
+    def ring(self, token: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self.descriptor, _TOKEN.pack(token))
+
+    def rings(self) -> Iterator[int]:
+        """The tokens rung since the last call."""
+        while True:
+            try:
+                data = os.read(self.descriptor, _BATCH)
+            except BlockingIOError:
+                return
+            for (token,) in _TOKEN.iter_unpack(data[: len(data) - len(data) % _TOKEN.size]):
+                yield token
+            if len(data) < _BATCH:
+                return
