@@ -109,7 +109,7 @@ class Intake:
             f"no room for {format_size(waiter.size)} within {waiter.call.timeout:.3g}s:"
             f" {self._region.records} payloads and `empty` tensors use"
             f" {format_size(self._region.used)} of the edge's {format_size(self._edge.budget)};"
-            f" have {self._edge.stage} consume faster, or raise the edge's inFlight or payloadSize",
+            f" have {self._edge.stage} consume faster, or raise {self._edge.setting}",
         )
         self._waiters.remove(waiter)
         self._stop_using([span.buffer for span in waiter.envelope.spans] if waiter.envelope else [])
@@ -173,10 +173,11 @@ class Intake:
         self._grant_waiters()
 
     def _too_large(self, size: int) -> Failure:
-        needed = round_up(-(-size // self._edge.in_flight), KiB)
+        edge = self._edge
+        needed = format_size(round_up(-(-size // edge.in_flight), KiB))
+        fix = f"with inFlight: {edge.in_flight} it needs payloadSize: {needed} or more"
         return Failure.of(
             PoolFull,
             f"{format_size(size)} is more than the edge's whole budget of"
-            f" {format_size(self._edge.budget)}; with inFlight: {self._edge.in_flight} it needs"
-            f" payloadSize: {format_size(needed)} or more",
+            f" {format_size(edge.budget)}; {f'raise {edge.setting}' if edge.share else fix}",
         )

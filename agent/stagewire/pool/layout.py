@@ -30,6 +30,12 @@ class EdgeEnd(msgspec.Struct, frozen=True):
     stage: str  # the stage at the other end
     budget: int
     in_flight: int
+    share: bool = False  # the budget is a share of the stage's pool.size
+
+    @property
+    def setting(self) -> str:
+        """What to raise for a larger budget."""
+        return "the stage's pool.size" if self.share else "the edge's inFlight or payloadSize"
 
     @property
     def capacity(self) -> int:

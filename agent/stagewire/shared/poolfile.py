@@ -39,7 +39,8 @@ def touch_pool(folder: Path) -> None:
 
 def open_pool(folder: Path, edges: Sequence[EdgeEnd]) -> mmap.mmap:
     """Adopt the pool in `folder`, or set it up if no agent has finished doing so."""
-    digest = hashlib.sha256(msgspec.json.encode(lay_out(edges))).digest()[:16]
+    regions = [(r.edge.role, r.edge.stage, r.lane, r.bulk, r.bounce) for r in lay_out(edges)]
+    digest = hashlib.sha256(msgspec.json.encode(regions)).digest()[:16]
     with (folder / POOL_NAME).open("r+b", buffering=0) as file:
         magic, _, found = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
         if not any(magic):

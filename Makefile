@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+
+# As typed: make would otherwise read a `$` in it as a variable.
+override PROMPT := $(value PROMPT)
+export PROMPT
+
+.PHONY: help demo demo-down test lint quick bench images generate
+
+help:  ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+demo: .venv/base  ## Run the chat example on a throwaway cluster; takes PROMPT="..."
+	@$(BIN)/python -m dev.demo
+
+demo-down: .venv/base  ## Remove that cluster
+	@$(BIN)/python -m dev.demo down
+
+test: lint  ## Run every check and test
+	$(BIN)/pytest
+
+lint: .venv/dev  ## Run ruff, mypy and the import layering
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+quick: .venv/dev  ## Run the unit tests
+	$(BIN)/pytest tests/unit
+
+bench: .venv/dev  ## Time a 256 MiB get beside a bare socket
+	$(BIN)/python -m bench
+
+images: .venv/base  ## Write dist/stagewire.tar, an archive of localhost/stagewire:dev
+	@$(BIN)/python -m dev.images
+
+generate: .venv/base  ## Rewrite the CRDs and the field reference from the spec's types
+	$(BIN)/python -m dev.generate
+
+.venv/base: pyproject.toml
+	@echo "==> Installing Stagewire into .venv"
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Stagewire needs Python 3.11 or newer; set PYTHON")'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(PIP) --editable .
+	@touch $@
+
+.venv/dev: .venv/base examples/chat/requirements.txt
+	@echo "==> Installing torch, transformers and the test tools into .venv"
+	@$(PIP) --requirement examples/chat/requirements.txt
+	@$(PIP) --editable '.[operator,dev]'
+	@touch $@

@@ -1,0 +1,389 @@
+# Generated from operator/stagewire_operator/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: stagepipelines.stagewire.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: stagewire.dev
+  scope: Namespaced
+  names:
+    kind: StagePipeline
+    plural: stagepipelines
+    singular: stagepipeline
+    shortNames:
+    - spl
+    categories:
+    - stagewire
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Replicas
+      type: string
+      jsonPath: .status.readyReplicas
+    - name: Edges
+      type: string
+      jsonPath: .status.connectedEdges
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A model served as stages, and the edges along which they send each other payloads.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
+          spec:
+            description: What is wanted.
+            type: object
+            properties:
+              stages:
+                description: The programs that make up the pipeline.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      title: a name of lower-case letters, digits and hyphens that starts with a letter
+                      description: What edges, and `put` and `get` in other stages, call this stage.
+                      type: string
+                      maxLength: 61
+                      pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                    replicas:
+                      description: How many pods run this stage; 0 is allowed. It is copied to the stage's
+                        PipelineStage only when it changes, so a count set with `kubectl scale` survives
+                        a re-apply.
+                      type: integer
+                      minimum: 0
+                      maximum: 1000
+                      default: 1
+                    template:
+                      description: An ordinary pod template, to which the agent is added as a sidecar.
+                        Changing it replaces the stage's pods.
+                      type: object
+                      required:
+                      - spec
+                      properties:
+                        metadata:
+                          type: object
+                          description: The pods' labels and annotations.
+                          x-kubernetes-preserve-unknown-fields: true
+                        spec:
+                          type: object
+                          description: See `kubectl explain pod.spec`.
+                          required:
+                          - containers
+                          properties:
+                            containers:
+                              type: array
+                              description: The stage's containers. Each can reach the pod's agent.
+                              minItems: 1
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-preserve-unknown-fields: true
+                    ports:
+                      description: The stage's own servers, offered by the Service `<pipeline>-<stage>`.
+                        Changing them replaces the stage's pods.
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys:
+                      - name
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            title: a name of lower-case letters, digits and hyphens that starts with a
+                              letter
+                            description: 'Names the port in the Service, and the variable that holds the
+                              number to listen on: `http` gives STAGEWIRE_PORT_HTTP.'
+                            type: string
+                            maxLength: 61
+                            pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                          port:
+                            description: The TCP port that the Service offers.
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                        required:
+                        - name
+                        - port
+                      maxItems: 16
+                      x-kubernetes-validations:
+                      - rule: self.all(p, self.exists_one(q, q.port == p.port))
+                        message: two ports of a stage have the same number
+                    pool:
+                      type: object
+                      properties:
+                        size:
+                          title: a size in bytes, such as 64Mi, 1.5Gi or 500M
+                          description: The sum of this stage's budgets, in place of the one computed from
+                            its edges. Each edge keeps its share. Changing it replaces the stage's pods.
+                          x-kubernetes-int-or-string: true
+                          minimum: 1
+                          pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
+                      required:
+                      - size
+                      description: Overrides the size of each pod's shared memory.
+                  required:
+                  - name
+                  - template
+                maxItems: 32
+                minItems: 1
+              edges:
+                description: Who may send to whom. Edges may fan in, fan out and form cycles. Adding or
+                  removing one replaces the pods of both stages.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - from
+                - to
+                type: array
+                items:
+                  type: object
+                  properties:
+                    from:
+                      title: a name of lower-case letters, digits and hyphens that starts with a letter
+                      description: The stage that puts or offers.
+                      type: string
+                      maxLength: 61
+                      pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                    to:
+                      title: a name of lower-case letters, digits and hyphens that starts with a letter
+                      description: The stage that gets or takes.
+                      type: string
+                      maxLength: 61
+                      pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                    payloadSize:
+                      title: a size in bytes, such as 64Mi, 1.5Gi or 500M
+                      description: The size of a typical large payload. Every pod at either end gets a
+                        budget of payloadSize x inFlight, and one payload may use all of it. Changing
+                        it replaces the pods of both stages.
+                      default: 64Mi
+                      x-kubernetes-int-or-string: true
+                      minimum: 1
+                      pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
+                    inFlight:
+                      description: How many payloads of payloadSize a sender can hold before `put` waits
+                        for a receiver. Changing it replaces the pods of both stages.
+                      type: integer
+                      minimum: 1
+                      maximum: 65536
+                      default: 4
+                    ttl:
+                      title: a duration with a unit, such as 300s or 5m
+                      description: How long a payload waits for a receiver before it is dropped and reported.
+                        A change reaches running pods at once.
+                      type: string
+                      maxLength: 48
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                      default: 300s
+                      x-kubernetes-validations:
+                      - rule: duration(self) > duration('0s')
+                        message: a ttl of zero would drop every payload
+                  required:
+                  - from
+                  - to
+                maxItems: 128
+              drainTimeout:
+                title: a duration with a unit, such as 300s or 5m
+                description: How long a stopping pod goes on serving payloads that no receiver has yet.
+                  It is added to each pod's grace period, so changing it replaces every pod.
+                type: string
+                maxLength: 48
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                default: 300s
+            required:
+            - stages
+            x-kubernetes-validations:
+            - rule: '!has(self.edges) || !self.edges.exists(e, !self.stages.exists(s, s.name == e.from))'
+              fieldPath: .edges
+              message: 'an edge''s `from` names an unknown stage: add that stage to spec.stages, or correct
+                the edge'
+              messageExpression: '''an edge leads from unknown stage "%s": add that stage to spec.stages,
+                or correct the edge''.format([self.edges.filter(e, !self.stages.exists(s, s.name == e.from))[0].from])'
+            - rule: '!has(self.edges) || !self.edges.exists(e, !self.stages.exists(s, s.name == e.to))'
+              fieldPath: .edges
+              message: 'an edge''s `to` names an unknown stage: add that stage to spec.stages, or correct
+                the edge'
+              messageExpression: '''an edge leads to unknown stage "%s": add that stage to spec.stages,
+                or correct the edge''.format([self.edges.filter(e, !self.stages.exists(s, s.name == e.to))[0].to])'
+          status:
+            description: What the operator last saw.
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation of the spec that this describes.
+                type: integer
+                default: 0
+              conditions:
+                description: 'Ready: every replica has a ready pod and every edge is connected. Progressing:
+                  pods are being started, replaced or removed. Degraded: something is wrong.'
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      description: Ready, Progressing or Degraded.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'False'
+                      - 'True'
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, and where.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+              readyReplicas:
+                description: Ready replicas, out of those wanted.
+                type: string
+              connectedEdges:
+                description: Connected edges, out of those that should be.
+                type: string
+              stages:
+                description: What each stage was assigned.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The stage's name.
+                      type: string
+                    replicas:
+                      description: How many replicas are wanted.
+                      type: integer
+                    readyReplicas:
+                      description: How many of them have a ready pod.
+                      type: integer
+                    revision:
+                      description: A hash of all that its pods depend on.
+                      type: string
+                    service:
+                      description: The Service for its ports.
+                      type: string
+                    problem:
+                      description: What the API server refused to create or change for it.
+                      type: string
+                    pods:
+                      description: Its pods.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            description: The pod's name.
+                            type: string
+                          state:
+                            description: Starting, Ready, Draining, Completed, or what is wrong in one
+                              word.
+                            type: string
+                          problem:
+                            description: What is wrong.
+                            type: string
+                          node:
+                            description: The node that runs it.
+                            type: string
+                          host:
+                            description: The address at which other agents reach it.
+                            type: string
+                          ports:
+                            description: Its agent's ports, and the stage's own.
+                            type: string
+                          pool:
+                            description: The size of its shared memory.
+                            type: string
+                        required:
+                        - name
+                        - state
+                        - ports
+                        - pool
+                  required:
+                  - name
+                  - replicas
+                  - readyReplicas
+                  - revision
+              edges:
+                description: How each edge is connected.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    edge:
+                      description: The sending and the receiving stage.
+                      type: string
+                    budget:
+                      description: The room for payloads at each sender.
+                      type: string
+                    connected:
+                      description: The sender-receiver pairs in which both agents report a link.
+                      type: integer
+                    pairs:
+                      description: The pairs that there should be.
+                      type: integer
+                    state:
+                      description: Connected, Connecting, Disconnected, or Idle with a stage at zero.
+                      type: string
+                    problem:
+                      description: Why a pair of ready pods is not connected.
+                      type: string
+                  required:
+                  - edge
+                  - budget
+                  - connected
+                  - pairs
+                  - state
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must be lower-case letters, digits and hyphens, and start with a letter
+        - rule: self.spec.stages.all(s, size(s.name) < 63 - size(self.metadata.name))
+          fieldPath: .spec.stages
+          message: '`<pipeline>-<stage>` names a Service, so it can have at most 63 characters'

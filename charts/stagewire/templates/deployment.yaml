@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "stagewire.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "stagewire.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicaCount }}
+  strategy:
+    type: Recreate  # there is no leader election, so two must not overlap
+  selector:
+    matchLabels: {{- include "stagewire.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "stagewire.labels" . | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "stagewire.name" . }}
+      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "stagewire.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -m, stagewire_operator.cluster]
+          env:
+            - name: STAGEWIRE_AGENT_IMAGE
+              value: {{ include "stagewire.image" . | quote }}
+            - name: STAGEWIRE_AGENT_PULL_POLICY
+              value: {{ .Values.image.pullPolicy }}
+            - name: STAGEWIRE_AGENT_PULL_SECRETS
+              value: "{{ range .Values.imagePullSecrets }}{{ .name }} {{ end }}"
+            - name: STAGEWIRE_LOG_LEVEL
+              value: {{ .Values.logLevel }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

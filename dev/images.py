@@ -1,0 +1,114 @@
+"""Building images into dist/, with Docker or else with buildah. Run as `make images`."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dev import ROOT, tools
+from dev.shell import Unavailable, note, run, step, succeeds, use_cached_tools
+
+_LOCAL_BASE = "localhost/python-base:local"  # made by dev/base-image
+_PACKAGE = ("pyproject.toml", "agent", "operator")
+_PASSED_ON = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "HF_HUB_")
+_PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "cert", "trusted-host")
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    dockerfile: str
+    sources: tuple[str, ...]
+
+    @property
+    def tag(self) -> str:
+        return f"localhost/{self.name}:dev"
+
+    @property
+    def archive(self) -> Path:
+        return ROOT / "dist" / f"{self.name}.tar"
+
+    def digest(self) -> str:
+        """Of everything that it is built from."""
+        digest = hashlib.sha256(os.environ.get("BASE", "").encode())
+        for source in (ROOT / name for name in (self.dockerfile, *self.sources)):
+            for path in sorted([source, *source.rglob("*")]):
+                if path.is_file() and "__pycache__" not in path.parts:
+                    digest.update(str(path.relative_to(ROOT)).encode() + path.read_bytes())
+        return digest.hexdigest()
+
+
+STAGEWIRE = Image("stagewire", "Dockerfile", _PACKAGE)
+CHAT = Image("stagewire-chat", "examples/chat/Dockerfile", (*_PACKAGE, "examples/chat"))
+
+
+def docker_works() -> bool:
+    return succeeds("docker", "info")
+
+
+def build(image: Image) -> None:
+    """Write the image's archive, unless the one that is there is current."""
+    stamp, digest = image.archive.with_suffix(".digest"), image.digest()
+    if image.archive.exists() and stamp.exists() and stamp.read_text() == digest:
+        note(f"{image.tag} is up to date")
+        return
+    image.archive.parent.mkdir(exist_ok=True)
+    stamp.unlink(missing_ok=True)
+    image.archive.unlink(missing_ok=True)
+    options = ["--file", image.dockerfile, "--tag", image.tag]
+    for name, value in os.environ.items():
+        if name == "BASE" or name.startswith(_PASSED_ON):
+            options += ["--build-arg", f"{name}={value}"]
+    if docker_works():
+        with step(f"Building {image.tag} with Docker"):
+            run("docker", "build", *options, ".")
+            run("docker", "save", "--output", image.archive, image.tag)
+    else:
+        _build_with_buildah(image, options)
+    stamp.write_text(digest)
+
+
+def _build_with_buildah(image: Image, options: list[str]) -> None:
+    tools.install_system_packages(tools.FOR_BUILDAH)
+    if "BASE" not in os.environ:
+        with step("Making a base image from Debian's packages"):
+            run(ROOT / "dev/base-image")
+        options += ["--pull-never", "--build-arg", f"BASE={_LOCAL_BASE}"]
+    with step(f"Building {image.tag} with buildah"), _host_settings() as volumes:
+        run("buildah", "build", "--isolation=chroot", "--layers", *volumes, *options, ".")
+        run("buildah", "push", "--quiet", image.tag, f"docker-archive:{image.archive}:{image.tag}")
+
+
+@contextlib.contextmanager
+def _host_settings() -> Iterator[list[str]]:
+    """Mounts with which a build finds packages as this machine does. None enters the image."""
+    listing = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    found = dict(line.split("=", 1) for line in listing.splitlines())
+    settings = {
+        name: value.strip("'").replace("\\n", " ")
+        for name in _PIP_SETTINGS
+        if (value := found.get(f":env:.{name}") or found.get(f"global.{name}"))
+    }
+    words = " ".join(settings.values()).split()
+    paths = [Path("/etc/ssl/certs"), *(Path(word.removeprefix("file://")) for word in words)]
+    with tempfile.NamedTemporaryFile("w") as config:
+        config.write(
+            "[global]\n" + "".join(f"{name} = {value}\n" for name, value in settings.items())
+        )
+        config.flush()
+        mounts = {path: path for path in paths if path.is_absolute() and path.exists()}
+        mounts[Path(config.name)] = Path("/etc/pip.conf")
+        yield [f"--volume={source}:{target}:ro" for source, target in mounts.items()]
+
+
+if __name__ == "__main__":
+    use_cached_tools()
+    try:
+        build(STAGEWIRE)
+    except (Unavailable, subprocess.CalledProcessError) as error:
+        sys.exit(f"cannot build the image: {error}")

@@ -1,0 +1,110 @@
+"""Installing the programs that images and clusters need, if they are missing."""
+
+import hashlib
+import io
+import os
+import platform
+import shutil
+import sys
+import tarfile
+import urllib.request
+from pathlib import Path
+
+from dev import CACHE
+from dev.shell import Unavailable, run, step, use_cached_tools
+
+KUBERNETES = "1.34.3"
+
+# Debian's packages, by a file that shows each to be there.
+FOR_BUILDAH = {"buildah": "buildah", "mmdebstrap": "mmdebstrap"}
+FOR_NAMESPACES = FOR_BUILDAH | {
+    "containerd": "containerd",
+    "runc": "runc",
+    "/usr/lib/cni/bridge": "containernetworking-plugins",
+    "iptables": "iptables",
+    "nft": "nftables",
+    "conntrack": "conntrack",
+    "catatonit": "catatonit",
+    "ip": "iproute2",
+    "sysctl": "procps",
+    "openssl": "openssl",
+}
+_FROM_CONDA = [
+    *(f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")),
+    "kubernetes-helm",
+    "etcd",
+    "coredns",
+]
+# The makers' own releases, with the suffix of each one's checksum file.
+_RELEASES = {
+    "kubectl": (f"https://dl.k8s.io/release/v{KUBERNETES}/bin/{{os}}/{{arch}}/kubectl", ".sha256"),
+    "helm": ("https://get.helm.sh/helm-v3.19.0-{os}-{arch}.tar.gz", ".sha256sum"),
+    "kind": (
+        "https://github.com/kubernetes-sigs/kind/releases/download/v0.30.0/kind-{os}-{arch}",
+        ".sha256sum",
+    ),
+}
+
+
+def install_system_packages(needed: dict[str, str]) -> None:
+    missing = [package for program, package in needed.items() if not shutil.which(program)]
+    if not missing:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise Unavailable(f"it needs {', '.join(missing)}, and cannot run apt-get as root")
+    with step(f"Installing {', '.join(missing)} with apt-get"):
+        run("apt-get", "update", "-qq")
+        env = {"DEBIAN_FRONTEND": "noninteractive"}
+        run("apt-get", "install", "-qq", "-y", "--no-install-recommends", *missing, env=env)
+
+
+def install_kubernetes() -> None:
+    """The servers as well as the clients, from conda-forge."""
+    prefix = CACHE / "tools"
+    done = prefix / f"kubernetes-{KUBERNETES}"
+    if done.exists():
+        return
+    conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if conda is None:
+        raise Unavailable("it installs Kubernetes with micromamba, mamba or conda, and found none")
+    with step(f"Installing Kubernetes {KUBERNETES} and Helm from conda-forge"):
+        shutil.rmtree(prefix, ignore_errors=True)
+        channel = ["--override-channels", "-c", "conda-forge"]
+        run(conda, "create", "-q", "-y", "-p", prefix, *channel, *_FROM_CONDA)
+    done.touch()
+
+
+def install_kind() -> None:
+    arch = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    for program, (url, checksum_suffix) in _RELEASES.items():
+        if not shutil.which(program):
+            with step(f"Downloading {program}"):
+                release = url.format(os=sys.platform, arch=arch)
+                download(release, release + checksum_suffix, CACHE / "downloads" / program)
+
+
+def download(url: str, checksum_url: str, target: Path) -> None:
+    """Save a program, which may come in a tarball, once its SHA-256 has been checked."""
+    data = _fetch(url)
+    if [hashlib.sha256(data).hexdigest().encode()] != _fetch(checksum_url).split()[:1]:
+        raise Unavailable(f"{url} does not match its checksum")
+    if url.endswith(".tar.gz"):
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            member = next(m for m in archive if m.isfile() and Path(m.name).name == target.name)
+            data = (archive.extractfile(member) or io.BytesIO()).read()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(data)
+    target.chmod(0o755)
+
+
+def _fetch(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=120) as response:
+            return bytes(response.read())
+    except OSError as error:
+        raise Unavailable(f"cannot download {url}: {error}") from None
+
+
+if __name__ == "__main__":
+    use_cached_tools()
+    install_system_packages(FOR_NAMESPACES)

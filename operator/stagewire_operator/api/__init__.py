@@ -1,0 +1,17 @@
+"""What users write and read: the resources' types, their rules, and the CRDs made from both."""
+
+GROUP = "stagewire.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+PIPELINE_LABEL = f"{GROUP}/pipeline"
+STAGE_LABEL = f"{GROUP}/stage"
+REPLICA_LABEL = f"{GROUP}/replica"
+
+AGENT_CONTAINER = "stagewire-agent"
+POOL_VOLUME = "stagewire-pool"
+SECRET_VOLUME = "stagewire-secret"
+
+
+class InvalidSpec(Exception):
+    """The message names each field that is wrong, and the fix."""

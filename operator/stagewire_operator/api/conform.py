@@ -1,0 +1,89 @@
+"""Checking a document against a schema as the API server does, in words that say what to change."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stagewire_operator.api.schema import Schema
+
+_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
+_LOOKS = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
+
+
+def without_nulls(value: Any) -> Any:
+    """The API server treats a null field as absent, and 2.0 as 2."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def violations(value: Any, schema: Schema, path: str) -> Iterator[str]:
+    if not _fits(value, schema):
+        yield f"{path}: expected {_expected(schema)}, found {_show(value)}"
+    elif isinstance(value, dict):
+        yield from _field_violations(value, schema, path)
+    elif isinstance(value, list):
+        yield from _item_violations(value, schema, path)
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    kinds = (_TYPES[schema["type"]],) if "type" in schema else (int, str)
+    if type(value) not in kinds:
+        return False
+    if isinstance(value, str):
+        matches = re.fullmatch(schema.get("pattern", "(?s).*"), value)
+        return bool(matches) and len(value) <= schema.get("maxLength", len(value))
+    if type(value) is int:
+        return bool(schema.get("minimum", value) <= value <= schema.get("maximum", value))
+    return True
+
+
+def _expected(schema: Schema) -> str:
+    if "title" in schema:
+        limit = f" (at most {schema['maxLength']} characters)" if "maxLength" in schema else ""
+        return f"{schema['title']}{limit}"
+    if "maximum" in schema:
+        return f"a whole number from {schema['minimum']} to {schema['maximum']}"
+    return _LOOKS.get(schema["type"], "a whole number")
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    if isinstance(value, bool):
+        return f"{json.dumps(value)} (quote words such as yes, no, on and off)"
+    return f"{json.dumps(value, default=str, ensure_ascii=False):.80}"
+
+
+def _field_violations(value: dict[Any, Any], schema: Schema, path: str) -> Iterator[str]:
+    fields = schema.get("properties", {})
+    for name in schema.get("required", ()):
+        if name not in value:
+            yield f"{path}.{name}: this field is required"
+    for name, item in value.items():
+        if name in fields:
+            yield from violations(item, fields[name], f"{path}.{name}")
+        elif not schema.get("x-kubernetes-preserve-unknown-fields"):
+            close = difflib.get_close_matches(str(name), fields, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"there are only {', '.join(fields)}"
+            yield f"{path}.{name}: unknown field; {hint}"
+
+
+def _item_violations(items: list[Any], schema: Schema, path: str) -> Iterator[str]:
+    if len(items) < schema.get("minItems", 0):
+        yield f"{path}: the list is empty, and needs at least one item"
+    if len(items) > schema.get("maxItems", len(items)):
+        yield f"{path}: the list has {len(items)} items, and may have {schema['maxItems']}"
+        return
+    first_with: dict[str, int] = {}
+    for index, item in enumerate(items):
+        yield from violations(item, schema["items"], f"{path}[{index}]")
+        keys = schema.get("x-kubernetes-list-map-keys")
+        if keys and isinstance(item, dict) and all(key in item for key in keys):
+            identity = ", ".join(f"{key}: {item[key]}" for key in keys)
+            if (first := first_with.setdefault(identity, index)) != index:
+                yield f"{path}[{index}]: duplicate of {path}[{first}] ({identity}); keep only one"

@@ -1,0 +1,50 @@
+"""From a StagePipeline as plain data to one that has passed every rule."""
+
+from typing import Any
+
+import msgspec
+
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.conform import violations, without_nulls
+from stagewire_operator.api.rules import broken_rules, excesses
+from stagewire_operator.api.schema import schema_of
+from stagewire_operator.api.spec import Pipeline, PipelineSpec
+from stagewire_operator.api.template import Template
+
+_SCHEMA = {
+    "type": "object",
+    "required": ["metadata", "spec"],
+    "properties": {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {
+            "type": "object",
+            "required": ["name"],
+            "properties": {"name": {"type": "string"}, "generation": {"type": "integer"}},
+            "x-kubernetes-preserve-unknown-fields": True,
+        },
+        "spec": schema_of(PipelineSpec),
+        "status": {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+    },
+}
+
+
+def parse_pipeline(document: dict[str, Any]) -> Pipeline:
+    """Raises InvalidSpec with one line for each fault."""
+    document = without_nulls(document)
+    _refuse([fault.removeprefix(".") for fault in violations(document, _SCHEMA, "")])
+    metadata = document["metadata"]
+    spec = msgspec.convert(document["spec"], PipelineSpec)
+    _refuse([*broken_rules(metadata["name"], spec), *excesses(spec)])
+    template_faults = {}
+    for index, stage in enumerate(spec.stages):
+        try:
+            Template.read(stage.template, f"spec.stages[{index}].template")
+        except InvalidSpec as fault:
+            template_faults[stage.name] = str(fault)
+    return Pipeline(metadata["name"], spec, metadata.get("generation", 1), template_faults)
+
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        raise InvalidSpec("\n".join(faults))

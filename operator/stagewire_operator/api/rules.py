@@ -1,0 +1,88 @@
+"""Rules that span fields, each twice: in CEL for the API server, and in Python for `check`.
+
+One table of cases in the tests holds the two to the same answers.
+"""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from stagewire.units import format_size
+from stagewire_operator.api.quantities import parse_duration, parse_size
+from stagewire_operator.api.spec import NAME_PATTERN, PipelineSpec
+
+_MAX_NAME = 63  # of a Service, and of a label's value
+_MAX_BUDGET = 1 << 40
+
+_BAD_NAME = "must be lower-case letters, digits and hyphens, and start with a letter"
+_LONG_NAME = f"`<pipeline>-<stage>` names a Service, so it can have at most {_MAX_NAME} characters"
+_ZERO_TTL = "a ttl of zero would drop every payload"
+_SAME_PORT = "two ports of a stage have the same number"
+
+
+def _unknown_stage(end: str) -> dict[str, str]:
+    unknown = f"!self.stages.exists(s, s.name == e.{end})"
+    advice = "add that stage to spec.stages, or correct the edge"
+    return {
+        "rule": f"!has(self.edges) || !self.edges.exists(e, {unknown})",
+        "fieldPath": ".edges",
+        "message": f"an edge's `{end}` names an unknown stage: {advice}",
+        "messageExpression": (
+            f"'an edge leads {end} unknown stage \"%s\": {advice}'"
+            f".format([self.edges.filter(e, {unknown})[0].{end}])"
+        ),
+    }
+
+
+# By the path of the schema node that they belong to.
+CEL: dict[str, list[dict[str, str]]] = {
+    "": [
+        {
+            "rule": f"self.metadata.name.matches('{NAME_PATTERN}')",
+            "message": f"metadata.name {_BAD_NAME}",
+        },
+        {
+            "rule": "self.spec.stages.all(s,"
+            f" size(s.name) < {_MAX_NAME} - size(self.metadata.name))",
+            "fieldPath": ".spec.stages",
+            "message": _LONG_NAME,
+        },
+    ],
+    "spec": [_unknown_stage("from"), _unknown_stage("to")],
+    "spec.edges.ttl": [{"rule": "duration(self) > duration('0s')", "message": _ZERO_TTL}],
+    "spec.stages.ports": [
+        {"rule": "self.all(p, self.exists_one(q, q.port == p.port))", "message": _SAME_PORT}
+    ],
+}
+
+
+def broken_rules(name: str, spec: PipelineSpec) -> Iterator[str]:
+    if not re.fullmatch(NAME_PATTERN, name):
+        yield f"metadata.name: {name!r} {_BAD_NAME}"
+    for index, stage in enumerate(spec.stages):
+        if len(name) + len(stage.name) >= _MAX_NAME:
+            yield f"spec.stages[{index}].name: {_LONG_NAME}; shorten either name"
+        if len({port.port for port in stage.ports}) < len(stage.ports):
+            yield f"spec.stages[{index}].ports: {_SAME_PORT}"
+    stages = [stage.name for stage in spec.stages]
+    for index, edge in enumerate(spec.edges):
+        for end, stage_name in (("from", edge.sender), ("to", edge.receiver)):
+            if stage_name not in stages:
+                close = difflib.get_close_matches(stage_name, stages, n=1)
+                hint = (
+                    f"did you mean {close[0]}?" if close else f"there are only {', '.join(stages)}"
+                )
+                yield f"spec.edges[{index}].{end}: unknown stage {stage_name!r}; {hint}"
+        if not parse_duration(edge.ttl):
+            yield f"spec.edges[{index}].ttl: {_ZERO_TTL}"
+
+
+def excesses(spec: PipelineSpec) -> Iterator[str]:
+    """Sizes that no machine has. CEL cannot afford to parse these, so conditions report them."""
+    limit = f"is over the limit of {format_size(_MAX_BUDGET)}"
+    for index, edge in enumerate(spec.edges):
+        if parse_size(edge.payload_size) * edge.in_flight > _MAX_BUDGET:
+            yield f"spec.edges[{index}].payloadSize: payloadSize x inFlight {limit}"
+    for index, stage in enumerate(spec.stages):
+        if stage.pool and parse_size(stage.pool.size) > _MAX_BUDGET:
+            yield f"spec.stages[{index}].pool.size: it {limit}"

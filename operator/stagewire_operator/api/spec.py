@@ -1,0 +1,165 @@
+"""The spec's types. The CRDs, `stagewire check` and the field reference all come from these.
+
+A `title` is what an error says was expected. Rules that span fields are in `rules`.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from stagewire_operator.api.quantities import DURATION_PATTERN, SIZE_PATTERN
+
+MAX_STAGES = 32
+MAX_EDGES = 128
+MAX_REPLICAS = 1000
+NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+_NAME = "a name of lower-case letters, digits and hyphens that starts with a letter"
+Name = Annotated[str, Meta(pattern=NAME_PATTERN, max_length=61, title=_NAME)]
+Size = Annotated[
+    Annotated[int, Meta(ge=1)] | Annotated[str, Meta(pattern=SIZE_PATTERN)],
+    Meta(title="a size in bytes, such as 64Mi, 1.5Gi or 500M"),
+]
+Duration = Annotated[
+    str,
+    Meta(
+        pattern=DURATION_PATTERN, max_length=48, title="a duration with a unit, such as 300s or 5m"
+    ),
+]
+Replicas = Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
+
+
+def doc(text: str, **schema: Any) -> Meta:
+    """A field's description, and any more of its schema."""
+    return Meta(description=text, extra_json_schema=schema or None)
+
+
+def keyed_by(*keys: str) -> dict[str, Any]:
+    """The schema of a list in which no two items have the same keys."""
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)}
+
+
+class Node(Struct, rename="camel", kw_only=True, omit_defaults=True, frozen=True):
+    """The base of every type in a resource."""
+
+
+class Port(Node, kw_only=True, frozen=True):
+    name: Annotated[
+        Name,
+        doc(
+            "Names the port in the Service, and the variable that holds the number to listen on:"
+            " `http` gives STAGEWIRE_PORT_HTTP."
+        ),
+    ]
+    port: Annotated[int, Meta(ge=1, le=65535), doc("The TCP port that the Service offers.")]
+
+
+class Pool(Node, kw_only=True, frozen=True):
+    size: Annotated[
+        Size,
+        doc(
+            "The sum of this stage's budgets, in place of the one computed from its edges. Each"
+            " edge keeps its share. Changing it replaces the stage's pods."
+        ),
+    ]
+
+
+class Stage(Node, kw_only=True, frozen=True):
+    name: Annotated[Name, doc("What edges, and `put` and `get` in other stages, call this stage.")]
+    replicas: Annotated[
+        Replicas,
+        doc(
+            "How many pods run this stage; 0 is allowed. It is copied to the stage's PipelineStage"
+            " only when it changes, so a count set with `kubectl scale` survives a re-apply."
+        ),
+    ] = 1
+    template: Annotated[
+        dict[str, Any],
+        doc(
+            "An ordinary pod template, to which the agent is added as a sidecar. Changing it"
+            " replaces the stage's pods."
+        ),
+    ]
+    ports: Annotated[
+        list[Port],
+        Meta(max_length=16),
+        doc(
+            "The stage's own servers, offered by the Service `<pipeline>-<stage>`. Changing them"
+            " replaces the stage's pods.",
+            **keyed_by("name"),
+        ),
+    ] = field(default_factory=list)
+    pool: Annotated[Pool | None, doc("Overrides the size of each pod's shared memory.")] = None
+
+
+class Edge(Node, kw_only=True, frozen=True):
+    sender: Annotated[Name, doc("The stage that puts or offers.")] = field(name="from")
+    receiver: Annotated[Name, doc("The stage that gets or takes.")] = field(name="to")
+    payload_size: Annotated[
+        Size,
+        doc(
+            "The size of a typical large payload. Every pod at either end gets a budget of"
+            " payloadSize x inFlight, and one payload may use all of it. Changing it replaces the"
+            " pods of both stages."
+        ),
+    ] = "64Mi"
+    in_flight: Annotated[
+        int,
+        Meta(ge=1, le=65536),
+        doc(
+            "How many payloads of payloadSize a sender can hold before `put` waits for a receiver."
+            " Changing it replaces the pods of both stages."
+        ),
+    ] = 4
+    ttl: Annotated[
+        Duration,
+        doc(
+            "How long a payload waits for a receiver before it is dropped and reported. A change"
+            " reaches running pods at once."
+        ),
+    ] = "300s"
+
+    def __str__(self) -> str:
+        return f"{self.sender} -> {self.receiver}"
+
+
+class PipelineSpec(Node, kw_only=True, frozen=True):
+    stages: Annotated[
+        list[Stage],
+        Meta(min_length=1, max_length=MAX_STAGES),
+        doc("The programs that make up the pipeline.", **keyed_by("name")),
+    ]
+    edges: Annotated[
+        list[Edge],
+        Meta(max_length=MAX_EDGES),
+        doc(
+            "Who may send to whom. Edges may fan in, fan out and form cycles. Adding or removing"
+            " one replaces the pods of both stages.",
+            **keyed_by("from", "to"),
+        ),
+    ] = field(default_factory=list)
+    drain_timeout: Annotated[
+        Duration,
+        doc(
+            "How long a stopping pod goes on serving payloads that no receiver has yet. It is added"
+            " to each pod's grace period, so changing it replaces every pod."
+        ),
+    ] = "300s"
+
+
+class PipelineStageSpec(Node, kw_only=True, frozen=True):
+    replicas: Annotated[
+        Replicas, doc("How many pods run this stage. Set it with `kubectl scale`.")
+    ] = 1
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A StagePipeline whose stages and edges have passed every rule."""
+
+    name: str
+    spec: PipelineSpec
+    generation: int
+    # By stage. The API server does not look inside templates, and one bad one stops no other stage.
+    template_faults: dict[str, str]

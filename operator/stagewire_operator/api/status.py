@@ -1,0 +1,73 @@
+"""The status's types. Status holds slow facts only, so a settled pipeline is never written to."""
+
+from typing import Annotated, Literal
+
+from msgspec import field
+
+from stagewire_operator.api.spec import Node, doc, keyed_by
+
+
+class Condition(Node, kw_only=True, frozen=True):
+    type: Annotated[str, doc("Ready, Progressing or Degraded.")]
+    status: Annotated[Literal["True", "False"], doc("Whether the condition holds.")]
+    reason: Annotated[str, doc("Why, in one word.")]
+    message: Annotated[str, doc("Why, and where.")]
+    observed_generation: Annotated[int, doc("The generation of the spec that this describes.")]
+    last_transition_time: Annotated[str, doc("When `status` last changed.", format="date-time")]
+
+
+class PodStatus(Node, kw_only=True, frozen=True):
+    name: Annotated[str, doc("The pod's name.")]
+    state: Annotated[
+        str, doc("Starting, Ready, Draining, Completed, or what is wrong in one word.")
+    ]
+    problem: Annotated[str, doc("What is wrong.")] = ""
+    node: Annotated[str, doc("The node that runs it.")] = ""
+    host: Annotated[str, doc("The address at which other agents reach it.")] = ""
+    ports: Annotated[str, doc("Its agent's ports, and the stage's own.")]
+    pool: Annotated[str, doc("The size of its shared memory.")]
+
+
+class StageStatus(Node, kw_only=True, frozen=True):
+    name: Annotated[str, doc("The stage's name.")]
+    replicas: Annotated[int, doc("How many replicas are wanted.")]
+    ready_replicas: Annotated[int, doc("How many of them have a ready pod.")]
+    revision: Annotated[str, doc("A hash of all that its pods depend on.")]
+    service: Annotated[str, doc("The Service for its ports.")] = ""
+    problem: Annotated[str, doc("What the API server refused to create or change for it.")] = ""
+    pods: Annotated[list[PodStatus], doc("Its pods.")] = field(default_factory=list)
+
+
+class EdgeStatus(Node, kw_only=True, frozen=True):
+    edge: Annotated[str, doc("The sending and the receiving stage.")]
+    budget: Annotated[str, doc("The room for payloads at each sender.")]
+    connected: Annotated[int, doc("The sender-receiver pairs in which both agents report a link.")]
+    pairs: Annotated[int, doc("The pairs that there should be.")]
+    state: Annotated[str, doc("Connected, Connecting, Disconnected, or Idle with a stage at zero.")]
+    problem: Annotated[str, doc("Why a pair of ready pods is not connected.")] = ""
+
+
+class PipelineStatus(Node, kw_only=True, frozen=True):
+    observed_generation: Annotated[int, doc("The generation of the spec that this describes.")] = 0
+    conditions: Annotated[
+        list[Condition],
+        doc(
+            "Ready: every replica has a ready pod and every edge is connected. Progressing: pods"
+            " are being started, replaced or removed. Degraded: something is wrong.",
+            **keyed_by("type"),
+        ),
+    ] = field(default_factory=list)
+    ready_replicas: Annotated[str, doc("Ready replicas, out of those wanted.")] = ""
+    connected_edges: Annotated[str, doc("Connected edges, out of those that should be.")] = ""
+    stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
+        default_factory=list
+    )
+    edges: Annotated[list[EdgeStatus], doc("How each edge is connected.")] = field(
+        default_factory=list
+    )
+
+
+class PipelineStageStatus(Node, kw_only=True, frozen=True, omit_defaults=False):
+    replicas: Annotated[int, doc("How many pods there are, not counting those that are stopping.")]
+    ready_replicas: Annotated[int, doc("How many replicas have a ready pod.")]
+    selector: Annotated[str, doc("The label selector of its pods, for autoscalers.")]

@@ -1,0 +1,77 @@
+"""The parts of a pod template that Stagewire reads or adds to. The rest passes through unread."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from stagewire_operator.api import AGENT_CONTAINER, POOL_VOLUME, SECRET_VOLUME, InvalidSpec
+
+
+class _Part(Struct, rename="camel", kw_only=True):
+    pass
+
+
+class Variable(_Part):
+    name: str
+    value: str = ""
+    value_from: dict[str, Any] | None = None
+
+
+class ContainerPort(_Part):
+    container_port: int
+
+
+class Named(_Part):
+    name: str
+
+
+class Container(_Part):
+    name: str
+    image: str = ""
+    command: list[str] = field(default_factory=list)
+    args: list[str] = field(default_factory=list)
+    env: list[Variable] = field(default_factory=list)
+    ports: list[ContainerPort] = field(default_factory=list)
+    volume_mounts: list[Named] = field(default_factory=list)
+
+
+class PodSpec(_Part):
+    containers: Annotated[list[Container], Meta(min_length=1)]
+    init_containers: list[Container] = field(default_factory=list)
+    volumes: list[Named] = field(default_factory=list)
+    image_pull_secrets: list[Named] = field(default_factory=list)
+    restart_policy: Literal["Always", "OnFailure", "Never"] = "Always"
+    termination_grace_period_seconds: Annotated[int, Meta(ge=0)] = 30
+
+
+class Metadata(_Part):
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+
+
+class Template(_Part):
+    spec: PodSpec
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @classmethod
+    def read(cls, template: dict[str, Any], path: str = "template") -> "Template":
+        if unknown := template.keys() - {"metadata", "spec"}:
+            raise InvalidSpec(
+                f"{path}.{min(unknown)}: unknown field; a template has only metadata and spec"
+            )
+        try:
+            parsed = msgspec.convert(template, cls)
+        except msgspec.ValidationError as error:
+            what, _, where = str(error).partition(" - at `$")
+            fix = "; put the value in quotes" if what.startswith("Expected `str`") else ""
+            raise InvalidSpec(f"{path}{where.rstrip('`')}: {what}{fix}") from None
+        names = {container.name for container in parsed.all_containers}
+        names |= {volume.name for volume in parsed.spec.volumes}
+        if taken := names & {AGENT_CONTAINER, POOL_VOLUME, SECRET_VOLUME}:
+            raise InvalidSpec(f"{path}.spec: the name {min(taken)} is Stagewire's; choose another")
+        return parsed
+
+    @property
+    def all_containers(self) -> list[Container]:
+        return [*self.spec.init_containers, *self.spec.containers]

@@ -1,0 +1,59 @@
+"""The `stagewire` command."""
+
+import sys
+from typing import BinaryIO
+
+import click
+
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.manifest import read_pipelines
+from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.cli.plan_tables import print_plan
+from stagewire_operator.local import runner
+from stagewire_operator.plan.ports import OutOfPorts
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stagewire")
+def main() -> None:
+    """Check a StagePipeline manifest, or run it on this machine."""
+
+
+@main.command()
+@click.argument("file", type=click.File("rb"))
+def check(file: BinaryIO) -> None:
+    """Validate FILE offline, and print the ports, pools and memory of each pod."""
+    for pipeline in _read(file):
+        print_plan(pipeline)
+
+
+@main.command()
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "--until", metavar="STAGE", help="Stop when this stage's processes exit, with their status."
+)
+def run(file: BinaryIO, until: str | None) -> None:
+    """Run FILE with no cluster: real agents on loopback, and each replica as a process.
+
+    Each replica runs its first container's command, args and literal env in the current folder.
+    One that fails is restarted. Ctrl-C stops everything.
+    """
+    pipeline, *others = _read(file)
+    if others:
+        raise click.ClickException(f"{file.name} has several StagePipelines; run one at a time")
+    stages = [stage.name for stage in pipeline.spec.stages if stage.replicas]
+    if until is not None and until not in stages:
+        message = f"{until!r} is not a stage with replicas; those are {', '.join(stages) or 'none'}"
+        raise click.BadParameter(message, param_hint="--until")
+    try:
+        sys.exit(runner.run(pipeline, until))
+    except (InvalidSpec, OutOfPorts, runner.RunFailed) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _read(file: BinaryIO) -> list[Pipeline]:
+    try:
+        return read_pipelines(file.read())
+    except InvalidSpec as error:
+        faults = "".join(f"\n  {line}" for line in str(error).splitlines())
+        raise click.ClickException(f"{file.name} is not valid:{faults}") from None

@@ -1,0 +1,1 @@
+"""The executor for Kubernetes. Run as `python -m stagewire_operator.cluster`."""

@@ -1,0 +1,107 @@
+"""The objects that a pipeline owns, apart from its pods."""
+
+import base64
+import hashlib
+
+from stagewire_operator.api import GROUP, PIPELINE_LABEL, STAGE_LABEL
+from stagewire_operator.api.spec import Stage
+from stagewire_operator.cluster.kube import PIPELINE, STAGE, Kind, Object
+from stagewire_operator.plan.events import Event
+from stagewire_operator.plan.planner import child_name
+from stagewire_operator.plan.status import timestamp
+
+# A pipeline's name can be reused while its predecessor's pods are still stopping.
+PIPELINE_UID_LABEL = f"{GROUP}/pipeline-uid"
+# The pipeline's `replicas` when it was last copied, to tell an edit from a re-apply.
+DECLARED_REPLICAS = f"{GROUP}/declared-replicas"
+SECRET_KEY = "secret"
+
+_LONGEST_EVENT = 1024
+
+
+def selector(pipeline: Object, stage: str) -> dict[str, str]:
+    return {PIPELINE_LABEL: pipeline["metadata"]["name"], STAGE_LABEL: stage}
+
+
+def labels(pipeline: Object, stage: str | None = None) -> dict[str, str]:
+    return {
+        PIPELINE_LABEL: pipeline["metadata"]["name"],
+        PIPELINE_UID_LABEL: pipeline["metadata"]["uid"],
+        **({STAGE_LABEL: stage} if stage else {}),
+    }
+
+
+def owned_by(kind: Kind, owner: Object) -> list[Object]:
+    return [_reference(kind, owner) | {"controller": True}]
+
+
+def owner_uid(child: Object) -> str:
+    owners = child["metadata"].get("ownerReferences", ())
+    return next((owner["uid"] for owner in owners if owner.get("controller")), "")
+
+
+def secret_name(pipeline: Object) -> str:
+    return f"{pipeline['metadata']['name']}-stagewire-{pipeline['metadata']['uid'][:8]}"
+
+
+def fingerprint(secret: bytes) -> str:
+    return hashlib.sha256(b"stagewire fingerprint" + secret).hexdigest()[:12]
+
+
+def build_secret(pipeline: Object, secret: bytes) -> Object:
+    return {
+        "metadata": {
+            "name": secret_name(pipeline),
+            "labels": labels(pipeline),
+            "ownerReferences": owned_by(PIPELINE, pipeline),
+        },
+        "immutable": True,
+        "data": {SECRET_KEY: base64.b64encode(secret).decode()},
+    }
+
+
+def build_stage(pipeline: Object, stage: Stage) -> Object:
+    return {
+        "metadata": {
+            "name": child_name(pipeline["metadata"]["name"], stage.name),
+            "labels": labels(pipeline, stage.name),
+            "annotations": {DECLARED_REPLICAS: str(stage.replicas)},
+            "ownerReferences": owned_by(PIPELINE, pipeline),
+        },
+        "spec": {"replicas": stage.replicas},
+    }
+
+
+def build_service(pipeline: Object, owner: Object, stage: Stage) -> Object:
+    ports = [
+        {"name": port.name, "protocol": "TCP", "port": port.port, "targetPort": port.port}
+        for port in stage.ports
+    ]
+    return {
+        "metadata": {
+            "name": owner["metadata"]["name"],
+            "labels": labels(pipeline, stage.name),
+            "ownerReferences": owned_by(STAGE, owner),
+        },
+        "spec": {"selector": selector(pipeline, stage.name), "ports": ports},
+    }
+
+
+def build_event(pipeline: Object, event: Event, now: float) -> Object:
+    metadata = pipeline["metadata"]
+    return {
+        "metadata": {"name": f"{metadata['name']}.{int(now * 1e6):x}"},  # names sort by time
+        "involvedObject": _reference(PIPELINE, pipeline) | {"namespace": metadata["namespace"]},
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message[:_LONGEST_EVENT],
+        "source": {"component": "stagewire"},
+        "firstTimestamp": timestamp(now),
+        "lastTimestamp": timestamp(now),
+        "count": 1,
+    }
+
+
+def _reference(kind: Kind, target: Object) -> Object:
+    name, uid = target["metadata"]["name"], target["metadata"]["uid"]
+    return {"apiVersion": kind.api_version, "kind": kind.name, "name": name, "uid": uid}

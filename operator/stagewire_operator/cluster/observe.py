@@ -1,0 +1,155 @@
+"""A Kubernetes pod as the planner sees it, with what is wrong with it in plain words."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+
+from stagewire_operator.api import AGENT_CONTAINER
+from stagewire_operator.cluster.children import owner_uid
+from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.pods import PLAN_ANNOTATION
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem
+
+STEADY_SECONDS = 10.0  # a container that keeps crashing is not well until it has run this long
+
+_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
+_PULL_PREFIX = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
+_LONGEST_DETAIL = 400
+
+
+def observe(pod: Object, now: float, warnings: Iterable[Object] = ()) -> Pod | None:
+    """None for a pod that has our labels, but that we did not make. `warnings` are its events."""
+    metadata, status = pod["metadata"], pod.get("status", {})
+    try:
+        plan = msgspec.json.decode(metadata["annotations"][PLAN_ANNOTATION], type=PodPlan)
+    except (KeyError, msgspec.DecodeError):
+        return None
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    phase = _phase(pod, conditions)
+    problem = _problem(pod, phase, conditions, now)
+    if problem and phase is Phase.READY:
+        phase = Phase.STARTING
+    if problem is None and phase is Phase.STARTING:
+        problem = _latest_warning(warnings, status)
+    return Pod(
+        plan=plan,
+        uid=metadata["uid"],
+        owner=owner_uid(pod),
+        phase=phase,
+        created=_seconds(metadata["creationTimestamp"]),
+        ready_since=_seconds(conditions.get("Ready", {}).get("lastTransitionTime")),
+        terminating="deletionTimestamp" in metadata,
+        host=status.get("podIP", ""),
+        node=pod["spec"].get("nodeName", ""),
+        problem=problem,
+    )
+
+
+def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
+    match pod.get("status", {}).get("phase"):
+        case "Succeeded" if pod["spec"]["restartPolicy"] != "Always":
+            return Phase.FAILED if _holds(conditions, "DisruptionTarget") else Phase.COMPLETED
+        case "Succeeded" | "Failed":
+            return Phase.FAILED
+    return Phase.READY if _holds(conditions, "Ready") else Phase.STARTING
+
+
+def _problem(
+    pod: Object, phase: Phase, conditions: dict[str, Object], now: float
+) -> Problem | None:
+    status = pod.get("status", {})
+    if phase is Phase.COMPLETED:
+        return None
+    if phase is Phase.FAILED and "reason" in status:  # evicted, or refused by the kubelet
+        return Problem(status["reason"], _brief(status.get("message", "the kubelet stopped it")))
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("reason") == "Unschedulable":
+        why = scheduled.get("message", "").partition(" preemption:")[0]
+        return Problem("Unschedulable", f"no node can run it: {_brief(why)}")
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    for container in reversed(containers) if phase is Phase.FAILED else containers:
+        if problem := _container_problem(container, pod["spec"]["restartPolicy"], now):
+            return problem
+    if phase is Phase.FAILED:
+        return Problem("Stopped", "its containers have stopped")
+    only_pod_unready = _holds(conditions, "ContainersReady") and not _holds(conditions, "Ready")
+    if only_pod_unready and not pod["spec"].get("readinessGates"):
+        return Problem("NodeNotReady", f"its node, {pod['spec']['nodeName']}, does not respond")
+    return None
+
+
+def _container_problem(container: Object, restart_policy: str, now: float) -> Problem | None:
+    name, state = container["name"], container.get("state", {})
+    waiting = state.get("waiting", {})
+    reason = waiting.get("reason", "ContainerCreating")
+    if reason in _PULL_FAILURES:
+        detail = _brief(_PULL_PREFIX.sub("", waiting.get("message", "")))
+        what = f"container {name} cannot pull the image {container['image']}"
+        return Problem("ImagePullFailed", f"{what}: {detail}" if detail else what)
+    if reason not in _NORMAL_WAITS | {"CrashLoopBackOff"}:
+        return Problem(
+            reason, f"container {name} cannot start: {_brief(waiting.get('message', ''))}"
+        )
+
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not ended:
+        return None
+    restarts = container.get("restartCount", 0)
+    if "running" in state:
+        last_run = _seconds(ended.get("finishedAt")) - _seconds(ended.get("startedAt"))
+        this_run = now - _seconds(state["running"].get("startedAt"))
+        if restarts < 2 or max(last_run, this_run) >= STEADY_SECONDS:
+            return None
+    elif ended["exitCode"] == 0 and reason != "CrashLoopBackOff":
+        meant_to_end = container.get("ready") or restart_policy != "Always"  # ready: an init step
+        if meant_to_end or not restarts:
+            return None
+    if restarts or reason == "CrashLoopBackOff":
+        return Problem("CrashLoop", f"container {name} keeps exiting: {_exit(name, ended)}")
+    return Problem("Crashed", f"container {name} exited: {_exit(name, ended)}")
+
+
+def _exit(name: str, ended: Object) -> str:
+    if ended.get("reason") == "OOMKilled":
+        return "it ran out of memory" + "; raise its memory limit" * (name != AGENT_CONTAINER)
+    lines = ended.get("message", "").strip().splitlines()
+    if ended["exitCode"] == 0:
+        return "exit code 0, but a stage should keep running (or set restartPolicy: OnFailure)"
+    return f"exit code {ended['exitCode']}" + (
+        f", last output: {_brief(lines[-1])}" if lines else ""
+    )
+
+
+def _latest_warning(warnings: Iterable[Object], status: Object) -> Problem | None:
+    """What only events tell: a volume that will not mount, a sandbox or a probe that fails."""
+    # Once the stage has started, only its probes still matter. Before, the agent's is expected
+    # to fail while it fills its pool.
+    running = status.get("phase") == "Running"
+    relevant = [
+        event
+        for event in warnings
+        if event.get("reason") != "FailedScheduling"
+        and (event.get("reason") == "Unhealthy") == running
+        and AGENT_CONTAINER not in event["involvedObject"].get("fieldPath", "")
+        and not event.get("message", "").startswith("Startup probe")
+    ]
+    if not relevant:
+        return None
+    event = max(relevant, key=lambda event: event.get("lastTimestamp") or "")
+    return Problem(event.get("reason", "Warning"), _brief(event.get("message", "")))
+
+
+def _holds(conditions: dict[str, Object], kind: str) -> bool:
+    return conditions.get(kind, {}).get("status") == "True"
+
+
+def _seconds(timestamp: str | None) -> float:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0.0
+
+
+def _brief(text: str) -> str:
+    text = "".join(filter(str.isprintable, " ".join(text.split())))
+    return text if len(text) <= _LONGEST_DETAIL else f"{text[:_LONGEST_DETAIL]}..."

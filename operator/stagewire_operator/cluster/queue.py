@@ -1,0 +1,47 @@
+"""A work queue: requests for a key coalesce, and one key's work never delays another's."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 30.0
+
+
+class WorkQueue(Generic[K]):
+    def __init__(self, work: Callable[[K], Awaitable[float | None]]) -> None:
+        """`work` returns how soon to run again unasked, or None for never."""
+        self._work = work
+        self._workers: dict[K, tuple[asyncio.Task[None], asyncio.Event]] = {}
+
+    def add(self, key: K) -> None:
+        if key not in self._workers:
+            asked = asyncio.Event()
+            self._workers[key] = asyncio.create_task(self._serve(key, asked)), asked
+        self._workers[key][1].set()
+
+    async def close(self) -> None:
+        tasks = [task for task, _ in self._workers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _serve(self, key: K, asked: asyncio.Event) -> None:
+        retry = _FIRST_RETRY
+        while True:
+            asked.clear()
+            try:
+                delay, retry = await self._work(key), _FIRST_RETRY
+            except Exception:
+                log.exception("%s failed; trying again in %gs", key, retry)
+                delay, retry = retry, min(2 * retry, _LONGEST_RETRY)
+            if delay is None and not asked.is_set():
+                del self._workers[key]
+                return
+            timer = asyncio.get_running_loop().call_later(delay or 0, asked.set)
+            await asked.wait()
+            timer.cancel()

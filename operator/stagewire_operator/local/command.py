@@ -1,0 +1,38 @@
+"""A container's command line and environment, as the kubelet would work them out."""
+
+import re
+from collections.abc import Mapping
+
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.api.template import Container, Template
+
+_REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
+
+
+def first_containers(pipeline: Pipeline) -> dict[str, Container]:
+    """What runs for each stage. Raises InvalidSpec if only an image would know."""
+    containers = {}
+    for index, stage in enumerate(pipeline.spec.stages):
+        container = containers[stage.name] = Template.read(stage.template).spec.containers[0]
+        if stage.replicas and not container.command:
+            raise InvalidSpec(
+                f"spec.stages[{index}].template.spec.containers[0].command: `stagewire run` does"
+                " not open images, so it needs the command spelt out"
+            )
+    return containers
+
+
+def resolve(container: Container, ours: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The argv and the variables, with $(NAME) expanded. Those from `valueFrom` are left out."""
+    variables = dict(ours)
+    for variable in container.env:
+        if variable.value_from is None:
+            variables[variable.name] = _expand(variable.value, variables)
+    return [_expand(word, variables) for word in container.command + container.args], variables
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    return _REFERENCE.sub(
+        lambda found: variables.get(found[1], found[0]) if found[1] else "$", text
+    )

@@ -1,0 +1,89 @@
+"""What the kubelet does for a pod, for local processes: start in order, restart, stop in order."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from stagewire.protocol.local import SOCKET_NAME
+from stagewire_operator.api.template import Container
+from stagewire_operator.local.command import resolve
+from stagewire_operator.local.supervisor import Supervisor
+from stagewire_operator.plan.environment import agent_environment, stage_environment
+from stagewire_operator.plan.world import Phase, Pod, PodPlan
+
+HOST = "127.0.0.1"
+
+
+class LocalPod:
+    def __init__(
+        self, plan: PodPlan, owner: str, secret_file: Path, changed: Callable[[], None]
+    ) -> None:
+        self.plan = plan
+        self.uid = str(uuid.uuid4())
+        self.label = f"{plan.stage}-{plan.replica}"
+        self.status: int | None = None  # of the stage's program, once it has ended for good
+        self.fault = ""  # why the run cannot go on
+        self._owner = owner
+        self._created = time.time()
+        self._secret_file = secret_file
+        self._folder = secret_file.parent / self.uid[:8]
+        self._socket = str(self._folder / SOCKET_NAME)
+        self._changed = changed
+        self._agent = Supervisor(f"{self.label} agent")
+        self._program = Supervisor(self.label)
+        self._has_served = False
+
+    def observe(self, has_reported: bool) -> Pod:
+        self._has_served |= has_reported
+        phase = Phase.READY if self._has_served else Phase.STARTING
+        return Pod(self.plan, self.uid, self._owner, phase, self._created, self._created, host=HOST)
+
+    def start_agent(self) -> None:
+        self._folder.mkdir()
+        env = {
+            "STAGEWIRE_LOG_LEVEL": "WARNING",
+            **os.environ,
+            **agent_environment(self.plan, self._socket, str(self._secret_file)),
+            "STAGEWIRE_HOST": HOST,
+            "STAGEWIRE_POD_UID": self.uid,
+        }
+
+        def ended(status: int) -> None:
+            self.fault = f"the agent of {self.label} could not start (exit status {status})"
+            self._changed()
+
+        argv = [sys.executable, "-P", "-m", "stagewire.agent"]
+        self._agent.start(argv, env, lambda _: self._has_served, ended)
+
+    def start_program(self, container: Container, restart: bool) -> None:
+        """With `restart`, a program that fails runs again. One that succeeds is done."""
+        ours = stage_environment(self.plan, self._socket) | {"STAGEWIRE_HOST": HOST}
+        argv, variables = resolve(container, ours)
+        # So that `python` is the one that has Stagewire, whether or not its venv is active.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": path, **variables}
+        if shutil.which(argv[0], path=env["PATH"]) is None:
+            self.fault = f"stage {self.plan.stage}: cannot run {argv[0]!r}: no such program here"
+            self._changed()
+            return
+
+        def ended(status: int) -> None:
+            self.status = status
+            self._changed()
+
+        self._program.start(argv, env, lambda status: restart and status != 0, ended)
+
+    async def stop_program(self, grace: float) -> None:
+        await self._program.stop(grace)
+
+    async def stop_agent(self) -> None:
+        """At once: with the whole pipeline stopping, there is nobody to drain to."""
+        await self._agent.stop(grace=0)
+
+    def kill(self) -> None:
+        self._program.signal(signal.SIGKILL)

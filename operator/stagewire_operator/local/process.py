@@ -1,0 +1,82 @@
+"""A child process whose output is prefixed, and that takes its own children with it."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_LINE = 1 << 16
+_OUTPUT_SECONDS = 1.0  # how long to wait for output that something else still holds open
+_prctl = ctypes.CDLL(None).prctl
+
+
+def say(prefix: str, line: str | bytes) -> None:
+    """Write one line of the run's output. A reader that has gone is no reason to skip clean-up."""
+    data = line.encode() if isinstance(line, str) else line
+    data = f"[{prefix}] ".encode() + data + b"\n"
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+class Process(asyncio.SubprocessProtocol):
+    def __init__(self, write_line: Callable[[bytes], None]) -> None:
+        loop = asyncio.get_running_loop()
+        self._write_line = write_line
+        self._partial_line = b""
+        self._exited: asyncio.Future[None] = loop.create_future()
+        self._output_ended: asyncio.Future[None] = loop.create_future()
+        self._transport: asyncio.SubprocessTransport
+
+    @classmethod
+    async def start(cls, prefix: str, argv: Sequence[str], env: Mapping[str, str]) -> "Process":
+        transport, process = await asyncio.get_running_loop().subprocess_exec(
+            lambda: cls(partial(say, prefix)),
+            *argv,
+            env=env,
+            stdin=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C reaches only us, and we stop things in order
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        process._transport = transport
+        return process
+
+    def signal(self, signum: int) -> None:
+        if not self._exited.done():
+            self._signal_group(signum)
+
+    async def wait(self) -> int:
+        """Its exit status as a shell gives it. As in a container, what it left running is ended."""
+        await asyncio.shield(self._exited)
+        self._signal_group(signal.SIGKILL)
+        await asyncio.wait([self._output_ended], timeout=_OUTPUT_SECONDS)
+        self._transport.close()
+        status = self._transport.get_returncode() or 0
+        return status if status >= 0 else 128 - status
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if len(self._partial_line) > _LONGEST_LINE:
+            lines.append(self._partial_line)
+            self._partial_line = b""
+        for line in lines:
+            self._write_line(line)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if self._partial_line:
+            self._write_line(self._partial_line)
+        self._output_ended.set_result(None)
+
+    def process_exited(self) -> None:
+        self._exited.set_result(None)
+
+    def _signal_group(self, signum: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._transport.get_pid(), signum)

@@ -1,0 +1,141 @@
+"""`stagewire run`: the planner's loop, with processes for pods."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+import secrets
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+from stagewire.pool.layout import pool_size
+from stagewire.units import format_size
+from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.api.status import PipelineStatus
+from stagewire_operator.api.template import Template
+from stagewire_operator.control.hub import Hub, control_context
+from stagewire_operator.local.command import first_containers
+from stagewire_operator.local.pod import HOST, LocalPod
+from stagewire_operator.local.process import say
+from stagewire_operator.local.strays import adopt_strays, end_strays
+from stagewire_operator.plan import ports
+from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.status import describe, describe_ports
+from stagewire_operator.plan.world import Scale, SharedHost, World
+
+STOP_SECONDS = 5.0  # for programs to exit after SIGTERM
+_MEMORY_FOLDER = Path("/dev/shm")
+
+
+class RunFailed(Exception):
+    """Something that the run needs could not be started."""
+
+
+def run(pipeline: Pipeline, until: str | None) -> int:
+    """Run until stopped, or until the programs (of stage `until`, or all) have exited."""
+    adopt_strays()
+    parent = _MEMORY_FOLDER if _MEMORY_FOLDER.is_dir() else None
+    with tempfile.TemporaryDirectory(prefix="stagewire-", dir=parent) as folder:
+        try:
+            return asyncio.run(_Run(pipeline, until, Path(folder)).run())
+        finally:
+            end_strays()
+
+
+class _PortsInUse:
+    def __contains__(self, port: object) -> bool:
+        try:
+            socket.create_server(("", port)).close()
+        except OSError:
+            return True
+        return False
+
+
+class _Run:
+    def __init__(self, pipeline: Pipeline, until: str | None, folder: Path) -> None:
+        self._pipeline = pipeline
+        self._until = until
+        self._containers = first_containers(pipeline)
+        self._secret_file = folder / "secret"
+        self._secret_file.write_bytes(secrets.token_bytes(32))
+        self._changed = asyncio.Event()
+        self._pods: list[LocalPod] = []
+        self._programs_started = False
+        self._signum: int | None = None
+        self._world = World(
+            now=0.0,
+            stages={
+                stage.name: Scale(stage.name, stage.replicas) for stage in pipeline.spec.stages
+            },
+            # A random start, so that two runs that begin together do not pick the same ports.
+            shared_host=SharedHost(_PortsInUse(), random.choice(ports.RANGE)),
+        )
+
+    async def run(self) -> int:
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(signum, self._interrupt, signum)
+        with control_context() as context:
+            hub = Hub(context, self._secret_file.read_bytes(), self._changed.set)
+            try:
+                with contextlib.closing(hub):
+                    while (status := self._outcome()) is None:
+                        self._changed.clear()
+                        self._step(hub)
+                        await self._changed.wait()
+            finally:
+                await asyncio.gather(*(pod.stop_program(STOP_SECONDS) for pod in self._pods))
+                await asyncio.gather(*(pod.stop_agent() for pod in self._pods))
+        return status
+
+    def _step(self, hub: Hub) -> None:
+        reports = hub.reports
+        pods = [pod.observe(pod.uid in reports) for pod in self._pods]
+        world = dataclasses.replace(self._world, now=time.time(), pods=pods, reports=reports)
+        steps = plan(self._pipeline, world)
+        hub.assign(pods, steps.routes)
+        for event in hub.take_events():
+            say("stagewire", event.message)
+        for planned in steps.create:
+            pod = LocalPod(planned, planned.stage, self._secret_file, self._changed.set)
+            pool = format_size(pool_size(planned.agent.edges))
+            say("stagewire", f"{pod.label}: pool {pool}, {HOST} ports {describe_ports(planned)}")
+            pod.start_agent()
+            self._pods.append(pod)
+            self._changed.set()
+        if not self._programs_started:
+            ready = describe(self._pipeline, world, {}, PipelineStatus()).conditions[0]
+            if ready.status == "True":
+                say("stagewire", f"{self._pipeline.name}: {ready.message}")
+                self._start_programs()
+
+    def _start_programs(self) -> None:
+        self._programs_started = True
+        for stage in self._pipeline.spec.stages:
+            policy = Template.read(stage.template).spec.restart_policy
+            restart = policy != "Never" and stage.name != self._until
+            for pod in self._pods:
+                if pod.plan.stage == stage.name:
+                    pod.start_program(self._containers[stage.name], restart)
+        self._changed.set()
+
+    def _outcome(self) -> int | None:
+        if self._signum is not None:
+            return 128 + self._signum
+        if fault := next((pod.fault for pod in self._pods if pod.fault), None):
+            raise RunFailed(fault)
+        statuses = [pod.status for pod in self._pods if self._until in (None, pod.plan.stage)]
+        if not self._programs_started or None in statuses:
+            return None
+        return next(filter(None, statuses), 0)
+
+    def _interrupt(self, signum: int) -> None:
+        if self._signum is None:
+            say("stagewire", "stopping")
+            self._signum = signum
+            self._changed.set()
+        else:
+            for pod in self._pods:
+                pod.kill()
