@@ -3,7 +3,7 @@ ARG BASE=docker.io/library/python:3.11-slim
 FROM ${BASE}
 
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL
-ENV PATH=/opt/stagewire/bin:$PATH PYTHONUNBUFFERED=1
+ENV PATH=/opt/stagewire/bin:$PATH PYTHONUNBUFFERED=1 USER=stagewire
 
 # Dependencies first, so that their layer outlives a change to the source.
 COPY pyproject.toml /src/

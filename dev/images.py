@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from dev.shell import Unavailable, note, run, step, succeeds, use_cached_tools
 
 _LOCAL_BASE = "localhost/python-base:local"  # made by dev/base-image
 _PACKAGE = ("pyproject.toml", "agent", "operator")
-_PASSED_ON = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "HF_HUB_")
+_ARG = re.compile(r"^ARG ([\w ]+)", re.MULTILINE)  # these are passed on from the environment
 _PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "cert", "trusted-host")
 
 
@@ -61,9 +62,9 @@ def build(image: Image) -> None:
     stamp.unlink(missing_ok=True)
     image.archive.unlink(missing_ok=True)
     options = ["--file", image.dockerfile, "--tag", image.tag]
-    for name, value in os.environ.items():
-        if name == "BASE" or name.startswith(_PASSED_ON):
-            options += ["--build-arg", f"{name}={value}"]
+    for name in re.findall(r"\w+", " ".join(_ARG.findall((ROOT / image.dockerfile).read_text()))):
+        if name in os.environ:
+            options += ["--build-arg", f"{name}={os.environ[name]}"]
     if docker_works():
         with step(f"Building {image.tag} with Docker"):
             run("docker", "build", *options, ".")
@@ -76,11 +77,21 @@ def build(image: Image) -> None:
 def _build_with_buildah(image: Image, options: list[str]) -> None:
     tools.install_system_packages(tools.FOR_BUILDAH)
     if "BASE" not in os.environ:
-        with step("Making a base image from Debian's packages"):
-            run(ROOT / "dev/base-image")
+        if not succeeds("buildah", "inspect", "--type=image", _LOCAL_BASE):
+            with step("Making a base image from Debian's packages"):
+                run(ROOT / "dev/base-image", _LOCAL_BASE)
         options += ["--pull-never", "--build-arg", f"BASE={_LOCAL_BASE}"]
     with step(f"Building {image.tag} with buildah"), _host_settings() as volumes:
-        run("buildah", "build", "--isolation=chroot", "--layers", *volumes, *options, ".")
+        run(
+            "buildah",
+            "--log-level=error",
+            "build",
+            "--isolation=chroot",
+            "--layers",
+            *volumes,
+            *options,
+            ".",
+        )
         run("buildah", "push", "--quiet", image.tag, f"docker-archive:{image.archive}:{image.tag}")
 
 
@@ -89,13 +100,14 @@ def _host_settings() -> Iterator[list[str]]:
     """Mounts with which a build finds packages as this machine does. None enters the image."""
     listing = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
     found = dict(line.split("=", 1) for line in listing.splitlines())
-    settings = {
-        name: value.strip("'").replace("\\n", " ")
-        for name in _PIP_SETTINGS
-        if (value := found.get(f":env:.{name}") or found.get(f"global.{name}"))
-    }
-    words = " ".join(settings.values()).split()
-    paths = [Path("/etc/ssl/certs"), *(Path(word.removeprefix("file://")) for word in words)]
+    settings = {}
+    for name in _PIP_SETTINGS:
+        value = found.get(f":env:.{name}") or found.get(f"global.{name}", "")
+        words = value.strip("'").replace("\\n", " ").split()
+        # An index on this disk links to files that could be anywhere, so it is left out.
+        settings[name] = " ".join(word for word in words if not word.startswith("file:"))
+    settings = {name: value for name, value in settings.items() if value}
+    paths = [Path("/etc/ssl/certs"), *map(Path, " ".join(settings.values()).split())]
     with tempfile.NamedTemporaryFile("w") as config:
         config.write(
             "[global]\n" + "".join(f"{name} = {value}\n" for name, value in settings.items())

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dev import ROOT
@@ -76,7 +77,10 @@ def down(state: Path) -> None:
 
 
 def load(state: Path, archive: Path) -> None:
-    for node in sorted(state.glob("node*")):
+    def import_on(node: Path) -> None:
+        command = f"{inside(state, node.name)} ctr -n k8s.io images import -"
         with archive.open("rb") as image:
-            command = f"{inside(state, node.name)} ctr -n k8s.io images import -"
             subprocess.run(command.split(), stdin=image, stdout=subprocess.DEVNULL, check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(import_on, state.glob("node*")))

@@ -13,6 +13,6 @@ with stagewire.connect() as wire:
         request, work = wire.take("prefill", timeout=None)
         cache, tokens = DynamicCache(work["kv"]), [work["token"]]
         while len(tokens) < MAX_NEW_TOKENS and tokens[-1] != model.config.eos_token_id:
-            output = model(torch.tensor([tokens[-1:]]), past_key_values=cache)
+            output = model(torch.tensor([tokens[-1:]]), cache=cache)
             tokens.append(int(output.logits[0, -1].argmax()))
         wire.put("front", request, tokens)

@@ -18,6 +18,7 @@ from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reconcile import Key, Reconciler
 
 HEALTH_ENDPOINT = "http://:8080/healthz"  # every address, IPv4 or IPv6
+_IDENTITY: Any = "stagewire"  # or kopf looks up a user name, which our user id does not have
 
 
 def main() -> None:
@@ -45,6 +46,7 @@ async def _operate(image: AgentImage) -> None:
                 settings=_settings(),
                 clusterwide=True,
                 standalone=True,
+                identity=_IDENTITY,
                 liveness_endpoint=HEALTH_ENDPOINT,
             )
         finally:

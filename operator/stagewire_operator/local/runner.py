@@ -45,7 +45,7 @@ def run(pipeline: Pipeline, until: str | None) -> int:
             end_strays()
 
 
-class _PortsInUse:
+class PortsInUse:
     def __contains__(self, port: object) -> bool:
         try:
             socket.create_server(("", port)).close()
@@ -71,7 +71,7 @@ class _Run:
                 stage.name: Scale(stage.name, stage.replicas) for stage in pipeline.spec.stages
             },
             # A random start, so that two runs that begin together do not pick the same ports.
-            shared_host=SharedHost(_PortsInUse(), random.choice(ports.RANGE)),
+            shared_host=SharedHost(PortsInUse(), random.choice(ports.RANGE)),
         )
 
     async def run(self) -> int:

@@ -1,0 +1,211 @@
+"""Real agent processes under the real planner, with no stage programs: for tests and benchmarks."""
+
+import asyncio
+import dataclasses
+import os
+import random
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import stagewire
+from stagewire.protocol.control import Report, Routes
+from stagewire.protocol.local import SOCKET_NAME
+from stagewire_operator.api.parse import parse_pipeline
+from stagewire_operator.control.hub import Hub, control_context
+from stagewire_operator.local.runner import PortsInUse
+from stagewire_operator.plan import ports
+from stagewire_operator.plan.environment import agent_environment
+from stagewire_operator.plan.events import Event
+from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.routes import routes_for
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Scale, SharedHost, World
+
+T = TypeVar("T")
+
+_TEMPLATE = {"spec": {"containers": [{"name": "main"}]}}
+
+
+def wait_until(condition: Callable[[], T], what: str = "", seconds: float = 30) -> T:
+    """The first true result of `condition`."""
+    deadline, pause = time.monotonic() + seconds, 0.002
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what or condition} after {seconds}s")
+        time.sleep(pause)
+        pause = min(1.5 * pause, seconds / 300)
+    return result
+
+
+class RigPod:
+    def __init__(
+        self, planned: PodPlan, secret_file: Path, host: str, prefix: Sequence[str]
+    ) -> None:
+        self.pod = Pod(planned, str(uuid.uuid4()), planned.stage, Phase.READY, 0.0, host=host)
+        self.uid, self.host, self.ports = self.pod.uid, host, planned.agent.ports
+        self.folder = secret_file.parent / self.uid[:8]
+        self.folder.mkdir()
+        self.socket = self.folder / SOCKET_NAME
+        self.env = {
+            **os.environ,
+            **agent_environment(planned, str(self.socket), str(secret_file)),
+            "STAGEWIRE_HOST": host,
+            "STAGEWIRE_POD_UID": self.uid,
+        }
+        self._prefix = prefix
+        self._wire: stagewire.Wire | None = None
+        self.start()
+
+    @property
+    def wire(self) -> stagewire.Wire:
+        self._wire = self._wire or stagewire.connect(socket=self.socket)
+        return self._wire
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text()
+
+    def start(self) -> None:
+        with (self.folder / "log").open("a") as log:
+            argv = [*self._prefix, sys.executable, "-m", "stagewire.agent"]
+            self.process = subprocess.Popen(argv, env=self.env, stderr=log)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self) -> None:
+        self.kill()
+        self.start()
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self.kill()
+
+
+class Rig:
+    """Plays the operator, on a thread of its own."""
+
+    def __init__(
+        self,
+        edges: Sequence[Mapping[str, Any]],
+        stages: Mapping[str, Mapping[str, Any]] | None = None,
+        **spec: Any,
+    ) -> None:
+        names = dict.fromkeys(edge[end] for edge in edges for end in ("from", "to"))
+        spec["stages"] = [
+            {"name": n, "template": _TEMPLATE, **(stages or {}).get(n, {})} for n in names
+        ]
+        spec["edges"] = list(edges)
+        self.pipeline = parse_pipeline({"metadata": {"name": "rig"}, "spec": spec})
+        self.secret = secrets.token_bytes(32)
+        self.pods: list[RigPod] = []  # those that agents are told of
+        self.started: list[RigPod] = []
+        # Applied to each agent's routes, to send its traffic through a proxy, say.
+        self.reroute: Callable[[Routes], Routes] = lambda routes: routes
+        self._events: list[Event] = []
+        self._folder = tempfile.TemporaryDirectory(prefix="stagewire-rig-", dir="/dev/shm")
+        self._secret_file = Path(self._folder.name, "secret")
+        self._secret_file.write_bytes(self.secret)
+        self._host = SharedHost(PortsInUse(), random.SystemRandom().choice(ports.RANGE))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._context = control_context()
+        self._hub = Hub(self._context, self.secret, lambda: None)
+
+    def add(
+        self,
+        stage: str,
+        host: str = "127.0.0.1",
+        prefix: Sequence[str] = (),
+        like: RigPod | None = None,
+    ) -> RigPod:
+        """Start a pod's agent, by a command that begins with `prefix`, or on the ports of `like`."""
+        pods = [pod.pod for pod in self.started]
+        replicas = 1 + sum(pod.plan.stage == stage for pod in pods)
+        world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)
+        planned = like.pod.plan if like else plan(self.pipeline, world).create[-1]
+        pod = RigPod(planned, self._secret_file, host, prefix)
+        self.started.append(pod)
+        self.pods.append(pod)
+        self.push()
+        return pod
+
+    def remove(self, pod: RigPod) -> None:
+        """As when a pod is destroyed."""
+        pod.kill()
+        self.pods.remove(pod)
+        self.push()
+
+    def set_edges(self, edges: Sequence[Mapping[str, Any]]) -> None:
+        stages = [{"name": s.name, "template": _TEMPLATE} for s in self.pipeline.spec.stages]
+        changed = parse_pipeline(
+            {"metadata": {"name": "rig"}, "spec": {"stages": stages, "edges": edges}}
+        )
+        self.pipeline = dataclasses.replace(self.pipeline, spec=changed.spec)
+        self.push()
+
+    def push(self) -> None:
+        pods, routes = [pod.pod for pod in self.pods], self._routes()
+        self._on_loop(lambda: self._hub.assign(pods, routes))
+
+    def stop_operator(self) -> None:
+        """Until the next `push`."""
+        self._on_loop(self._hub.close)
+
+    @property
+    def reports(self) -> dict[str, Report]:
+        return self._on_loop(lambda: self._hub.reports)
+
+    @property
+    def events(self) -> list[Event]:
+        self._events += self._on_loop(self._hub.take_events)
+        return self._events
+
+    def wait_connected(self, seconds: float = 30) -> None:
+        """Until every agent holds its routes and has every link that they call for."""
+        wanted = self._routes()
+
+        def connected(pod: RigPod, report: Report | None) -> bool:
+            routes, figures = wanted[pod.uid], pod.wire.figures()
+            return (
+                bool(report and report.assignment and report.assignment.routes == routes)
+                and all(figures.inbound[s].peers == len(to) for s, to in routes.inbound.items())
+                and all(
+                    figures.outbound[s].peers == len(to.receivers)
+                    for s, to in routes.outbound.items()
+                )
+            )
+
+        wait_until(
+            lambda: all(connected(p, self.reports.get(p.uid)) for p in self.pods), "links", seconds
+        )
+
+    def close(self) -> None:
+        for pod in self.started:
+            pod.close()
+        self.stop_operator()
+        self._on_loop(self._context.term)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._folder.cleanup()
+
+    def _routes(self) -> dict[str, Routes]:
+        routes = routes_for(self.pipeline.spec.edges, [pod.pod for pod in self.pods])
+        return {uid: self.reroute(each) for uid, each in routes.items()}
+
+    def _on_loop(self, work: Callable[[], T]) -> T:
+        async def call() -> T:
+            return work()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()

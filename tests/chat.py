@@ -1,0 +1,21 @@
+"""What the chat example must say: the same model, in one process, through `generate`."""
+
+import functools
+import runpy
+
+from dev import ROOT
+
+PROMPT = "Explain in two sentences why the sky is blue."
+
+
+@functools.cache
+def reference_answer(prompt):
+    example = runpy.run_path(ROOT / "examples/chat/model.py")
+    tokenizer, model = example["load_tokenizer"](), example["load_model"]()
+    messages = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=example["MAX_NEW_TOKENS"])
+    tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+    return {"text": tokenizer.decode(tokens, skip_special_tokens=True), "tokens": tokens}

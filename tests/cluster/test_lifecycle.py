@@ -1,0 +1,173 @@
+"""A pipeline's life on real nodes, in a namespace that enforces the `restricted` profile."""
+
+import json
+import time
+
+from dev import ROOT
+from tests.cluster.helpers import IDLE, edge, eventually, stage, template
+from tests.specs import manifest
+
+DATA = "bytes(range(256)) * 16384"
+
+
+def transfer(kubectl, sender="a", receiver="b"):
+    kubectl.run(kubectl.pods(sender)[-1], f"wire.put('{receiver}', 'k', {DATA})")
+    return received(kubectl, sender, receiver)
+
+
+def received(kubectl, sender="a", receiver="b"):
+    return (
+        kubectl.run(kubectl.pods(receiver)[0], f"print(wire.get('{sender}', 'k') == {DATA})")
+        == "True"
+    )
+
+
+def started(kubectl, stages=None, **spec):
+    kubectl.apply(manifest(stages or [stage("a"), stage("b")], [edge()], **spec))
+    kubectl.wait_settled()
+
+
+def test_describe_tells_what_was_assigned_and_deleting_removes_everything(kubectl):
+    started(kubectl, [stage("a", replicas=2), stage("b", ports=[{"name": "http", "port": 8000}])])
+    assert transfer(kubectl)
+    described = " ".join(kubectl("describe", "stagepipeline", "p").split())
+    for pod in kubectl.pods():
+        assert (
+            f"Host: {pod['status']['podIP']} Name: {pod['metadata']['name']} Node: {pod['spec']['nodeName']} Pool: "
+            in described
+        )
+    assert "Ports: control 20000, data 20001, health 20002, http 8000" in described
+    assert "Budget: 8Mi Connected: 2 Edge: a -> b Pairs: 2 State: Connected" in described
+    assert "Normal PodCreated" in described
+    assert "Warning" not in described
+    assert kubectl("get", "spl", "--no-headers").split()[:5] == [
+        "p",
+        "True",
+        "3/3",
+        "1/1",
+        "Connected",
+    ]
+
+    (b,) = kubectl.pods("b")
+    names = ["PIPELINE", "STAGE", "REPLICA", "HOST", "PORT_HTTP"]
+    source = f"import os; print(*(os.environ['STAGEWIRE_' + name] for name in {names}))"
+    assert kubectl.run(b, source) == f"p b 0 {b['status']['podIP']} 8000"
+    assert [service["metadata"]["name"] for service in kubectl.get("services")["items"]] == ["p-b"]
+
+    kubectl.run(
+        kubectl.pods("a")[0], "wire.put('b', 'never wanted', 1)"
+    )  # this must not hold it up
+    kubectl("delete", "stagepipeline", "p")
+    eventually(lambda: not kubectl.get("stagewire,pods,services,secrets")["items"], seconds=60)
+
+
+def test_it_follows_edits_and_a_scaled_count_survives_a_reapply(kubectl):
+    started(kubectl)
+    a, b = kubectl.uids("a"), kubectl.uids("b")
+    kubectl("scale", "pipelinestage/p-a", "--replicas=2")
+    eventually(lambda: len(kubectl.pods("a")) == 2)
+    kubectl.apply(manifest([stage("a"), stage("b")], [edge(ttl="1h")]))
+    kubectl.wait_settled()
+    assert (a < kubectl.uids("a"), kubectl.uids("b")) == (True, b)
+    assert kubectl.get("pipelinestage", "p-a")["status"]["readyReplicas"] == 2
+
+    a = kubectl.uids("a")
+    changed = stage("b", template=template(IDLE + " # new"), ports=[{"name": "x", "port": 81}])
+    started(kubectl, [stage("a", replicas=3), changed])
+    assert (a < kubectl.uids("a"), kubectl.uids("b") & b) == (True, set())
+    assert kubectl.get("service", "p-b")["spec"]["ports"][0]["port"] == 81
+    assert transfer(kubectl)
+
+    kubectl.apply(manifest([stage("b"), stage("c")], [edge("b", "c")]))
+    kubectl.wait_settled()
+    assert transfer(kubectl, "b", "c")
+    eventually(lambda: not kubectl.pods("a", stopping=True))
+    assert [s["metadata"]["name"] for s in kubectl.get("pst,services")["items"]] == ["p-b", "p-c"]
+
+
+def test_an_evicted_sender_drains_and_is_replaced(kubectl):
+    started(kubectl)
+    (old,) = kubectl.pods("a")
+    name = old["metadata"]["name"]
+    kubectl.run(old, f"wire.put('b', 'k', {DATA})")
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/{kubectl.namespace}/pods/{name}/eviction"
+    kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+
+    eventually(
+        lambda: "terminated" in kubectl.get("pod", name)["status"]["containerStatuses"][0]["state"]
+    )
+    eventually(lambda: kubectl.pods("a") and kubectl.conditions()["Ready"]["status"] == "True")
+    assert "Draining" in kubectl("describe", "stagepipeline", "p")
+    assert received(kubectl)
+    kubectl("wait", "--for=delete", f"pod/{name}", "--timeout=60s")
+    kubectl.wait_settled()
+    assert transfer(kubectl)
+
+
+def test_a_stopping_receiver_takes_no_more_offers_while_its_stage_still_runs(kubectl):
+    stubborn = template("import signal; signal.pause()", pod={"terminationGracePeriodSeconds": 20})
+    started(kubectl, [stage("a"), stage("b", template=stubborn)])
+    (old,) = kubectl.pods("b")
+    kubectl("delete", "pod", old["metadata"]["name"], "--wait=false")
+    eventually(lambda: kubectl.run(old, "print(wire.figures().draining)") == "True", seconds=15)
+
+
+def test_a_pod_that_the_kubelet_evicts_is_replaced(kubectl):
+    mount = {"volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}]}
+    pod = {"volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "1Mi"}}]}
+    started(kubectl, [stage("a", template=template(pod=pod, **mount)), stage("b")])
+    old = kubectl.uids("a")
+    kubectl.run(kubectl.pods("a")[0], "open('/scratch/big', 'wb').write(bytes(8 << 20))")
+    eventually(lambda: kubectl.uids("a") - old, "a replacement", 240)
+    kubectl.wait_settled()
+    assert transfer(kubectl)
+    assert "because it failed: Usage of EmptyDir" in kubectl("describe", "stagepipeline", "p")
+
+
+def test_a_restarted_agent_carries_on(kubectl):
+    started(kubectl)
+    (a,) = kubectl.pods("a")
+    name = a["metadata"]["name"]
+    kubectl.run(a, f"wire.put('b', 'k', {DATA})")
+    # Nothing in a container can send its first process SIGKILL, but the kernel does at this limit.
+    kill = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
+    kubectl("exec", name, "--container=stagewire-agent", "--", "python", "-c", kill)
+
+    def restarts():
+        status = kubectl.get("pod", name)["status"]
+        return [
+            status[kind][0]["restartCount"]
+            for kind in ("initContainerStatuses", "containerStatuses")
+        ]
+
+    eventually(lambda: restarts() == [1, 0])
+    assert received(kubectl)
+
+
+def test_pipelines_outlive_the_operator_and_a_settled_one_is_never_written_to(kubectl, system):
+    started(kubectl)
+
+    def versions():
+        found = kubectl.get("stagewire,pods,secrets")["items"]
+        found += kubectl.get("events", "--field-selector=involvedObject.kind=StagePipeline")[
+            "items"
+        ]
+        return {item["metadata"]["uid"]: item["metadata"]["resourceVersion"] for item in found}
+
+    eventually(lambda: "Normal  Ready" in kubectl("describe", "stagepipeline", "p"))
+    before = versions()
+    system.helm("uninstall", "stagewire", "--wait")
+    try:
+        assert transfer(kubectl)
+    finally:
+        system.helm("install", "stagewire", ROOT / "charts/stagewire", "--wait")
+    window_ends = time.monotonic() + 10  # well past its first look at the pipeline
+    while time.monotonic() < window_ends:
+        assert versions() == before
+
+    kubectl("delete", "secret", "--selector=stagewire.dev/pipeline=p")
+    b = kubectl.uids("b")
+    kubectl("delete", "pod", "--selector=stagewire.dev/stage=a")
+    kubectl.wait_settled()
+    assert (transfer(kubectl), kubectl.uids("b")) == (True, b)

@@ -1,0 +1,171 @@
+"""`stagewire run` and `stagewire check`, as a user runs them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+import yaml
+
+from dev import ROOT
+from dev.rig import wait_until
+from tests.chat import PROMPT, reference_answer
+
+STAGEWIRE = Path(sys.executable).with_name("stagewire")
+
+
+def stage(name, source, container=None, **fields):
+    main = {"name": "main", "command": ["python", "-c", source], **(container or {})}
+    return {"name": name, "template": {"spec": {"containers": [main]}}, **fields}
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Starts the command on a manifest, and checks afterwards that it left nothing behind."""
+    mark = uuid.uuid4().hex
+    before = set(Path("/dev/shm").glob("stagewire-*"))
+
+    def survivors():
+        found = []
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                found += [environ.parent.name] * (mark.encode() in environ.read_bytes())
+        return found
+
+    with contextlib.ExitStack() as stack:
+
+        def start(verb, stages, *options, edges=()):
+            edges = [{"from": x, "to": y, "payloadSize": "1Mi"} for x, y in edges]
+            manifest = {"apiVersion": "stagewire.dev/v1alpha1", "kind": "StagePipeline"}
+            manifest |= {"metadata": {"name": "p"}, "spec": {"stages": stages, "edges": edges}}
+            (tmp_path / "p.yaml").write_text(yaml.dump(manifest))
+            process = subprocess.Popen(
+                [STAGEWIRE, verb, "p.yaml", *options],
+                cwd=tmp_path,
+                env=os.environ | {"MARK": mark},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+    wait_until(lambda: not survivors(), "its processes to end", seconds=2)
+    assert set(Path("/dev/shm").glob("stagewire-*")) == before
+
+
+def finish(process):
+    return process.stdout.read(), process.wait()
+
+
+def test_until_stops_everything_with_that_stages_status(cli):
+    send = (
+        "import os, stagewire; stagewire.connect().offer('b', os.environ['STAGEWIRE_REPLICA'], 1)"
+    )
+    take = "import stagewire; w = stagewire.connect(); print(sorted(w.take('a') for _ in 'xy')); exit(7)"
+    stages = [
+        stage("a", send, replicas=2),
+        stage("b", take),
+        stage("c", "import signal; signal.pause()"),
+    ]
+    output, status = finish(cli("run", stages, "--until", "b", edges=["ab"]))
+    assert "[b-0] [('0', 1), ('1', 1)]\n" in output
+    assert status == 7
+
+
+def test_programs_get_the_environment_of_a_pod_in_the_current_folder(cli, tmp_path):
+    source = "import os, sys; print(os.getcwd(), *sys.argv[1:], os.environ['GREETING'])"
+    container = {
+        "args": [
+            "$(STAGEWIRE_PIPELINE)/$(STAGEWIRE_STAGE)",
+            "$(STAGEWIRE_HOST)",
+            "$$(X)",
+            "$(STAGEWIRE_PORT_MY_API)",
+        ],
+        "env": [{"name": "GREETING", "value": "hi-$(STAGEWIRE_REPLICA)"}],
+    }
+    ports = [{"name": "my-api", "port": 18123}]
+    output, status = finish(cli("run", [stage("a", source, container, replicas=2, ports=ports)]))
+    lines = sorted(line.split() for line in output.splitlines() if line.startswith("[a-"))
+    assert [line[:5] + line[6:] for line in lines] == [
+        [f"[a-{n}]", str(tmp_path), "p/a", "127.0.0.1", "$(X)", f"hi-{n}"] for n in range(2)
+    ]
+    assert lines[0][5] != lines[1][5]
+    assert status == 0
+
+
+def test_a_program_that_fails_is_restarted(cli):
+    source = "import os; os.path.exists('ran') or (open('ran', 'w'), exit(3)); print('second time')"
+    output, status = finish(cli("run", [stage("a", source)]))
+    assert "a-0 exited with status 3; restarting" in output
+    assert ("[a-0] second time" in output, status) == (True, 0)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_process_or_file_behind(cli, signum):
+    source = (
+        "import signal, subprocess, stagewire\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "subprocess.Popen(['sleep', '100'])\n"
+        "subprocess.Popen(['sleep', '100'], start_new_session=True)\n"
+        "stagewire.connect().put('a', 'undelivered', 1)\n"
+        "print('up')\n"
+        "signal.pause()"
+    )
+    process = cli("run", [stage("a", source)], edges=["aa"])
+    assert "[a-0] up\n" in iter(process.stdout.readline, "")
+    process.send_signal(signum)
+    assert "[stagewire] stopping\n" in iter(process.stdout.readline, "")
+    if signum != signal.SIGINT:
+        process.send_signal(signum)  # a second one does not wait
+    assert finish(process) == ("", 128 + signum)
+
+
+@pytest.mark.parametrize(
+    ("container", "options", "message"),
+    [
+        ({"command": ["no-such-program"]}, [], "cannot run 'no-such-program'"),
+        ({"command": None}, [], "containers[0].command"),
+        ({}, ["--until", "z"], "'z' is not a stage"),
+    ],
+)
+def test_what_cannot_run_is_a_clear_error(cli, container, options, message):
+    output, status = finish(cli("run", [stage("a", "", container)], *options))
+    assert message in output
+    assert "Traceback" not in output
+    assert status != 0
+
+
+def test_check_prints_the_plan(cli):
+    output, status = finish(
+        cli("check", [stage("a", "", replicas=3), stage("b", "")], edges=["ab"])
+    )
+    rows = [" ".join(line.split()) for line in output.splitlines()]
+    assert any(row.startswith("a 3 ") and "data 20001" in row for row in rows)
+    assert "a -> b 1Mi 4 4Mi 4Mi 300s" in rows
+    assert status == 0
+
+
+def test_check_names_the_field(cli):
+    output, status = finish(cli("check", [stage("a", "")], edges=["ab"]))
+    assert "spec.edges[0].to: unknown stage 'b'" in output
+    assert status == 1
+
+
+@pytest.mark.timeout(600)
+def test_the_chat_example_answers_as_the_model_does_in_one_process():
+    expected = reference_answer(PROMPT)["text"]
+    output = subprocess.check_output(
+        [STAGEWIRE, "run", "pipeline.yaml", "--until", "front"],
+        cwd=ROOT / "examples/chat",
+        env=os.environ | {"PROMPT": PROMPT},
+        text=True,
+    )
+    said = [line.removeprefix("[front-0] ") for line in output.splitlines() if "[front-0]" in line]
+    assert expected in "\n".join(said)

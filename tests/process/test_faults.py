@@ -1,0 +1,188 @@
+"""Agents that die, pods that vanish, and links that stall."""
+
+import random
+import signal
+
+import pytest
+
+import stagewire
+from dev.rig import wait_until
+from tests.process.helpers import (
+    KiB,
+    MiB,
+    Proxy,
+    fetch_offer_ahead,
+    inbound,
+    is_payload,
+    outbound,
+    payload,
+    wait_empty,
+)
+
+SIZE = 16 * MiB
+
+
+@pytest.fixture
+def halfway(edge, background):
+    """A get of the key "k", with its transfer held up part of the way through."""
+    rig, a, b = edge(inFlight=8)
+    with Proxy(rig, a) as proxy:
+        a.wire.put("b", "k", payload("k", SIZE))
+        proxy.stall_after(2 * MiB)
+        getting = background(b.wire.get, "a", "k", timeout=60)
+        proxy.wait_stalled()
+        yield rig, a, b, proxy, getting
+
+
+@pytest.mark.parametrize("victim", ["sender", "receiver", "link"])
+def test_a_transfer_that_is_broken_off_arrives_once(halfway, victim):
+    _, a, b, proxy, getting = halfway
+    {"sender": a.restart, "receiver": b.restart, "link": proxy.cut}[victim]()
+    proxy.resume()
+    assert is_payload(getting.result(), "k", SIZE)
+    wait_until(lambda: not outbound(a).records)
+    with pytest.raises(stagewire.Timeout):
+        b.wire.get("a", "k", timeout=0.3)
+
+
+def test_a_transfer_finishes_after_a_partition_that_outlasts_the_link(halfway):
+    _, a, b, proxy, getting = halfway
+    wait_until(lambda: not inbound(b).peers and not outbound(a).peers, "both to notice")
+    assert not getting.done()
+    proxy.resume()
+    assert is_payload(getting.result(), "k", SIZE)
+
+
+@pytest.mark.parametrize("change", ["discard", "overwrite", "expire"])
+def test_a_slow_reader_gets_the_whole_old_value(halfway, change):
+    rig, a, _, proxy, getting = halfway
+    if change == "discard":
+        a.wire.discard("b", "k")
+    elif change == "overwrite":
+        a.wire.put("b", "k", "new")
+    else:
+        rig.set_edges([{"from": "a", "to": "b", "ttl": "1ms"}])
+        wait_until(lambda: outbound(a).expired)
+    a.wire.put("b", "next", payload("next", SIZE - MiB))  # would land on it, had it been freed
+    proxy.resume()
+    assert is_payload(getting.result(), "k", SIZE)
+
+
+def test_a_destroyed_sender_is_an_error_and_its_address_can_be_reused(halfway):
+    rig, a, b, proxy, getting = halfway
+    rig.remove(a)
+    proxy.resume()
+    successor = rig.add("a", like=a)
+    with pytest.raises(stagewire.PayloadLost, match=r"get 'k' on edge a -> b: .* is gone"):
+        getting.result()
+    successor.wire.put("b", "new", payload("new", MiB))
+    assert is_payload(b.wire.get("a", "new"), "new", MiB)
+    wait_empty(successor, b)
+
+
+def test_a_claim_passes_on_only_when_its_pod_is_gone(halfway):
+    rig, a, b, proxy, _ = halfway
+    b.kill()
+    proxy.resume()
+    other = rig.add("b")
+    wait_until(lambda: inbound(other).peers)
+    with pytest.raises(stagewire.Timeout):
+        other.wire.get("a", "k", timeout=1)
+    rig.remove(b)
+    assert is_payload(other.wire.get("a", "k"), "k", SIZE)
+    assert outbound(a).repeated == 1
+
+
+def test_a_delivery_whose_acknowledgement_is_lost_is_not_repeated(edge):
+    rig, a, b = edge()
+    with Proxy(rig, a) as proxy:
+        a.wire.offer("b", "k", "once")
+        fetch_offer_ahead(b)
+        proxy.stall_after(0)
+        assert b.wire.take("a") == ("k", "once")
+        a.restart()
+        b.restart()
+        assert outbound(a).records == 1
+        proxy.cut()
+        proxy.resume()
+        wait_empty(a, b)
+        assert outbound(a).delivered == 1
+
+
+def test_restarted_agents_carry_on_with_no_operator_and_spare_held_tensors(edge):
+    rig, a, b = edge(payloadSize="1Mi")
+    a.wire.put("b", "held", payload("held", MiB))
+    held = b.wire.get("a", "held")
+    buffer = a.wire.empty("b", MiB, "uint8")
+    buffer[:] = payload("buffer", MiB)
+    a.wire.offer("b", "waiting", [payload("waiting", 100), buffer])
+    rig.stop_operator()
+    a.restart()
+    b.restart()
+    for index in range(10):
+        a.wire.put("b", "churn", payload(str(index), MiB))
+        assert is_payload(b.wire.get("a", "churn"), str(index), MiB)
+    assert is_payload(held, "held", MiB)
+    assert is_payload(b.wire.take("a")[1][1], "buffer", MiB)
+    del held, buffer
+    wait_empty(a, b)
+
+
+def test_nothing_is_lost_or_doubled_while_agents_are_killed_under_load(edge, background):
+    _, *pods = edge(senders=2, receivers=2)
+    sizes = [4 * KiB, 4 * KiB, 300 * KiB, 2 * MiB]
+    sent, received, stop = [], [], []
+
+    def produce(name, wire):
+        for index in range(100_000):
+            if stop:
+                return
+            wire.offer("b", f"{name}-{index}", payload(f"{name}-{index}", sizes[index % 4]))
+            sent.append(f"{name}-{index}")
+
+    def consume(wire):
+        while (job := wire.take("a"))[1] is not None:
+            key, value = job
+            assert is_payload(value, key, sizes[int(key.split("-")[1]) % 4])
+            received.append(key)
+
+    producers = [background(produce, name, pod.wire) for name, pod in zip("xy", pods, strict=False)]
+    consumers = [background(consume, pod.wire) for pod in pods[2:]]
+    for victim in random.Random(1).choices(pods, k=20):
+        goal = len(received) + 60
+        wait_until(lambda goal=goal: len(received) > goal, "progress")
+        victim.restart()
+    stop.append(True)
+    for producer in producers:
+        producer.result()
+    wait_until(lambda: len(received) >= len(sent), "the rest")
+    for index in range(2):
+        pods[0].wire.offer("b", f"stop-{index}", None)
+    for consumer in consumers:
+        consumer.result()
+    assert sorted(received) == sorted(sent)
+    wait_empty(*pods)
+
+
+def test_a_suspended_sender_holds_up_no_other(edge):
+    _, frozen, live, b = edge(senders=2)
+    frozen.wire.offer("b", "stuck", 0)
+    wait_until(lambda: outbound(frozen).records)
+    frozen.process.send_signal(signal.SIGSTOP)
+    for index in range(20):
+        live.wire.put("b", "k", index)
+        live.wire.offer("b", "k", index)
+        assert b.wire.get("a", "k") == b.wire.take("a")[1] == index
+    assert inbound(b).peers == 2  # so none of that waited for the link to be given up
+    frozen.process.send_signal(signal.SIGCONT)
+    assert b.wire.take("a") == ("stuck", 0)
+
+
+def test_a_call_to_a_suspended_agent_does_not_hang(edge):
+    _, a = edge(receivers=0)
+    wire = a.wire
+    a.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(stagewire.AgentUnavailable, match="does not answer"):
+        wire.put("b", "k", 1, timeout=0)
+    a.process.send_signal(signal.SIGCONT)
+    wait_empty(a)

@@ -1,0 +1,139 @@
+"""Who may talk to an agent, and what happens to those who may not."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+
+import msgspec
+import pytest
+import zmq
+
+from dev.rig import wait_until
+from stagewire.agent import trust
+from stagewire.curve import KeyPair
+from stagewire.errors import ProtocolError
+from stagewire.protocol import handshake, local
+from stagewire.protocol.control import Assignment, Report, Routes, Sender
+from stagewire.protocol.framing import frame
+from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting
+from tests.process.helpers import MiB, is_payload, payload
+
+
+def dial(pod, secret, greeting, uid=None):
+    sender = Sender(uid or pod.uid, "pod", pod.host, pod.ports.data, 0)
+    connection = asyncio.run(trust.dial(sender, secret, greeting))
+    connection.settimeout(20)
+    return connection
+
+
+def read_to_end(connection):
+    data = b""
+    with contextlib.suppress(ConnectionResetError):
+        while more := connection.recv(4096):
+            data += more
+    return data
+
+
+def assert_serves(a, b):
+    a.wire.put("b", "after", payload("after", 2 * MiB))
+    assert is_payload(b.wire.get("a", "after"), "after", 2 * MiB)
+
+
+def test_only_a_listed_receiver_with_the_secret_is_admitted(edge):
+    rig, a, b = edge()
+    stranger = "00000000-0000-0000-0000-000000000000"
+    for secret, greeting, uid, reason in [
+        (b"another pipeline's", Greeting(b.uid, "b", "link"), None, "proof is wrong"),
+        (rig.secret, Greeting(b.uid, "b", "link"), stranger, "proof is wrong"),
+        (rig.secret, Greeting(b.uid, "c", "link"), None, "no edge to c"),
+        (rig.secret, Greeting(stranger, "b", "link"), None, "not been told"),
+    ]:
+        with pytest.raises(ProtocolError, match=reason):
+            dial(a, secret, greeting, uid)
+    assert_serves(a, b)
+
+
+def test_a_wrong_proof_or_garbage_gets_nothing_past_the_handshake(edge):
+    _, a, b = edge()
+    forged = handshake.opening(bytes(32)) + bytes(32) + frame(Greeting(b.uid, "b", "link"))
+    for data in (forged, os.urandom(4096), b"\xff" * 64):
+        with socket.create_connection((a.host, a.ports.data), timeout=20) as connection:
+            connection.sendall(data)
+            assert len(read_to_end(connection)) <= handshake.OPENING_SIZE + handshake.PROOF_SIZE
+    assert_serves(a, b)
+
+
+def test_peers_that_never_speak_keep_nobody_out(edge):
+    _, a, b = edge()
+    with contextlib.ExitStack() as stack:
+        address = a.host, a.ports.data
+        silent = [stack.enter_context(socket.create_connection(address, 20)) for _ in range(300)]
+        assert_serves(a, b)
+        assert read_to_end(silent[-1]) == b""
+
+
+def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
+    rig, a, b = edge()
+    a.wire.put("b", "unclaimed", payload("unclaimed", MiB))
+    with dial(a, rig.secret, Greeting(b.uid, "b", "bulk")) as bulk:
+        bulk.sendall(FETCH.pack(1, 0, 1 << 60))
+        assert bulk.recv(1) == NOT_FOUND
+    with dial(a, rig.secret, Greeting(b.uid, "b", "link")) as link:
+        link.sendall(struct.pack("<I", 0xFFFFFFFF))
+        assert len(read_to_end(link)) < 100
+    assert_serves(a, b)
+
+
+def test_a_client_that_breaks_the_protocol_is_dropped_and_an_old_one_told_what_to_do(edge):
+    _, a, b = edge()
+    for data in (b"\xff" * 16, b"\3\0\0\0abc", frame(local.Reserve("b", "k", False, -5, 0, 1.0))):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(a.socket))
+            connection.sendall(data)
+            assert read_to_end(connection) == b""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(a.socket))
+        connection.sendall(frame(local.Hello(0)))
+        assert b"upgrade the stagewire package" in connection.recv(4096)
+    assert_serves(a, b)
+
+
+@contextlib.contextmanager
+def control(rig, pod, keys):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.linger = 0
+        dealer.rcvtimeo = 20_000
+        dealer.curve_publickey, dealer.curve_secretkey = keys
+        dealer.curve_serverkey = KeyPair.derive(rig.secret, "agent").public
+        with dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
+            dealer.connect(f"tcp://{pod.host}:{pod.ports.control}")
+            yield dealer, refusals
+
+
+def test_only_the_operators_key_can_assign(edge):
+    rig, a, b = edge()
+    with control(rig, b, zmq.curve_keypair()) as (dealer, refusals):
+        with contextlib.suppress(zmq.Again):
+            dealer.send(msgspec.msgpack.encode(Assignment(b.uid, 99, Routes())), zmq.DONTWAIT)
+        assert refusals.poll(20_000)
+    assert_serves(a, b)
+
+
+def test_an_older_number_or_another_pods_assignment_is_ignored(edge):
+    rig, a, b = edge()
+    held = rig.reports[b.uid].assignment
+    rig.stop_operator()
+    with control(rig, b, KeyPair.derive(rig.secret, "operator")) as (dealer, _):
+
+        def assign(assignment):
+            dealer.send(msgspec.msgpack.encode(assignment))
+            return msgspec.msgpack.decode(dealer.recv(), type=Report).assignment
+
+        assert assign(Assignment(b.uid, held.number, Routes())) == held
+        assert assign(Assignment(a.uid, 99, Routes())) == held
+        assert assign(Assignment(b.uid, 99, Routes())).number == 99
+    rig.push()  # a new operator, which has no idea of that number
+    wait_until(lambda: b.uid in rig.reports and rig.reports[b.uid].assignment.number > 99)
+    assert_serves(a, b)

@@ -1,0 +1,78 @@
+"""Manifests for tests, and one table of cases that `check` and the API server must agree on."""
+
+TEMPLATE = {"spec": {"containers": [{"name": "main", "image": "app"}]}}
+
+
+def stage(name, **fields):
+    return {"name": name, "template": TEMPLATE, **fields}
+
+
+def edge(sender="a", receiver="b", **fields):
+    return {"from": sender, "to": receiver, **fields}
+
+
+def manifest(stages=None, edges=None, name="p", **spec):
+    spec["stages"] = [stage("a"), stage("b")] if stages is None else stages
+    spec["edges"] = [edge()] if edges is None else edges
+    header = {"apiVersion": "stagewire.dev/v1alpha1", "kind": "StagePipeline"}
+    return {**header, "metadata": {"name": name}, "spec": spec}
+
+
+def with_edge(**fields):
+    return manifest(edges=[edge(**fields)])
+
+
+def with_stage(**fields):
+    return manifest([stage("a") | fields], [])
+
+
+_MANY = [f"s{index}" for index in range(32)]
+_ALL_PAIRS = [edge(x, y) for x in _MANY for y in _MANY]
+
+ACCEPTED = {
+    "defaults": manifest(),
+    "no edges": with_stage(replicas=0),
+    "a cycle and a loop": manifest(edges=[edge(), edge("b", "a"), edge("a", "a")]),
+    "sizes": manifest(edges=[edge(payloadSize="1.5Gi"), edge("b", "a", payloadSize=4096)]),
+    "decimal size": with_edge(payloadSize="500M"),
+    "durations": manifest(edges=[edge(ttl="1h30m")], drainTimeout="0s"),
+    "nulls": with_edge(ttl=None, inFlight=None),
+    "pool and ports": with_stage(pool={"size": "1Gi"}, ports=[{"name": "http", "port": 80}]),
+    "unknown template fields": with_stage(template={"spec": TEMPLATE["spec"] | {"future": 1}}),
+    "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
+    "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
+}
+
+# With what `check` must say.
+REFUSED = {
+    "unknown receiver": (
+        with_edge(receiver="bb"),
+        "spec.edges[0].to: unknown stage 'bb'; did you mean b?",
+    ),
+    "unknown sender": (with_edge(sender="z"), "spec.edges[0].from: unknown stage 'z'"),
+    "duplicate stage": (manifest([stage("a"), stage("a")], []), "spec.stages[1]: duplicate"),
+    "duplicate edge": (manifest(edges=[edge(), edge(ttl="1s")]), "spec.edges[1]: duplicate"),
+    "no stages": (manifest([], []), "spec.stages: the list is empty"),
+    "too many stages": (manifest([stage(n) for n in [*_MANY, "x"]], []), "may have 32"),
+    "too many edges": (manifest([stage(n) for n in _MANY], _ALL_PAIRS[:129]), "may have 128"),
+    "64MB": (with_edge(payloadSize="64MB"), "payloadSize: expected a size in bytes, such as 64Mi"),
+    "64m": (with_edge(payloadSize="64m"), "spec.edges[0].payloadSize"),
+    "zero size": (with_edge(payloadSize=0), "spec.edges[0].payloadSize"),
+    "zero quantity": (with_edge(payloadSize="0Mi"), "spec.edges[0].payloadSize"),
+    "fractional bytes": (with_edge(payloadSize=1.5), "spec.edges[0].payloadSize"),
+    "bare duration": (with_edge(ttl=300), "ttl: expected a duration with a unit, such as 300s"),
+    "quoted bare duration": (manifest(drainTimeout="300"), "spec.drainTimeout"),
+    "zero ttl": (with_edge(ttl="0s"), "spec.edges[0].ttl"),
+    "nothing in flight": (with_edge(inFlight=0), "inFlight: expected a whole number from 1"),
+    "misspelt field": (with_edge(inflight=2), "inflight: unknown field; did you mean inFlight?"),
+    "negative replicas": (with_stage(replicas=-1), "spec.stages[0].replicas"),
+    "quoted replicas": (with_stage(replicas="2"), "spec.stages[0].replicas"),
+    "capitals": (with_stage(name="Prefill"), "spec.stages[0].name: expected a name"),
+    "dotted pipeline": (manifest(name="a.b"), "metadata.name"),
+    "long names": (manifest([stage("s" * 32)], [], name="p" * 31), "at most 63 characters"),
+    "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
+    "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
+    "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),
+    "same port twice": (with_stage(ports=[{"name": n, "port": 80} for n in "xy"]), "same number"),
+    "port out of range": (with_stage(ports=[{"name": "x", "port": 70000}]), "ports[0].port"),
+}

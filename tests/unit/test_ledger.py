@@ -1,0 +1,159 @@
+"""The delivery promises, under seeded interleavings of calls, messages and faults."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from stagewire.ledger.demands import LAPSE_SECONDS
+from stagewire.ledger.loans import LOAN_SECONDS
+from tests.unit.simulation import World
+
+KiB, MiB = 1 << 10, 1 << 20
+
+
+def assert_empty(world):
+    for view in world.views:
+        world.drop_view(view)
+    for _ in range(3):
+        world.tick(LOAN_SECONDS + LAPSE_SECONDS)
+        world.settle()
+    for pod in world.pods:
+        figures = pod.box.figures()
+        assert (figures.used, figures.records, figures.subscriptions) == (0, 0, 0)
+        assert pod.ledger.drained
+
+
+def wreak_havoc(world, rng, keys, more_faults=()):
+    """Random calls and faults. Each payload's bytes start with its key and a serial number."""
+    serial = iter(range(10**6))
+
+    def put():
+        key = keys()
+        size = rng.choice([100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB])
+        data = f"{key} {next(serial)} ".encode().ljust(size, rng.randbytes(1))
+        world.put(rng.choice(world.senders), key, data, key[0] == "o", rng.choice([0, 1, 30]))
+
+    def get():
+        known = [key for key, _ in world.sent[-6:] if key[0] == "p"]
+        key = rng.choice([None, None, *known[-2:], keys().replace("o", "p")])
+        world.get(rng.choice(world.receivers), key, rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3)
+
+    def kill_client():
+        if clients := rng.choice(world.pods).clients:
+            rng.choice(clients).die()
+
+    actions = [
+        *[put, get, get] * 4,
+        *[lambda: world.tick(rng.choice([0.01, 0.3, 0.3, 4])), world.connect] * 3,
+        lambda: world.views and world.drop_view(rng.choice(world.views)),
+        lambda: world.links and world.cut(rng.choice(world.links)),
+        lambda: world.restart(rng.choice(world.pods)),
+        lambda: rng.choice(world.pods).bell.clear(),
+        kill_client,
+        *more_faults,
+    ]
+    for _ in range(2500):
+        events = world.events()
+        rng.choice(events if events and rng.random() < 0.85 else actions)()
+    world.connect()
+    for _ in range(4):
+        world.settle()
+        world.tick(31)
+    world.settle()
+    assert not any(pod.clients for pod in world.pods), "a call hangs"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_payload_arrives_once_and_whole(seed):
+    rng = random.Random(seed)
+    world = World(senders=2, receivers=2, budget=2 * MiB)
+    numbers = iter(range(10**6))
+    wreak_havoc(world, rng, lambda: f"{rng.choice('op')}{next(numbers)}")
+    for key, _ in set(world.sent) - set(world.received):
+        world.get(world.receivers[0], key if key[0] == "p" else None)
+        world.settle()
+    assert len(world.sent) > 10
+    assert Counter(world.received) == Counter(world.sent)
+    assert_empty(world)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed):
+    rng = random.Random(seed)
+    world = World(senders=3, receivers=2, budget=2 * MiB, ttl=6)
+
+    def keys():
+        return rng.choice("op") + rng.choice("123")
+
+    def destroy_sender():
+        if len(world.senders) > 1 and rng.random() < 0.1:
+            world.destroy(rng.choice(world.senders))
+
+    wreak_havoc(
+        world, rng, keys, [lambda: rng.choice(world.senders).box.discard(keys()), destroy_sender]
+    )
+    assert world.received
+    assert not Counter(world.received) - Counter(world.sent)
+    assert_empty(world)
+
+
+def test_a_large_payload_is_overtaken_by_at_most_one_budget():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.put(sender, "0", bytes(300 * KiB))
+    large = world.put(sender, "large", bytes(MiB))
+    for index in range(1, 7):  # each put is made before the last is fetched, so there is no gap
+        world.put(sender, str(index), bytes(300 * KiB))
+        world.settle()
+        world.get(receiver, str(index - 1))
+        world.settle()
+        if large.result:
+            break
+    assert [key for key, _ in world.sent] == ["0", "1", "2", "3", "4", "large"]
+
+
+def test_an_offer_that_is_given_back_keeps_its_place():
+    world = World(receivers=3)
+    for key in "123":
+        world.put(world.senders[0], key, b"x", offered=True)
+        world.settle()
+        world.tick(0.01)
+    for receiver in world.receivers[:2]:
+        world.get(receiver, None, timeout=0)
+        world.settle()
+    world.tick(2 * LAPSE_SECONDS)
+    for _ in range(3):
+        world.settle()
+        world.get(world.receivers[2], None)
+    world.settle()
+    assert [key for key, _ in world.received] == ["1", "2", "3"]
+
+
+def test_a_client_that_wakes_after_its_loan_was_revoked_writes_nothing():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    sleeper = world.put(sender, "late", b"L" * 100)
+    sleeper.step()  # it has its loan, and has not locked it
+    world.tick(LOAN_SECONDS)
+    prompt = world.put(sender, "prompt", b"P" * 100)
+    while prompt.result is None:
+        prompt.step()
+    for key in ("prompt", "late"):
+        world.get(receiver, key)
+    world.settle()
+    assert sorted(world.received) == [("late", b"L" * 100), ("prompt", b"P" * 100)]
+
+
+def test_a_poller_learns_that_the_holder_is_gone():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.put(sender, "k", bytes(200 * KiB))
+    world.settle()
+    world.get(receiver, "k", timeout=0)
+    while not world.links[0].fetches:
+        world.events()[0]()
+    world.destroy(sender)
+    again = world.get(receiver, "k", timeout=0)
+    world.settle()
+    assert again.result == "PayloadLost"

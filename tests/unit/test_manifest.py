@@ -1,0 +1,114 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from dev import ROOT
+from dev.generate import generated_files
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.manifest import read_pipelines
+from stagewire_operator.api.quantities import parse_duration, parse_size
+from tests.specs import ACCEPTED, REFUSED, manifest, with_edge, with_stage
+
+CHAT = (ROOT / "examples/chat/pipeline.yaml").read_text()
+
+
+def read(document):
+    return read_pipelines(yaml.dump(document).encode())
+
+
+@pytest.mark.parametrize("case", ACCEPTED)
+def test_accepted(case):
+    (pipeline,) = read(ACCEPTED[case])
+    assert len(pipeline.spec.stages) == len(ACCEPTED[case]["spec"]["stages"])
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refused_with_the_field_named(case):
+    document, message = REFUSED[case]
+    with pytest.raises(InvalidSpec, match=re.escape(message)):
+        read(document)
+
+
+def test_defaults():
+    spec = read(manifest())[0].spec
+    (edge,) = spec.edges
+    assert (edge.payload_size, edge.in_flight, edge.ttl) == ("64Mi", 4, "300s")
+    assert (spec.stages[0].replicas, spec.drain_timeout) == (1, "300s")
+
+
+def test_quantities():
+    assert [parse_size(size) for size in (5, "5", "1.5Ki", "2M", "0.5Gi")] == [
+        5,
+        5,
+        1536,
+        2_000_000,
+        1 << 29,
+    ]
+    assert [parse_duration(text) for text in ("1h30m", "1.5s", "20ms")] == [5400, 1.5, 0.02]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CHAT.replace("\n", "\r\n").encode(),
+        CHAT.encode("utf-8-sig"),
+        CHAT.encode("utf-16"),
+        f"---\nkind: Service\n---\n# nothing\n---\n{CHAT}---\n".encode(),
+        json.dumps(yaml.safe_load(CHAT), indent="\t").encode(),
+        yaml.dump(
+            {"kind": "List", "items": [yaml.safe_load(CHAT) | {"status": {"x": 1}}]}
+        ).encode(),
+    ],
+    ids=["crlf", "bom", "utf-16", "among others", "json", "kubectl get"],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(data):
+    assert read_pipelines(data) == read_pipelines(CHAT.encode())
+
+
+def env(value):
+    return with_stage(
+        template={"spec": {"containers": [{"name": "m", "env": [{"name": "X", "value": value}]}]}}
+    )
+
+
+def test_scalars_are_read_as_kubectl_reads_them():
+    for text in ("2024-01-02", "22:22", "="):
+        data = yaml.dump(env("VALUE")).replace("VALUE", text).encode()
+        assert (
+            read_pipelines(data)[0].spec.stages[0].template
+            == env(text)["spec"]["stages"][0]["template"]
+        )
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "no document with kind: StagePipeline"),
+        (b"a: [", "line 1: not valid YAML"),
+        (b"a: 1\na: 2", "line 2: not valid YAML: the key 'a' appears twice"),
+        (b"a: \xe9", "save the file as UTF-8"),
+        (b"a: !!python/name:os.system", "not valid YAML"),
+        (BOMB.encode(), "anchors are expanded"),
+        (b"[" * 100_000, "nested too deeply"),
+        (CHAT.replace("v1alpha1", "v1").encode(), "apiVersion: expected"),
+        (
+            yaml.dump(env(8000)).encode(),
+            "containers[0].env[0].value: Expected `str`, got `int`; put",
+        ),
+        (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_gets_its_cause(data, message):
+    with pytest.raises(InvalidSpec, match=re.escape(message)):
+        read_pipelines(data)
+
+
+def test_generated_files_are_current():
+    stale = [path.name for path, text in generated_files().items() if path.read_text() != text]
+    assert not stale, "run `make generate`"

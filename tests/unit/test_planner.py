@@ -1,0 +1,198 @@
+import random
+
+import pytest
+
+from stagewire_operator.plan.world import Phase, Scale, SharedHost
+from tests.specs import edge, manifest, stage
+from tests.unit.planning import Site, settled
+
+NEW = {"spec": {"containers": [{"name": "main", "image": "new"}]}}
+
+
+def two_senders(edges=None, spec=None, **a):
+    return manifest([stage("a", replicas=2) | a, stage("b")], edges, **(spec or {}))
+
+
+def test_a_new_pipeline_starts_every_pod_at_once():
+    assert Site(two_senders()).settle() == [["+a0", "+a1", "+b0"]]
+
+
+def test_a_template_change_replaces_one_replica_at_a_time_and_only_in_its_stage():
+    site = settled(two_senders())
+    site.apply(two_senders(template=NEW))
+    assert site.settle() == [["+a0"], ["+a1", "-a0"], ["-a1"]]
+
+
+def test_a_broken_revision_leaves_the_old_pods_and_a_revert_removes_it():
+    site = settled(two_senders())
+    old = list(site.pods)
+    site.apply(two_senders(template=NEW))
+    assert [site.step(), site.step()] == [["+a0"], []]
+    site.apply(two_senders())
+    assert site.step() == ["-a0"]
+    assert [pod for pod in site.pods if not pod.terminating] == old
+
+
+def test_pods_that_never_became_ready_are_replaced_at_once():
+    site = Site(two_senders())
+    site.step()
+    site.apply(two_senders(template=NEW))
+    assert site.step() == ["+a0", "+a1", "-a0", "-a1"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "stages"),
+    [
+        (two_senders([edge(ttl="1s")]), ""),
+        (two_senders([edge(payloadSize=64 << 20)], {"drainTimeout": "5m"}), ""),
+        (manifest([stage("b"), stage("a", replicas=2)]), ""),
+        (two_senders(ports=[{"name": "http", "port": 80}]), "a"),
+        (two_senders(pool={"size": "1Gi"}), "a"),
+        (two_senders([edge(), edge("b", "b")]), "b"),
+        (two_senders([edge(inFlight=8)]), "ab"),
+        (two_senders([]), "ab"),
+        (two_senders(spec={"drainTimeout": "1s"}), "ab"),
+    ],
+)
+def test_which_edits_replace_pods(changed, stages):
+    site = settled(two_senders())
+    site.apply(changed)
+    assert {action[1] for step in site.settle() for action in step} == set(stages)
+
+
+def test_revisions_do_not_change_between_releases():
+    assert [pod.plan.revision for pod in settled(manifest()).pods] == ["d1b89d4b8b", "7f10126cc9"]
+
+
+def test_scaling_follows_the_stages_own_count():
+    site = settled(two_senders())
+    for replicas, expected in [(3, [["+a2"]]), (0, [["-a0", "-a1", "-a2"]]), (1, [["+a0"]])]:
+        site.scales["a"] = Scale("uid-a", replicas)
+        assert site.settle() == expected
+
+
+def test_a_terminating_pod_is_replaced_at_once_and_stays_listed_until_gone():
+    site = settled(two_senders())
+    old, _, receiver = site.pods
+    site.change(old, terminating=True)
+    assert site.step() == ["+a0"]
+    site.become_ready()
+    assert len(site.routes[receiver.uid].inbound["a"]) == 3
+    site.settle()
+    assert old.uid not in [sender.uid for sender in site.routes[receiver.uid].inbound["a"]]
+
+
+def test_a_failed_pod_is_delisted_and_replaced_with_growing_pauses():
+    site = settled(manifest())
+    pauses = []
+    for _ in range(8):
+        (pod,) = [p for p in site.pods if p.plan.stage == "a" and not p.terminating]
+        site.change(pod, phase=Phase.FAILED)
+        assert pod.uid not in site.routes
+        failed_at = site.now
+        while not (done := site.step()):
+            site.now += 1
+        assert done == ["+a0", "-a0"]
+        pauses.append(site.now - failed_at)
+    assert pauses == [0, 2, 4, 8, 16, 32, 60, 60]
+
+
+def test_a_completed_pod_is_not_run_again():
+    site = settled(manifest())
+    site.change(site.pods[0], phase=Phase.COMPLETED)
+    assert site.settle() == []
+
+
+def test_a_removed_stage_loses_its_pods_and_routes():
+    site = settled(two_senders())
+    site.apply(manifest([stage("b")], []))
+    assert not any(routes.inbound or routes.outbound for routes in site.routes.values())
+    assert site.settle() == [["+b0", "-a0", "-a1"], ["-b0"]]
+
+
+def test_a_receiver_is_listed_before_it_has_an_address_and_a_sender_only_after():
+    site = Site(manifest())
+    site.step()
+    a, b = site.pods
+    assert site.routes[a.uid].outbound["b"].receivers == (b.uid,)
+    assert site.routes[b.uid].inbound == {"a": ()}
+
+
+def test_pods_that_hold_another_secret_are_replaced_at_once():
+    site = settled(two_senders(), secret="old")
+    site.world_fields["secret"] = "new"
+    assert site.routes == {}
+    assert site.step() == ["+a0", "+a1", "+b0", "-a0", "-a1", "-b0"]
+
+
+def test_a_malformed_template_stops_only_its_own_stage():
+    site = settled(two_senders())
+    bad = {"spec": {"containers": [{"name": "main", "env": "X=1"}]}}
+    site.apply(manifest([stage("a", replicas=2, template=bad), stage("b", replicas=2)]))
+    assert site.settle() == [["+b1"]]
+    assert "containers[0].env" in site.status().stages[0].problem
+
+
+def test_ports_avoid_those_that_the_stage_declares():
+    template = {"spec": {"containers": [{"name": "main", "ports": [{"containerPort": 20000}]}]}}
+    site = settled(
+        manifest([stage("a", template=template, ports=[{"name": "x", "port": 20002}])], [])
+    )
+    assert dict(site.pods[0].plan.all_ports) == {
+        "control": 20001,
+        "data": 20003,
+        "health": 20004,
+        "x": 20002,
+    }
+
+
+def test_on_a_shared_host_no_port_is_used_twice_or_busy():
+    document = two_senders(ports=[{"name": "http", "port": 8000}])
+    site = settled(document, shared_host=SharedHost(busy={29999, 20001}, first_port=29998))
+    site.change(site.pods[0], terminating=True)
+    site.step()
+    ports = [port for pod in site.pods for _, port in pod.plan.all_ports]
+    assert len(set(ports) - {29999, 20001}) == len(ports) == 15
+    assert site.pods[0].plan.ports == {"http": 8000}
+
+
+def test_the_longest_names_stay_apart():
+    site = settled(
+        manifest([stage("s" * 30 + end, replicas=11) for end in "xy"], [], name="p" * 31)
+    )
+    assert max(len(pod.plan.name) for pod in site.pods) == 63
+    assert len({pod.plan.name for pod in site.pods}) == 22
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
+    rng = random.Random(seed)
+
+    def document():
+        names = rng.sample("abc", rng.randint(1, 3))
+        stages = [
+            stage(n, replicas=rng.randint(0, 3), **rng.choice([{}, {"template": NEW}]))
+            for n in names
+        ]
+        return manifest(stages, [edge(x, y) for x in names for y in names if rng.random() < 0.4])
+
+    site = Site(last := document())
+    for _ in range(60):
+        roll = rng.random()
+        if roll < 0.15:
+            site.apply(last := document())
+        elif roll < 0.3 and site.pods:
+            site.change(
+                rng.choice(site.pods),
+                **rng.choice([{"phase": Phase.FAILED}, {"terminating": True}]),
+            )
+        else:
+            rng.choice([site.step, site.step, site.become_ready])()
+    site.settle()
+
+    def outcome(site):
+        return sorted(
+            (p.plan.stage, p.plan.replica, p.plan.revision, p.phase.name) for p in site.pods
+        )
+
+    assert outcome(site) == outcome(settled(last))

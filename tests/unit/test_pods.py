@@ -1,0 +1,166 @@
+"""Building a pod from a plan, and reading what Kubernetes says of it."""
+
+import copy
+
+import pytest
+
+from stagewire_operator.cluster.observe import observe
+from stagewire_operator.cluster.pods import AgentImage, build_pod
+from stagewire_operator.plan.world import Phase
+from tests.specs import manifest, stage
+from tests.unit.planning import settled
+
+TEMPLATE = {
+    "metadata": {"labels": {"team": "x", "stagewire.dev/stage": "lie"}},
+    "spec": {
+        "future": {"field": 1},
+        "terminationGracePeriodSeconds": 10,
+        "initContainers": [{"name": "fetch"}],
+        "containers": [{"name": "main", "env": [{"name": "OWN", "value": "1"}]}],
+    },
+}
+OWNER = {"metadata": {"name": "p", "uid": "12345678-uid"}}
+(PLAN, _) = (
+    pod.plan for pod in settled(manifest([stage("a", template=TEMPLATE), stage("b")])).pods
+)
+
+
+def built():
+    return build_pod(OWNER, OWNER, TEMPLATE, PLAN, AgentImage("agent", "Never", ("pull",)))
+
+
+def test_the_template_passes_through_with_the_agent_in_front():
+    original = copy.deepcopy(TEMPLATE)
+    metadata, spec = built().values()
+    assert original == TEMPLATE
+    assert spec["future"] == {"field": 1}
+    assert (metadata["labels"]["team"], metadata["labels"]["stagewire.dev/stage"]) == ("x", "a")
+    assert [c["name"] for c in spec["initContainers"]] == ["stagewire-agent", "fetch"]
+    assert spec["terminationGracePeriodSeconds"] == 310
+    assert (spec["automountServiceAccountToken"], spec["imagePullSecrets"]) == (
+        False,
+        [{"name": "pull"}],
+    )
+
+
+def test_only_the_agent_mounts_the_secret_and_pays_for_the_pool():
+    spec = built()["spec"]
+    agent, *others = *spec["initContainers"], *spec["containers"]
+    assert {m["name"] for c in others for m in c["volumeMounts"]} == {"stagewire-pool"}
+    assert 256 << 20 < int(agent["resources"]["requests"]["memory"]) < 350 << 20
+    names = [variable["name"].removeprefix("STAGEWIRE_") for variable in others[-1]["env"]]
+    assert names == ["SOCKET", "PIPELINE", "STAGE", "REPLICA", "HOST", "OWN"]
+
+
+def seen(status, policy="Always", warnings=()):
+    pod = built()
+    pod["metadata"] |= {"uid": "u", "creationTimestamp": at(0)}
+    pod["spec"] |= {"restartPolicy": policy, "nodeName": "n1"}
+    return observe(pod | {"status": status}, 50, warnings)
+
+
+def at(second):
+    return f"1970-01-01T00:00:{second:02}Z"
+
+
+def container(ready=False, **fields):
+    conditions = [{"type": kind, "status": str(ready)} for kind in ("Ready", "ContainersReady")]
+    statuses = [{"name": "main", "image": "app", **fields}]
+    return {"phase": "Running", "conditions": conditions, "containerStatuses": statuses}
+
+
+def ended(code, **fields):
+    return {"terminated": {"exitCode": code, "startedAt": at(1), "finishedAt": at(2), **fields}}
+
+
+def waiting(reason, message=""):
+    return {"waiting": {"reason": reason, "message": message}}
+
+
+BACKOFF = waiting("CrashLoopBackOff")
+CRASH = ended(1, message="Traceback\nValueError: \x1bboom\n")
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "message"),
+    [
+        (
+            container(state=waiting("ErrImagePull", "denied")),
+            "ImagePullFailed",
+            "image app: denied",
+        ),
+        (
+            container(
+                state=waiting(
+                    "ImagePullBackOff", 'Back-off pulling image "app": ErrImagePull: denied'
+                )
+            ),
+            "ImagePullFailed",
+            "image app: denied",
+        ),
+        (
+            container(state=waiting("CreateContainerConfigError", "no secret")),
+            "CreateContainerConfigError",
+            "no secret",
+        ),
+        (container(state=BACKOFF, lastState=CRASH), "CrashLoop", "last output: ValueError: boom"),
+        (
+            container(state=BACKOFF, lastState=ended(137, reason="OOMKilled")),
+            "CrashLoop",
+            "memory limit",
+        ),
+        (container(state=BACKOFF, lastState=ended(0)), "CrashLoop", "restartPolicy: OnFailure)"),
+        (
+            container(
+                True, state={"running": {"startedAt": at(49)}}, lastState=CRASH, restartCount=3
+            ),
+            "CrashLoop",
+            "boom",
+        ),
+        (
+            {"phase": "Failed", "reason": "Evicted", "message": "low on disk"},
+            "Evicted",
+            "low on disk",
+        ),
+        (
+            {
+                "conditions": [
+                    {
+                        "type": "PodScheduled",
+                        "reason": "Unschedulable",
+                        "message": "no cpu. preemption: no",
+                    }
+                ]
+            },
+            "Unschedulable",
+            "no cpu.",
+        ),
+        (
+            {"conditions": [{"type": "ContainersReady", "status": "True"}]},
+            "NodeNotReady",
+            "n1, does not respond",
+        ),
+    ],
+)
+def test_what_is_wrong_is_put_in_words(status, reason, message):
+    pod = seen(status)
+    assert (pod.problem.reason, pod.problem.message[-len(message) :]) == (reason, message)
+    assert pod.phase is not Phase.READY
+
+
+def test_a_pod_that_has_recovered_is_ready():
+    pod = seen(
+        container(True, state={"running": {"startedAt": at(5)}}, lastState=CRASH, restartCount=3)
+    )
+    assert (pod.phase, pod.problem, pod.plan) == (Phase.READY, None, PLAN)
+
+
+def test_events_tell_what_the_status_does_not():
+    event = {"reason": "FailedMount", "message": "no configmap", "involvedObject": {}}
+    assert seen({"phase": "Pending"}, warnings=[event]).problem.reason == "FailedMount"
+    assert seen(container(state={"running": {}}), warnings=[event]).problem is None
+
+
+def test_only_a_pod_that_may_finish_completes():
+    assert seen({"phase": "Succeeded"}, "OnFailure").phase is Phase.COMPLETED
+    assert seen({"phase": "Succeeded"}).phase is Phase.FAILED
