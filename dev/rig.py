@@ -129,7 +129,7 @@ class Rig:
         prefix: Sequence[str] = (),
         like: RigPod | None = None,
     ) -> RigPod:
-        """Start a pod's agent, by a command that begins with `prefix`, or on the ports of `like`."""
+        """Start a pod's agent. `prefix` begins its command, and `like` lends it its ports."""
         pods = [pod.pod for pod in self.started]
         replicas = 1 + sum(pod.plan.stage == stage for pod in pods)
         world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)

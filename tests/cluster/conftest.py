@@ -1,4 +1,4 @@
-"""A real two-node cluster with the chart installed. KEEP_CLUSTER=1 leaves it up for the next run."""
+"""A real two-node cluster with the chart installed. KEEP_CLUSTER=1 keeps it for next time."""
 
 import os
 import uuid
@@ -46,7 +46,7 @@ def kubectl(cluster, system):
     print(kubectl("get", "stagewire,pods,events", "--output=wide"))  # shown if the test failed
     log = system("logs", "deployment/stagewire")
     print(*(line for line in log.splitlines()[-300:] if " INFO " not in line), sep="\n")
-    kubectl("delete", "namespace", kubectl.namespace, "--wait=false")
+    kubectl("delete", "namespace", kubectl.namespace, "--wait=false", "--ignore-not-found")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,10 +1,11 @@
 """A pipeline's life on real nodes, in a namespace that enforces the `restricted` profile."""
 
+import contextlib
 import json
 import time
 
 from dev import ROOT
-from tests.cluster.helpers import IDLE, edge, eventually, stage, template
+from tests.cluster.helpers import IDLE, Refused, edge, eventually, stage, template
 from tests.specs import manifest
 
 DATA = "bytes(range(256)) * 16384"
@@ -32,10 +33,8 @@ def test_describe_tells_what_was_assigned_and_deleting_removes_everything(kubect
     assert transfer(kubectl)
     described = " ".join(kubectl("describe", "stagepipeline", "p").split())
     for pod in kubectl.pods():
-        assert (
-            f"Host: {pod['status']['podIP']} Name: {pod['metadata']['name']} Node: {pod['spec']['nodeName']} Pool: "
-            in described
-        )
+        place = pod["status"]["podIP"], pod["metadata"]["name"], pod["spec"]["nodeName"]
+        assert "Host: {} Name: {} Node: {} Pool: ".format(*place) in described
     assert "Ports: control 20000, data 20001, health 20002, http 8000" in described
     assert "Budget: 8Mi Connected: 2 Edge: a -> b Pairs: 2 State: Connected" in described
     assert "Normal PodCreated" in described
@@ -94,9 +93,12 @@ def test_an_evicted_sender_drains_and_is_replaced(kubectl):
     path = f"/api/v1/namespaces/{kubectl.namespace}/pods/{name}/eviction"
     kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
 
-    eventually(
-        lambda: "terminated" in kubectl.get("pod", name)["status"]["containerStatuses"][0]["state"]
-    )
+    def stage_has_exited():
+        with contextlib.suppress(Refused):
+            return kubectl.run(old, "print(1)") != "1"
+        return True
+
+    eventually(stage_has_exited)
     eventually(lambda: kubectl.pods("a") and kubectl.conditions()["Ready"]["status"] == "True")
     assert "Draining" in kubectl("describe", "stagepipeline", "p")
     assert received(kubectl)
@@ -105,12 +107,14 @@ def test_an_evicted_sender_drains_and_is_replaced(kubectl):
     assert transfer(kubectl)
 
 
-def test_a_stopping_receiver_takes_no_more_offers_while_its_stage_still_runs(kubectl):
-    stubborn = template("import signal; signal.pause()", pod={"terminationGracePeriodSeconds": 20})
+def test_a_stage_that_ignores_sigterm_is_drained_at_once_and_ends_with_its_own_grace(kubectl):
+    source = "import stagewire; stagewire.connect().take('a', timeout=None)"
+    stubborn = template(source, pod={"terminationGracePeriodSeconds": 15})
     started(kubectl, [stage("a"), stage("b", template=stubborn)])
     (old,) = kubectl.pods("b")
     kubectl("delete", "pod", old["metadata"]["name"], "--wait=false")
     eventually(lambda: kubectl.run(old, "print(wire.figures().draining)") == "True", seconds=15)
+    kubectl("wait", "--for=delete", f"pod/{old['metadata']['name']}", "--timeout=90s")
 
 
 def test_a_pod_that_the_kubelet_evicts_is_replaced(kubectl):
@@ -123,6 +127,12 @@ def test_a_pod_that_the_kubelet_evicts_is_replaced(kubectl):
     kubectl.wait_settled()
     assert transfer(kubectl)
     assert "because it failed: Usage of EmptyDir" in kubectl("describe", "stagepipeline", "p")
+
+
+def test_deleting_the_namespace_does_not_wait_for_undelivered_payloads(kubectl):
+    started(kubectl)
+    kubectl.run(kubectl.pods("a")[0], "wire.put('b', 'never wanted', 1)")
+    assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
 
 
 def test_a_restarted_agent_carries_on(kubectl):

@@ -68,7 +68,7 @@ def test_until_stops_everything_with_that_stages_status(cli):
     send = (
         "import os, stagewire; stagewire.connect().offer('b', os.environ['STAGEWIRE_REPLICA'], 1)"
     )
-    take = "import stagewire; w = stagewire.connect(); print(sorted(w.take('a') for _ in 'xy')); exit(7)"
+    take = "import stagewire as s; print(sorted(s.connect().take('a') for _ in 'xy')); exit(7)"
     stages = [
         stage("a", send, replicas=2),
         stage("b", take),

@@ -50,9 +50,8 @@ class Agent:
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
 
-        self._desk = Desk(
-            ledger, Bell.install(folder), Welcome(config.stage, pool_id(pool)), self._begin_drain
-        )
+        welcome = Welcome(config.stage, config.stage_grace, pool_id(pool))
+        self._desk = Desk(ledger, Bell.install(folder), welcome, self._begin_drain)
         self._control = ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )

@@ -1,1 +1,1 @@
-"""What runs inside a stage. It needs only msgspec and starts no thread."""
+"""What runs inside a stage. It needs only msgspec."""

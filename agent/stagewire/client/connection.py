@@ -35,7 +35,7 @@ class Refused(Exception):
 
 
 class Connection:
-    stage: str
+    welcome: Welcome
     pool: Mapping
 
     def __init__(self) -> None:
@@ -50,9 +50,8 @@ class Connection:
 
     def open(self, path: Path) -> None:
         self._socket.connect(str(path))
-        welcome = self.expect(Hello(VERSION), Welcome)
-        self.stage = welcome.stage
-        self.pool = Mapping.open(path.parent, welcome.pool_id)
+        self.welcome = self.expect(Hello(VERSION), Welcome)
+        self.pool = Mapping.open(path.parent, self.welcome.pool_id)
 
     @property
     def time_left(self) -> float:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from stagewire.client import transfers
 from stagewire.client.connection import Connection, Connections
+from stagewire.client.grace import keep_grace_period
 from stagewire.errors import AgentUnavailable, UnknownEdge, UnsupportedValue
 from stagewire.protocol import MAX_KEY_BYTES
 from stagewire.protocol.local import Discard, Discarded, Figures, Inspect
@@ -52,7 +53,9 @@ class Wire:
     def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
         self.rank = rank
         self._connections = Connections(socket)
-        self.stage = self._call("connect", timeout, lambda connection: connection.stage)
+        welcome = self._call("connect", timeout, lambda connection: connection.welcome)
+        self.stage = welcome.stage
+        keep_grace_period(welcome.stage_grace)
 
     def put(
         self, stage: str, key: str, value: object, timeout: float | None = DEFAULT_TIMEOUT

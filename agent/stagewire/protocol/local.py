@@ -78,6 +78,7 @@ class Drain(Message):
 
 class Welcome(Message):
     stage: str
+    stage_grace: float
     pool_id: bytes
 
 

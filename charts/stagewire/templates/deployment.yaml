@@ -30,6 +30,8 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, stagewire_operator.cluster]
           env:
+            - name: STAGEWIRE_HOST
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: STAGEWIRE_AGENT_IMAGE
               value: {{ include "stagewire.image" . | quote }}
             - name: STAGEWIRE_AGENT_PULL_POLICY

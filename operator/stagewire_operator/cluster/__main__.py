@@ -17,7 +17,7 @@ from stagewire_operator.cluster.pods import AgentImage
 from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reconcile import Key, Reconciler
 
-HEALTH_ENDPOINT = "http://:8080/healthz"  # every address, IPv4 or IPv6
+HEALTH_PORT = 8080
 _IDENTITY: Any = "stagewire"  # or kopf looks up a user name, which our user id does not have
 
 
@@ -47,11 +47,16 @@ async def _operate(image: AgentImage) -> None:
                 clusterwide=True,
                 standalone=True,
                 identity=_IDENTITY,
-                liveness_endpoint=HEALTH_ENDPOINT,
+                liveness_endpoint=_health_endpoint(),
             )
         finally:
             await queue.close()
             reconciler.close()
+
+
+def _health_endpoint() -> str:
+    host = os.environ.get("STAGEWIRE_HOST", "127.0.0.1")
+    return f"http://{f'[{host}]' if ':' in host else host}:{HEALTH_PORT}/healthz"
 
 
 def _registry(queue: WorkQueue[Key]) -> kopf.OperatorRegistry:

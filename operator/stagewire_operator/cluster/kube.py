@@ -44,6 +44,10 @@ class ApiError(Exception):
         self.status = status
 
 
+class NamespaceEnding(Exception):
+    """The namespace is being deleted, and takes nothing new."""
+
+
 async def load_configuration() -> Any:
     """The pod's service account, or else the kubeconfig."""
     configuration = client.Configuration()
@@ -111,6 +115,8 @@ class Namespace:
         )
         response = await self._client.call_api(*request, _request_timeout=_REQUEST_SECONDS)
         data = await response.read()
+        if response.status == 403 and b'"NamespaceTerminating"' in data:
+            raise NamespaceEnding
         if response.status >= 400:
             raise ApiError(response.status, _message(data))
         answer: Object = json.loads(data)

@@ -34,6 +34,11 @@ def observe(pod: Object, now: float, warnings: Iterable[Object] = ()) -> Pod | N
         phase = Phase.STARTING
     if problem is None and phase is Phase.STARTING:
         problem = _latest_warning(warnings, status)
+    if phase is Phase.FAILED:  # the kubelet says why in an event first, and in the status later
+        evictions = (
+            event.get("message", "") for event in warnings if event.get("reason") == "Evicted"
+        )
+        problem = next((Problem("Evicted", _brief(message)) for message in evictions), problem)
     return Pod(
         plan=plan,
         uid=metadata["uid"],

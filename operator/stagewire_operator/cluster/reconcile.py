@@ -26,6 +26,7 @@ from stagewire_operator.cluster.kube import (
     STAGE,
     ApiError,
     Namespace,
+    NamespaceEnding,
     Object,
 )
 from stagewire_operator.cluster.observe import STEADY_SECONDS, observe
@@ -56,16 +57,34 @@ class Reconciler:
         self._wake = wake
         self._context = control_context()
         self._hubs: dict[Key, dict[str, Hub]] = {}  # by pipeline UID: a name can be reused
+        self._ending: dict[Key, str] = {}  # the UIDs of pipelines whose namespace is being deleted
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns how soon to look again if nothing happens."""
         api = Namespace(self._api_client, key.namespace)
         resource, found = await asyncio.gather(api.get(PIPELINE, key.name), _find(api, key))
-        if resource and "deletionTimestamp" in resource["metadata"]:
-            resource = None
-        self._release_deleted(key, resource, found)
-        if resource is None:
-            return RESYNC_SECONDS if key in self._hubs else None
+        metadata = resource["metadata"] if resource else {}
+        alive = "deletionTimestamp" not in metadata and metadata.get("uid") != self._ending.get(key)
+        if resource and alive:
+            self._release_others(key, metadata["uid"], found)
+            try:
+                return await self._serve(api, key, resource, found)
+            except NamespaceEnding:  # its pods are deleted first, and it only after them
+                self._ending[key] = metadata["uid"]
+        elif resource is None:
+            self._ending.pop(key, None)
+        self._release_others(key, None, found)
+        return RESYNC_SECONDS if key in self._hubs or key in self._ending else None
+
+    def close(self) -> None:
+        for hubs in self._hubs.values():
+            for hub in hubs.values():
+                hub.close()
+        self._context.destroy(linger=0)
+
+    async def _serve(
+        self, api: Namespace, key: Key, resource: Object, found: list[Object]
+    ) -> float:
         try:
             pipeline = parse_pipeline(resource)
             hub = await self._hub(api, key, resource)
@@ -77,12 +96,6 @@ class Reconciler:
             await reporting.report_blocked(api, resource, refusal)
             raise
         return await self._converge(api, key, resource, pipeline, hub, found)
-
-    def close(self) -> None:
-        for hubs in self._hubs.values():
-            for hub in hubs.values():
-                hub.close()
-        self._context.destroy(linger=0)
 
     async def _converge(
         self,
@@ -104,7 +117,10 @@ class Reconciler:
             name: Scale(stage["metadata"]["uid"], stage["spec"]["replicas"])
             for name, stage in writer.stages.items()
         }
-        world = World(time.time(), scales, children.fingerprint(hub.secret), _pods(found, uid))
+        pods = _pods(found, uid)
+        if warnings := await _warnings(api, pods):
+            pods = _pods(found, uid, warnings)
+        world = World(time.time(), scales, children.fingerprint(hub.secret), pods)
 
         steps = plan(pipeline, world)
         hub.assign(world.pods, steps.routes)
@@ -116,8 +132,7 @@ class Reconciler:
         if any(pod.phase is Phase.READY and hub.is_awaited(pod.uid) for pod in world.pods):
             return FIRST_REPORT_SECONDS  # or each start of the operator would unsettle the status
         if writer.created or writer.deleted:
-            found = await _find(api, key)
-        pods = _pods(found, uid, await _warnings(api, world.pods))
+            pods = _pods(await _find(api, key), uid, warnings)
         world = dataclasses.replace(world, pods=pods, reports=hub.reports)
         status = describe(pipeline, world, writer.refusals, reporting.status_of(resource))
         await reporting.report(api, resource, status)
@@ -142,10 +157,10 @@ class Reconciler:
             hub = hubs[uid] = Hub(self._context, secret, lambda: self._wake(key))
         return hub
 
-    def _release_deleted(self, key: Key, resource: Object | None, found: list[Object]) -> None:
+    def _release_others(self, key: Key, live_uid: str | None, found: list[Object]) -> None:
         """Tell a deleted pipeline's stopping pods that their edges are gone, so none waits."""
         hubs = self._hubs.get(key, {})
-        for uid in hubs.keys() - {resource and resource["metadata"]["uid"]}:
+        for uid in hubs.keys() - {live_uid}:
             pods = [pod for pod in _pods(found, uid) if pod.running]
             hubs[uid].assign(pods, {pod.uid: Routes() for pod in pods if pod.terminating})
             if not pods:
@@ -172,9 +187,13 @@ def _pods(found: list[Object], pipeline_uid: str, warnings: Iterable[Object] = (
 
 
 async def _warnings(api: Namespace, pods: Iterable[Pod]) -> list[Object]:
-    """Pods' warning events, if any pod is slow to start for no reason that its status gives."""
+    """Pods' warning events, if a pod has failed, or is slow to start for no given reason."""
     cutoff = time.time() - STEADY_SECONDS
-    starting = (pod for pod in pods if pod.phase is Phase.STARTING and not pod.terminating)
-    if any(not pod.problem and pod.created < cutoff for pod in starting):
+    if any(
+        pod.phase is Phase.FAILED
+        or (pod.phase is Phase.STARTING and not pod.problem and pod.created < cutoff)
+        for pod in pods
+        if not pod.terminating
+    ):
         return await api.find(EVENT, fieldSelector="type=Warning,involvedObject.kind=Pod")
     return []

@@ -1,0 +1,42 @@
+"""Two network namespaces of our own, joined by a veth pair. They end with this process."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+
+RECEIVER_HOST, SENDER_HOST = "10.201.0.1", "10.201.0.2"
+_INSIDE = "STAGEWIRE_BENCH_NAMESPACE"
+
+
+def enter_namespace() -> None:
+    """Start this program again in a new network namespace, which is the receiver's."""
+    if _INSIDE not in os.environ:
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        argv = ["unshare", "--net", *as_root, sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(argv[0], argv, os.environ | {_INSIDE: "1"})
+
+
+@contextlib.contextmanager
+def sender_namespace(congestion_control: str) -> Iterator[list[str]]:
+    """Yields what to put before a command to run it in the sender's namespace."""
+    hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout is not None
+        holder.stdout.readline()
+        there = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        _ip([], f"link add bench type veth peer name bench netns {holder.pid}")
+        for prefix, host, other in (
+            ([], RECEIVER_HOST, SENDER_HOST),
+            (there, SENDER_HOST, RECEIVER_HOST),
+        ):
+            _ip(prefix, "link set lo up")
+            _ip(prefix, f"address add {host}/24 dev bench")
+            _ip(prefix, "link set bench up")
+            _ip(prefix, f"route replace {other} dev bench congctl {congestion_control}")
+        yield there
+
+
+def _ip(prefix: list[str], command: str) -> None:
+    subprocess.run([*prefix, "ip", *command.split()], check=True)
