@@ -6,6 +6,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +38,10 @@ def measure(there: list[str]) -> dict[str, float]:
         )
         rig.wait_connected()
 
-        methods = {"bare": reader.read, "stagewire": lambda: receiver.wire.get("a", "k")}
+        methods: dict[str, Callable[[], Any]] = {
+            "bare": reader.read,
+            "stagewire": lambda: receiver.wire.get("a", "k"),
+        }
         times: dict[str, list[float]] = {name: [] for name in methods}
         for _ in range(1 + ROUNDS):
             sender.wire.put("b", "k", expected)

@@ -37,6 +37,11 @@ PROBLEMS = {
         "FailedMount",
         '"absent" not found',
     ),
+    "not-alive": (
+        template(livenessProbe={"tcpSocket": {"port": 9}, "periodSeconds": 1}),
+        "ProbeFailed",
+        "Liveness probe failed",
+    ),
     "not-ready": (
         template(readinessProbe={"tcpSocket": {"port": 9}, "periodSeconds": 2}),
         "Unhealthy",

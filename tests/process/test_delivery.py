@@ -212,3 +212,12 @@ def test_bad_calls_are_refused_by_name_and_lose_nothing(edge):
         with pytest.raises(stagewire.UnsupportedValue, match="a key is a str"):
             b.wire.get("a", key)
     assert b.wire.get("a", "k") == "kept"
+
+
+def test_numpy_strings_and_numbers_serve_as_arguments(edge):
+    _, a, b = edge()
+    a.wire.put(np.str_("b"), np.str_("k"), 1, timeout=np.float32(5))
+    assert b.wire.get(np.str_("a"), np.str_("k"), timeout=np.float64(5)) == 1
+    assert a.wire.empty("b", np.int64(3), ("f4", (2,))).shape == (3, 2)
+    with pytest.raises(stagewire.PoolFull, match="whole budget"):
+        a.wire.empty("b", (1 << 40, 1 << 40), "f4")

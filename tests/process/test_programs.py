@@ -97,6 +97,21 @@ def test_a_payload_that_a_program_cannot_rebuild_is_not_lost(edge):
     assert b.wire.take("a")[1].tolist() == [1, 1, 1]
 
 
+def test_an_offer_that_a_program_cannot_rebuild_does_not_block_those_behind_it(edge):
+    _, a, b = edge()
+    a.wire.offer("b", "tensor", torch.ones(3))
+    a.wire.offer("b", "plain", 1)
+    source = """
+        sys.modules["torch"] = None
+        try:
+            wire.take("a")
+        except stagewire.UnsupportedValue:
+            print(wire.take("a"))
+    """
+    with program(b, source) as process:
+        assert process.stdout.read() == "('plain', 1)\n"
+
+
 def test_a_forked_child_and_its_parent_each_keep_an_inherited_view(edge):
     _, a, b = edge(payloadSize="512Ki")
     for key in ("parent's", "child's"):

@@ -192,3 +192,8 @@ def test_a_header_cannot_reach_outside_its_payload_or_name_other_types(tree):
     header = msgspec.msgpack.encode(tree)
     with pytest.raises(UnsupportedValue, match="cannot be decoded"):
         codec.decode(memoryview(HEADER_SIZE.pack(len(header)) + header + bytes(200)))
+
+
+def test_a_field_named_mask_does_not_make_a_masked_array():
+    records = np.rec.array([(1, True)], dtype=[("id", "i4"), ("mask", "?")])
+    assert round_trip(records).tolist() == [(1, True)]

@@ -157,3 +157,50 @@ def test_a_poller_learns_that_the_holder_is_gone():
     again = world.get(receiver, "k", timeout=0)
     world.settle()
     assert again.result == "PayloadLost"
+
+
+def test_a_large_payload_that_can_never_fit_does_not_block_the_edge():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.put(sender, "stuck", bytes(200 * KiB))
+    large = world.put(sender, "large", bytes(MiB), timeout=1000)
+    for index in range(20):
+        world.put(sender, str(index), bytes(300 * KiB), timeout=3)
+        world.get(receiver, str(index))
+        for _ in range(8):
+            world.settle()
+            if len(world.received) == index:
+                world.tick(0.25)
+    assert (len(world.received), large.result) == (20, None)
+
+
+def test_a_slow_receiver_does_not_starve_a_large_payload():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    for index in range(20):
+        world.put(sender, str(index), bytes(300 * KiB), offered=True, timeout=1000)
+        if index == 2:
+            world.put(sender, "large", bytes(MiB), offered=True, timeout=1000)
+    for _ in range(10):
+        world.get(receiver, None)
+        for _ in range(10):
+            world.settle()
+            world.tick(1)
+    assert "large" in dict(world.received)
+
+
+def test_a_call_that_dies_in_the_bounce_buffer_leaves_the_payload_to_the_next():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    for key in ("kept", "k"):
+        world.put(sender, key, bytes(900 * KiB))
+        world.settle()
+        if key == "kept":
+            world.get(receiver, key, keep=True)
+            world.settle()
+    first, second = world.get(receiver, "k"), world.get(receiver, "k")
+    while not (first.replies and second.call):
+        world.events()[-1]() if second.call else [first.step(), second.step()]
+    first.die()
+    world.settle()
+    assert second.result == ("k", bytes(900 * KiB))

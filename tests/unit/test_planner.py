@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from stagewire_operator.plan.world import Phase, Scale, SharedHost
+from stagewire_operator.plan.world import Phase, Problem, Scale, SharedHost
 from tests.specs import edge, manifest, stage
 from tests.unit.planning import Site, settled
 
@@ -31,6 +31,28 @@ def test_a_broken_revision_leaves_the_old_pods_and_a_revert_removes_it():
     site.apply(two_senders())
     assert site.step() == ["-a0"]
     assert [pod for pod in site.pods if not pod.terminating] == old
+
+
+def test_a_revision_that_is_ready_only_between_crashes_replaces_nothing():
+    site = settled(two_senders())
+    site.apply(two_senders(template=NEW))
+    site.step()
+    for _ in range(5):
+        site.become_ready()
+        site.now += 9
+        assert site.step() == []
+        site.change(site.pods[-1], phase=Phase.STARTING)
+
+
+def test_a_rollout_goes_no_further_while_a_new_pod_has_a_problem():
+    site = settled(two_senders(replicas=3))
+    site.apply(two_senders(replicas=3, template=NEW))
+    for expected in (["+a0"], ["+a1", "-a0"]):
+        assert site.step() == expected
+        site.become_ready()
+        site.now += 10
+    site.change(site.pods[-2], phase=Phase.STARTING, problem=Problem("CrashLoop", ""))
+    assert site.step() == ["-a1"]
 
 
 def test_pods_that_never_became_ready_are_replaced_at_once():

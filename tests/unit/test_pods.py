@@ -52,11 +52,11 @@ def test_only_the_agent_mounts_the_secret_and_pays_for_the_pool():
     assert names == ["SOCKET", "PIPELINE", "STAGE", "REPLICA", "HOST", "OWN"]
 
 
-def seen(status, policy="Always", warnings=()):
+def seen(status, policy="Always", warnings=(), now=50):
     pod = built()
     pod["metadata"] |= {"uid": "u", "creationTimestamp": at(0)}
     pod["spec"] |= {"restartPolicy": policy, "nodeName": "n1"}
-    return observe(pod | {"status": status}, 50, warnings)
+    return observe(pod | {"status": status}, now, warnings)
 
 
 def at(second):
@@ -164,3 +164,38 @@ def test_events_tell_what_the_status_does_not():
 def test_only_a_pod_that_may_finish_completes():
     assert seen({"phase": "Succeeded"}, "OnFailure").phase is Phase.COMPLETED
     assert seen({"phase": "Succeeded"}).phase is Phase.FAILED
+
+
+def probe_failure(kind):
+    place = {"fieldPath": "spec.containers{main}"}
+    return {"reason": "Unhealthy", "message": f"{kind} probe failed: 500", "involvedObject": place}
+
+
+@pytest.mark.parametrize("kind", ["Liveness", "Startup"])
+def test_a_probe_is_blamed_for_the_restarts_that_it_causes(kind):
+    def problem(last):
+        status = container(state=BACKOFF, lastState=last)
+        return seen(status, warnings=[probe_failure(kind)]).problem
+
+    assert problem(ended(0)).message.endswith(f"container main: {kind} probe failed: 500")
+    assert problem(CRASH).reason == "CrashLoop"
+
+
+def test_a_readiness_probe_may_fail_while_a_model_loads():
+    status, warnings = (
+        container(state={"running": {"startedAt": at(5)}}),
+        [probe_failure("Readiness")],
+    )
+    assert seen(status, warnings=warnings, now=50).problem is None
+    assert seen(status, warnings=warnings, now=70).problem.reason == "Unhealthy"
+    status["conditions"][0]["lastTransitionTime"] = at(30)  # it has been ready
+    assert seen(status, warnings=warnings, now=50).problem.reason == "Unhealthy"
+
+
+def test_a_slow_crash_loop_is_not_healthy_between_crashes():
+    last = ended(1, finishedAt=at(15))
+    status = container(
+        True, state={"running": {"startedAt": at(37)}}, lastState=last, restartCount=2
+    )
+    assert (seen(status).problem.reason, seen(status).restarts) == ("CrashLoop", 2)
+    assert seen(status, now=70).problem is None

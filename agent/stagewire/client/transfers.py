@@ -64,6 +64,7 @@ def receive(connection: Connection, stage: str, key: str | None) -> tuple[str, A
         try:
             value = codec.decode(payload, share)
         except UnsupportedValue as error:
+            slot.state = State.REFUSED
             raise UnsupportedValue(f"{error}; {loan.key!r} stays with its sender") from error
         slot.state = State.CONSUMED
     return loan.key, value

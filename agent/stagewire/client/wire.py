@@ -64,6 +64,7 @@ class Wire:
 
         Returns once the value is in the pool. Raises PoolFull if there is no room in time.
         """
+        stage, key = _plain(stage), _plain(key)
         context = _context("put", key, self.stage, stage)
         self._call(context, timeout, lambda c: transfers.send(c, stage, key, value, offered=False))
 
@@ -71,16 +72,19 @@ class Wire:
         self, stage: str, key: str, value: object, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
         """Like `put`, but for the first replica of `stage` to `take`. `get` does not see it."""
+        stage, key = _plain(stage), _plain(key)
         context = _context("offer", key, self.stage, stage)
         self._call(context, timeout, lambda c: transfers.send(c, stage, key, value, offered=True))
 
     def get(self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout."""
+        stage, key = _plain(stage), _plain(key)
         context = _context("get", key, stage, self.stage)
         return self._call(context, timeout, lambda c: transfers.receive(c, stage, key))[1]
 
     def take(self, stage: str, timeout: float | None = DEFAULT_TIMEOUT) -> tuple[str, Any]:
         """Consume the oldest offer from `stage` and return its key and value, or raise Timeout."""
+        stage = _plain(stage)
         context = f"take on {_edge(stage, self.stage)}"
         return self._call(context, timeout, lambda c: transfers.receive(c, stage, None))
 
@@ -89,6 +93,7 @@ class Wire:
 
         A receiver that is already reading it still gets the whole value.
         """
+        stage, key = _plain(stage), _plain(key)
         context = _context("discard", key, self.stage, stage)
         request = Discard(stage, key)
         return self._call(context, DEFAULT_TIMEOUT, lambda c: c.expect(request, Discarded)).found
@@ -105,6 +110,7 @@ class Wire:
         A torch dtype gives a tensor, and any other a numpy array. It counts against the edge's
         budget for as long as it lives. Do not write to it after sending it.
         """
+        stage = _plain(stage)
         context = f"empty on {_edge(self.stage, stage)}"
         try:
             lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
@@ -113,7 +119,7 @@ class Wire:
             library, dtype = _library_of(dtype)
         except (TypeError, ValueError, ImportError) as error:
             raise UnsupportedValue(f"{context}: {error}") from None
-        size = library.size_of(dtype, lengths)
+        size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
         memory = self._call(context, timeout, lambda c: transfers.allocate(c, stage, size or 1))
         return library.view(memory[:size], dtype, lengths)
 
@@ -132,12 +138,18 @@ class Wire:
         self.close()
 
     def _call(self, context: str, timeout: float | None, step: Callable[[Connection], T]) -> T:
-        if timeout is not None and math.isnan(timeout):
+        seconds = math.inf if timeout is None else float(timeout)
+        if math.isnan(seconds):
             raise ValueError(f"{context}: the timeout is not a number")
         try:
-            return self._connections.call(context, math.inf if timeout is None else timeout, step)
+            return self._connections.call(context, seconds, step)
         except UnsupportedValue as error:
             raise UnsupportedValue(f"{context}: {error}") from None
+
+
+def _plain(text: str) -> str:
+    """A subclass, such as numpy's or an enum's, as a str. Other types are refused later."""
+    return str.__str__(text) if isinstance(text, str) else text
 
 
 def _edge(sender: str, receiver: str) -> str:

@@ -1,6 +1,7 @@
 """numpy arrays and scalars. Imported only when one is met."""
 
 import math
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from stagewire.codec.buffers import Buffer
 
 def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, ...]]:
     """The value's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
-    if hasattr(value, "mask"):
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
         raise TypeError("is a masked array; send its data and its mask")
     array = np.asarray(value)
 
@@ -57,4 +58,4 @@ def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[
     if not memory:
         return np.zeros(shape, dtype)
     # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memory, dtype).reshape((*shape, *np.dtype(dtype).shape))

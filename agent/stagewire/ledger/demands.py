@@ -120,9 +120,11 @@ class Demands:
             arrival.end()
             call.answer(_lost(arrival))
         else:
-            self._renew(arrival.wanted_as).arrivals.insert(0, arrival)
+            demand = self._renew(arrival.wanted_as)
+            demand.arrivals.insert(0, arrival)
             if call.withdraw:
                 call.answer(Again())
+            self._advance(demand)
 
     # Deciding
 

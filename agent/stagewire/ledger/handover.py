@@ -45,8 +45,8 @@ class Handover:
         source = arrival.source
         arrival.end()
         if record.slot.state is not State.CONSUMED:
+            source.tell(peer.GiveBack(record.id, refused=record.slot.state is State.REFUSED))
             self._region.close(record)
-            source.tell(peer.GiveBack(record.id))
             return
         self.delivered += 1
         if source.listed:

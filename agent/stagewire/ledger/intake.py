@@ -1,7 +1,8 @@
 """A sender's room: who gets it, who waits for it, and when it comes back.
 
 Calls get room in the order they came. A later one that fits may go first, but only until a whole
-budget's worth has overtaken, so a large payload is neither starved nor left to block the edge.
+budget's worth has overtaken. Then later ones are held back, for as long as room keeps coming free.
+So a large payload is neither starved nor left to block the edge.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from stagewire.pool.tokens import Hold
 from stagewire.protocol.local import Allocate, Failure, Loan, Reserve, Span
 from stagewire.units import KiB, format_size, round_up
 
+_SHORTEST_STALL = 1.0
 _PADDING = memoryview(bytes(ALIGNMENT))
 
 
@@ -27,7 +29,10 @@ class _Waiter:
     call: Call
     size: int
     envelope: Envelope | None  # None for a buffer
-    overtaken: int = 0
+    since: float  # when the next two were last zero
+    overtaken: int = 0  # bytes
+    overtakers: int = 0
+    patience: float | None = None  # set while it holds others back: how long a lull it waits out
 
 
 @dataclass(slots=True)
@@ -51,6 +56,7 @@ class Intake:
         self._publish = publish
         self._waiters: list[_Waiter] = []
         self._buffers: dict[int, _Buffer] = {}
+        self._freed_at = clock()
         self.writing = 0
 
     @property
@@ -79,13 +85,13 @@ class Intake:
             call.answer(Failure.of(UnsupportedValue, "a tensor in it lies in freed pool memory"))
         else:
             self._use(request.spans)
-            self._wait(_Waiter(call, request.size, envelope))
+            self._wait(_Waiter(call, request.size, envelope, self._clock()))
 
     def allocate(self, call: Call, request: Allocate) -> None:
         if request.size > self._edge.budget:
             call.answer(self._too_large(request.size))
         else:
-            self._wait(_Waiter(call, request.size, None))
+            self._wait(_Waiter(call, request.size, None, self._clock()))
 
     def parts(self, record: Record, envelope: Envelope) -> Iterator[memoryview]:
         """The payload's bytes, in order."""
@@ -94,8 +100,15 @@ class Intake:
             yield self._region.pool[span.offset : span.offset + span.size]
             yield _PADDING[: -span.size % ALIGNMENT]
 
+    def tick(self) -> None:
+        now = self._clock()
+        for waiter in self._waiters:
+            if waiter.patience is not None and now - self._freed_at > waiter.patience:
+                waiter.since, waiter.overtaken, waiter.overtakers, waiter.patience = now, 0, 0, None
+        self._grant_waiters()
+
     def free(self, record: Record, envelope: Envelope) -> None:
-        self._region.close(record)
+        self._close(record)
         self._stop_using([span.buffer for span in envelope.spans])
 
     def _wait(self, waiter: _Waiter) -> None:
@@ -108,23 +121,47 @@ class Intake:
             PoolFull,
             f"no room for {format_size(waiter.size)} within {waiter.call.timeout:.3g}s:"
             f" {self._region.records} payloads and `empty` tensors use"
-            f" {format_size(self._region.used)} of the edge's {format_size(self._edge.budget)};"
-            f" have {self._edge.stage} consume faster, or raise {self._edge.setting}",
+            f" {format_size(self._region.used)} of the edge's {format_size(self._edge.budget)}"
+            f"{self._obstacle(waiter)}; have {self._edge.stage} consume faster,"
+            f" or raise {self._edge.setting}",
         )
         self._waiters.remove(waiter)
         self._stop_using([span.buffer for span in waiter.envelope.spans] if waiter.envelope else [])
         return failure
 
+    def _obstacle(self, waiter: _Waiter) -> str:
+        """Why there is no room, where the bytes in use do not show it."""
+        if self._region.records == self._edge.records:
+            return ", and that is as many as it can hold"
+        if self._region.used + waiter.size > self._edge.budget:
+            return ""
+        for earlier in self._waiters[: self._waiters.index(waiter)]:
+            if earlier.patience is not None:
+                return f", and the rest is kept for an earlier {format_size(earlier.size)}"
+        return ", and split the rest into smaller pieces"
+
     def _grant_waiters(self) -> None:
         passed: list[_Waiter] = []
         for waiter in self._waiters:
-            starved = any(earlier.overtaken >= self._edge.budget for earlier in passed)
-            if (record := self._grant(waiter, lane_only=starved)) is None:
+            held_back = any(earlier.patience is not None for earlier in passed)
+            if (record := self._grant(waiter, lane_only=held_back)) is None:
                 passed.append(waiter)
             elif record.offset >= self._region.layout.bulk:
                 for earlier in passed:
-                    earlier.overtaken += record.size
+                    self._overtake(earlier, record.size)
         self._waiters = passed
+
+    def _overtake(self, waiter: _Waiter, size: int) -> None:
+        waiter.overtaken += size
+        waiter.overtakers += 1
+        if waiter.overtaken >= self._edge.budget:
+            pace = (self._clock() - waiter.since) / waiter.overtakers
+            waiter.patience = max(_SHORTEST_STALL, 4 * pace)
+
+    def _close(self, record: Record) -> None:
+        if record.offset >= self._region.layout.bulk:
+            self._freed_at = self._clock()
+        self._region.close(record)
 
     def _grant(self, waiter: _Waiter, lane_only: bool) -> Record | None:
         packed = waiter.envelope.pack() if waiter.envelope else b""
@@ -169,7 +206,7 @@ class Intake:
         for token in tokens:
             self._buffers[token].users -= 1
             if not self._buffers[token].users:
-                self._region.close(self._buffers.pop(token).record)
+                self._close(self._buffers.pop(token).record)
         self._grant_waiters()
 
     def _too_large(self, size: int) -> Failure:

@@ -27,6 +27,7 @@ from stagewire.protocol.local import EdgeFigures
 class Payload:
     record: Record
     envelope: Envelope
+    queued: float  # its place among the offers
     claimant: "_Receiver | None" = None
     readers: int = 0
     finished: bool = False
@@ -107,6 +108,7 @@ class Outbox:
 
     def tick(self) -> list[str]:
         """Withdraw what has outlived the edge's TTL, and return its keys."""
+        self.intake.tick()
         cutoff = self._clock() - self._ttl
         old = list(takewhile(lambda payload: payload.record.stamp < cutoff, self._current.values()))
         for payload in reversed(old):  # newest first, or each in turn would be announced
@@ -145,7 +147,9 @@ class Outbox:
                     self.delivered += 1
                     self._finish(payload)
                 _tell(receiver, peer.Settled(id_))
-            case peer.GiveBack(id_) if id_ in receiver.claims:
+            case peer.GiveBack(id_, refused) if id_ in receiver.claims:
+                if refused:
+                    receiver.claims[id_].queued = self._clock()
                 self._unclaim(receiver.claims[id_])
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
@@ -167,7 +171,7 @@ class Outbox:
     # A payload's life
 
     def _publish(self, record: Record, envelope: Envelope) -> None:
-        payload = Payload(record, envelope)
+        payload = Payload(record, envelope, record.stamp)
         if record.slot.state is not State.READY:  # claimed under an earlier agent
             uid = record.slot.peer
             payload.claimant = self._receivers.setdefault(uid, _Receiver(uid))
@@ -211,10 +215,8 @@ class Outbox:
             return
         _release(payload)
         record.slot.state = State.READY
-        if payload.envelope.offered:  # back to its place in the queue, near the front
-            ahead = takewhile(
-                lambda other: other.record.stamp < record.stamp, self._offers.values()
-            )
+        if payload.envelope.offered:  # back to its place in the queue, mostly near the front
+            ahead = takewhile(lambda other: other.queued <= payload.queued, self._offers.values())
             for other in reversed([*ahead, payload]):
                 self._offers[other.record.id] = other
                 self._offers.move_to_end(other.record.id, last=False)
@@ -275,7 +277,7 @@ class Outbox:
 
     def _offering(self) -> peer.Offering:
         oldest = self._announced
-        return peer.Offering(oldest.record.stamp + self._unix_offset if oldest else None)
+        return peer.Offering(oldest.queued + self._unix_offset if oldest else None)
 
 
 def _tell(receiver: _Receiver, message: peer.FromSender) -> None:

@@ -4,9 +4,9 @@ A process can be killed between any two writes, so every change takes effect thr
 whatever a state depends on is written first, and the state last.
 
     sender    WRITING ─► READY ◄─► CLAIMED ─► WITHDRAWN        BUFFER
-    receiver  ARRIVING ─► CONSUMED ─► RECEIPT
+    receiver  ARRIVING ─► CONSUMED ─► RECEIPT,  or ARRIVING ─► REFUSED
 
-The steps to READY and to CONSUMED are written by the client, while the record is lent to it. So
+The client writes the steps to READY, CONSUMED and REFUSED, while the record is lent to it. So
 a `put` or `get` either happened or did not, whenever the agent dies.
 """
 
@@ -33,6 +33,7 @@ class State(IntEnum):
     ARRIVING = 6  # on its way from the peer to a client
     CONSUMED = 7  # the program has it, and may hold views of it
     RECEIPT = 8  # its room is free, but the peer may not know yet that it was delivered
+    REFUSED = 9  # the program cannot decode it
 
 
 class Slot:

@@ -61,6 +61,7 @@ class Consumed(Message):
 
 class GiveBack(Message):
     id: PayloadId
+    refused: bool = False  # an offer then goes behind the others, or it would block them
 
 
 class Claim(Message):

@@ -329,6 +329,10 @@ spec:
                           problem:
                             description: What is wrong.
                             type: string
+                          restarts:
+                            description: How often its containers have been restarted.
+                            type: integer
+                            default: 0
                           node:
                             description: The node that runs it.
                             type: string

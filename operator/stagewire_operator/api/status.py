@@ -22,6 +22,7 @@ class PodStatus(Node, kw_only=True, frozen=True):
         str, doc("Starting, Ready, Draining, Completed, or what is wrong in one word.")
     ]
     problem: Annotated[str, doc("What is wrong.")] = ""
+    restarts: Annotated[int, doc("How often its containers have been restarted.")] = 0
     node: Annotated[str, doc("The node that runs it.")] = ""
     host: Annotated[str, doc("The address at which other agents reach it.")] = ""
     ports: Annotated[str, doc("Its agent's ports, and the stage's own.")]

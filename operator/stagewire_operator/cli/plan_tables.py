@@ -49,6 +49,10 @@ def print_plan(pipeline: Pipeline) -> None:
     if spec.edges:
         console.print()
         console.print(edges)
+    console.print(
+        "\nKubernetes checks the rest of each pod template: a misspelt field there shows in"
+        " `kubectl describe`."
+    )
 
 
 def _table(*columns: str) -> Table:

@@ -1,7 +1,7 @@
 """A Kubernetes pod as the planner sees it, with what is wrong with it in plain words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
@@ -12,15 +12,19 @@ from stagewire_operator.cluster.kube import Object
 from stagewire_operator.cluster.pods import PLAN_ANNOTATION
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem
 
-STEADY_SECONDS = 10.0  # a container that keeps crashing is not well until it has run this long
+# A container that keeps crashing is not well until it has run this long, and twice its last run.
+STEADY_SECONDS = 10.0
+_LONGEST_LOOP = 120.0  # a longer run was no part of a crash loop
+_LOADING_SECONDS = 60.0  # a readiness probe may fail for this long while a model loads
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
 _PULL_PREFIX = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
+_STOPPED_BY_SIGNAL = {0, 137, 143}  # exit codes; 0 from a program that handles SIGTERM
 _LONGEST_DETAIL = 400
 
 
-def observe(pod: Object, now: float, warnings: Iterable[Object] = ()) -> Pod | None:
+def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | None:
     """None for a pod that has our labels, but that we did not make. `warnings` are its events."""
     metadata, status = pod["metadata"], pod.get("status", {})
     try:
@@ -29,11 +33,11 @@ def observe(pod: Object, now: float, warnings: Iterable[Object] = ()) -> Pod | N
         return None
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
     phase = _phase(pod, conditions)
-    problem = _problem(pod, phase, conditions, now)
+    problem = _problem(pod, phase, conditions, now, warnings)
     if problem and phase is Phase.READY:
         phase = Phase.STARTING
     if problem is None and phase is Phase.STARTING:
-        problem = _latest_warning(warnings, status)
+        problem = _latest_warning(warnings, status, conditions, now)
     if phase is Phase.FAILED:  # the kubelet says why in an event first, and in the status later
         evictions = (
             event.get("message", "") for event in warnings if event.get("reason") == "Evicted"
@@ -50,6 +54,7 @@ def observe(pod: Object, now: float, warnings: Iterable[Object] = ()) -> Pod | N
         host=status.get("podIP", ""),
         node=pod["spec"].get("nodeName", ""),
         problem=problem,
+        restarts=sum(container.get("restartCount", 0) for container in _containers(status)),
     )
 
 
@@ -63,7 +68,7 @@ def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
 
 
 def _problem(
-    pod: Object, phase: Phase, conditions: dict[str, Object], now: float
+    pod: Object, phase: Phase, conditions: dict[str, Object], now: float, warnings: Sequence[Object]
 ) -> Problem | None:
     status = pod.get("status", {})
     if phase is Phase.COMPLETED:
@@ -74,9 +79,9 @@ def _problem(
     if scheduled.get("reason") == "Unschedulable":
         why = scheduled.get("message", "").partition(" preemption:")[0]
         return Problem("Unschedulable", f"no node can run it: {_brief(why)}")
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    containers = _containers(status)
     for container in reversed(containers) if phase is Phase.FAILED else containers:
-        if problem := _container_problem(container, pod["spec"]["restartPolicy"], now):
+        if problem := _container_problem(container, pod["spec"]["restartPolicy"], now, warnings):
             return problem
     if phase is Phase.FAILED:
         return Problem("Stopped", "its containers have stopped")
@@ -86,7 +91,9 @@ def _problem(
     return None
 
 
-def _container_problem(container: Object, restart_policy: str, now: float) -> Problem | None:
+def _container_problem(
+    container: Object, restart_policy: str, now: float, warnings: Sequence[Object]
+) -> Problem | None:
     name, state = container["name"], container.get("state", {})
     waiting = state.get("waiting", {})
     reason = waiting.get("reason", "ContainerCreating")
@@ -106,12 +113,16 @@ def _container_problem(container: Object, restart_policy: str, now: float) -> Pr
     if "running" in state:
         last_run = _seconds(ended.get("finishedAt")) - _seconds(ended.get("startedAt"))
         this_run = now - _seconds(state["running"].get("startedAt"))
-        if restarts < 2 or max(last_run, this_run) >= STEADY_SECONDS:
+        steady = this_run >= max(STEADY_SECONDS, 2 * last_run) or last_run > _LONGEST_LOOP
+        if restarts < 2 or steady:
             return None
     elif ended["exitCode"] == 0 and reason != "CrashLoopBackOff":
         meant_to_end = container.get("ready") or restart_policy != "Always"  # ready: an init step
         if meant_to_end or not restarts:
             return None
+    signalled = ended["exitCode"] in _STOPPED_BY_SIGNAL and ended.get("reason") != "OOMKilled"
+    if signalled and (probe := _failed_probe(name, warnings)):
+        return Problem("ProbeFailed", f"the kubelet keeps stopping container {name}: {probe}")
     if restarts or reason == "CrashLoopBackOff":
         return Problem("CrashLoop", f"container {name} keeps exiting: {_exit(name, ended)}")
     return Problem("Crashed", f"container {name} exited: {_exit(name, ended)}")
@@ -128,23 +139,47 @@ def _exit(name: str, ended: Object) -> str:
     )
 
 
-def _latest_warning(warnings: Iterable[Object], status: Object) -> Problem | None:
-    """What only events tell: a volume that will not mount, a sandbox or a probe that fails."""
-    # Once the stage has started, only its probes still matter. Before, the agent's is expected
-    # to fail while it fills its pool.
-    running = status.get("phase") == "Running"
-    relevant = [
+def _failed_probe(container: str, warnings: Sequence[Object]) -> str:
+    """The last failure of a probe for which the kubelet restarts the container."""
+    failures = [
         event
         for event in warnings
-        if event.get("reason") != "FailedScheduling"
-        and (event.get("reason") == "Unhealthy") == running
-        and AGENT_CONTAINER not in event["involvedObject"].get("fieldPath", "")
-        and not event.get("message", "").startswith("Startup probe")
+        if event["involvedObject"].get("fieldPath", "").endswith(f"{{{container}}}")
+        and event.get("message", "").startswith(("Liveness probe", "Startup probe"))
     ]
+    return _brief(_latest(failures)["message"]) if failures else ""
+
+
+def _latest_warning(
+    warnings: Sequence[Object], status: Object, conditions: dict[str, Object], now: float
+) -> Problem | None:
+    """What only events tell: a volume that will not mount, a sandbox or a probe that fails."""
+    if status.get("phase") != "Running":  # the agent's probe fails while it fills its pool
+        relevant = [e for e in warnings if e.get("reason") not in ("FailedScheduling", "Unhealthy")]
+    elif _may_be_loading(status, conditions, now):
+        relevant = []
+    else:
+        relevant = [e for e in warnings if e.get("message", "").startswith("Readiness probe")]
     if not relevant:
         return None
-    event = max(relevant, key=lambda event: event.get("lastTimestamp") or "")
+    event = _latest(relevant)
     return Problem(event.get("reason", "Warning"), _brief(event.get("message", "")))
+
+
+def _may_be_loading(status: Object, conditions: dict[str, Object], now: float) -> bool:
+    """Whether a container has started lately, and the pod has not been ready since."""
+    running = (container.get("state", {}).get("running", {}) for container in _containers(status))
+    started = max((_seconds(state.get("startedAt")) for state in running), default=0.0)
+    unready_since = _seconds(conditions.get("Ready", {}).get("lastTransitionTime"))
+    return unready_since <= started and now - started < _LOADING_SECONDS
+
+
+def _latest(events: Sequence[Object]) -> Object:
+    return max(events, key=lambda event: event.get("lastTimestamp") or "")
+
+
+def _containers(status: Object) -> list[Object]:
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
 
 
 def _holds(conditions: dict[str, Object], kind: str) -> bool:

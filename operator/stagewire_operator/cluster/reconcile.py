@@ -187,10 +187,11 @@ def _pods(found: list[Object], pipeline_uid: str, warnings: Iterable[Object] = (
 
 
 async def _warnings(api: Namespace, pods: Iterable[Pod]) -> list[Object]:
-    """Pods' warning events, if a pod has failed, or is slow to start for no given reason."""
+    """Pods' warning events, if a pod has failed or crashed, or is slow to start for no reason."""
     cutoff = time.time() - STEADY_SECONDS
     if any(
         pod.phase is Phase.FAILED
+        or (pod.problem and pod.problem.reason in ("Crashed", "CrashLoop"))
         or (pod.phase is Phase.STARTING and not pod.problem and pod.created < cutoff)
         for pod in pods
         if not pod.terminating

@@ -1,8 +1,9 @@
 """Which of a stage's pods to start and to stop.
 
 Each replica should have one pod of the current revision. A ready pod of an older one serves until
-its successor is ready, and only one such pair exists at a time. A terminating pod is never waited
-for, so one that drains slowly, or is stuck on a dead node, blocks nothing.
+its successor has stayed ready for a while. Only one such pair exists at a time, and none is begun
+while a current pod has a problem. A terminating pod is never waited for, so one that drains slowly,
+or is stuck on a dead node, blocks nothing.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from stagewire_operator.plan.world import Phase, Pod
 
 MAX_SURGE = 1
+PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
 _LONGEST_BACKOFF = 60.0
 
 
@@ -46,10 +48,10 @@ def steps_toward(target: Target, pods: Iterable[Pod], now: float) -> Steps:
         if pod.plan.replica >= target.replicas and not pod.terminating:
             steps.stop.append((pod, "the stage was scaled down"))
 
-    surging, outdated = 0, []
+    surging, troubled, outdated = 0, False, []
     for replica in range(target.replicas):
         attempt = 1 + max((pod.plan.attempt for pod in by_replica[replica]), default=-1)
-        current, stand_in = _sort_out(target, by_replica[replica], steps)
+        current, stand_in = _sort_out(target, by_replica[replica], now, steps)
         if current and current.phase is Phase.FAILED:
             # It stays until its successor is due, to count the attempts and to show what happened.
             due = current.created + min(2.0 ** min(current.plan.attempt, 10), _LONGEST_BACKOFF)
@@ -60,25 +62,38 @@ def steps_toward(target: Target, pods: Iterable[Pod], now: float) -> Steps:
                 steps.stop.append((current, "it failed"))
         if current:
             surging += stand_in is not None
+            troubled |= current.problem is not None
         elif stand_in:
             outdated.append((replica, attempt))
         else:
             steps.start.append((replica, attempt))
-    steps.start += outdated[: max(0, MAX_SURGE - surging)]
+    if not troubled:
+        steps.start += outdated[: max(0, MAX_SURGE - surging)]
     return steps
 
 
-def _sort_out(target: Target, pods: list[Pod], steps: Steps) -> tuple[Pod | None, Pod | None]:
+def _sort_out(
+    target: Target, pods: list[Pod], now: float, steps: Steps
+) -> tuple[Pod | None, Pod | None]:
     """A replica's current pod, and the older one that serves meanwhile. Stops all others."""
     pods = sorted((pod for pod in pods if not pod.terminating), key=_worth, reverse=True)
     current = next(filter(target.is_current, pods), None)
     stand_in = None
-    if current is None or current.phase in (Phase.STARTING, Phase.FAILED):
-        stand_in = next((p for p in pods if p.phase is Phase.READY and target.can_serve(p)), None)
+    if current is None or not _is_proven(current, now):
+        ready = (p for p in pods if p.phase is Phase.READY and p is not current)
+        stand_in = next(filter(target.can_serve, ready), None)
+    if stand_in and current and current.phase is Phase.READY:
+        steps.retry_at.append(current.ready_since + PROVING_SECONDS)
     for pod in pods:
         if pod is not current and pod is not stand_in:
             steps.stop.append((pod, "it failed" if pod.phase is Phase.FAILED else "it is replaced"))
     return current, stand_in
+
+
+def _is_proven(pod: Pod, now: float) -> bool:
+    if pod.phase is Phase.READY:
+        return now >= pod.ready_since + PROVING_SECONDS
+    return pod.phase is Phase.COMPLETED
 
 
 def _worth(pod: Pod) -> tuple[bool, bool, int]:

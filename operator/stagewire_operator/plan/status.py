@@ -138,6 +138,7 @@ def _pod(pod: Pod) -> PodStatus:
         name=pod.plan.name,
         state=problem.reason if problem else state,
         problem=problem.message if problem else "",
+        restarts=pod.restarts,
         node=pod.node,
         host=pod.host,
         ports=describe_ports(pod.plan),

@@ -54,6 +54,7 @@ class Pod:
     host: str = ""
     node: str = ""
     problem: Problem | None = None
+    restarts: int = 0
 
     @property
     def running(self) -> bool:
