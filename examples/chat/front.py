@@ -26,13 +26,21 @@ def answer(text):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def read_body(self):
+        if "Content-Length" in self.headers:
+            return self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Transfer-Encoding"] != "chunked":
+            raise ValueError("send the prompt as the request's body")
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:size]
+        self.rfile.readline()
+        return body
+
     def do_POST(self):
         try:
-            status, reply = (
-                200,
-                answer(self.rfile.read(int(self.headers["Content-Length"])).decode()),
-            )
-        except (TypeError, ValueError) as error:
+            status, reply = 200, answer(self.read_body().decode())
+        except ValueError as error:
             status, reply = 400, {"error": str(error)}
         except stagewire.StagewireError as error:
             status, reply = 503, {"error": str(error)}
