@@ -10,7 +10,7 @@ PROMPT = "Explain in two sentences why the sky is blue."
 
 @functools.cache
 def reference_answer(prompt):
-    example = runpy.run_path(ROOT / "examples/chat/model.py")
+    example = runpy.run_path(str(ROOT / "examples/chat/model.py"))
     tokenizer, model = example["load_tokenizer"](), example["load_model"]()
     messages = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(
