@@ -219,6 +219,30 @@ spec:
                 maxLength: 48
                 pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                 default: 300s
+              transport:
+                type: object
+                properties:
+                  sameNode:
+                    description: How payloads of 256Ki or more travel between pods of one node. With SharedMemory
+                      the receiver maps the sender's memory, copy-on-write. That needs a hostPath and
+                      an init container that runs as root, so the namespace must allow privileged pods.
+                    enum:
+                    - Network
+                    - SharedMemory
+                    default: Network
+                    type: string
+                  checksum:
+                    description: Check each payload from the program that puts it to the one that gets
+                      it. A mismatch is fetched again; the third raises PayloadLost, and is reported in
+                      an event.
+                    type: boolean
+                    default: false
+                  tls:
+                    description: Use TLS 1.3 between agents, verified both ways by a certificate from
+                      the operator.
+                    type: boolean
+                    default: false
+                description: How payloads travel. Changing any of it replaces every pod.
             required:
             - stages
             x-kubernetes-validations:

@@ -20,7 +20,7 @@ from stagewire.protocol.control import Report, Routes
 from stagewire.protocol.local import SOCKET_NAME
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.control.hub import Hub, control_context
-from stagewire_operator.local.runner import PortsInUse
+from stagewire_operator.local.runner import PortsInUse, write_secret
 from stagewire_operator.plan import ports
 from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
@@ -46,16 +46,20 @@ def wait_until(condition: Callable[[], T], what: str = "", seconds: float = 30) 
 
 class RigPod:
     def __init__(
-        self, planned: PodPlan, secret_file: Path, host: str, prefix: Sequence[str]
+        self, planned: PodPlan, secret_file: Path, host: str, prefix: Sequence[str], node: str
     ) -> None:
-        self.pod = Pod(planned, str(uuid.uuid4()), planned.stage, Phase.READY, 0.0, host=host)
+        self.pod = Pod(
+            planned, str(uuid.uuid4()), planned.stage, Phase.READY, 0.0, host=host, node=node
+        )
         self.uid, self.host, self.ports = self.pod.uid, host, planned.agent.ports
         self.folder = secret_file.parent / self.uid[:8]
         self.folder.mkdir()
         self.socket = self.folder / SOCKET_NAME
         self.env = {
             **os.environ,
-            **agent_environment(planned, str(self.socket), str(secret_file)),
+            **agent_environment(
+                planned, str(self.socket), str(secret_file), str(secret_file.parent)
+            ),
             "STAGEWIRE_HOST": host,
             "STAGEWIRE_POD_UID": self.uid,
         }
@@ -113,8 +117,7 @@ class Rig:
         self.reroute: Callable[[Routes], Routes] = lambda routes: routes
         self._events: list[Event] = []
         self._folder = tempfile.TemporaryDirectory(prefix="stagewire-rig-", dir="/dev/shm")
-        self._secret_file = Path(self._folder.name, "secret")
-        self._secret_file.write_bytes(self.secret)
+        self._secret_file = write_secret(Path(self._folder.name), self.secret)
         self._host = SharedHost(PortsInUse(), random.SystemRandom().choice(ports.RANGE))
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -128,13 +131,14 @@ class Rig:
         host: str = "127.0.0.1",
         prefix: Sequence[str] = (),
         like: RigPod | None = None,
+        node: str = "",
     ) -> RigPod:
         """Start a pod's agent. `prefix` begins its command, and `like` lends it its ports."""
         pods = [pod.pod for pod in self.started]
         replicas = 1 + sum(pod.plan.stage == stage for pod in pods)
         world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)
         planned = like.pod.plan if like else plan(self.pipeline, world).create[-1]
-        pod = RigPod(planned, self._secret_file, host, prefix)
+        pod = RigPod(planned, self._secret_file, host, prefix, node)
         self.started.append(pod)
         self.pods.append(pod)
         self.push()

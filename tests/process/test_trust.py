@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import socket
 import struct
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -12,18 +14,25 @@ import zmq
 
 from dev.rig import wait_until
 from stagewire.agent import trust
+from stagewire.agent.settings import Settings
 from stagewire.curve import KeyPair
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
 from stagewire.protocol.control import Assignment, Report, Routes, Sender
 from stagewire.protocol.framing import frame
-from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting
+from stagewire.protocol.peer import CHUNK, FETCH, Greeting
 from tests.process.helpers import MiB, is_payload, payload
 
 
-def dial(pod, secret, greeting, uid=None):
-    sender = Sender(uid or pod.uid, "pod", pod.host, pod.ports.data, 0)
-    connection = asyncio.run(trust.dial(sender, secret, greeting))
+def dial(pod, receiver, purpose="link", uid=None, tls=False, **changes):
+    """Dial `pod` as `receiver` would, but for `changes` to its settings."""
+    sender = Sender(uid or pod.uid, "pod", pod.host, pod.ports.data, 0, tls)
+    settings = dataclasses.replace(Settings.read(receiver.env), **changes)
+
+    async def connect():
+        return await (await trust.dial(sender, settings, purpose)).secured()
+
+    connection = asyncio.run(connect())
     connection.settimeout(20)
     return connection
 
@@ -42,16 +51,19 @@ def assert_serves(a, b):
 
 
 def test_only_a_listed_receiver_with_the_secret_is_admitted(edge):
-    rig, a, b = edge()
+    _, a, b = edge()
     stranger = "00000000-0000-0000-0000-000000000000"
-    for secret, greeting, uid, reason in [
-        (b"another pipeline's", Greeting(b.uid, "b", "link"), None, "proof is wrong"),
-        (rig.secret, Greeting(b.uid, "b", "link"), stranger, "proof is wrong"),
-        (rig.secret, Greeting(b.uid, "c", "link"), None, "no edge to c"),
-        (rig.secret, Greeting(stranger, "b", "link"), None, "not been told"),
+    other_stage = msgspec.structs.replace(b.pod.plan.agent, stage="c")
+    for changes, reason in [
+        ({"secret": b"another pipeline's"}, "proof is wrong"),
+        ({"config": other_stage}, "no edge to c"),
     ]:
         with pytest.raises(ProtocolError, match=reason):
-            dial(a, secret, greeting, uid)
+            dial(a, b, **changes)
+    with pytest.raises(ProtocolError, match="proof is wrong"):
+        dial(a, b, uid=stranger)
+    with pytest.raises(ProtocolError, match="not been told"):
+        dial(a, SimpleNamespace(env=b.env | {"STAGEWIRE_POD_UID": stranger}))
     assert_serves(a, b)
 
 
@@ -75,12 +87,12 @@ def test_peers_that_never_speak_keep_nobody_out(edge):
 
 
 def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
-    rig, a, b = edge()
+    _, a, b = edge()
     a.wire.put("b", "unclaimed", payload("unclaimed", MiB))
-    with dial(a, rig.secret, Greeting(b.uid, "b", "bulk")) as bulk:
+    with dial(a, b, "bulk") as bulk:
         bulk.sendall(FETCH.pack(1, 0, 1 << 60))
-        assert bulk.recv(1) == NOT_FOUND
-    with dial(a, rig.secret, Greeting(b.uid, "b", "link")) as link:
+        assert bulk.recv(100) == CHUNK.pack(0)
+    with dial(a, b) as link:
         link.sendall(struct.pack("<I", 0xFFFFFFFF))
         assert len(read_to_end(link)) < 100
     assert_serves(a, b)

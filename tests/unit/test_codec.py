@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from stagewire import UnsupportedValue, codec
-from stagewire.codec.format import HEADER_SIZE, Tag
+from stagewire.codec.format import PREFIX, Tag
 
 
 def encoded(value):
@@ -191,7 +191,7 @@ def test_what_would_not_come_back_is_refused_by_place(value, message):
 def test_a_header_cannot_reach_outside_its_payload_or_name_other_types(tree):
     header = msgspec.msgpack.encode(tree)
     with pytest.raises(UnsupportedValue, match="cannot be decoded"):
-        codec.decode(memoryview(HEADER_SIZE.pack(len(header)) + header + bytes(200)))
+        codec.decode(memoryview(PREFIX.pack(len(header), 0) + header + bytes(200)))
 
 
 def test_a_field_named_mask_does_not_make_a_masked_array():

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from stagewire.ledger.demands import LAPSE_SECONDS
 from stagewire.ledger.loans import LOAN_SECONDS
+from stagewire.ledger.receiving.demands import LAPSE_SECONDS
 from tests.unit.simulation import World
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -19,25 +19,36 @@ def assert_empty(world):
         world.tick(LOAN_SECONDS + LAPSE_SECONDS)
         world.settle()
     for pod in world.pods:
+        pod.ledger.recall_unused()
         figures = pod.box.figures()
         assert (figures.used, figures.records, figures.subscriptions) == (0, 0, 0)
         assert pod.ledger.drained
 
 
-def wreak_havoc(world, rng, keys, more_faults=()):
+MIXED = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB]
+
+
+def some_world(seed, **fields):
+    """With each of the optional paths on in some seeds."""
+    return World(announce=seed % 2 * 6, near=seed % 3 == 0, **{"budget": 2 * MiB} | fields)
+
+
+def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500):
     """Random calls and faults. Each payload's bytes start with its key and a serial number."""
     serial = iter(range(10**6))
 
     def put():
         key = keys()
-        size = rng.choice([100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB])
+        size = rng.choice(sizes)
         data = f"{key} {next(serial)} ".encode().ljust(size, rng.randbytes(1))
-        world.put(rng.choice(world.senders), key, data, key[0] == "o", rng.choice([0, 1, 30]))
+        timeout, credits = rng.choice([0, 1, 30]), rng.choice([0, 3, 3])
+        world.put(rng.choice(world.senders), key, data, key[0] == "o", timeout, credits)
 
     def get():
         known = [key for key, _ in world.sent[-6:] if key[0] == "p"]
         key = rng.choice([None, None, *known[-2:], keys().replace("o", "p")])
-        world.get(rng.choice(world.receivers), key, rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3)
+        timeout, keep = rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3
+        world.get(rng.choice(world.receivers), key, timeout, keep, ahead=rng.choice([0, 4]))
 
     def kill_client():
         if clients := rng.choice(world.pods).clients:
@@ -53,7 +64,7 @@ def wreak_havoc(world, rng, keys, more_faults=()):
         kill_client,
         *more_faults,
     ]
-    for _ in range(2500):
+    for _ in range(steps):
         events = world.events()
         rng.choice(events if events and rng.random() < 0.85 else actions)()
     world.connect()
@@ -65,11 +76,12 @@ def wreak_havoc(world, rng, keys, more_faults=()):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_payload_arrives_once_and_whole(seed):
+@pytest.mark.parametrize("sizes", [MIXED, [100, 500, 4 * KiB]], ids=["mixed", "small"])
+def test_every_payload_arrives_once_and_whole(seed, sizes):
     rng = random.Random(seed)
-    world = World(senders=2, receivers=2, budget=2 * MiB)
+    world = some_world(seed, senders=2, receivers=2)
     numbers = iter(range(10**6))
-    wreak_havoc(world, rng, lambda: f"{rng.choice('op')}{next(numbers)}")
+    wreak_havoc(world, rng, lambda: f"{rng.choice('op')}{next(numbers)}", sizes=sizes)
     for key, _ in set(world.sent) - set(world.received):
         world.get(world.receivers[0], key if key[0] == "p" else None)
         world.settle()
@@ -81,7 +93,7 @@ def test_every_payload_arrives_once_and_whole(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed):
     rng = random.Random(seed)
-    world = World(senders=3, receivers=2, budget=2 * MiB, ttl=6)
+    world = some_world(seed, senders=3, receivers=2, ttl=6)
 
     def keys():
         return rng.choice("op") + rng.choice("123")
@@ -96,6 +108,39 @@ def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed
     assert world.received
     assert not Counter(world.received) - Counter(world.sent)
     assert_empty(world)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_payloads_fetched_while_they_are_written_are_never_wrong_or_doubled(seed):
+    rng = random.Random(seed)
+    world = some_world(seed, senders=2, receivers=2, budget=20 * MiB, ttl=20)
+    wreak_havoc(world, rng, lambda: "p" + rng.choice("12"), sizes=[4 * MiB, 9 * MiB], steps=1200)
+    assert world.received
+    assert not Counter(world.received) - Counter(world.sent)
+    assert_empty(world)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_one_taker_gets_each_senders_offers_in_order_however_it_pauses(seed):
+    rng = random.Random(seed)
+    world = World(senders=2)
+    (receiver,) = world.receivers
+    for number in range(1500):
+        sender = rng.choice(world.senders)
+        if not sender.clients and rng.random() < 0.5:
+            key = f"{world.senders.index(sender)} {number:04}"
+            world.put(sender, key, bytes(rng.choice([64] * 9 + [70_000])), True, credits=4)
+        if not receiver.clients and number > 300:
+            world.get(receiver, None, rng.choice([0, 30, 30]), ahead=rng.choice([0, 8, 8]))
+        world.tick(0.06 if rng.random() < 0.02 else 0.0001)
+        for _ in range(rng.randrange(4)):
+            rng.choice(world.events() or [int])()
+    for sender in "01":
+        sent, taken = (
+            [k for k, _ in log if k[0] == sender] for log in (world.sent, world.received)
+        )
+        assert len(taken) > 20
+        assert taken == sent[: len(taken)]
 
 
 def test_a_large_payload_is_overtaken_by_at_most_one_budget():

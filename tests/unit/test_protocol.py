@@ -9,7 +9,7 @@ from stagewire.protocol.framing import FrameReader, frame
 
 @given(st.integers(1, 40))
 def test_messages_survive_any_split(step):
-    messages = [peer.Want("é"), peer.Ask(), peer.Holding([1, 1 << 60])]
+    messages = [peer.Want("é", 1), peer.Ask(True), peer.Holding([1, 1 << 60])]
     stream, reader, received = b"".join(map(frame, messages)), FrameReader(peer.FromReceiver), []
     for start in range(0, len(stream), step):
         reader.feed(stream[start : start + step])
@@ -22,9 +22,9 @@ def test_messages_survive_any_split(step):
     [
         b"\xff\xff\xff\xff",
         b"\1\0\0\0\xc1",
-        frame(peer.Settled(1)),
-        frame(peer.Consumed(-1)),
-        frame(peer.Want("k" * 2000)),
+        frame(peer.Settled([1])),
+        frame(peer.Consumed([-1])),
+        frame(peer.Want("k" * 2000, 1)),
     ],
     ids=["huge", "not msgpack", "the other side's", "negative", "long key"],
 )

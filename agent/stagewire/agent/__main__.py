@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import uvloop
 import zmq
 
 from stagewire.agent.service import Agent
@@ -38,7 +40,7 @@ def main() -> None:
     try:
         settings = Settings.read(os.environ)
         if verb == "serve":
-            asyncio.run(_serve(settings))
+            uvloop.run(_serve(settings))
         else:
             _ask(settings.socket, verb)
     except (StagewireError, OSError, zmq.ZMQError) as error:
@@ -49,6 +51,9 @@ async def _serve(settings: Settings) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.get_running_loop().set_exception_handler(_crash)
+    # The ledger makes no cycles to speak of, and a full collection walks every payload.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
     await Agent(settings).run()
 
 
@@ -62,7 +67,7 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 def _ask(socket: Path, verb: str) -> None:
     request = Drain() if verb == "drain" else Inspect()
-    figures = Connections(socket).call(verb, _ASK_SECONDS, lambda c: c.expect(request, Figures))
+    figures = Connections(socket).call(_ASK_SECONDS, lambda c: c.expect(request, Figures))
     print(msgspec.json.format(msgspec.json.encode(figures)).decode())
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from typing import Any, Generic, TypeVar, cast
 
 from stagewire.errors import ProtocolError
@@ -33,6 +34,18 @@ class Channel(asyncio.Protocol, Generic[M]):
     def send(self, message: Message) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame(message))
+
+    def send_with_descriptor(self, message: Message, descriptor: int) -> None:
+        """On a unix socket whose peer has read all that was sent before."""
+        if self._transport and not self._transport.is_closing():
+            data, number = frame(message), self._transport.get_extra_info("socket").fileno()
+            try:
+                with socket.fromfd(number, socket.AF_UNIX, socket.SOCK_STREAM) as raw:
+                    sent = socket.send_fds(raw, [data], [descriptor], socket.MSG_NOSIGNAL)
+            except OSError:
+                self._transport.abort()
+            else:
+                self._transport.write(data[sent:])
 
     def close(self, reason: str) -> None:
         if transport := self._transport:

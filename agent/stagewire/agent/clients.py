@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stagewire.agent.channel import Channel
+from stagewire.agent.doorman import Doorman
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Call
 from stagewire.protocol import VERSION, local
-from stagewire.shared.bell import Bell
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,9 @@ class Desk:
     """What all client connections share."""
 
     ledger: Ledger
-    bell: Bell
+    doorman: Doorman
     welcome: local.Welcome
     drain: Callable[[], None]
-
-    def answer_bell(self) -> None:
-        for token in self.bell.rings():
-            self.ledger.loans.recall(token)
 
 
 class ClientChannel(Channel[local.Request]):
@@ -34,7 +30,9 @@ class ClientChannel(Channel[local.Request]):
         self._desk = desk
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
         self._last_loan: int | None = None
+        self._lent_ahead = False
 
     def received(self, message: local.Request) -> None:
         call = self._call
@@ -44,8 +42,12 @@ class ClientChannel(Channel[local.Request]):
             return
         if call:
             raise ProtocolError("a client made a second call on one connection")
-        self._desk.answer_bell()  # so this call sees whatever any client did before it
+        self._desk.doorman.wake()
         match message:
+            case local.Receive() | local.Reserve() | local.Allocate():
+                self._begin(message, message.timeout)
+            case local.Borrow() | local.Discard():
+                self._begin(message, 0.0)
             case local.Hello(version):
                 self.send(self._desk.welcome if version == VERSION else _mismatch(version))
             case local.Drain():
@@ -53,36 +55,54 @@ class ClientChannel(Channel[local.Request]):
                 self.send(self._desk.ledger.figures())
             case local.Inspect():
                 self.send(self._desk.ledger.figures())
-            case _:
-                timeout = 0.0 if isinstance(message, local.Discard) else message.timeout
-                self._call = call = Call(self._reply, time.monotonic(), timeout)
-                self._desk.ledger.handle(call, message)
-                self._keep_deadline(call)
 
     def ended(self, reason: str) -> None:
+        self._desk.doorman.wake()
         if self._call:
             self._call.give_up()
+        if self._timer:
+            self._timer.cancel()
         if self._last_loan is not None:
             self._desk.ledger.loans.recall(self._last_loan)
+        if self._lent_ahead:
+            self._desk.ledger.recall_unused()
+
+    def _begin(self, request: local.EdgeRequest, timeout: float) -> None:
+        self._call = Call(self._reply, time.monotonic(), timeout)
+        self._desk.ledger.handle(self._call, request)
+        self._keep_deadline()
 
     def _reply(self, reply: local.Reply) -> None:
-        self.send(reply)
+        if self._call and (window := self._call.window):
+            self.send_with_descriptor(reply, window.fileno())
+            window.close()
+        else:
+            self.send(reply)
         if isinstance(reply, local.Loan):
             self._last_loan = reply.token
-        if not isinstance(reply, local.Piece):
-            self._call = None
+            self._lent_ahead |= bool(reply.ahead)
+        elif isinstance(reply, local.Credits):
+            self._lent_ahead = True
+        elif isinstance(reply, local.Piece):
+            return
+        self._call = None
+
+    def _keep_deadline(self) -> None:
+        """One timer serves call after call, and the ledger may move a deadline: so look again."""
+        if self._call is None:
+            return
+        deadline = self._call.deadline
+        if (left := deadline - time.monotonic()) <= 0:
+            self._call.give_up()
+        elif deadline < self._timer_due:
             if self._timer:
                 self._timer.cancel()
+            self._timer_due = deadline
+            self._timer = asyncio.get_running_loop().call_later(left, self._timer_fired)
 
-    def _keep_deadline(self, call: Call) -> None:
-        """The ledger may move a deadline, so look again whenever it comes."""
-        if call.answered or call.deadline == math.inf:
-            return
-        left = call.deadline - time.monotonic()
-        if left > 0:
-            self._timer = asyncio.get_running_loop().call_later(left, self._keep_deadline, call)
-        else:
-            call.give_up()
+    def _timer_fired(self) -> None:
+        self._timer_due = math.inf
+        self._keep_deadline()
 
 
 def _mismatch(version: int) -> local.Failure:

@@ -5,13 +5,16 @@ import logging
 import socket
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
+from stagewire.agent.settings import Settings
+from stagewire.engines.shared_memory import serve_shares
 from stagewire.engines.stream import StreamServer
 from stagewire.errors import ProtocolError
-from stagewire.ledger.outbox import Outbox
 from stagewire.ledger.pod import Ledger
+from stagewire.ledger.sending.outbox import Outbox
 from stagewire.protocol import peer
 
 log = logging.getLogger(__name__)
@@ -21,11 +24,15 @@ MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers k
 
 class Receivers:
     def __init__(
-        self, ledger: Ledger, uid: str, secret: bytes, changed: Callable[[], None]
+        self,
+        ledger: Ledger,
+        settings: Settings,
+        wake: Callable[[], None],
+        changed: Callable[[], None],
     ) -> None:
         self._ledger = ledger
-        self._uid = uid
-        self._secret = secret
+        self._settings = settings
+        self._wake = wake
         self._changed = changed
         self._links: dict[str, _ReceiverLink] = {}
         self._handshakes: dict[asyncio.Task[None], None] = {}
@@ -61,11 +68,14 @@ class Receivers:
         try:
             trust.prepare(connection)
             async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
-                greeting = await trust.identify(connection, self._secret, self._uid)
-                refusal = self._refusal(greeting)
+                opened = await trust.identify(connection, self._settings)
+                refusal = self._refusal(opened)
                 await trust.tell(connection, peer.Verdict(refusal))
-            if refusal or self._refusal(greeting):
-                raise ProtocolError(refusal)
+                if not refusal and opened.greeting.purpose != "link":
+                    connection = await opened.secured()
+                if refusal or self._refusal(opened):
+                    raise ProtocolError(refusal)
+                await self._attach(connection, opened)
         except (OSError, ProtocolError) as error:
             log.debug("refused a connection: %r", error)
             connection.close()
@@ -73,21 +83,34 @@ class Receivers:
         except asyncio.CancelledError:
             connection.close()
             raise
-        if greeting.purpose == "bulk":
-            self._links[greeting.uid].add_stream(connection)
-        else:
-            outbox = self._ledger.outboxes[greeting.stage]
-            link = _ReceiverLink(greeting.uid, outbox, self._links, self._changed)
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: link, connection)
 
-    def _refusal(self, greeting: peer.Greeting) -> str:
+    async def _attach(self, connection: socket.socket, opened: trust.Opened) -> None:
+        uid, stage, purpose = opened.greeting.uid, opened.greeting.stage, opened.greeting.purpose
+        if purpose == "bulk":
+            self._links[uid].add_stream(connection)
+        elif purpose == "share":
+            self._links[uid].add_sharer(connection, self._settings.folder)
+        else:
+            outbox = self._ledger.outboxes[stage]
+            link = _ReceiverLink(uid, outbox, self._links, self._wake, self._changed)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: link, connection, ssl=opened.tls.context if opened.tls else None
+            )
+
+    def _refusal(self, opened: trust.Opened) -> str:
+        greeting = opened.greeting
         outbox = self._ledger.outboxes.get(greeting.stage)
         if outbox is None:
             return f"the sender has no edge to {greeting.stage}"
         if not outbox.admits(greeting.uid):
             return "the sender has not been told of this receiver"
-        if greeting.purpose == "bulk" and greeting.uid not in self._links:
+        if greeting.purpose != "link" and greeting.uid not in self._links:
             return "the sender has no link to this receiver"
+        on_node = opened.connection.family == socket.AF_UNIX
+        if on_node != (greeting.purpose == "share") or (on_node and greeting.tls):
+            return "the host folder is for sharing memory, and nothing else is"
+        if self._settings.config.transport.tls and not on_node and not greeting.tls:
+            return "the sender requires TLS"
         return ""
 
 
@@ -97,6 +120,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         uid: str,
         outbox: Outbox,
         links: dict[str, "_ReceiverLink"],
+        wake: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
         super().__init__(peer.FromReceiver)
@@ -104,7 +128,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         self.outbox = outbox
         self._links = links
         self._changed = changed
+        self._wake = wake
         self._streams: set[StreamServer] = set()
+        self._sharers: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -117,6 +143,10 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         else:
             self.close("its pod is gone")
 
+    def data_received(self, data: bytes) -> None:
+        self._wake()
+        super().data_received(data)
+
     def received(self, message: peer.FromReceiver | peer.Ping) -> None:
         if not isinstance(message, peer.Ping):
             self.outbox.receive(self.uid, message)
@@ -125,6 +155,8 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         del self._links[self.uid]
         for stream in self._streams:
             stream.close()
+        for sharer in self._sharers:
+            sharer.cancel()
         if self.outbox.admits(self.uid):
             self.outbox.link_down(self.uid)
         self._changed()
@@ -133,3 +165,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         reads = partial(self.outbox.read, self.uid)
         stream: StreamServer = StreamServer(connection, reads, lambda: self._streams.remove(stream))
         self._streams.add(stream)
+
+    def add_sharer(self, connection: socket.socket, pool_folder: Path) -> None:
+        shares = partial(self.outbox.share, self.uid)
+        sharer = asyncio.create_task(serve_shares(connection, shares, pool_folder))
+        self._sharers.add(sharer)
+        sharer.add_done_callback(self._sharers.remove)

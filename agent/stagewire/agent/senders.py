@@ -4,15 +4,17 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from functools import partial
 
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
+from stagewire.agent.settings import Settings
+from stagewire.engines.shared_memory import ShareClient
 from stagewire.engines.stream import StreamClient
 from stagewire.errors import ProtocolError
-from stagewire.ledger.inbox import Inbox
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Abort, Outcome
+from stagewire.ledger.ports import Abort, Outcome, Window
+from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.protocol import peer
 from stagewire.protocol.control import Routes, Sender
 
@@ -22,14 +24,10 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
 
 
 class Senders:
-    def __init__(
-        self, ledger: Ledger, uid: str, stage: str, secret: bytes, changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, settings: Settings, changed: Callable[[], None]) -> None:
         self.errors: dict[str, str] = {}
         self._ledger = ledger
-        self._uid = uid
-        self._stage = stage
-        self._secret = secret
+        self._settings = settings
         self._changed = changed
         self._keepers: dict[Sender, asyncio.Task[None]] = {}
         self._links: dict[Sender, _SenderLink] = {}
@@ -73,12 +71,18 @@ class Senders:
     async def _hold_link(self, sender: Sender, inbox: Inbox) -> str:
         """Connect, and return why the link ended."""
 
-        def dial(purpose: Literal["link", "bulk"]) -> Awaitable[socket.socket]:
-            return trust.dial(sender, self._secret, peer.Greeting(self._uid, self._stage, purpose))
+        async def dial(purpose: peer.Purpose) -> socket.socket:
+            return await (await trust.dial(sender, self._settings, purpose)).secured()
 
-        connection = await dial("link")
-        link = self._links[sender] = _SenderLink(sender.uid, inbox, lambda: dial("bulk"))
-        await asyncio.get_running_loop().create_connection(lambda: link, sock=connection)
+        connection, _, tls = await trust.dial(sender, self._settings, "link")
+        link = self._links[sender] = _SenderLink(sender.uid, inbox, dial)
+        await asyncio.get_running_loop().create_connection(
+            lambda: link,
+            sock=connection,
+            ssl=tls.context if tls else None,
+            server_hostname=tls.server_name if tls else None,
+            ssl_handshake_timeout=trust.HANDSHAKE_SECONDS if tls else None,
+        )
         log.info("linked to %s", sender.pod)
         self.errors.pop(sender.uid, None)
         self._changed()
@@ -87,13 +91,16 @@ class Senders:
 
 class _SenderLink(Link[peer.FromSender | peer.Ping]):
     def __init__(
-        self, uid: str, inbox: Inbox, dial_bulk: Callable[[], Awaitable[socket.socket]]
+        self, uid: str, inbox: Inbox, dial: Callable[[peer.Purpose], Awaitable[socket.socket]]
     ) -> None:
         super().__init__(peer.FromSender)
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._uid = uid
         self._inbox = inbox
-        self._stream = StreamClient(dial_bulk, lambda error: self.close(f"a fetch failed: {error}"))
+        self._stream = StreamClient(
+            partial(dial, "bulk"), lambda error: self.close(f"a fetch failed: {error}")
+        )
+        self._sharing = ShareClient(partial(dial, "share"))
 
     def cancel(self) -> None:
         """End the link, even one that is still being set up."""
@@ -104,6 +111,9 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
         self, id_: int, start: int, into: memoryview, done: Callable[[Outcome], None]
     ) -> Abort:
         return self._stream.fetch(id_, start, into, done)
+
+    def share(self, id_: int, done: Callable[[Window | None], None]) -> None:
+        self._sharing.share(id_, done)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -119,5 +129,6 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
     def ended(self, reason: str) -> None:
         self._inbox.link_down(self._uid)
         self._stream.close()
+        self._sharing.close()
         if not self.end.done():
             self.end.set_result(reason)

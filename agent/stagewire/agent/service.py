@@ -1,6 +1,7 @@
 """An agent's life: start, serve, drain, stop."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
@@ -10,13 +11,16 @@ import time
 
 from stagewire.agent.clients import ClientChannel, Desk
 from stagewire.agent.control import ControlServer
+from stagewire.agent.doorman import Doorman
 from stagewire.agent.health import answer_probe
+from stagewire.agent.node import listen_on_node
 from stagewire.agent.receivers import Receivers
 from stagewire.agent.senders import Senders
 from stagewire.agent.settings import Settings
 from stagewire.agent.trust import family_of
 from stagewire.errors import StagewireError
 from stagewire.ledger.pod import Ledger
+from stagewire.ledger.ports import Time
 from stagewire.pool.tokens import tokens
 from stagewire.protocol.control import Assignment, Report, Routes
 from stagewire.protocol.local import Welcome
@@ -45,19 +49,29 @@ class Agent:
             config.edges,
             locks.is_held,
             tokens(os.urandom(8)),
-            time.monotonic,
-            unix_offset=time.time() - time.monotonic(),
+            Time(
+                time.monotonic,
+                asyncio.get_running_loop().call_later,
+                time.time() - time.monotonic(),
+            ),
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
 
-        welcome = Welcome(config.stage, config.stage_grace, pool_id(pool))
-        self._desk = Desk(ledger, Bell.install(folder), welcome, self._begin_drain)
+        welcome = Welcome(
+            config.stage,
+            config.stage_grace,
+            pool_id(pool),
+            config.transport.checksum,
+            config.transport.shared_memory,
+        )
+        self._doorman = Doorman(Bell.install(folder), ledger)
+        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain)
         self._control = ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
-        self._receivers = Receivers(ledger, settings.uid, settings.secret, changed)
-        self._senders = Senders(ledger, settings.uid, config.stage, settings.secret, changed)
+        self._receivers = Receivers(ledger, settings, self._doorman.wake, changed)
+        self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
         self._drain_began = self._stop_by = math.inf
 
@@ -71,17 +85,19 @@ class Agent:
 
         data = socket.create_server((host, ports.data), family=family_of(host), backlog=1024)
         data.setblocking(False)
-        loop.add_reader(self._desk.bell.descriptor, self._desk.answer_bell)
         path = self._settings.socket
-        await loop.create_unix_server(lambda: ClientChannel(self._desk), path, backlog=1024)
+        await loop.create_unix_server(lambda: ClientChannel(self._desk), str(path), backlog=1024)
         path.chmod(0o666)
         await asyncio.start_server(answer_probe, host, ports.health)  # last: it means "serving"
 
-        async with asyncio.TaskGroup() as group:
-            servers = [
-                group.create_task(self._receivers.serve(data)),
-                group.create_task(self._control.serve()),
-            ]
+        async with contextlib.AsyncExitStack() as stack:
+            listeners = [data]
+            if self._settings.node_folder and self._ledger.outboxes:
+                on_node = self._settings.node_socket(self._settings.uid)
+                listeners.append(stack.enter_context(listen_on_node(on_node)))
+            group = await stack.enter_async_context(asyncio.TaskGroup())
+            servers = [group.create_task(self._receivers.serve(each)) for each in listeners]
+            servers.append(group.create_task(self._control.serve()))
             await self._keep_time()
             for server in servers:
                 server.cancel()
@@ -92,6 +108,7 @@ class Agent:
         losses, next_report = self._ledger.losses(), 0.0
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
+            self._doorman.wake()
             for stage, keys in self._ledger.tick().items():
                 log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
             if time.monotonic() >= next_report and losses != self._ledger.losses():
@@ -138,7 +155,6 @@ class Agent:
     def _may_stop(self) -> bool:
         if self._stop_by == math.inf:
             return False
-        self._desk.answer_bell()
         return self._ledger.drained or time.monotonic() >= self._stop_by
 
     async def _stop(self) -> None:

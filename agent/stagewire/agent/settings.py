@@ -9,7 +9,7 @@ from uuid import UUID
 import msgspec
 
 from stagewire.errors import StagewireError
-from stagewire.protocol.control import AgentConfig, Assignment
+from stagewire.protocol.control import IDENTITY_FILE, AgentConfig, Assignment
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +21,22 @@ class Settings:
     host: str
     socket: Path
     secret: bytes = field(repr=False)
+    identity: Path  # the pipeline's certificate and its key
+    node_folder: Path | None  # shared by the pods of this node, with sameNode: SharedMemory
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Settings":
         try:
+            secret_file = Path(environ["STAGEWIRE_SECRET_FILE"])
+            node_folder = environ.get("STAGEWIRE_NODE_FOLDER")
             return cls(
                 config=msgspec.json.decode(environ["STAGEWIRE_AGENT_CONFIG"], type=AgentConfig),
                 uid=str(UUID(environ["STAGEWIRE_POD_UID"])),
                 host=environ["STAGEWIRE_HOST"],
                 socket=Path(environ["STAGEWIRE_SOCKET"]),
-                secret=Path(environ["STAGEWIRE_SECRET_FILE"]).read_bytes(),
+                secret=secret_file.read_bytes(),
+                identity=secret_file.with_name(IDENTITY_FILE),
+                node_folder=Path(node_folder) if node_folder else None,
             )
         except KeyError as error:
             raise StagewireError(
@@ -43,6 +49,12 @@ class Settings:
     def folder(self) -> Path:
         """The pod's volume, which holds the socket, the pool and the saved assignment."""
         return self.socket.parent
+
+    def node_socket(self, uid: str) -> Path:
+        """Where a sender on this node listens."""
+        if self.node_folder is None:
+            raise FileNotFoundError("this pod has no host folder")
+        return self.node_folder / f"{uid}.sock"
 
     def load_assignment(self) -> Assignment | None:
         try:

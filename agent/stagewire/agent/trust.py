@@ -3,63 +3,85 @@
 import asyncio
 import os
 import socket
-from typing import TypeVar
+from typing import NamedTuple
 
+from stagewire.agent.settings import Settings
+from stagewire.agent.tls import Session
+from stagewire.engines.sockets import read_exactly, read_message
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message, handshake
 from stagewire.protocol.control import Sender
-from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.peer import Greeting, Verdict
-
-M = TypeVar("M")
+from stagewire.protocol.framing import frame
+from stagewire.protocol.peer import Greeting, Purpose, Verdict
 
 HANDSHAKE_SECONDS = 5.0
+
+
+class Opened(NamedTuple):
+    connection: socket.socket
+    greeting: Greeting
+    tls: Session | None  # to be started next
+
+    async def secured(self) -> socket.socket:
+        if self.tls is None:
+            return self.connection
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            return await self.tls.start(self.connection)
 
 
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-async def dial(sender: Sender, secret: bytes, greeting: Greeting) -> socket.socket:
+async def dial(sender: Sender, settings: Settings, purpose: Purpose) -> Opened:
     """A connection that `sender` has admitted, having proved who it is."""
-    connection = socket.socket(family_of(sender.host))
+    near = purpose == "share"
+    greeting = Greeting(settings.uid, settings.config.stage, purpose, sender.tls and not near)
+    address = str(settings.node_socket(sender.uid)) if near else (sender.host, sender.port)
+    connection = socket.socket(socket.AF_UNIX if near else family_of(sender.host))
     try:
         prepare(connection)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
-            await _introduce(connection, sender, secret, greeting)
+            await asyncio.get_running_loop().sock_connect(connection, address)
+            transcript = await _introduce(connection, sender, settings.secret, greeting)
+        name = transcript.tls_name(frame(greeting))
+        tls = Session.for_receiver(settings.identity, name) if greeting.tls else None
     except BaseException:
         connection.close()
         raise
-    return connection
+    return Opened(connection, greeting, tls)
 
 
 async def _introduce(
     connection: socket.socket, sender: Sender, secret: bytes, greeting: Greeting
-) -> None:
+) -> handshake.Transcript:
     loop = asyncio.get_running_loop()
-    await loop.sock_connect(connection, (sender.host, sender.port))
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
     await loop.sock_sendall(connection, ours)
-    theirs = await _read(connection, handshake.OPENING_SIZE)
+    theirs = await read_exactly(connection, handshake.OPENING_SIZE)
     handshake.check_opening(theirs)
     transcript = handshake.Transcript(secret, sender.uid, ours, theirs)
-    transcript.check("sender", await _read(connection, handshake.PROOF_SIZE))
+    transcript.check("sender", await read_exactly(connection, handshake.PROOF_SIZE))
     await loop.sock_sendall(connection, transcript.proof("receiver") + frame(greeting))
-    if refusal := (await _read_message(connection, Verdict)).refusal:
+    if refusal := (await read_message(connection, Verdict)).refusal:
         raise ProtocolError(refusal)
+    return transcript
 
 
-async def identify(connection: socket.socket, secret: bytes, uid: str) -> Greeting:
+async def identify(connection: socket.socket, settings: Settings) -> Opened:
     """Who has dialled us, once they have proved that they belong to the pipeline."""
     loop = asyncio.get_running_loop()
-    theirs = await _read(connection, handshake.OPENING_SIZE)
+    theirs = await read_exactly(connection, handshake.OPENING_SIZE)
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
-    transcript = handshake.Transcript(secret, uid, theirs, ours)
+    transcript = handshake.Transcript(settings.secret, settings.uid, theirs, ours)
     await loop.sock_sendall(connection, ours)  # first, so that a peer can name a version mismatch
     handshake.check_opening(theirs)
     await loop.sock_sendall(connection, transcript.proof("sender"))
-    transcript.check("receiver", await _read(connection, handshake.PROOF_SIZE))
-    return await _read_message(connection, Greeting)
+    transcript.check("receiver", await read_exactly(connection, handshake.PROOF_SIZE))
+    greeting = await read_message(connection, Greeting)
+    name = transcript.tls_name(frame(greeting))
+    tls = Session.for_sender(settings.identity, name) if greeting.tls else None
+    return Opened(connection, greeting, tls)
 
 
 async def tell(connection: socket.socket, message: Message) -> None:
@@ -68,26 +90,11 @@ async def tell(connection: socket.socket, message: Message) -> None:
 
 def prepare(connection: socket.socket) -> None:
     connection.setblocking(False)
+    if connection.family == socket.AF_UNIX:
+        return
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Bulk connections carry no pings, so the kernel must notice one that a firewall forgets.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 30_000)
-
-
-async def _read(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        more = await asyncio.get_running_loop().sock_recv(connection, size - len(data))
-        if not more:
-            raise ConnectionError("the peer hung up during the handshake")
-        data += more
-    return data
-
-
-async def _read_message(connection: socket.socket, kind: type[M]) -> M:
-    reader = FrameReader[M](kind)
-    while (message := reader.pop()) is None:
-        reader.feed(await _read(connection, reader.missing()))
-    return message

@@ -9,10 +9,11 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from stagewire.client import forks
 from stagewire.client.mapping import Interrupted, Mapping
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol import VERSION
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
 _RETRY_DELAYS = (0.005, 0.25)  # the first and the longest
+_ONE_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))
 _ONE_SECOND = struct.pack("ll", 1, 0)
 
 
@@ -40,6 +42,7 @@ class Connection:
 
     def __init__(self) -> None:
         self.deadline = 0.0
+        self._descriptors: list[int] | None = None  # a list, if the agent may send any
         self._reader = FrameReader[Reply](Reply)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
@@ -52,6 +55,7 @@ class Connection:
         self._socket.connect(str(path))
         self.welcome = self.expect(Hello(VERSION), Welcome)
         self.pool = Mapping.open(path.parent, self.welcome.pool_id)
+        self._descriptors = [] if self.welcome.descriptors else None
 
     @property
     def time_left(self) -> float:
@@ -62,7 +66,7 @@ class Connection:
         give_up = max(self.deadline, time.monotonic()) + _ANSWER_GRACE
         while (reply := self._reader.pop()) is None:
             try:
-                data = self._socket.recv(65536)
+                data = self._receive()
             except BlockingIOError:
                 if time.monotonic() > give_up:
                     raise TimeoutError("it does not answer") from None
@@ -77,6 +81,17 @@ class Connection:
     def expect(self, request: Request, kind: type[R]) -> R:
         return expected(self.ask(request), kind)
 
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """The one that came with the last reply."""
+        if not self._descriptors:
+            raise ProtocolError("a shared payload came without its descriptor; raise `ulimit -n`")
+        descriptor = self._descriptors.pop()
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
     def interrupt(self) -> None:
         """End the call that another thread is making."""
         with contextlib.suppress(OSError):
@@ -84,6 +99,16 @@ class Connection:
 
     def close(self) -> None:
         self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _receive(self) -> bytes:
+        if self._descriptors is None:
+            return self._socket.recv(65536)
+        data, extras, _, _ = self._socket.recvmsg(65536, _ONE_DESCRIPTOR, socket.MSG_CMSG_CLOEXEC)
+        for _, _, numbers in extras:
+            self._descriptors += memoryview(numbers).cast("i")
+        return data
 
 
 def expected(reply: Reply, kind: type[R]) -> R:
@@ -95,15 +120,18 @@ def expected(reply: Reply, kind: type[R]) -> R:
 class Connections:
     """Runs calls, and repeats those that an agent's restart interrupts."""
 
+    welcome: Welcome  # these two as of the latest connection
+    pool: Mapping
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._closed = threading.Event()
         self._all: set[Connection] = set()
         self._idle: list[Connection] = []
-        _instances.add(self)
+        forks.registered.add(self)
 
-    def call(self, context: str, timeout: float, step: Callable[[Connection], T]) -> T:
-        """Run `step` on a connection of its own. Errors are prefixed with `context`."""
+    def call(self, timeout: float, step: Callable[[Connection], T]) -> T:
+        """Run `step` on a connection of its own."""
         deadline = time.monotonic() + timeout
         delay = _RETRY_DELAYS[0]
         while True:
@@ -111,15 +139,15 @@ class Connections:
             try:
                 return self._attempt(deadline, step)
             except Refused as refused:
-                raise refused.failure.error(context) from None
+                raise refused.failure.error() from None
             except (OSError, Interrupted) as error:
                 if self._closed.is_set():
-                    raise AgentUnavailable(f"{context}: the wire is closed") from None
+                    raise AgentUnavailable("the wire is closed") from None
                 if reused and not isinstance(error, TimeoutError):
                     continue
                 if time.monotonic() >= deadline:
                     raise AgentUnavailable(
-                        f"{context}: no agent at {self._path} ({str(error) or 'it restarted'});"
+                        f"no agent at {self._path} ({str(error) or 'it restarted'});"
                         " see the log of the pod's stagewire-agent container"
                     ) from None
             self._closed.wait(min(delay, max(0.0, deadline - time.monotonic())))
@@ -143,6 +171,7 @@ class Connections:
                 raise Interrupted
             if idle is None:
                 connection.open(self._path)
+                self.welcome, self.pool = connection.welcome, connection.pool
             in_step = True
             result = step(connection)
             reusable = True
@@ -166,21 +195,10 @@ class Connections:
         self._all.discard(connection)
         connection.close()
 
-    def _forget_parent(self) -> None:
+    def forget_parent(self) -> None:
         was_closed, self._closed = self._closed.is_set(), threading.Event()
         if was_closed:
             self._closed.set()
         self._idle.clear()
         for connection in self._all.copy():
             self._drop(connection)
-
-
-_instances: weakref.WeakSet[Connections] = weakref.WeakSet()
-
-
-def _after_fork_in_child() -> None:
-    for connections in _instances:
-        connections._forget_parent()
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)

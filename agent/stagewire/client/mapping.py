@@ -7,12 +7,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from stagewire.codec.buffers import address_of
 from stagewire.pool.records import Slot
 from stagewire.pool.tokens import Hold
+from stagewire.pool.watches import counters
 from stagewire.protocol.local import Loan, Span
 from stagewire.shared.bell import Bell
 from stagewire.shared.locks import Locks
@@ -40,7 +42,8 @@ class Mapping:
         self._address = address_of(self.memory)
         self._window_type = ctypes.c_ubyte * len(self._map)
         self._locks = Locks(folder)
-        self._bell = Bell(folder)
+        self.ring = Bell(folder).ring
+        self.watches = counters(self.memory)
         self._views: dict[int, _View] = {}
         self._child_locks: tuple[Locks, list[int]] | None = None
 
@@ -51,29 +54,38 @@ class Mapping:
             raise Interrupted
         return _mappings.setdefault(id_, mapping)
 
+    def hold(self, token: int, at: int) -> Slot | None:
+        """A lent record, which the agent will not touch until `let_go`. None if it was revoked."""
+        # We lock and then look; the agent revokes and then looks. One of us sees the other.
+        self._locks.acquire(token, Hold.RECORD)
+        slot = Slot(self.memory, at)
+        return slot if slot.is_lent(token) else None
+
+    def let_go(self, token: int) -> None:
+        self._locks.release(token, Hold.RECORD)
+        self.ring(token)
+
     @contextmanager
     def borrow(self, loan: Loan) -> Iterator[Slot]:
-        """Hold a lent record, which the agent will not touch until the block ends."""
-        slot = Slot(self.memory, loan.slot)
         try:
-            # We lock and then look; the agent revokes and then looks. One of us sees the other.
-            self._locks.acquire(loan.token, Hold.RECORD)
-            if not slot.is_lent(loan.token):
+            if (slot := self.hold(loan.token, loan.slot)) is None:
                 raise Interrupted
             yield slot
         finally:
-            self._locks.release(loan.token, Hold.RECORD)
-            self._bell.ring(loan.token)
+            self.let_go(loan.token)
 
     def keep(self, loan: Loan, bound_for: str | None = None) -> memoryview:
         """A borrowed record's bytes, held until nothing refers to them any more."""
         window = self._window_type.from_buffer(self._map)  # every view of it keeps it alive
-        weakref.finalize(window, self._let_go, loan.token).atexit = False
+        weakref.finalize(window, self._drop_view, loan.token).atexit = False
         self._views[loan.token] = _View(loan.offset, loan.size, bound_for)
         self._locks.acquire(loan.token, Hold.VIEW)
         return memoryview(window).cast("B")[loan.offset : loan.offset + loan.size]
 
-    def locate(self, stage: str, address: int, size: int) -> Span | None:
+    def locator(self, stage: str) -> Callable[[int, int], Span | None] | None:
+        return partial(self._locate, stage) if self._views else None
+
+    def _locate(self, stage: str, address: int, size: int) -> Span | None:
         """Where these bytes lie in a tensor that `empty` made for `stage`, if they do."""
         offset = address - self._address
         if 0 <= offset < len(self.memory):
@@ -83,10 +95,10 @@ class Mapping:
                     return Span(token, offset, size)
         return None
 
-    def _let_go(self, token: int) -> None:
+    def _drop_view(self, token: int) -> None:
         self._views.pop(token, None)
         self._locks.release(token, Hold.VIEW)
-        self._bell.ring(token)
+        self.ring(token)
 
     # A forked child inherits the parent's tensors, and would share its locks. It gets locks of its
     # own, taken before the fork, so the memory stays until both processes have let go.
@@ -105,7 +117,7 @@ class Mapping:
         self._child_locks = None
         for token in tokens:
             if token not in self._views:
-                self._let_go(token)
+                self._drop_view(token)
         for token in self._views.keys() - tokens:  # another thread's, made during the fork
             self._locks.acquire(token, Hold.VIEW)
 

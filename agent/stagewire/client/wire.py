@@ -10,10 +10,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stagewire.client import transfers
 from stagewire.client.connection import Connection, Connections
 from stagewire.client.grace import keep_grace_period
-from stagewire.errors import AgentUnavailable, UnknownEdge, UnsupportedValue
+from stagewire.client.receiving import Inlet
+from stagewire.client.sending import Outlet, allocate
+from stagewire.codec import libraries
+from stagewire.errors import (
+    AgentUnavailable,
+    StagewireError,
+    Timeout,
+    UnknownEdge,
+    UnsupportedValue,
+)
 from stagewire.protocol import MAX_KEY_BYTES
 from stagewire.protocol.local import Discard, Discarded, Figures, Inspect
 
@@ -53,6 +61,8 @@ class Wire:
     def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
         self.rank = rank
         self._connections = Connections(socket)
+        self._outlets: dict[str, Outlet] = {}
+        self._inlets: dict[str, Inlet] = {}
         welcome = self._call("connect", timeout, lambda connection: connection.welcome)
         self.stage = welcome.stage
         keep_grace_period(welcome.stage_grace)
@@ -64,39 +74,33 @@ class Wire:
 
         Returns once the value is in the pool. Raises PoolFull if there is no room in time.
         """
-        stage, key = _plain(stage), _plain(key)
-        context = _context("put", key, self.stage, stage)
-        self._call(context, timeout, lambda c: transfers.send(c, stage, key, value, offered=False))
+        self._send("put", stage, key, value, timeout)
 
     def offer(
         self, stage: str, key: str, value: object, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
         """Like `put`, but for the first replica of `stage` to `take`. `get` does not see it."""
-        stage, key = _plain(stage), _plain(key)
-        context = _context("offer", key, self.stage, stage)
-        self._call(context, timeout, lambda c: transfers.send(c, stage, key, value, offered=True))
+        self._send("offer", stage, key, value, timeout)
 
     def get(self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout."""
-        stage, key = _plain(stage), _plain(key)
-        context = _context("get", key, stage, self.stage)
-        return self._call(context, timeout, lambda c: transfers.receive(c, stage, key))[1]
+        return self._receive("get", stage, key, timeout)[1]
 
     def take(self, stage: str, timeout: float | None = DEFAULT_TIMEOUT) -> tuple[str, Any]:
         """Consume the oldest offer from `stage` and return its key and value, or raise Timeout."""
-        stage = _plain(stage)
-        context = f"take on {_edge(stage, self.stage)}"
-        return self._call(context, timeout, lambda c: transfers.receive(c, stage, None))
+        return self._receive("take", stage, None, timeout)
 
     def discard(self, stage: str, key: str) -> bool:
         """Withdraw what this pod put or offered under `key`. False if there was nothing.
 
         A receiver that is already reading it still gets the whole value.
         """
-        stage, key = _plain(stage), _plain(key)
         context = _context("discard", key, self.stage, stage)
-        request = Discard(stage, key)
-        return self._call(context, DEFAULT_TIMEOUT, lambda c: c.expect(request, Discarded)).found
+
+        def discard(on: Connection) -> bool:
+            return on.expect(Discard(_stage(stage), _key(key)), Discarded).found
+
+        return self._call(context, DEFAULT_TIMEOUT, discard)
 
     def empty(
         self,
@@ -110,8 +114,7 @@ class Wire:
         A torch dtype gives a tensor, and any other a numpy array. It counts against the edge's
         budget for as long as it lives. Do not write to it after sending it.
         """
-        stage = _plain(stage)
-        context = f"empty on {_edge(self.stage, stage)}"
+        context = _context("empty", None, self.stage, stage)
         try:
             lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
             if any(length < 0 for length in lengths):
@@ -120,7 +123,7 @@ class Wire:
         except (TypeError, ValueError, ImportError) as error:
             raise UnsupportedValue(f"{context}: {error}") from None
         size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
-        memory = self._call(context, timeout, lambda c: transfers.allocate(c, stage, size or 1))
+        memory = self._call(context, timeout, lambda c: allocate(_stage(stage), size or 1, c))
         return library.view(memory[:size], dtype, lengths)
 
     def figures(self) -> Figures:
@@ -130,6 +133,8 @@ class Wire:
     def close(self) -> None:
         """End the calls in progress with AgentUnavailable. Payloads and tensors are unaffected."""
         self._connections.close()
+        self._outlets.clear()
+        self._inlets.clear()
 
     def __enter__(self) -> Wire:
         return self
@@ -137,49 +142,72 @@ class Wire:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, context: str, timeout: float | None, step: Callable[[Connection], T]) -> T:
-        seconds = math.inf if timeout is None else float(timeout)
-        if math.isnan(seconds):
-            raise ValueError(f"{context}: the timeout is not a number")
+    def _send(self, verb: str, stage: str, key: str, value: object, timeout: float | None) -> None:
         try:
-            return self._connections.call(context, seconds, step)
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"{context}: {error}") from None
+            stage = _stage(stage)
+            outlet = self._outlets.get(stage)
+            if outlet is None:
+                outlet = self._outlets[stage] = Outlet(self._connections, stage)
+            outlet.send(_key(key), value, verb == "offer", _seconds(timeout))
+        except StagewireError as error:
+            raise _named(_context(verb, key, self.stage, stage), error) from None
+
+    def _receive(
+        self, verb: str, stage: str, key: str | None, timeout: float | None
+    ) -> tuple[str, Any]:
+        try:
+            stage, key = _stage(stage), None if verb == "take" else _key(key)
+            inlet = self._inlets.get(stage)
+            if inlet is None:
+                inlet = self._inlets[stage] = Inlet(self._connections, stage)
+            if timeout != 0 or (reason := inlet.known_miss(key)) is None:
+                return inlet.receive(key, _seconds(timeout))
+        except StagewireError as error:
+            raise _named(_context(verb, key, stage, self.stage), error) from None
+        raise Timeout(f"{_context(verb, key, stage, self.stage)}: {reason}")
+
+    def _call(self, context: str, timeout: float | None, step: Callable[[Connection], T]) -> T:
+        try:
+            return self._connections.call(_seconds(timeout), step)
+        except StagewireError as error:
+            raise _named(context, error) from None
 
 
-def _plain(text: str) -> str:
-    """A subclass, such as numpy's or an enum's, as a str. Other types are refused later."""
-    return str.__str__(text) if isinstance(text, str) else text
+def _seconds(timeout: float | None) -> float:
+    seconds = math.inf if timeout is None else float(timeout)
+    if math.isnan(seconds):
+        raise ValueError("the timeout is not a number")
+    return seconds
 
 
-def _edge(sender: str, receiver: str) -> str:
-    edge = f"edge {sender} -> {receiver}"
-    if not (isinstance(sender, str) and isinstance(receiver, str) and edge.isascii()):
-        raise UnknownEdge(f"there is no {edge}: give the stage's name, as the manifest spells it")
-    return edge
+def _stage(name: object) -> str:
+    """A plain str, also from a subclass such as numpy's or an enum's."""
+    if isinstance(name, str) and name.isascii():
+        return str.__str__(name)
+    raise UnknownEdge("there is no such edge: give the stage's name, as the manifest spells it")
 
 
-def _context(verb: str, key: str, sender: str, receiver: str) -> str:
-    """How errors name this call. Checks the key, so that it is safe to name."""
-    edge = _edge(sender, receiver)
+def _key(key: object) -> str:
     try:
-        fits = len(str.encode(key)) <= MAX_KEY_BYTES
-    except (TypeError, UnicodeEncodeError):
-        fits = False
-    if not fits:
-        raise UnsupportedValue(
-            f"{verb} {key!r:.60} on {edge}: a key is a str of at most {MAX_KEY_BYTES} UTF-8 bytes"
-        )
-    return f"{verb} {key!r} on {edge}"
+        if isinstance(key, str) and len(key.encode()) <= MAX_KEY_BYTES:
+            return str.__str__(key)
+    except UnicodeEncodeError:
+        pass
+    raise UnsupportedValue(f"a key is a str of at most {MAX_KEY_BYTES} UTF-8 bytes")
+
+
+def _context(verb: str, key: object, sender: object, receiver: object) -> str:
+    """How errors name this call."""
+    what = verb if verb in ("take", "empty") else f"{verb} {key!r:.200}"
+    return f"{what} on edge {sender} -> {receiver}"
+
+
+def _named(context: str, error: StagewireError) -> StagewireError:
+    return type(error)(f"{context}: {error}")
 
 
 def _library_of(dtype: Any) -> tuple[Any, Any]:
     torch = sys.modules.get("torch")
     if torch and isinstance(dtype, torch.dtype):
-        from stagewire.codec import torch_values
-
-        return torch_values, torch_values.parse_dtype(str(dtype).removeprefix("torch."))
-
-    from stagewire.codec import numpy_values
-
-    return numpy_values, numpy_values.plain_dtype(dtype)
+        return libraries.torch(), libraries.torch().parse_dtype(str(dtype).removeprefix("torch."))
+    return libraries.numpy(), libraries.numpy().plain_dtype(dtype)

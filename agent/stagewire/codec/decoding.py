@@ -1,36 +1,43 @@
 """From a payload back to a value. Nothing in the header is trusted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 import msgspec
 
-from stagewire.codec.format import HEADER_SIZE, Tag
+from stagewire.codec import libraries
+from stagewire.codec.format import PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import KiB, round_up
 
 # A smaller tensor is always copied, so that keeping it does not keep a whole payload's memory.
 _SMALLEST_VIEW = 4 * KiB
+_ARRAYS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})
 _unpack = msgspec.msgpack.Decoder().decode
 
 
-def decode(payload: memoryview, share: Callable[[], memoryview] | None = None) -> Any:
+def decode(
+    payload: memoryview,
+    share: Callable[[], memoryview] | None = None,
+    rest: Sequence[memoryview] = (),
+) -> Any:
     """Rebuild a value.
 
     Its tensors are copies, unless `share` is given. That is called at most once, for the same
-    bytes as `payload` in a form that large tensors may keep.
+    bytes as `payload` in a form that large tensors may keep. `rest` holds the buffers that were
+    left in place, if they have not been joined to `payload`.
     """
     try:
-        if len(payload) < HEADER_SIZE.size:
+        if len(payload) < PREFIX.size:
             raise ValueError("it has no header")
-        header_end = HEADER_SIZE.size + HEADER_SIZE.unpack_from(payload)[0]
+        header_end = PREFIX.size + PREFIX.unpack_from(payload)[0]
         if header_end > len(payload):
             raise ValueError("its header runs past its end")
-        tree = _unpack(payload[HEADER_SIZE.size : header_end])
-        return _Builder(payload, round_up(header_end, ALIGNMENT), share).value(tree)
+        tree = _unpack(payload[PREFIX.size : header_end])
+        return _Builder(payload, round_up(header_end, ALIGNMENT), share, rest).value(tree)
     except ImportError as error:
         raise UnsupportedValue(
             f"the payload holds {error.name} values; install {error.name} in this stage"
@@ -49,25 +56,36 @@ def decode(payload: memoryview, share: Callable[[], memoryview] | None = None) -
 
 class _Builder:
     def __init__(
-        self, payload: memoryview, first_buffer: int, share: Callable[[], memoryview] | None
+        self,
+        payload: memoryview,
+        first_buffer: int,
+        share: Callable[[], memoryview] | None,
+        rest: Sequence[memoryview],
     ) -> None:
         self._payload = payload
         self._first_buffer = first_buffer
         self._share = share
         self._shared: memoryview | None = None
         self._unclaimed = len(payload)
+        self._rest: dict[int, memoryview] = {}  # by where each would lie in the joined payload
+        start = len(payload)
+        for part in rest:
+            self._rest[start] = part
+            start += round_up(len(part), ALIGNMENT)
 
     def value(self, node: Any) -> Any:
         kind = type(node)
         if kind is dict:
             return {key: self.value(item) for key, item in node.items()}
         if kind is list:
-            return self._tagged(Tag(node[0]), node[1:])
+            return self._tagged(node[0], node[1:])
         if node is None or kind in (bool, int, float, str, bytes):
             return node
         raise ValueError(f"its header holds a {kind.__name__}")
 
-    def _tagged(self, tag: Tag, parts: list[Any]) -> Any:
+    def _tagged(self, tag: int, parts: list[Any]) -> Any:
+        if tag in _ARRAYS:
+            return self._array(tag, *parts)
         match tag, parts:
             case Tag.LIST, _:
                 return [self.value(part) for part in parts]
@@ -87,45 +105,35 @@ class _Builder:
             case Tag.TEXT, [bytes(data)]:
                 return data.decode(errors="surrogatepass")
             case Tag.BYTES, [extent]:
-                return bytes(self._payload[self._locate(extent)])
+                return bytes(self._memory(extent))
             case Tag.BYTEARRAY, [extent]:
-                return bytearray(self._payload[self._locate(extent)])
-            case ((Tag.ARRAY | Tag.SCALAR | Tag.TENSOR), [extent, dtype, list(shape)]):
-                return self._array(tag, extent, dtype, shape)
-        raise ValueError(f"its header holds a malformed {tag.name}")
+                return bytearray(self._memory(extent))
+        raise ValueError(f"its header holds a malformed {Tag(tag).name}")
 
-    def _array(self, tag: Tag, extent: Any, dtype: Any, shape: list[Any]) -> Any:
-        if not all(type(length) is int and length >= 0 for length in shape):
-            raise ValueError(f"{shape} is not a shape")
-        if tag is Tag.TENSOR:
-            from stagewire.codec import torch_values
-
-            dtype = torch_values.parse_dtype(dtype)
-            memory = self._memory(extent, torch_values.size_of(dtype, shape))
-            return torch_values.view(memory, dtype, shape)
-
-        from stagewire.codec import numpy_values
-
-        dtype = numpy_values.parse_dtype(self.value(dtype))
-        memory = self._memory(extent, numpy_values.size_of(dtype, shape))
-        array = numpy_values.view(memory, dtype, shape)
-        return array[()] if tag is Tag.SCALAR else array
-
-    def _memory(self, extent: Any, size: int) -> memoryview:
-        where = self._locate(extent)
-        if where.stop - where.start != size:
+    def _array(self, tag: int, extent: Any, dtype: Any, shape: Any) -> Any:
+        for length in shape:
+            if type(length) is not int or length < 0:
+                raise ValueError(f"{shape} is not a shape")
+        library = libraries.torch() if tag == Tag.TENSOR else libraries.numpy()
+        dtype = library.parse_dtype(self.value(dtype))
+        size = library.size_of(dtype, shape)
+        keep = self._share is not None and size >= _SMALLEST_VIEW
+        memory = self._memory(extent, keep)
+        if len(memory) != size:
             raise ValueError("a tensor's shape does not match its size")
-        if self._share is None or size < _SMALLEST_VIEW:
-            return memoryview(bytearray(self._payload[where]))
-        if self._shared is None:
-            self._shared = self._share()
-        return self._shared[where]
+        array = library.view(memory if keep else memoryview(bytearray(memory)), dtype, shape)
+        return array[()] if tag == Tag.SCALAR else array
 
-    def _locate(self, extent: Any) -> slice:
-        match extent:
-            case [int(offset), int(size)] if offset >= 0 and size >= 0 and offset % ALIGNMENT == 0:
-                start = self._first_buffer + offset
-                self._unclaimed -= size  # or a small payload could name the same bytes endlessly
-                if start + size <= len(self._payload) and self._unclaimed >= 0:
-                    return slice(start, start + size)
+    def _memory(self, extent: Any, keep: bool = False) -> memoryview:
+        offset, size = extent
+        if type(offset) is type(size) is int and min(offset, size) >= 0 and not offset % ALIGNMENT:
+            start = self._first_buffer + offset
+            if size and start in self._rest:
+                return self._rest.pop(start)
+            self._unclaimed -= size  # or a small payload could name the same bytes endlessly
+            if start + size <= len(self._payload) and self._unclaimed >= 0:
+                if keep and self._share and self._shared is None:
+                    self._shared = self._share()
+                source = self._shared if keep and self._shared else self._payload
+                return source[start : start + size]
         raise ValueError("a buffer lies outside it")

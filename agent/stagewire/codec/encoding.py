@@ -2,15 +2,16 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from stagewire.codec.buffers import Buffer, bytes_buffer
-from stagewire.codec.format import HEADER_SIZE, MAX_DEPTH, Tag
+from stagewire.codec import libraries
+from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move
+from stagewire.codec.format import MAX_DEPTH, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -21,7 +22,7 @@ _LONG_BYTES = 256
 _pack = msgspec.msgpack.Encoder().encode
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Encoded(Generic[P]):
     """A payload: `size` bytes to write, followed by those that are `in_place`, each aligned."""
 
@@ -32,12 +33,37 @@ class Encoded(Generic[P]):
     content: int  # the bytes of all its buffers
 
     def write(self, target: memoryview) -> None:
-        header_end = HEADER_SIZE.size + len(self.header)
-        HEADER_SIZE.pack_into(target, 0, len(self.header))
-        target[HEADER_SIZE.size : header_end] = self.header
-        buffers = target[round_up(header_end, ALIGNMENT) :]
+        first = self._write_header(target)
         for offset, buffer in self.copies:
-            buffer.copy_to(buffers[offset : offset + buffer.size])
+            _copy(buffer, 0, buffer.size, target[first + offset :])
+
+    def write_in_steps(
+        self, target: memoryview, marks: Iterator[int], passed: Callable[[], None]
+    ) -> None:
+        """Like `write`, calling `passed` as soon as all before each rising mark is written."""
+        first, mark = self._write_header(target), next(marks)
+        for offset, buffer in self.copies:
+            start, done = first + offset, 0
+            while done < buffer.size:
+                until = min(max(mark - start, done), buffer.size) if buffer.address else buffer.size
+                _copy(buffer, done, until, target[start:])
+                done = until
+                while mark <= start + done:
+                    passed()
+                    mark = next(marks)
+
+    def _write_header(self, target: memoryview) -> int:
+        """Returns where the buffers begin."""
+        end = PREFIX.size + len(self.header)
+        target[:end] = PREFIX.pack(len(self.header), 0) + self.header
+        return round_up(end, ALIGNMENT)
+
+
+def _copy(buffer: Buffer, start: int, end: int, target: memoryview) -> None:
+    if buffer.address:
+        move(address_of(target) + start, buffer.address + start, end - start)
+    else:
+        buffer.copy_to(target[:end])
 
 
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:
@@ -49,31 +75,22 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
         path = "".join(f"[{step!r}]" for step in refused.path[::-1][:8])
         raise UnsupportedValue(f"value{path} {refused}") from None
 
-    copied, placed = [], []
+    copies, in_place, placed, offset, content = [], [], [], 0, 0
     for buffer, extent in walk.buffers:
-        place = locate(buffer.address, buffer.size) if locate and buffer.address else None
-        if place is None:
-            copied.append((buffer, extent))
+        content += buffer.size
+        if locate and buffer.address and (place := locate(buffer.address, buffer.size)):
+            in_place.append(place)
+            placed.append(extent)
         else:
-            placed.append((place, extent))
-    copied_size = _lay_out((extent for _, extent in copied), 0)
-    _lay_out((extent for _, extent in placed), copied_size)
+            copies.append((offset, buffer))
+            extent[0], offset = offset, offset + round_up(buffer.size, ALIGNMENT)
+    copied = offset
+    for extent in placed:
+        extent[0], offset = offset, offset + round_up(extent[1], ALIGNMENT)
 
     header = _pack(tree)
-    return Encoded(
-        header,
-        copies=[(extent[0], buffer) for buffer, extent in copied],
-        size=round_up(HEADER_SIZE.size + len(header), ALIGNMENT) + copied_size,
-        in_place=[place for place, _ in placed],
-        content=sum(buffer.size for buffer, _ in walk.buffers),
-    )
-
-
-def _lay_out(extents: Iterable[list[int]], offset: int) -> int:
-    for extent in extents:
-        extent[0] = offset
-        offset += round_up(extent[1], ALIGNMENT)
-    return offset
+    size = round_up(PREFIX.size + len(header), ALIGNMENT) + copied
+    return Encoded(header, copies, size, in_place, content)
 
 
 class _Refused(Exception):
@@ -131,15 +148,11 @@ class _Walk:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         try:
             if torch and isinstance(value, torch.Tensor):
-                from stagewire.codec import torch_values
-
-                buffer, dtype, shape = torch_values.describe(value)
+                buffer, dtype, shape = libraries.torch().describe(value)
                 return [Tag.TENSOR, self._buffer(buffer), dtype, shape]
             if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
-                from stagewire.codec import numpy_values
-
                 tag = Tag.ARRAY if isinstance(value, numpy.ndarray) else Tag.SCALAR
-                buffer, dtype, shape = numpy_values.describe(value)
+                buffer, dtype, shape = libraries.numpy().describe(value)
                 return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
         except TypeError as error:
             raise _Refused(str(error)) from None

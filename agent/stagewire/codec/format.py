@@ -3,7 +3,8 @@
 import struct
 from enum import IntEnum
 
-HEADER_SIZE = struct.Struct("<Q")
+PREFIX = struct.Struct("<QQ")  # the size of the header, and a checksum or 0
+CHECKSUM = slice(8, 16)
 MAX_DEPTH = 128
 
 

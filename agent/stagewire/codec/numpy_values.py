@@ -44,7 +44,7 @@ def size_of(dtype: DTypeLike, shape: Sequence[int]) -> int:
 
 
 def parse_dtype(description: Any) -> np.dtype[Any]:
-    return plain_dtype(descr_to_dtype(description))
+    return plain_dtype(description if type(description) is str else descr_to_dtype(description))
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -58,4 +58,5 @@ def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[
     if not memory:
         return np.zeros(shape, dtype)
     # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
-    return np.frombuffer(memory, dtype).reshape((*shape, *np.dtype(dtype).shape))
+    flat = np.frombuffer(memory, dtype)
+    return flat.reshape((*shape, *flat.shape[1:]))

@@ -1,1 +1,1 @@
-"""How a large payload's bytes cross the network. The ledger sees only `SenderLink.fetch`."""
+"""How a large payload's bytes reach a receiver. The ledger sees only `SenderLink`."""

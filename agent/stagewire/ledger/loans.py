@@ -8,21 +8,17 @@ Revoking is therefore always safe: at worst the client starts its call again.
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from stagewire.ledger.ports import Clock
-from stagewire.pool.records import Record
+from stagewire.pool.records import Record, State
 from stagewire.pool.tokens import Hold
 
 LOAN_SECONDS = 10.0  # a client that has not even locked its loan by then is suspended
 _SWEEP_LIMIT = 16  # locks found still held, in one sweep: a lookup is linear in their number
+_COMMITTED = (State.READY, State.CONSUMED)  # a client's last write, so its lock no longer matters
 
-
-class _Held(NamedTuple):
-    record: Record
-    hold: Hold
-    revocable_at: float
-    then: Callable[[], None]
+# The record, the hold that is awaited, when a sweep may revoke it, and what happens next.
+_Held = tuple[Record, Hold, float, Callable[[], None]]
 
 
 class Loans:
@@ -30,6 +26,7 @@ class Loans:
         self, is_held: Callable[[int, Hold], bool], tokens: Iterator[int], clock: Clock
     ) -> None:
         self.tokens = tokens
+        self.listeners: dict[int, Callable[[int], None]] = {}  # for tokens that no sweep recalls
         self._is_held = is_held
         self._clock = clock
         self._held: OrderedDict[int, _Held] = OrderedDict()
@@ -38,22 +35,27 @@ class Loans:
         """Lend a record under a new token. `returned` runs once the client is done with it."""
         token = next(self.tokens)
         record.slot.lend(token)
-        self._held[token] = _Held(record, Hold.RECORD, self._clock() + LOAN_SECONDS, returned)
+        self._held[token] = record, Hold.RECORD, self._clock() + LOAN_SECONDS, returned
         return token
 
     def after(self, record: Record, hold: Hold, then: Callable[[], None]) -> None:
         """Run `then` as soon as no client has this hold on the record, which may be now."""
-        token = record.slot.token
-        record.slot.revoke()
-        if token and self._is_held(token, hold):
-            self._held[token] = _Held(record, hold, 0.0, then)
+        slot = record.slot
+        slot.revoke()
+        if slot.state in _COMMITTED and hold is Hold.RECORD:
+            then()
+        elif (token := slot.token) and self._is_held(token, hold):
+            self._held[token] = record, hold, 0.0, then
         else:
             then()
 
     def recall(self, token: int) -> None:
         """Take back what `token` stands for, if its client has let go."""
         if held := self._held.pop(token, None):
-            self.after(held.record, held.hold, held.then)
+            record, hold, _, then = held
+            self.after(record, hold, then)
+        elif listener := self.listeners.get(token):
+            listener(token)
 
     def sweep(self) -> None:
         """Find what was let go without a word, as when a client dies."""
@@ -62,8 +64,8 @@ class Loans:
         for _ in range(len(self._held)):
             if not self._held or still_held == _SWEEP_LIMIT:
                 return
-            token, held = next(iter(self._held.items()))
-            if held.revocable_at <= now:
+            token, (_, _, revocable_at, _) = next(iter(self._held.items()))
+            if revocable_at <= now:
                 self.recall(token)
             else:
                 self._held.move_to_end(token)

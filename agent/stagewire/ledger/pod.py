@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterator
 
 from stagewire.errors import UnknownEdge
-from stagewire.ledger.inbox import Inbox
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.outbox import Outbox
-from stagewire.ledger.ports import Call, Clock
+from stagewire.ledger.ports import Call, Time
+from stagewire.ledger.receiving.inbox import Inbox
+from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
+from stagewire.pool.watches import Watches
 from stagewire.protocol import local
 from stagewire.protocol.control import Losses, Outbound, Routes
-
-EdgeRequest = local.Reserve | local.Allocate | local.Discard | local.Receive
 
 
 class Ledger:
@@ -23,34 +22,39 @@ class Ledger:
         edges: tuple[EdgeEnd, ...],
         is_held: Callable[[int, Hold], bool],
         tokens: Iterator[int],
-        clock: Clock,
-        unix_offset: float = 0.0,
+        time: Time,
     ) -> None:
-        """Carry on from whatever the pool holds. `unix_offset` is Unix time less `clock`."""
-        self.loans = Loans(is_held, tokens, clock)
+        """Carry on from whatever the pool holds."""
+        self.loans = Loans(is_held, tokens, time.now)
+        watches = Watches(pool)
         self.outboxes: dict[str, Outbox] = {}
         self.inboxes: dict[str, Inbox] = {}
         self.draining = False
-        self._routes: Routes | None = None
         for layout in lay_out(edges):
             region, stage = Region(pool, layout), layout.edge.stage
             if layout.edge.role == "sender":
-                self.outboxes[stage] = Outbox(region, self.loans, clock, unix_offset)
+                self.outboxes[stage] = Outbox(region, self.loans, time)
                 self.outboxes[stage].intake.adopt()
             else:
-                self.inboxes[stage] = Inbox(region, self.loans, clock)
+                self.inboxes[stage] = Inbox(region, self.loans, watches, time)
                 self.inboxes[stage].adopt()
+        # The stages with which there is an edge now, which is all until the first assignment.
+        self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
 
     def assign(self, routes: Routes) -> None:
-        self._routes = routes
+        self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
+        self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
             outbox.assign(routes.outbound.get(stage, Outbound(ttl=0, receivers=())))
+            if stage not in self._receivers:
+                outbox.intake.credits.revoke()
         for stage, inbox in self.inboxes.items():
             inbox.assign(routes.inbound.get(stage, ()))
 
-    def handle(self, call: Call, request: EdgeRequest) -> None:
+    def handle(self, call: Call, request: local.EdgeRequest) -> None:
         if isinstance(request, local.Receive):
             if request.stage in self._senders:
+                call.ahead = request.ahead if request.key is None else 0
                 self.inboxes[request.stage].demands.wait(call, request.key)
             else:
                 call.answer(_unknown_edge("receives from", self._senders))
@@ -58,6 +62,9 @@ class Ledger:
             call.answer(_unknown_edge("sends to", self._receivers))
         elif isinstance(request, local.Reserve):
             self.outboxes[request.stage].intake.reserve(call, request)
+        elif isinstance(request, local.Borrow):
+            intake = self.outboxes[request.stage].intake
+            call.answer(local.Credits([]) if self.draining else intake.borrow(request))
         elif isinstance(request, local.Allocate):
             self.outboxes[request.stage].intake.allocate(call, request)
         else:
@@ -70,10 +77,23 @@ class Ledger:
             inbox.tick()
         return {stage: keys for stage, outbox in self.outboxes.items() if (keys := outbox.tick())}
 
+    def recall_unused(self) -> None:
+        """Take back what was lent ahead of need. Any client that is left will ask again."""
+        for outbox in self.outboxes.values():
+            outbox.intake.credits.revoke()
+        for inbox in self.inboxes.values():
+            inbox.hand_back_ahead()
+
     def drain(self) -> None:
         self.draining = True
+        self.recall_unused()
         for inbox in self.inboxes.values():
             inbox.drain()
+
+    @property
+    def awaits_clients(self) -> bool:
+        """Whether anyone may be waiting for what a client is about to commit or let go of."""
+        return any(outbox.is_awaited for outbox in self.outboxes.values())
 
     @property
     def drained(self) -> bool:
@@ -83,7 +103,12 @@ class Ledger:
 
     def losses(self, stopping: bool = False) -> dict[str, Losses]:
         return {
-            stage: Losses(outbox.expired, outbox.undelivered if stopping else 0, outbox.repeated)
+            stage: Losses(
+                expired=outbox.counts.expired,
+                abandoned=outbox.undelivered if stopping else 0,
+                repeated=outbox.counts.repeated,
+                corrupted=outbox.counts.corrupted,
+            )
             for stage, outbox in self.outboxes.items()
         }
 
@@ -93,14 +118,6 @@ class Ledger:
             inbound={stage: inbox.figures() for stage, inbox in self.inboxes.items()},
             draining=self.draining,
         )
-
-    @property
-    def _senders(self) -> list[str]:
-        return [s for s in self.inboxes if self._routes is None or s in self._routes.inbound]
-
-    @property
-    def _receivers(self) -> list[str]:
-        return [s for s in self.outboxes if self._routes is None or s in self._routes.outbound]
 
 
 def _unknown_edge(verb: str, stages: list[str]) -> local.Failure:

@@ -4,11 +4,17 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from stagewire.protocol.local import Failure, Reply
+from stagewire.protocol.local import Extent, Failure, Reply
 from stagewire.protocol.peer import FromReceiver, FromSender
 
 Clock = Callable[[], float]
 Abort = Callable[[], None]
+
+
+class Time(NamedTuple):
+    now: Clock  # monotonic
+    later: Callable[[float, Callable[[], None]], object]  # call this in so many seconds
+    unix_offset: float = 0.0  # Unix time, less `now`
 
 
 class Outcome(Enum):
@@ -22,6 +28,17 @@ class Read(NamedTuple):
 
     parts: list[memoryview]
     release: Callable[[], None]
+
+
+class Window(Protocol):
+    """A descriptor of a sender's pool, which keeps a payload's bytes in place there."""
+
+    @property
+    def extents(self) -> list[Extent]: ...
+
+    def fileno(self) -> int: ...
+
+    def close(self) -> None: ...
 
 
 class ReceiverLink(Protocol):
@@ -40,15 +57,31 @@ class SenderLink(Protocol):
     ) -> Abort:
         """Fill `into`. `done` is called exactly once, when nothing writes there any more."""
 
+    def share(self, id_: int, done: Callable[[Window | None], None]) -> None:
+        """Ask a sender on this node for a window. `done` is called exactly once."""
+
 
 class Call:
     """A client's request, from its arrival to its final answer."""
+
+    __slots__ = (
+        "ahead",
+        "answered",
+        "deadline",
+        "on_next_piece",
+        "send",
+        "timeout",
+        "window",
+        "withdraw",
+    )
 
     def __init__(self, send: Callable[[Reply], None], now: float, timeout: float) -> None:
         self.send = send
         self.timeout = timeout
         self.deadline = now + timeout
+        self.ahead = 0  # how many more offers the client expects to take soon
         self.answered = False
+        self.window: Window | None = None  # goes with the answer, and is then closed
         # Set by whatever the call waits on: stop waiting, and say why there was no answer.
         self.withdraw: Callable[[], Failure] | None = None
         self.on_next_piece: Callable[[], None] | None = None

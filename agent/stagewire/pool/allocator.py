@@ -13,6 +13,7 @@ class Allocator:
         self._by_size: list[tuple[int, int]] = []  # (size, start) of each free extent, sorted
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
+        self._high_mark = end  # how far down `allocate_high` has come
         self._add(start, end)
 
     def allocate(self, size: int) -> int | None:
@@ -20,10 +21,27 @@ class Allocator:
         index = bisect_left(self._by_size, (size, 0))
         if index == len(self._by_size):
             return None
-        start = self._by_size[index][1]
-        self._add(start + size, self._remove(start))
+        length, start = self._by_size.pop(index)
+        del self._end_of[start], self._start_of[start + length]
+        self._add(start + size, start + length)
         self.used += size
         return start
+
+    def allocate_high(self, size: int, floor: int) -> int | None:
+        """Like `allocate`, but among or just below earlier ones, and never below `floor`."""
+        end = 0
+        for index in range(bisect_left(self._by_size, (size, 0)), len(self._by_size)):
+            end = max(end, sum(self._by_size[index]))
+            if end >= max(self._high_mark, floor + size):
+                break
+        if end - size < floor:
+            return None
+        start = self._start_of[end]
+        self._remove(start)
+        self._add(start, end - size)
+        self.used += size
+        self._high_mark = min(self._high_mark, end - size)
+        return end - size
 
     def reserve(self, start: int, size: int) -> None:
         """Take a given extent. Quick when extents are reserved in rising order."""
@@ -45,6 +63,8 @@ class Allocator:
         if end in self._end_of:
             end = self._remove(end)
         self._add(start, end)
+        if start <= self._high_mark < end:
+            self._high_mark = end
 
     def _add(self, start: int, end: int) -> None:
         if start < end:

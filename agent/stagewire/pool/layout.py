@@ -17,8 +17,10 @@ from stagewire.units import KiB, MiB, round_up
 
 PAGE = 4 * KiB
 HEADER_SIZE = PAGE
+WATCHES_AT = 64  # the rest of the header
 ALIGNMENT = 64
 SMALL = 64 * KiB  # up to here a payload uses the lane, and travels on the link itself
+SMALLEST_KEPT = 256 * KiB  # less is copied out, so a program that keeps thousands holds no locks
 PIECE_SIZE = 1 * MiB
 BOUNCE_PIECES = 4
 
@@ -42,6 +44,11 @@ class EdgeEnd(msgspec.Struct, frozen=True):
         """The budget, with room on top for each payload's key, header and alignment."""
         allowance = min(KiB + self.budget // self.in_flight // 64, 256 * KiB)
         return round_up(self.budget + self.in_flight * allowance + 16 * KiB, PAGE)
+
+    @property
+    def largest_typical(self) -> int:
+        """The room for one payload of `payloadSize`, with its share of the allowance."""
+        return self.capacity // self.in_flight
 
     @property
     def lane(self) -> int:

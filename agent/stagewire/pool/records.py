@@ -3,11 +3,11 @@
 A process can be killed between any two writes, so every change takes effect through one byte:
 whatever a state depends on is written first, and the state last.
 
-    sender    WRITING ─► READY ◄─► CLAIMED ─► WITHDRAWN        BUFFER
-    receiver  ARRIVING ─► CONSUMED ─► RECEIPT,  or ARRIVING ─► REFUSED
+    sender    WRITING or CREDIT ─► READY ◄─► CLAIMED ─► WITHDRAWN        BUFFER
+    receiver  ARRIVING ─► CONSUMED ─► RECEIPT,  or ARRIVING ─► REFUSED or CORRUPT
 
-The client writes the steps to READY, CONSUMED and REFUSED, while the record is lent to it. So
-a `put` or `get` either happened or did not, whenever the agent dies.
+The client writes the steps to READY and from ARRIVING, while the record is lent to it. So a `put`
+or `get` either happened or did not, whenever the agent dies.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from uuid import UUID
 
-# state, lent, envelope size, token, payload id, offset, size, stamp, peer
-_FORMAT = struct.Struct("<BBxxIQQQQd16s")
-_LENT, _TOKEN, _PEER = 1, slice(8, 16), slice(48, 64)
+# state, lent, envelope size, stamp, token, payload id, offset, size, peer
+_FORMAT = struct.Struct("<BBxxIdQQQQ16s")
+_SPENT = struct.Struct("<Id")
+_LENT = 1
+_SPENT_AT, _TOKEN, _SIZE, _PEER = slice(4, 16), slice(16, 24), slice(40, 48), slice(48, 64)
 RECORD_SIZE = _FORMAT.size
 
 
@@ -34,6 +36,11 @@ class State(IntEnum):
     CONSUMED = 7  # the program has it, and may hold views of it
     RECEIPT = 8  # its room is free, but the peer may not know yet that it was delivered
     REFUSED = 9  # the program cannot decode it
+    CORRUPT = 10  # its checksum is wrong
+    CREDIT = 11  # room granted ahead of a `put`, which will write the envelope too
+
+
+_STATES = tuple(State)
 
 
 class Slot:
@@ -47,7 +54,7 @@ class Slot:
 
     @property
     def state(self) -> State:
-        return State(self._bytes[0])
+        return _STATES[self._bytes[0]]
 
     @state.setter
     def state(self, state: State) -> None:
@@ -59,13 +66,12 @@ class Slot:
         return int.from_bytes(self._bytes[_TOKEN], "little")
 
     @property
-    def peer(self) -> str:
-        """The UID of the claimant at a sender, and of the sender at a receiver."""
-        return str(UUID(bytes=bytes(self._bytes[_PEER])))
+    def peer(self) -> UUID:
+        """The claimant at a sender, and the sender at a receiver."""
+        return UUID(bytes=bytes(self._bytes[_PEER]))
 
-    @peer.setter
-    def peer(self, uid: str) -> None:
-        self._bytes[_PEER] = bytes.fromhex(uid.replace("-", ""))
+    def set_peer(self, uid: bytes) -> None:
+        self._bytes[_PEER] = uid
 
     def lend(self, token: int) -> None:
         self._bytes[_TOKEN] = token.to_bytes(8, "little")
@@ -75,21 +81,29 @@ class Slot:
         self._bytes[_LENT] = 0
 
     def is_lent(self, token: int) -> bool:
-        return self._bytes[_LENT] == 1 and self.token == token
+        return self._bytes[_LENT] == 1 and self._bytes[_TOKEN] == token.to_bytes(8, "little")
+
+    def spend(self, envelope_size: int, stamp: float) -> None:
+        """Fill in what a credit's record could not know."""
+        self._bytes[_SPENT_AT] = _SPENT.pack(envelope_size, stamp)
+
+    def resize(self, size: int) -> None:
+        self._bytes[_SIZE] = size.to_bytes(8, "little")
 
     def write(self, record: Record) -> None:
         """Fill a free slot, which stays free until its state is set."""
-        fields = (record.envelope_size, 0, record.id, record.offset, record.size, record.stamp)
-        self._bytes[:] = _FORMAT.pack(State.FREE, 0, *fields, b"")
+        self._bytes[:] = _FORMAT.pack(
+            0, 0, record.envelope_size, record.stamp, 0, record.id, record.offset, record.size, b""
+        )
 
     def read(self) -> Record:
-        _, _, envelope_size, _, id_, offset, size, stamp, _ = _FORMAT.unpack(self._bytes)
+        _, _, envelope_size, stamp, _, id_, offset, size, _ = _FORMAT.unpack(self._bytes)
         return Record(self, id_, offset, size, stamp, envelope_size)
 
 
 @dataclass(eq=False, slots=True)
 class Record:
-    """A slot, and the fields of it that never change."""
+    """A slot, and a copy of the fields that are fixed once its payload is written."""
 
     slot: Slot
     id: int  # never reused by a sender, so a stale id finds nothing

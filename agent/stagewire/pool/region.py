@@ -1,4 +1,9 @@
-"""One end of an edge in the pool: its records, and the room for their bytes."""
+"""One end of an edge in the pool: its records, and the room for their bytes.
+
+Small payloads have a lane of their own. Those that overflow it gather at the top of the bulk, and
+keep out of its lowest `payloadSize` while there are large ones. So however long a few of them
+linger, they do not split the room that large payloads need.
+"""
 
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
@@ -12,6 +17,7 @@ class Region:
         self.layout = layout
         self._lane = Allocator(layout.lane, layout.bulk)
         self._bulk = Allocator(layout.bulk, layout.bounce)
+        self._large = 0  # records with more than SMALL bytes of room
         self._freed_slots: list[int] = []
         self._fresh_slot = layout.records
 
@@ -36,8 +42,9 @@ class Region:
                 records.append(Slot(self.pool, at).read())
         self._fresh_slot = start + len(states) * RECORD_SIZE
         for record in sorted(records, key=lambda record: record.offset):
-            if _has_room(record):
+            if record.size and record.slot.state is not State.RECEIPT:
                 self._allocator(record).reserve(record.offset, round_up(record.size, ALIGNMENT))
+                self._large += record.size > SMALL
         return sorted(records, key=lambda record: record.stamp)
 
     def open(
@@ -56,33 +63,43 @@ class Region:
             self._fresh_slot += RECORD_SIZE
         record = Record(Slot(self.pool, at), id_, offset, size, stamp, envelope_size)
         record.slot.write(record)
+        self._large += size > SMALL
         return record
 
     def view(self, record: Record) -> memoryview:
         return self.pool[record.offset : record.offset + record.size]
 
+    def trim(self, record: Record, size: int) -> None:
+        """Give back what a small record does not need. Both sizes are aligned."""
+        if size < record.size:
+            record.slot.resize(size)
+            self._allocator(record).free(record.offset + size, record.size - size)
+            record.size = size
+
     def keep_receipt(self, record: Record) -> None:
         """Free a record's room, but not the record."""
-        self._vacate(record, State.RECEIPT)
+        self._vacate(record)
+        record.slot.state = State.RECEIPT
 
     def close(self, record: Record) -> None:
-        self._vacate(record, State.FREE)
+        if record.slot.state is not State.RECEIPT:
+            self._vacate(record)
+        record.slot.state = State.FREE
         self._freed_slots.append(record.slot.at)
 
     def _allocate(self, size: int, lane_only: bool) -> int | None:
-        offset = self._lane.allocate(size) if size <= SMALL else None
+        if size > SMALL:
+            return None if lane_only else self._bulk.allocate(size)
+        offset = self._lane.allocate(size)
         if offset is None and not lane_only:
-            offset = self._bulk.allocate(size)
+            kept = self.layout.edge.largest_typical if self._large else 0
+            offset = self._bulk.allocate_high(size, floor=self.layout.bulk + kept)
         return offset
 
-    def _vacate(self, record: Record, state: State) -> None:
-        if _has_room(record):
+    def _vacate(self, record: Record) -> None:
+        if record.size:
             self._allocator(record).free(record.offset, round_up(record.size, ALIGNMENT))
-        record.slot.state = state
+            self._large -= record.size > SMALL
 
     def _allocator(self, record: Record) -> Allocator:
         return self._lane if record.offset < self._lane.end else self._bulk
-
-
-def _has_room(record: Record) -> bool:
-    return record.size > 0 and record.slot.state is not State.RECEIPT

@@ -10,5 +10,5 @@ VERSION = 1
 MAX_KEY_BYTES = 1024
 
 
-class Message(msgspec.Struct, tag=True, tag_field="_", omit_defaults=True):
+class Message(msgspec.Struct, tag=True, tag_field="_", omit_defaults=True, gc=False):
     """The base of everything that is sent."""

@@ -5,11 +5,20 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 
+IDENTITY_FILE = "tls.pem"  # beside the secret
+MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
+
 
 class AgentPorts(msgspec.Struct, frozen=True):
     control: int
     data: int
     health: int
+
+
+class Transport(msgspec.Struct, frozen=True, omit_defaults=True):
+    checksum: bool = False  # on what this pod sends
+    tls: bool = False  # required of its receivers
+    shared_memory: bool = False
 
 
 class AgentConfig(msgspec.Struct, frozen=True):
@@ -21,6 +30,7 @@ class AgentConfig(msgspec.Struct, frozen=True):
     edges: tuple[EdgeEnd, ...]
     drain_timeout: float
     stage_grace: float  # how long the stage may take to stop
+    transport: Transport = Transport()
 
 
 class Sender(msgspec.Struct, frozen=True):
@@ -29,11 +39,14 @@ class Sender(msgspec.Struct, frozen=True):
     host: str
     port: int
     largest: int  # the largest payload that its pool can hold
+    tls: bool = False
+    near: bool = False  # on this node, and both pods have the host folder
 
 
 class Outbound(msgspec.Struct, frozen=True):
     ttl: float
     receivers: tuple[str, ...]  # UIDs
+    announce: int = 0  # tell receivers of each key, while there are at most this many
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -58,6 +71,7 @@ class Losses(msgspec.Struct, frozen=True):
     expired: int = 0
     abandoned: int = 0
     repeated: int = 0
+    corrupted: int = 0
 
 
 class Report(Message):

@@ -34,11 +34,11 @@ class FrameReader(Generic[M]):
 
     def pop(self) -> M | None:
         """The next message, or None if it has not all come yet."""
-        end = self._frame_end()
-        if len(self._buffer) < end:
+        buffer = self._buffer
+        if not buffer or len(buffer) < (end := self._frame_end()):
             return None
-        body = self._buffer[_LENGTH.size : end]
-        del self._buffer[:end]
+        body = buffer[_LENGTH.size : end]
+        del buffer[:end]
         try:
             return self._decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

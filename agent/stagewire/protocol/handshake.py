@@ -57,6 +57,10 @@ class Transcript:
         said = self.receiver_opening + self.sender_opening + self.sender_uid.encode()
         return hmac.digest(derive_key(self.secret, role), said, "sha256")
 
+    def tls_name(self, greeting: bytes) -> str:
+        """The server name of a TLS session that follows, which ties it to this handshake."""
+        return hmac.digest(self.proof("receiver"), greeting, "sha256").hex()[:48] + ".stagewire"
+
     def check(self, role: Role, proof: bytes) -> None:
         if not hmac.compare_digest(proof, self.proof(role)):
             raise ProtocolError(f"the peer is not this pipeline's {role}: its proof is wrong")

@@ -2,6 +2,7 @@
 
     Hello    ─► Welcome
     Reserve  ─► Loan        room to write a payload into
+    Borrow   ─► Credits     room for small payloads to come, so that they need no Reserve
     Allocate ─► Loan        room for a tensor from `empty`
     Receive  ─► Loan        a payload to read; or (Piece ◄─► NextPiece)* first, if it has no room
     Discard  ─► Discarded
@@ -16,13 +17,26 @@ from typing import Annotated
 import msgspec
 
 from stagewire import errors
+from stagewire.pool.layout import ALIGNMENT, SMALL
 from stagewire.protocol import MAX_KEY_BYTES, Message
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 
+Extent = tuple[Count, Count]  # an offset in a pool, and a size
+
 SOCKET_NAME = "agent.sock"
+MAX_AHEAD = 128  # credits in one grant, and offers fetched ahead of one `take`
+AHEAD_SECONDS = 0.05  # offers fetched ahead go back to their sender unless taken by then
+
+
+def progress_mark(rings: int) -> int:
+    """How much of a large payload is written, once its writer has rung this often.
+
+    The marks grow quickly: copying outruns sending, and each costs the writer a wait for the GIL.
+    """
+    return (512 << 10) * 4**rings if rings else 0
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
@@ -45,6 +59,13 @@ class Reserve(Message):
     content: Count  # what counts against the budget: the bytes of its tensors, spans included
     timeout: Seconds
     spans: list[Span] = msgspec.field(default_factory=list)
+    previewable: bool = False  # it can be written from start to end, with a ring at each mark
+
+
+class Borrow(Message):
+    stage: str
+    size: Annotated[int, msgspec.Meta(ge=1, le=SMALL, multiple_of=ALIGNMENT)]  # with the envelope
+    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_AHEAD)]
 
 
 class Allocate(Message):
@@ -57,6 +78,7 @@ class Receive(Message):
     stage: str
     key: Key | None  # None takes the oldest offer
     timeout: Seconds
+    ahead: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
 
 
 class NextPiece(Message):
@@ -80,6 +102,8 @@ class Welcome(Message):
     stage: str
     stage_grace: float
     pool_id: bytes
+    checksum: bool = False  # payloads that are put here get one
+    descriptors: bool = False  # a Loan can come with one
 
 
 class Loan(Message):
@@ -88,8 +112,20 @@ class Loan(Message):
     token: int
     slot: int
     offset: int
-    size: int  # 0 if the bytes came in pieces
+    size: int  # 0 if the bytes came in pieces, or lie in `extents`
     key: str = ""
+    progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
+    last_try: bool = False  # if its checksum is wrong, it is not fetched again
+    # In the sender's pool, whose descriptor comes with this message.
+    extents: list[Extent] = msgspec.field(default_factory=list)
+    # The next offers, which the agent takes back after AHEAD_SECONDS.
+    ahead: "list[Loan]" = msgspec.field(default_factory=list)
+
+
+class Credits(Message):
+    """Loans that last until they are used or the agent needs the room. There may be none."""
+
+    loans: list[tuple[int, int, int]]  # token, slot, offset
 
 
 class Piece(Message):
@@ -113,14 +149,17 @@ class EdgeFigures(msgspec.Struct):
     """The state of one end of an edge. Counts start at zero with the agent's process."""
 
     budget: int
-    used: int  # bytes of the pool
-    records: int  # payloads, buffers and receipts in the pool
-    peers: int  # connected now
-    waiting: int  # calls
-    subscriptions: int  # keys that receivers have asked for
-    delivered: int
+    used: int = 0  # bytes of the pool
+    records: int = 0  # payloads, buffers and receipts in the pool
+    peers: int = 0  # connected now
+    waiting: int = 0  # calls
+    subscriptions: int = 0  # keys that receivers have asked for
+    delivered: int = 0
     expired: int = 0
     repeated: int = 0  # claims passed on from a receiver that is gone, which may have had them
+    mismatches: int = 0  # wrong checksums
+    corrupted: int = 0  # payloads dropped after too many of those
+    shared: int = 0  # payloads that a receiver on this node mapped, and did not fetch
 
 
 class Figures(Message):
@@ -132,15 +171,18 @@ class Figures(Message):
 class Failure(Message):
     kind: str
     reason: str
+    # A poll gets this same answer for as long as this watch's counter has this value.
+    watch: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, kind: type[errors.StagewireError], reason: str) -> "Failure":
         return cls(kind.__name__, reason)
 
-    def error(self, context: str) -> errors.StagewireError:
+    def error(self) -> errors.StagewireError:
         kinds = {kind.__name__: kind for kind in errors.StagewireError.__subclasses__()}
-        return kinds.get(self.kind, errors.StagewireError)(f"{context}: {self.reason}")
+        return kinds.get(self.kind, errors.StagewireError)(self.reason)
 
 
-Request = Hello | Reserve | Allocate | Receive | NextPiece | Discard | Inspect | Drain
-Reply = Welcome | Loan | Piece | Again | Discarded | Figures | Failure
+EdgeRequest = Reserve | Borrow | Allocate | Receive | Discard
+Request = Hello | EdgeRequest | NextPiece | Inspect | Drain
+Reply = Welcome | Loan | Credits | Piece | Again | Discarded | Figures | Failure

@@ -2,13 +2,16 @@
 
     receiver                          sender
     Want(key) ─►                      ◄─ Claim      now, or whenever the key is put
-    Ask ─►                            ◄─ Claim of the oldest offer, or NoOffer
+    Ask ─►                            ◄─ Offers     claims of the oldest offers, if there are any
     FETCH ─► (on a bulk connection)   ◄─ the bytes, unless they came in the Claim
+    Share ─► (on a unix socket)       ◄─ Shared, with a descriptor of the sender's pool
     Consumed ─►                       ◄─ Settled    the sender frees it; the receiver forgets it
     GiveBack ─►                                     it waits for any receiver again
 
 A claim outlives the link and both processes. A new link therefore starts with a Consumed for each
 unsettled delivery and then Holding, which gives back every claim that it does not list.
+
+The other messages are hints, which save time and decide no payload's fate.
 """
 
 import struct
@@ -18,9 +21,11 @@ import msgspec
 
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
-from stagewire.protocol.local import Count, Key
+from stagewire.protocol.local import Count, Extent, Key
 
 PayloadId = Count
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Purpose = Literal["link", "bulk", "share"]
 
 
 class Greeting(Message):
@@ -28,7 +33,8 @@ class Greeting(Message):
 
     uid: str
     stage: str
-    purpose: Literal["link", "bulk"]
+    purpose: Purpose
+    tls: bool = False  # TLS starts right after the Verdict
 
 
 class Verdict(Message):
@@ -45,6 +51,7 @@ class Holding(Message):
 
 class Want(Message):
     key: Key
+    number: Count
 
 
 class Unwant(Message):
@@ -52,16 +59,22 @@ class Unwant(Message):
 
 
 class Ask(Message):
-    pass
+    needed: bool  # a call is waiting for the oldest offer, whatever its size
+    ahead: Count = 0  # and up to this many more, for as long as they are small
+
+
+class Pass(Message):
+    """No call is waiting for an offer here."""
 
 
 class Consumed(Message):
-    id: PayloadId
+    ids: list[PayloadId]
 
 
 class GiveBack(Message):
     id: PayloadId
-    refused: bool = False  # an offer then goes behind the others, or it would block them
+    # A refused offer goes behind the others, or it would block them.
+    fault: Literal["", "refused", "corrupt"] = ""
 
 
 class Claim(Message):
@@ -69,19 +82,47 @@ class Claim(Message):
 
     id: PayloadId
     key: Key
-    size: Annotated[int, msgspec.Meta(ge=1)]
-    offered: bool = False
+    size: Size
     data: Annotated[bytes, msgspec.Meta(max_length=SMALL)] = b""
+    want: Count = 0  # the number of the Want that this ends; a later one for the key still stands
+    since: float = 0.0  # when an offer was made, in Unix time
+    last_try: bool = False  # if its checksum is wrong again, the sender drops it
+
+
+class Offers(Message):
+    """The answer to an Ask."""
+
+    claims: list[Claim]
+    since: float | None  # when the oldest offer that is left was made
 
 
 class Offering(Message):
-    """When the oldest offer was made, in Unix time. Sent whenever that changes."""
+    """When the oldest offer was made. It can be a few milliseconds out of date."""
 
     since: float | None
+    turn: bool = False  # Ask or Pass: other receivers have not been told yet
 
 
-class NoOffer(Message):
-    pass
+class Preview(Message):
+    """A wanted payload is being written, and can be fetched meanwhile. A Claim or Gone follows."""
+
+    id: PayloadId
+    key: Key
+    size: Size
+
+
+class Announcing(Message):
+    """While it is on, Has and HasNot tell of every unclaimed key, so others need no Want."""
+
+    on: bool
+
+
+class Has(Message):
+    key: Key
+
+
+class HasNot(Message):
+    key: Key
 
 
 class Recall(Message):
@@ -97,11 +138,22 @@ class Gone(Message):
 
 
 class Settled(Message):
+    ids: list[PayloadId]
+
+
+class Share(Message):
     id: PayloadId
 
 
-FromReceiver = Holding | Want | Unwant | Ask | Consumed | GiveBack
-FromSender = Claim | Offering | NoOffer | Recall | Gone | Settled
+class Shared(Message):
+    extents: list[Extent]  # none, and no descriptor, if the payload has to be fetched instead
+
+
+FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack
+FromSender = (
+    Claim | Offers | Offering | Preview | Announcing | Has | HasNot | Recall | Gone | Settled
+)
 
 FETCH = struct.Struct("<QQQ")  # payload id, start, length
-FOUND, NOT_FOUND = b"\1", b"\0"  # the first byte of the answer
+# The answer comes in chunks, each after its length. A length of 0 means that the payload is gone.
+CHUNK = struct.Struct("<Q")

@@ -7,14 +7,16 @@ if one is lost, the agent's sweep finds the same thing later.
 
 import contextlib
 import os
+import select
 import struct
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
+
+from stagewire.shared import libc
 
 _NAME = "bell"
 _TOKEN = struct.Struct("<Q")
-_BATCH = 512 * _TOKEN.size
+_CAPACITY = 64 << 10
 
 
 class Bell:
@@ -22,6 +24,8 @@ class Bell:
         # Opened for reading too, so that ringing works while the agent restarts.
         self.descriptor = os.open(folder / _NAME, os.O_RDWR | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._poller = select.poll()
+        self._poller.register(self.descriptor, select.POLLIN)
 
     @classmethod
     def install(cls, folder: Path) -> "Bell":
@@ -31,17 +35,11 @@ class Bell:
         return cls(folder)
 
     def ring(self, token: int) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self.descriptor, _TOKEN.pack(token))
+        libc.write(self.descriptor, _TOKEN.pack(token), _TOKEN.size)
 
-    def rings(self) -> Iterator[int]:
+    def rings(self) -> list[int]:
         """The tokens rung since the last call."""
-        while True:
-            try:
-                data = os.read(self.descriptor, _BATCH)
-            except BlockingIOError:
-                return
-            for (token,) in _TOKEN.iter_unpack(data[: len(data) - len(data) % _TOKEN.size]):
-                yield token
-            if len(data) < _BATCH:
-                return
+        if not self._poller.poll(0):  # much cheaper than the exception from an empty read
+            return []
+        data = os.read(self.descriptor, _CAPACITY)
+        return [token for (token,) in _TOKEN.iter_unpack(data[: len(data) & -_TOKEN.size])]

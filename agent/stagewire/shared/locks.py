@@ -12,6 +12,7 @@ import weakref
 from pathlib import Path
 
 from stagewire.pool.tokens import Hold
+from stagewire.shared import libc
 from stagewire.shared.poolfile import POOL_NAME
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -24,23 +25,37 @@ class Locks:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def acquire(self, token: int, hold: Hold) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, 2 * token + hold)
+        _set(self._descriptor, fcntl.F_RDLCK, 2 * token + hold)
 
     def release(self, token: int, hold: Hold) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 2 * token + hold)
+        _set(self._descriptor, fcntl.F_UNLCK, 2 * token + hold)
 
     def is_held(self, token: int, hold: Hold) -> bool:
         """Whether anyone else has this lock."""
-        return self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 2 * token + hold) != fcntl.F_UNLCK
+        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 2 * token + hold, 1, 0)
+        answer = fcntl.fcntl(self._descriptor, fcntl.F_OFD_GETLK, question)
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
     def become_agent(self) -> bool:
         """Take the pool for this agent alone. False if another is running."""
         try:
-            self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, _AGENT_BYTE)
+            _set(self._descriptor, fcntl.F_WRLCK, _AGENT_BYTE)
         except BlockingIOError:
             return False
         return True
 
-    def _call(self, command: int, kind: int, byte: int) -> int:
-        answer = fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
-        return int(_FLOCK.unpack(answer)[0])
+
+def open_holding(folder: Path, token: int) -> int:
+    """A read-only descriptor of the pool that holds a view, until no copy or mapping is left."""
+    descriptor = os.open(folder / POOL_NAME, os.O_RDONLY)
+    try:
+        _set(descriptor, fcntl.F_RDLCK, 2 * token + Hold.VIEW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _set(descriptor: int, kind: int, byte: int) -> None:
+    if libc.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)):
+        raise libc.last_error()

@@ -11,6 +11,8 @@ REPLICA_LABEL = f"{GROUP}/replica"
 AGENT_CONTAINER = "stagewire-agent"
 POOL_VOLUME = "stagewire-pool"
 SECRET_VOLUME = "stagewire-secret"
+NODE_CONTAINER = NODE_VOLUME = "stagewire-node"
+RESERVED_NAMES = {AGENT_CONTAINER, NODE_CONTAINER, POOL_VOLUME, SECRET_VOLUME}
 
 
 class InvalidSpec(Exception):

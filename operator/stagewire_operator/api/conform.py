@@ -35,6 +35,8 @@ def _fits(value: Any, schema: Schema) -> bool:
     if type(value) not in kinds:
         return False
     if isinstance(value, str):
+        if "enum" in schema:
+            return value in schema["enum"]
         matches = re.fullmatch(schema.get("pattern", "(?s).*"), value)
         return bool(matches) and len(value) <= schema.get("maxLength", len(value))
     if type(value) is int:
@@ -43,6 +45,8 @@ def _fits(value: Any, schema: Schema) -> bool:
 
 
 def _expected(schema: Schema) -> str:
+    if "enum" in schema:
+        return " or ".join(schema["enum"])
     if "title" in schema:
         limit = f" (at most {schema['maxLength']} characters)" if "maxLength" in schema else ""
         return f"{schema['title']}{limit}"

@@ -4,7 +4,7 @@ A `title` is what an error says was expected. Rules that span fields are in `rul
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -124,6 +124,28 @@ class Edge(Node, kw_only=True, frozen=True):
         return f"{self.sender} -> {self.receiver}"
 
 
+class Transport(Node, kw_only=True, frozen=True):
+    same_node: Annotated[
+        Literal["Network", "SharedMemory"],
+        doc(
+            "How payloads of 256Ki or more travel between pods of one node. With SharedMemory the"
+            " receiver maps the sender's memory, copy-on-write. That needs a hostPath and an init"
+            " container that runs as root, so the namespace must allow privileged pods."
+        ),
+    ] = "Network"
+    checksum: Annotated[
+        bool,
+        doc(
+            "Check each payload from the program that puts it to the one that gets it. A mismatch"
+            " is fetched again; the third raises PayloadLost, and is reported in an event."
+        ),
+    ] = False
+    tls: Annotated[
+        bool,
+        doc("Use TLS 1.3 between agents, verified both ways by a certificate from the operator."),
+    ] = False
+
+
 class PipelineSpec(Node, kw_only=True, frozen=True):
     stages: Annotated[
         list[Stage],
@@ -146,6 +168,9 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
             " to each pod's grace period, so changing it replaces every pod."
         ),
     ] = "300s"
+    transport: Annotated[
+        Transport | None, doc("How payloads travel. Changing any of it replaces every pod.")
+    ] = None
 
 
 class PipelineStageSpec(Node, kw_only=True, frozen=True):

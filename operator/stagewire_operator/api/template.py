@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from stagewire_operator.api import AGENT_CONTAINER, POOL_VOLUME, SECRET_VOLUME, InvalidSpec
+from stagewire_operator.api import RESERVED_NAMES, InvalidSpec
 
 
 class _Part(Struct, rename="camel", kw_only=True):
@@ -68,7 +68,7 @@ class Template(_Part):
             raise InvalidSpec(f"{path}{where.rstrip('`')}: {what}{fix}") from None
         names = {container.name for container in parsed.all_containers}
         names |= {volume.name for volume in parsed.spec.volumes}
-        if taken := names & {AGENT_CONTAINER, POOL_VOLUME, SECRET_VOLUME}:
+        if taken := names & RESERVED_NAMES:
             raise InvalidSpec(f"{path}.spec: the name {min(taken)} is Stagewire's; choose another")
         return parsed
 

@@ -6,6 +6,7 @@ import hashlib
 from stagewire_operator.api import GROUP, PIPELINE_LABEL, STAGE_LABEL
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.cluster.kube import PIPELINE, STAGE, Kind, Object
+from stagewire_operator.control.identity import secret_files
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.planner import child_name
 from stagewire_operator.plan.status import timestamp
@@ -14,7 +15,6 @@ from stagewire_operator.plan.status import timestamp
 PIPELINE_UID_LABEL = f"{GROUP}/pipeline-uid"
 # The pipeline's `replicas` when it was last copied, to tell an edit from a re-apply.
 DECLARED_REPLICAS = f"{GROUP}/declared-replicas"
-SECRET_KEY = "secret"
 
 _LONGEST_EVENT = 1024
 
@@ -56,7 +56,9 @@ def build_secret(pipeline: Object, secret: bytes) -> Object:
             "ownerReferences": owned_by(PIPELINE, pipeline),
         },
         "immutable": True,
-        "data": {SECRET_KEY: base64.b64encode(secret).decode()},
+        "data": {
+            name: base64.b64encode(data).decode() for name, data in secret_files(secret).items()
+        },
     }
 
 

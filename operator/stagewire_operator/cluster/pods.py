@@ -11,12 +11,15 @@ from stagewire.units import MiB, format_size
 from stagewire_operator.api import (
     AGENT_CONTAINER,
     GROUP,
+    NODE_CONTAINER,
+    NODE_VOLUME,
     POOL_VOLUME,
     REPLICA_LABEL,
     SECRET_VOLUME,
 )
-from stagewire_operator.cluster.children import SECRET_KEY, labels, owned_by, secret_name
+from stagewire_operator.cluster.children import labels, owned_by, secret_name
 from stagewire_operator.cluster.kube import STAGE, Object
+from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.environment import agent_environment, stage_environment
 from stagewire_operator.plan.sizing import grace_period, memory_limit, memory_request
 from stagewire_operator.plan.world import PodPlan
@@ -25,6 +28,14 @@ PLAN_ANNOTATION = f"{GROUP}/plan"
 
 _POOL_FOLDER = "/run/stagewire"
 _SECRET_FOLDER = "/etc/stagewire"
+_NODE_FOLDER = "/run/stagewire-node"  # the same on the host and in the agent
+_NODE_MOUNT = {"name": NODE_VOLUME, "mountPath": _NODE_FOLDER}
+_CONFINED = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 _SOCKET = f"{_POOL_FOLDER}/{SOCKET_NAME}"
 _POOL_MOUNT = {"name": POOL_VOLUME, "mountPath": _POOL_FOLDER}
 _HOST = {"name": "STAGEWIRE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
@@ -61,6 +72,8 @@ def build_pod(
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
     spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, plan)]
     agent = plan.agent
+    if agent.transport.shared_memory:
+        _share_node_folder(spec, image)
     spec["terminationGracePeriodSeconds"] = grace_period(agent.stage_grace, agent.drain_timeout)
     for name in image.pull_secrets:
         if {"name": name} not in spec.setdefault("imagePullSecrets", []):
@@ -78,9 +91,28 @@ def _connect_container(container: Object, plan: PodPlan) -> None:
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
 
 
+def _share_node_folder(spec: Object, image: AgentImage) -> None:
+    """The kubelet makes the folder root's. Its owner opens it, which takes no capability."""
+    agent = spec["initContainers"][0]
+    agent["volumeMounts"].append(_NODE_MOUNT)
+    folder = {"path": _NODE_FOLDER, "type": "DirectoryOrCreate"}
+    spec["volumes"].append({"name": NODE_VOLUME, "hostPath": folder})
+    opener = {
+        "name": NODE_CONTAINER,
+        "image": image.name,
+        "imagePullPolicy": image.pull_policy,
+        "command": ["python", "-c", f"import os; os.chmod('{_NODE_FOLDER}', 0o1777)"],
+        "volumeMounts": [_NODE_MOUNT],
+        "resources": agent["resources"],  # a quota may demand some, and these add nothing
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"runAsNonRoot": False, "runAsUser": 0, **_CONFINED},
+    }
+    spec["initContainers"].insert(0, opener)
+
+
 def _agent(plan: PodPlan, image: AgentImage) -> Object:
     ports, edges = plan.agent.ports, plan.agent.edges
-    environment = agent_environment(plan, _SOCKET, f"{_SECRET_FOLDER}/{SECRET_KEY}")
+    environment = agent_environment(plan, _SOCKET, f"{_SECRET_FOLDER}/{SECRET_FILE}", _NODE_FOLDER)
     probe = {"httpGet": {"path": "/healthz", "port": ports.health}, "timeoutSeconds": 5}
     return {
         "name": AGENT_CONTAINER,
@@ -106,14 +138,7 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
         # A sidecar gets SIGTERM only once the stage has exited; this runs when the stop begins.
         "lifecycle": {"preStop": {"exec": {"command": [*_AGENT, "drain"]}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": 65532,
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, **_CONFINED},
     }
 
 

@@ -33,6 +33,7 @@ from stagewire_operator.cluster.observe import STEADY_SECONDS, observe
 from stagewire_operator.cluster.pods import AgentImage
 from stagewire_operator.cluster.writes import Writer
 from stagewire_operator.control.hub import FIRST_REPORT_SECONDS, Hub, control_context
+from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.events import pod_events
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.status import describe
@@ -147,7 +148,7 @@ class Reconciler:
         uid = resource["metadata"]["uid"]
         hub = hubs.get(uid)
         if stored := await api.get(SECRET, children.secret_name(resource)):
-            secret = base64.b64decode(stored["data"][children.SECRET_KEY])
+            secret = base64.b64decode(stored["data"][SECRET_FILE])
         else:  # if it was deleted, put the same one back: running agents still hold it
             secret = hub.secret if hub else secrets.token_bytes(32)
             await api.create(SECRET, children.build_secret(resource, secret))

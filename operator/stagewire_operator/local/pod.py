@@ -48,7 +48,9 @@ class LocalPod:
         env = {
             "STAGEWIRE_LOG_LEVEL": "WARNING",
             **os.environ,
-            **agent_environment(self.plan, self._socket, str(self._secret_file)),
+            **agent_environment(
+                self.plan, self._socket, str(self._secret_file), str(self._secret_file.parent)
+            ),
             "STAGEWIRE_HOST": HOST,
             "STAGEWIRE_POD_UID": self.uid,
         }

@@ -17,6 +17,7 @@ from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.api.template import Template
 from stagewire_operator.control.hub import Hub, control_context
+from stagewire_operator.control.identity import SECRET_FILE, secret_files
 from stagewire_operator.local.command import first_containers
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
@@ -45,6 +46,12 @@ def run(pipeline: Pipeline, until: str | None) -> int:
             end_strays()
 
 
+def write_secret(folder: Path, secret: bytes) -> Path:
+    for name, data in secret_files(secret).items():
+        (folder / name).write_bytes(data)
+    return folder / SECRET_FILE
+
+
 class PortsInUse:
     def __contains__(self, port: object) -> bool:
         try:
@@ -59,8 +66,7 @@ class _Run:
         self._pipeline = pipeline
         self._until = until
         self._containers = first_containers(pipeline)
-        self._secret_file = folder / "secret"
-        self._secret_file.write_bytes(secrets.token_bytes(32))
+        self._secret_file = write_secret(folder, secrets.token_bytes(32))
         self._changed = asyncio.Event()
         self._pods: list[LocalPod] = []
         self._programs_started = False

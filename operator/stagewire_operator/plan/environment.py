@@ -16,9 +16,12 @@ def stage_environment(pod: PodPlan, socket: str) -> dict[str, str]:
     }
 
 
-def agent_environment(pod: PodPlan, socket: str, secret_file: str) -> dict[str, str]:
+def agent_environment(
+    pod: PodPlan, socket: str, secret_file: str, node_folder: str
+) -> dict[str, str]:
     """The agent also needs STAGEWIRE_POD_UID."""
     return {
+        **({"STAGEWIRE_NODE_FOLDER": node_folder} if pod.agent.transport.shared_memory else {}),
         "STAGEWIRE_SOCKET": socket,
         "STAGEWIRE_SECRET_FILE": secret_file,
         "STAGEWIRE_AGENT_CONFIG": msgspec.json.encode(pod.agent).decode(),

@@ -24,6 +24,10 @@ _LOSSES = {
         "PayloadsReassigned",
         "had been claimed by a receiver that is gone, and may repeat",
     ),
+    "corrupted": (
+        "PayloadsCorrupted",
+        "had a wrong checksum on every try; check the network, and writes to `empty` tensors",
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from stagewire_operator.api.template import Template
 from stagewire_operator.plan.ports import Ports
 from stagewire_operator.plan.replicas import Target, steps_toward
 from stagewire_operator.plan.routes import routes_for
-from stagewire_operator.plan.sizing import digest, edge_ends, revision
+from stagewire_operator.plan.sizing import digest, edge_ends, revision, transport_of
 from stagewire_operator.plan.world import Pod, PodPlan, World
 
 
@@ -73,6 +73,7 @@ def _pod(
         edges=edge_ends(pipeline.spec, stage),
         drain_timeout=parse_duration(pipeline.spec.drain_timeout),
         stage_grace=Template.read(stage.template).spec.termination_grace_period_seconds,
+        transport=transport_of(pipeline.spec),
     )
     name = f"{prefix}-{suffix}"
     return PodPlan(name, replica, attempt, target.revision, target.secret, agent, own_ports)

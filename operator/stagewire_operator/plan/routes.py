@@ -7,11 +7,15 @@ and delisting a receiver passes its claims to another.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from stagewire.pool.layout import EdgeEnd
-from stagewire.protocol.control import Outbound, Routes, Sender
+from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge
 from stagewire_operator.plan.world import Pod
+
+_FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
 
 def routes_for(edges: Sequence[Edge], pods: Iterable[Pod]) -> dict[str, Routes]:
@@ -25,15 +29,39 @@ def routes_for(edges: Sequence[Edge], pods: Iterable[Pod]) -> dict[str, Routes]:
 
     for edge in edges:
         senders = ends[edge.sender, "sender", edge.receiver]
-        receivers = [pod.uid for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
-        inbound = tuple(
-            Sender(pod.uid, pod.plan.name, pod.host, pod.plan.agent.ports.data, end.capacity)
-            for pod, end in senders
-            if pod.host
+        receivers = [pod for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
+        listed = [(pod, _sender(pod, end)) for pod, end in senders if pod.host]
+        inbound = tuple(sender for _, sender in listed)
+        for receiver in receivers:
+            routes[receiver.uid].inbound[edge.sender] = (
+                tuple(replace(sender, near=_shares(pod, receiver)) for pod, sender in listed)
+                if receiver.plan.agent.transport.shared_memory
+                else inbound
+            )
+        uids, announce = (
+            tuple(pod.uid for pod in receivers),
+            _announce(len(senders), len(receivers)),
         )
-        outbound = Outbound(parse_duration(edge.ttl), tuple(receivers))
-        for uid in receivers:
-            routes[uid].inbound[edge.sender] = inbound
         for pod, _ in senders:
-            routes[pod.uid].outbound[edge.receiver] = outbound
+            routes[pod.uid].outbound[edge.receiver] = Outbound(
+                parse_duration(edge.ttl), uids, announce
+            )
     return routes
+
+
+def _sender(pod: Pod, end: EdgeEnd) -> Sender:
+    agent = pod.plan.agent
+    return Sender(
+        pod.uid, pod.plan.name, pod.host, agent.ports.data, end.capacity, agent.transport.tls
+    )
+
+
+def _shares(sender: Pod, receiver: Pod) -> bool:
+    return sender.plan.agent.transport.shared_memory and sender.node == receiver.node
+
+
+def _announce(senders: int, receivers: int) -> int:
+    """Each sender's share of what a receiver can hear of. It changes only as they double."""
+    if senders < _FEWEST_ANNOUNCING or senders <= receivers:
+        return 0
+    return MAX_ANNOUNCED >> (senders - 1).bit_length()

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd, pool_size
+from stagewire.protocol.control import Transport
 from stagewire.units import KiB, MiB, round_up
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import Edge, PipelineSpec, Stage
@@ -34,6 +35,12 @@ def _end(role: Literal["sender", "receiver"], other: str, edge: Edge) -> EdgeEnd
     return EdgeEnd(role, other, parse_size(edge.payload_size) * edge.in_flight, edge.in_flight)
 
 
+def transport_of(spec: PipelineSpec) -> Transport:
+    if (asked := spec.transport) is None:
+        return Transport()
+    return Transport(asked.checksum, asked.tls, asked.same_node == "SharedMemory")
+
+
 def memory_request(edges: Sequence[EdgeEnd]) -> int:
     """The agent touches every page of the pool first, so the pool is charged to the agent."""
     return round_up(pool_size(edges), MiB) + _AGENT_MEMORY
@@ -53,12 +60,14 @@ def revision(spec: PipelineSpec, stage: Stage) -> str:
 
     A change to this function replaces every pod when the operator is upgraded.
     """
+    transport = msgspec.to_builtins(transport_of(spec))
     return digest(
         {
             "template": stage.template,
             "ports": sorted((port.name, port.port) for port in stage.ports),
             "edges": [(e.role, e.stage, e.budget, e.in_flight) for e in edge_ends(spec, stage)],
             "drainTimeout": parse_duration(spec.drain_timeout),
+            **({"transport": transport} if transport else {}),
         }
     )[:10]
 

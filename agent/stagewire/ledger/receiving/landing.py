@@ -1,10 +1,10 @@
-"""Bringing a claimed payload's bytes into the receiver's pool."""
+"""Bringing a claimed payload's bytes into the receiver's pool, or a window on the sender's."""
 
 from collections.abc import Callable
 from functools import partial
 
-from stagewire.ledger.arrivals import Arrival, Phase
-from stagewire.ledger.ports import Clock, Outcome
+from stagewire.ledger.ports import Clock, Outcome, Window
+from stagewire.ledger.receiving.arrivals import Arrival, Phase
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
 
@@ -18,25 +18,29 @@ class Landing:
         self._ended = ended
         self.placed: dict[Arrival, None] = {}  # those with room that no call has yet, oldest first
 
-    def open_record(self, arrival: Arrival, size: int) -> Record | None:
-        record = self._region.open(arrival.id, size, self._clock())
+    def open_record(self, arrival: Arrival, size: int, *, lane_only: bool = False) -> Record | None:
+        """With the bytes that came in the claim, if there are any."""
+        record = self._region.open(arrival.id, size, self._clock(), lane_only=lane_only)
         if record:
-            record.slot.peer = arrival.source.uid
+            record.slot.set_peer(arrival.source.uid_bytes)
             record.slot.state = State.ARRIVING
+            if arrival.data:
+                self._region.pool[record.offset : record.offset + size] = arrival.data
         return record
 
-    def start(self, arrival: Arrival, data: bytes = b"") -> bool:
-        """Land `data`, or fetch the payload if there is none. False if there is no room."""
-        link = arrival.source.link
-        if link is None or (record := self.open_record(arrival, arrival.size)) is None:
+    def start(self, arrival: Arrival) -> bool:
+        """Land the payload, or begin to. False if there is no room."""
+        link, size = arrival.source.link, 0 if arrival.shareable else arrival.size
+        record = self.open_record(arrival, size) if link else None
+        data, arrival.data = arrival.data, b""
+        if link is None or record is None:
             return False
         arrival.record = record
         self.placed[arrival] = None
-        if data:
-            self._region.view(record)[:] = data
-            arrival.phase = Phase.LANDED
-        else:
-            arrival.phase = Phase.FETCHING
+        arrival.phase = Phase.LANDED if data else Phase.FETCHING
+        if arrival.shareable:
+            link.share(arrival.id, partial(self._shared, arrival, record))
+        elif not data:
             fetched = partial(self._fetched, arrival, record)
             arrival.abort = link.fetch(arrival.id, 0, self._region.view(record), fetched)
         return True
@@ -56,7 +60,9 @@ class Landing:
                 arrival.abort()  # its room is freed when the fetch has really stopped
             else:
                 self._region.close(record)
-            arrival.phase, arrival.abort = Phase.CLAIMED, None
+            if arrival.window:
+                arrival.window.close()
+            arrival.phase, arrival.abort, arrival.window = Phase.CLAIMED, None, None
 
     def _fetched(self, arrival: Arrival, record: Record, outcome: Outcome) -> None:
         if arrival.record is not record:
@@ -66,3 +72,14 @@ class Landing:
         if outcome is not Outcome.DONE:
             self.vacate(arrival)
         self._ended(arrival, outcome)
+
+    def _shared(self, arrival: Arrival, record: Record, window: Window | None) -> None:
+        if arrival.record is not record:
+            if window:
+                window.close()
+            return
+        arrival.phase, arrival.window = Phase.LANDED, window
+        if window is None:
+            arrival.shareable = False
+            self.vacate(arrival)
+        self._ended(arrival, Outcome.DONE if window else Outcome.BROKEN)

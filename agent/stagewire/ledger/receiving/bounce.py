@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from stagewire.errors import Timeout
-from stagewire.ledger.arrivals import Arrival, Phase
 from stagewire.ledger.ports import Abort, Call, Clock, Outcome
+from stagewire.ledger.receiving.arrivals import Arrival, Phase
 from stagewire.pool.layout import PIECE_SIZE
 from stagewire.pool.region import Region
 from stagewire.protocol.local import Failure, Piece

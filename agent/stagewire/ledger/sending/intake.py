@@ -5,19 +5,24 @@ budget's worth has overtaken. Then later ones are held back, for as long as room
 So a large payload is neither starved nor left to block the edge.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from stagewire.errors import PoolFull, UnsupportedValue
-from stagewire.ledger.envelope import Envelope, body_start
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.ports import Call, Clock
+from stagewire.ledger.sending.buffers import Buffers
+from stagewire.ledger.sending.credits import Credits
+from stagewire.ledger.sending.payloads import Payload
+from stagewire.ledger.sending.pins import Pins
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
-from stagewire.protocol.local import Allocate, Failure, Loan, Reserve, Span
+from stagewire.protocol import local
+from stagewire.protocol.envelope import Envelope, body_start, pack, unpack
+from stagewire.protocol.local import Extent, Failure
 from stagewire.units import KiB, format_size, round_up
 
 _SHORTEST_STALL = 1.0
@@ -33,12 +38,7 @@ class _Waiter:
     overtaken: int = 0  # bytes
     overtakers: int = 0
     patience: float | None = None  # set while it holds others back: how long a lull it waits out
-
-
-@dataclass(slots=True)
-class _Buffer:
-    record: Record
-    users: int = 1  # the program's tensor, and each span of it in a payload
+    previewable: bool = False
 
 
 class Intake:
@@ -47,74 +47,116 @@ class Intake:
         region: Region,
         loans: Loans,
         clock: Clock,
-        publish: Callable[[Record, Envelope], None],
+        pins: Pins,
+        begun: Callable[[Payload], int],
+        written: Callable[[Payload], None],
     ) -> None:
+        """`begun` returns the token for the writer to ring as it goes, or 0."""
+        self.credits = Credits(region, loans, lambda *spent: written(Payload.of(*spent)))
         self._region = region
         self._edge = region.layout.edge
         self._loans = loans
         self._clock = clock
-        self._publish = publish
+        self._pins = pins
+        self._begun = begun
+        self._written = written
+        self._buffers = Buffers(loans, self._close)
         self._waiters: list[_Waiter] = []
-        self._buffers: dict[int, _Buffer] = {}
         self._freed_at = clock()
-        self.writing = 0
+        self._writers = 0
 
     @property
     def waiting(self) -> int:
         return len(self._waiters)
 
-    def adopt(self) -> None:
-        records = self._region.adopt()
-        buffers = [record for record in records if record.slot.state is State.BUFFER]
-        self._buffers = {record.slot.token: _Buffer(record) for record in buffers}
-        for record in records:
-            if record.slot.state is not State.BUFFER:
-                envelope = Envelope.unpack(self._region.view(record)[: record.envelope_size])
-                self._use(envelope.spans)
-                self.writing += 1
-                self._loans.after(record, Hold.RECORD, partial(self._written, record, envelope))
-        for record in buffers:
-            self._loans.after(record, Hold.RECORD, partial(self._watch_buffer, record))
+    @property
+    def writing(self) -> int:
+        """How many payloads may yet be committed."""
+        return self._writers + self.credits.count
 
-    def reserve(self, call: Call, request: Reserve) -> None:
-        envelope = Envelope(request.key, request.offered, request.spans)
-        whole = body_start(len(envelope.pack())) + request.size + envelope.span_bytes
+    def adopt(self) -> None:
+        records = [(record.slot.state, record) for record in self._region.adopt()]
+        payloads = [
+            self._reread(record)
+            for state, record in records
+            if state not in (State.BUFFER, State.CREDIT)
+        ]
+        self._buffers.adopt(
+            [record for state, record in records if state is State.BUFFER],
+            [span for payload in payloads for span in payload.envelope.spans],
+        )
+        for payload in payloads:
+            self._writers += 1
+            self._loans.after(payload.record, Hold.RECORD, partial(self._returned, payload))
+        for state, record in records:
+            if state is State.CREDIT:
+                self.credits.adopt(record)
+
+    def reserve(self, call: Call, request: local.Reserve) -> None:
+        envelope = Envelope(request.key, request.offered, request.size, request.spans)
+        whole = body_start(len(pack(envelope))) + envelope.payload_size
         if request.content > self._edge.budget or whole > self._edge.capacity:
             call.answer(self._too_large(request.content if whole <= self._edge.capacity else whole))
-        elif not all(map(self._is_in_buffer, request.spans)):
+        elif not all(map(self._buffers.contains, request.spans)):
             call.answer(Failure.of(UnsupportedValue, "a tensor in it lies in freed pool memory"))
         else:
-            self._use(request.spans)
-            self._wait(_Waiter(call, request.size, envelope, self._clock()))
+            self._buffers.use(request.spans)
+            now = self._clock()
+            self._wait(_Waiter(call, request.size, envelope, now, previewable=request.previewable))
 
-    def allocate(self, call: Call, request: Allocate) -> None:
+    def allocate(self, call: Call, request: local.Allocate) -> None:
         if request.size > self._edge.budget:
             call.answer(self._too_large(request.size))
         else:
             self._wait(_Waiter(call, request.size, None, self._clock()))
 
-    def parts(self, record: Record, envelope: Envelope) -> Iterator[memoryview]:
+    def borrow(self, request: local.Borrow) -> local.Credits:
+        count = 0 if self._waiters else request.count
+        return local.Credits(self.credits.grant(request.size, count))
+
+    def extents(self, payload: Payload) -> list[Extent]:
+        """Where the payload's bytes lie, in order and without padding."""
+        record, envelope = payload.record, payload.envelope
+        body = record.offset + body_start(record.envelope_size), envelope.size
+        return [body, *((span.offset, span.size) for span in envelope.spans)]
+
+    def parts(self, payload: Payload) -> list[memoryview]:
         """The payload's bytes, in order."""
-        yield self._region.view(record)[body_start(record.envelope_size) :]
+        record, envelope, pool = payload.record, payload.envelope, self._region.pool
+        start = record.offset + body_start(record.envelope_size)
+        parts = [pool[start : start + envelope.size]]
         for span in envelope.spans:
-            yield self._region.pool[span.offset : span.offset + span.size]
-            yield _PADDING[: -span.size % ALIGNMENT]
+            parts += pool[span.offset : span.offset + span.size], _PADDING[: -span.size % ALIGNMENT]
+        return parts
+
+    def room(self, payload: Payload) -> list[Extent]:
+        """All that stays in use for as long as the payload does."""
+        records = payload.record, *map(self._buffers.record_of, payload.envelope.spans)
+        return [(record.offset, record.size) for record in records]
+
+    def free(self, payload: Payload) -> None:
+        self._close(payload.record)
+        self._buffers.stop_using(payload.envelope.spans)
 
     def tick(self) -> None:
+        self.credits.sweep()
         now = self._clock()
         for waiter in self._waiters:
             if waiter.patience is not None and now - self._freed_at > waiter.patience:
                 waiter.since, waiter.overtaken, waiter.overtakers, waiter.patience = now, 0, 0, None
         self._grant_waiters()
 
-    def free(self, record: Record, envelope: Envelope) -> None:
-        self._close(record)
-        self._stop_using([span.buffer for span in envelope.spans])
+    def _reread(self, record: Record) -> Payload:
+        record = record.slot.read()  # a credit may have been spent since the first look
+        return Payload.of(record, unpack(self._region.view(record)[: record.envelope_size]))
 
     def _wait(self, waiter: _Waiter) -> None:
+        self._pins.reclaim()
         waiter.call.withdraw = partial(self._withdraw, waiter)
         self._waiters.append(waiter)
         self._grant_waiters()
+        if self._waiters and self.credits.revoke():
+            self._grant_waiters()
 
     def _withdraw(self, waiter: _Waiter) -> Failure:
         failure = Failure.of(
@@ -126,11 +168,14 @@ class Intake:
             f" or raise {self._edge.setting}",
         )
         self._waiters.remove(waiter)
-        self._stop_using([span.buffer for span in waiter.envelope.spans] if waiter.envelope else [])
+        self._buffers.stop_using(waiter.envelope.spans if waiter.envelope else ())
+        self._grant_waiters()
         return failure
 
     def _obstacle(self, waiter: _Waiter) -> str:
         """Why there is no room, where the bytes in use do not show it."""
+        if self._pins:
+            return f", of which receivers on this node still map {len(self._pins)}"
         if self._region.records == self._edge.records:
             return ", and that is as many as it can hold"
         if self._region.used + waiter.size > self._edge.budget:
@@ -158,56 +203,36 @@ class Intake:
             pace = (self._clock() - waiter.since) / waiter.overtakers
             waiter.patience = max(_SHORTEST_STALL, 4 * pace)
 
-    def _close(self, record: Record) -> None:
-        if record.offset >= self._region.layout.bulk:
-            self._freed_at = self._clock()
-        self._region.close(record)
-
     def _grant(self, waiter: _Waiter, lane_only: bool) -> Record | None:
-        packed = waiter.envelope.pack() if waiter.envelope else b""
+        packed = pack(waiter.envelope) if waiter.envelope else b""
         start = body_start(len(packed))
         id_, now = next(self._loans.tokens), self._clock()
         record = self._region.open(id_, start + waiter.size, now, len(packed), lane_only=lane_only)
         if record is None:
             return None
+        loan = local.Loan(0, record.slot.at, record.offset + start, waiter.size)
         if waiter.envelope:
             self._region.view(record)[: len(packed)] = packed
             record.slot.state = State.WRITING
-            self.writing += 1
-            token = self._loans.lend(record, partial(self._written, record, waiter.envelope))
+            self._writers += 1
+            payload = Payload.of(record, waiter.envelope)
+            loan.token = self._loans.lend(record, partial(self._returned, payload))
+            loan.progress = self._begun(payload) if waiter.previewable else 0
         else:
-            token = self._loans.lend(record, partial(self._watch_buffer, record))
-            record.slot.state = State.BUFFER
-            self._buffers[token] = _Buffer(record)
-        waiter.call.answer(Loan(token, record.slot.at, record.offset + start, waiter.size))
+            loan.token = self._buffers.lend(record)
+        waiter.call.answer(loan)
         return record
 
-    def _written(self, record: Record, envelope: Envelope) -> None:
-        self.writing -= 1
-        if record.slot.state is State.WRITING:
-            self.free(record, envelope)
-        else:
-            self._publish(record, envelope)
+    def _returned(self, payload: Payload) -> None:
+        self._writers -= 1
+        self._written(payload)
 
-    def _watch_buffer(self, record: Record) -> None:
-        self._loans.after(record, Hold.VIEW, partial(self._stop_using, [record.slot.token]))
-
-    def _is_in_buffer(self, span: Span) -> bool:
-        buffer = self._buffers.get(span.buffer)
-        if buffer is None:
-            return False
-        return 0 <= span.offset - buffer.record.offset <= buffer.record.size - span.size
-
-    def _use(self, spans: list[Span]) -> None:
-        for span in spans:
-            self._buffers[span.buffer].users += 1
-
-    def _stop_using(self, tokens: list[int]) -> None:
-        for token in tokens:
-            self._buffers[token].users -= 1
-            if not self._buffers[token].users:
-                self._close(self._buffers.pop(token).record)
-        self._grant_waiters()
+    def _close(self, record: Record) -> None:
+        if record.offset >= self._region.layout.bulk:
+            self._freed_at = self._clock()
+        self._region.close(record)
+        if self._waiters:
+            self._grant_waiters()
 
     def _too_large(self, size: int) -> Failure:
         edge = self._edge

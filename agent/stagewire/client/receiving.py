@@ -1,0 +1,161 @@
+"""Reading payloads out of the pool. An attempt that is interrupted has had no effect."""
+
+from __future__ import annotations
+
+import mmap
+import time
+from collections import deque
+from functools import partial
+from typing import Any
+
+from stagewire import codec
+from stagewire.client import forks
+from stagewire.client.connection import Connection, Connections, Refused, expected
+from stagewire.client.mapping import Interrupted, Mapping
+from stagewire.client.windows import map_extents
+from stagewire.codec import checksum
+from stagewire.errors import PayloadLost, UnsupportedValue
+from stagewire.pool.layout import SMALLEST_KEPT
+from stagewire.pool.records import State
+from stagewire.protocol.local import (
+    AHEAD_SECONDS,
+    MAX_AHEAD,
+    Again,
+    Loan,
+    NextPiece,
+    Piece,
+    Receive,
+    Reply,
+)
+
+_MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
+_QUICK_TAKE = 0.002  # a program that spends longer on each offer leaves the rest to other replicas
+
+
+class _Mismatch(Exception):
+    """The checksum is wrong, and the payload will be fetched again."""
+
+
+class Inlet:
+    """One wire's end of an inbound edge."""
+
+    def __init__(self, connections: Connections, stage: str) -> None:
+        self._connections = connections
+        self._stage = stage
+        # By key: the counters to look at, which one, its value at the last miss, and the reason.
+        self._misses: dict[str | None, tuple[memoryview, int, int, str]] = {}
+        self._misses_until = 0.0
+        self._ahead: deque[tuple[Mapping, Loan]] = deque()
+        self._batch = 0, 0.0  # how many offers the last answer had, and when it came
+        forks.registered.add(self)
+
+    def known_miss(self, key: str | None) -> str | None:
+        """Why a poll would find nothing, if the last one did and nothing has happened since."""
+        if (miss := self._misses.get(key)) and not (key is None and self._ahead):
+            counters, index, value, reason = miss
+            if counters[index] == value and time.monotonic() < self._misses_until:
+                return reason
+        return None
+
+    def receive(self, key: str | None, timeout: float) -> tuple[str, Any]:
+        while key is None and self._ahead:
+            try:
+                return _consume(*self._ahead.popleft())
+            except (IndexError, Interrupted, _Mismatch):
+                pass
+        return self._connections.call(timeout, partial(self._ask, key))
+
+    def forget_parent(self) -> None:
+        self._ahead.clear()
+        self._misses.clear()
+
+    def _ask(self, key: str | None, on: Connection) -> tuple[str, Any]:
+        while True:
+            try:
+                loan, parts = _wait(
+                    on, Receive(self._stage, key, on.time_left, self._appetite(key))
+                )
+            except Refused as refused:
+                if watch := refused.failure.watch:
+                    self._note_miss(key, (on.pool.watches, *watch, refused.failure.reason))
+                raise
+            if key is None:
+                self._ahead += [(on.pool, each) for each in loan.ahead]
+                self._batch = 1 + len(loan.ahead), time.monotonic()
+            try:
+                return _consume(on.pool, loan, parts)
+            except _Mismatch:
+                continue
+
+    def _appetite(self, key: str | None) -> int:
+        """How many offers to fetch ahead: what the program takes in a third of the time allowed."""
+        if key is not None:
+            return 0
+        count, came = self._batch
+        self._batch = 0, 0.0
+        spent = time.monotonic() - came
+        if spent >= count * _QUICK_TAKE:
+            return 0
+        return min(2 * count, MAX_AHEAD, int(count * AHEAD_SECONDS / 3 / max(spent, 1e-6)))
+
+    def _note_miss(self, key: str | None, miss: tuple[memoryview, int, int, str]) -> None:
+        if (now := time.monotonic()) >= self._misses_until:
+            self._misses, self._misses_until = {}, now + _MISS_SECONDS
+        self._misses[key] = miss
+
+
+def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | None]:
+    """A loan, and the payload's parts unless they lie in its record."""
+    while True:
+        reply: Reply = on.ask(request)
+        private = _private_memory(reply.total) if isinstance(reply, Piece) else None
+        while private is not None and isinstance(reply, Piece):
+            piece = on.pool.memory[reply.offset : reply.offset + reply.size]
+            private[reply.start : reply.start + reply.size] = piece
+            reply = on.ask(NextPiece())  # the answer shows that the piece was still ours
+        if not isinstance(reply, Again):
+            break
+        request.timeout = on.time_left
+    loan = expected(reply, Loan)
+    if loan.extents:
+        with on.descriptor() as descriptor:
+            return loan, map_extents(descriptor, loan.extents)
+    return loan, None if private is None else [private]
+
+
+def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -> tuple[str, Any]:
+    if parts is None:
+        parts = [pool.memory[loan.offset : loan.offset + loan.size]]
+        share = partial(pool.keep, loan) if loan.size >= SMALLEST_KEPT else None
+    else:
+        share = partial(memoryview, parts[0])
+    try:
+        if (slot := pool.hold(loan.token, loan.slot)) is None:
+            raise Interrupted
+        try:
+            if not checksum.is_intact(loan.key, parts):
+                slot.state = State.CORRUPT
+                raise _corrupt(loan)
+            value = codec.decode(parts[0], share, parts[1:])
+        except UnsupportedValue as error:
+            slot.state = State.REFUSED
+            raise UnsupportedValue(f"{error}; {loan.key!r} stays with its sender") from error
+        slot.state = State.CONSUMED
+    finally:
+        pool.let_go(loan.token)
+    return loan.key, value
+
+
+def _corrupt(loan: Loan) -> Exception:
+    if not loan.last_try:
+        return _Mismatch()
+    return PayloadLost(
+        f"the checksum of {loan.key!r} was wrong each time it was fetched; send it again, and"
+        " check that nothing writes to a tensor from `empty` after it is put"
+    )
+
+
+def _private_memory(size: int) -> memoryview:
+    if size < SMALLEST_KEPT:
+        return memoryview(bytearray(size))
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

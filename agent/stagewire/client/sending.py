@@ -1,0 +1,131 @@
+"""Writing payloads into the pool. An attempt that is interrupted has had no effect."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections import deque
+from functools import partial
+
+from stagewire import codec
+from stagewire.client import forks
+from stagewire.client.connection import Connection, Connections
+from stagewire.client.mapping import Mapping
+from stagewire.codec import Encoded, checksum
+from stagewire.errors import StagewireError
+from stagewire.pool.layout import SMALL
+from stagewire.pool.records import State
+from stagewire.protocol import local
+from stagewire.protocol.envelope import Envelope, body_start, pack
+from stagewire.protocol.local import MAX_AHEAD, Loan, Span, progress_mark
+
+_FEWEST_CREDITS = 4
+_PUTS_AFTER_REFUSAL = 32  # before asking for credits again
+
+
+class Outlet:
+    """One wire's end of an outbound edge.
+
+    A small payload goes into a credit, if there is one. That takes no answer from the agent and
+    never lets go of the GIL, so a busy program's payloads leave as quickly as an idle one's.
+    """
+
+    def __init__(self, connections: Connections, stage: str) -> None:
+        self._connections = connections
+        self._stage = stage
+        self._credits: deque[tuple[Mapping, int, int, int, int]] = deque()  # pool, size, and loan
+        self._size = 0  # of the credits to ask for: the largest small payload so far
+        self._count = _FEWEST_CREDITS
+        self._pause = 0
+        forks.registered.add(self)
+
+    def send(self, key: str, value: object, offered: bool, timeout: float) -> None:
+        pool = self._connections.pool
+        encoded = codec.encode(value, pool.locator(self._stage))
+        packed = pack(Envelope(key, offered, encoded.size, []))
+        size = body_start(len(packed)) + encoded.size
+        small = size <= SMALL and not encoded.in_place
+        if not (small and self._spend_credit(key, packed, encoded, size)):
+            self._connections.call(timeout, partial(self._reserve, key, offered, encoded))
+        if small and not self._credits:
+            self._size = max(self._size, size)
+            self._borrow()
+
+    def forget_parent(self) -> None:
+        self._credits.clear()
+
+    def _spend_credit(self, key: str, packed: bytes, encoded: Encoded[Span], size: int) -> bool:
+        try:
+            pool, room, token, at, offset = self._credits.popleft()
+        except IndexError:
+            return False
+        try:
+            if slot := pool.hold(token, at) if size <= room else None:
+                pool.memory[offset : offset + len(packed)] = packed
+                self._write(pool, key, encoded, offset + size - encoded.size)
+                slot.spend(len(packed), time.monotonic())
+                slot.state = State.READY
+        finally:
+            pool.let_go(token)
+        if slot is None:
+            self._return_credits()
+        return slot is not None
+
+    def _reserve(self, key: str, offered: bool, encoded: Encoded[Span], on: Connection) -> None:
+        request = local.Reserve(
+            self._stage,
+            key,
+            offered,
+            encoded.size,
+            encoded.content,
+            on.time_left,
+            encoded.in_place,
+            previewable=not on.welcome.checksum,  # which comes first, and is written last
+        )
+        loan = on.expect(request, Loan)
+        with on.pool.borrow(loan) as slot:
+            self._write(on.pool, key, encoded, loan.offset, loan.progress)
+            slot.state = State.READY
+
+    def _write(
+        self, pool: Mapping, key: str, encoded: Encoded[Span], offset: int, progress: int = 0
+    ) -> None:
+        target = pool.memory[offset : offset + encoded.size]
+        if progress:
+            marks = map(progress_mark, itertools.count(1))
+            encoded.write_in_steps(target, marks, partial(pool.ring, progress))
+        else:
+            encoded.write(target)
+        if self._connections.welcome.checksum:
+            spans = [pool.memory[s.offset : s.offset + s.size] for s in encoded.in_place]
+            checksum.seal(key, [target, *spans])
+
+    def _borrow(self) -> None:
+        """After a put, so that its payload is on the way meanwhile."""
+        if self._pause > 0:
+            self._pause -= 1
+            return
+        self._pause = _PUTS_AFTER_REFUSAL
+        request = local.Borrow(self._stage, self._size, self._count)
+
+        def borrow(on: Connection) -> None:
+            if loans := on.expect(request, local.Credits).loans:
+                self._credits += [(on.pool, request.size, *loan) for loan in loans]
+                self._count, self._pause = min(2 * request.count, MAX_AHEAD), 0
+
+        with contextlib.suppress(StagewireError):  # the put has succeeded; the next one will tell
+            self._connections.call(0.0, borrow)
+
+    def _return_credits(self) -> None:
+        self._count = _FEWEST_CREDITS
+        with contextlib.suppress(IndexError):
+            while True:
+                pool, _, token, _, _ = self._credits.popleft()
+                pool.ring(token)
+
+
+def allocate(stage: str, size: int, on: Connection) -> memoryview:
+    loan = on.expect(local.Allocate(stage, size, on.time_left), Loan)
+    with on.pool.borrow(loan):
+        return on.pool.keep(loan, bound_for=stage)

@@ -1,0 +1,41 @@
+"""Waiting on a plain non-blocking socket, before or without a transport."""
+
+import asyncio
+import socket
+from typing import TypeVar
+
+from stagewire.protocol.framing import FrameReader
+
+M = TypeVar("M")
+
+
+async def until_ready(connection: socket.socket, *, to_write: bool = False) -> None:
+    loop, descriptor = asyncio.get_running_loop(), connection.fileno()
+    ready = asyncio.Event()
+    (loop.add_writer if to_write else loop.add_reader)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(descriptor)
+
+
+async def read_exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        try:
+            more = connection.recv(size - len(data))
+        except BlockingIOError:
+            await until_ready(connection)
+            continue
+        if not more:
+            raise ConnectionError("the peer hung up")
+        data += more
+    return data
+
+
+async def read_message(connection: socket.socket, kind: type[M] | FrameReader[M]) -> M:
+    """One message and not a byte more. A reader may already hold its start."""
+    reader = kind if isinstance(kind, FrameReader) else FrameReader[M](kind)
+    while (message := reader.pop()) is None:
+        reader.feed(await read_exactly(connection, reader.missing()))
+    return message

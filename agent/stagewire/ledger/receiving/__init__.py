@@ -1,0 +1,1 @@
+"""A receiver's end of one edge."""

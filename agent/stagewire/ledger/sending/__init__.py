@@ -1,0 +1,1 @@
+"""A sender's end of one edge."""

@@ -1,0 +1,332 @@
+"""A sender's payloads on one edge, from `put` until a receiving program has them.
+
+- A payload has at most one claimant, which is recorded in the pool before the claimant hears of it.
+- A claim ends only when the claimant consumes it, gives it back, or is no longer listed.
+- A withdrawn payload goes to no other receiver, and no payload is freed while it is being read.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from stagewire.ledger.loans import Loans
+from stagewire.ledger.ports import Read, ReceiverLink, Time
+from stagewire.ledger.sending.drafts import Drafts
+from stagewire.ledger.sending.intake import Intake
+from stagewire.ledger.sending.offer_queue import OfferQueue
+from stagewire.ledger.sending.payloads import Payload, Receiver
+from stagewire.ledger.sending.pins import Pins
+from stagewire.ledger.sending.subscriptions import Subscriptions
+from stagewire.pool.layout import SMALL, SMALLEST_KEPT
+from stagewire.pool.records import State
+from stagewire.pool.region import Region
+from stagewire.protocol import peer
+from stagewire.protocol.control import Outbound
+from stagewire.protocol.local import EdgeFigures, Extent
+from stagewire.units import MiB
+
+MAX_TRIES = 3  # of a payload whose checksum is wrong
+_LARGEST_BATCH = 1 * MiB
+
+
+class Outbox:
+    def __init__(self, region: Region, loans: Loans, time: Time) -> None:
+        self.counts = EdgeFigures(region.layout.edge.budget)
+        self._region = region
+        self._clock = time.now
+        self._ttl = math.inf  # nothing expires before the first assignment
+        self._receivers: dict[str, Receiver] = {}
+        self._current: OrderedDict[tuple[bool, str], Payload] = OrderedDict()  # oldest first
+        self._offers = OfferQueue(time)
+        self._subscriptions = Subscriptions(self._receivers)
+        self._drafts = Drafts(loans, self._subscriptions)
+        self._pins = Pins(region.layout, loans)
+        self.intake = Intake(region, loans, time.now, self._pins, self._drafts.begin, self._written)
+
+    @property
+    def undelivered(self) -> int:
+        return len(self._current) + self.intake.writing
+
+    @property
+    def is_awaited(self) -> bool:
+        wanted = self._subscriptions or self._subscriptions.announcing
+        return bool(wanted or self._offers.is_awaited or self.intake.waiting)
+
+    @property
+    def connected(self) -> list[str]:
+        return [uid for uid, receiver in self._receivers.items() if receiver.link]
+
+    def figures(self) -> EdgeFigures:
+        self._pins.reclaim()
+        return replace(
+            self.counts,
+            used=self._region.used - self.intake.credits.room,
+            records=self._region.records - self.intake.credits.count,
+            peers=len(self.connected),
+            waiting=self.intake.waiting,
+            subscriptions=len(self._subscriptions),
+        )
+
+    def assign(self, route: Outbound) -> None:
+        self._ttl = route.ttl
+        for uid in self._receivers.keys() - route.receivers:
+            self.link_down(uid)
+            for payload in list(self._receivers.pop(uid).claims.values()):
+                self.counts.repeated += 1
+                self._unclaim(payload)
+        for uid in route.receivers:
+            self._receiver(uid)
+        self._subscriptions.limit_announcements(route.announce)
+
+    def admits(self, uid: str) -> bool:
+        return uid in self._receivers
+
+    def discard(self, key: str) -> bool:
+        names = (False, key), (True, key)
+        found = [self._current[name] for name in names if name in self._current]
+        for payload in found:
+            self._withdraw(payload)
+        return bool(found)
+
+    def tick(self) -> list[str]:
+        """Withdraw what has outlived the edge's TTL, and return its keys."""
+        self.intake.tick()
+        cutoff = self._clock() - self._ttl
+        old = list(takewhile(lambda payload: payload.record.stamp < cutoff, self._current.values()))
+        for payload in old:
+            if self._current.get(payload.name) is payload:
+                self._withdraw(payload)
+        self.counts.expired += len(old)
+        return [payload.envelope.key for payload in old]
+
+    # From receivers
+
+    def link_up(self, uid: str, link: ReceiverLink) -> None:
+        receiver = self._receivers[uid]
+        receiver.link = link
+        link.send(peer.Offering(self._offers.since_for(receiver)))
+        self._subscriptions.link_up(receiver)
+
+    def link_down(self, uid: str) -> None:
+        receiver = self._receivers[uid]
+        receiver.link = None
+        self._offers.forget(receiver)
+        self._subscriptions.link_down(receiver)
+        for payload in list(receiver.claims.values()):
+            if payload.record.slot.state is State.WITHDRAWN:
+                self._finish(payload)
+
+    def receive(self, uid: str, message: peer.FromReceiver) -> None:
+        receiver = self._receivers[uid]
+        match message:
+            case peer.Want():
+                self._want(receiver, message.key, message.number)
+            case peer.Consumed():
+                for id_ in message.ids:
+                    if payload := receiver.claims.get(id_):
+                        self.counts.delivered += 1
+                        self._finish(payload)
+                receiver.tell(peer.Settled(message.ids))
+                self._pins.reclaim()
+            case peer.Ask():
+                claims = list(self._claim_offers(receiver, message))
+                receiver.tell(peer.Offers(claims, self._offers.since_for(receiver)))
+                self._offers.changed()
+            case peer.Pass():
+                self._offers.changed()
+            case peer.Unwant(key):
+                self._subscriptions.unwant(receiver, key)
+            case peer.GiveBack(id_, fault) if id_ in receiver.claims:
+                self._given_back(receiver.claims[id_], fault)
+            case peer.Holding(ids):
+                self._resume(receiver, set(ids))
+
+    def read(
+        self, uid: str, id_: int, start: int, length: int, answer: Callable[[Read | None], None]
+    ) -> None:
+        """Bytes of a payload that `uid` has claimed or is previewing: all, or the first few."""
+        receiver, draft, end = self._receivers.get(uid), self._drafts.by_id.get(id_), start + length
+        if receiver and draft and draft.viewer is receiver and end <= draft.payload.size:
+            if start >= draft.written:
+                draft.stalled.append(partial(self.read, uid, id_, start, length, answer))
+            else:
+                answer(self._open_read(draft.payload, start, min(end, draft.written)))
+        elif receiver and (payload := receiver.claims.get(id_)) and end <= payload.size:
+            answer(self._open_read(payload, start, end))
+        else:
+            answer(None)
+
+    def share(self, uid: str, id_: int) -> tuple[int, list[Extent]] | None:
+        """Where a claimed payload lies, and the token to lock at once. None: it must be fetched."""
+        self._pins.reclaim()
+        payload = self._receivers[uid].claims.get(id_) if uid in self._receivers else None
+        if payload is None or payload.size < SMALLEST_KEPT:
+            return None
+        if not self._pins.add(payload, self.intake.room(payload)):
+            return None
+        self.counts.shared += 1
+        return payload.record.slot.token, self.intake.extents(payload)
+
+    def _want(self, receiver: Receiver, key: str, number: int) -> None:
+        payload = self._current.get((False, key))
+        if payload and payload.claimant is None:
+            self._subscriptions.remove_key(key)
+            receiver.tell(self._claim(payload, receiver, number))
+        else:
+            self._subscriptions.want(receiver, key, number)
+            self._drafts.show(key, receiver)
+
+    def _claim_offers(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
+        batch = 0
+        for index in range(ask.needed + ask.ahead):
+            payload = self._offers.oldest
+            if payload is None or (index >= ask.needed and payload.size > SMALL):
+                return
+            self._offers.remove(payload)
+            claim = self._claim(payload, receiver)
+            claim.since = self._offers.unix_time(payload)
+            yield claim
+            if (batch := batch + payload.size) > _LARGEST_BATCH:
+                return
+
+    def _given_back(self, payload: Payload, fault: str) -> None:
+        if fault == "refused":
+            payload.queued = self._clock()
+        elif fault == "corrupt":
+            payload.mismatches += 1
+            self.counts.mismatches += 1
+        if payload.mismatches < MAX_TRIES:
+            self._unclaim(payload)
+        else:
+            self.counts.corrupted += 1
+            self._finish(payload)
+
+    def _resume(self, receiver: Receiver, holding: set[int]) -> None:
+        for id_ in holding - receiver.claims.keys():
+            receiver.tell(peer.Gone(id_))
+        for id_ in receiver.claims.keys() - holding:
+            self._unclaim(receiver.claims[id_])
+
+    def _receiver(self, uid: str) -> Receiver:
+        if uid not in self._receivers:
+            self._receivers[uid] = Receiver(uid)
+        return self._receivers[uid]
+
+    # A payload's life
+
+    def _written(self, payload: Payload) -> None:
+        """Its writer has committed or given up, now or under an earlier agent."""
+        record = payload.record
+        state = record.slot.state
+        if state is State.CLAIMED:
+            payload.claimant = self._receiver(str(record.slot.peer))
+            payload.claimant.claims[record.id] = payload
+        if state is State.READY or state is State.CLAIMED:
+            self._publish(payload)
+        else:
+            self._finish(payload)
+        if draft := self._drafts.by_id.get(record.id):
+            self._drafts.end(draft)
+
+    def _publish(self, payload: Payload) -> None:
+        name = payload.name
+        if earlier := self._current.get(name):
+            if earlier.record.stamp > payload.record.stamp:  # its ring was lost, or came late
+                self._finish(payload)
+                return
+            self._withdraw(earlier)
+        self._current[name] = payload
+        if payload.claimant:
+            return
+        if payload.envelope.offered:
+            self._offers.add(payload)
+        else:
+            self._advertise(payload)
+
+    def _advertise(self, payload: Payload) -> None:
+        key = payload.envelope.key
+        if receiver := self._subscriptions.first_for(key):
+            receiver.tell(self._claim(payload, receiver, receiver.wants[key]))
+            self._subscriptions.unwant(receiver, key)
+        else:
+            self._subscriptions.add_key(key)
+
+    def _claim(self, payload: Payload, receiver: Receiver, want: int = 0) -> peer.Claim:
+        record = payload.record
+        record.slot.set_peer(receiver.uid_bytes)
+        record.slot.state = State.CLAIMED
+        payload.claimant = receiver
+        receiver.claims[record.id] = payload
+        data = b"".join(self.intake.parts(payload)) if payload.size <= SMALL else b""
+        last_try = payload.mismatches == MAX_TRIES - 1
+        return peer.Claim(record.id, payload.envelope.key, payload.size, data, want, 0.0, last_try)
+
+    def _unclaim(self, payload: Payload) -> None:
+        if payload.record.slot.state is State.WITHDRAWN:
+            self._finish(payload)
+            return
+        _release(payload)
+        payload.record.slot.state = State.READY
+        if payload.envelope.offered:
+            self._offers.put_back(payload)
+        else:
+            self._advertise(payload)
+
+    def _withdraw(self, payload: Payload) -> None:
+        if payload.claimant and payload.claimant.link:
+            del self._current[payload.name]
+            payload.record.slot.state = State.WITHDRAWN
+            payload.claimant.tell(peer.Recall(payload.record.id))
+        else:
+            self._finish(payload)
+
+    def _finish(self, payload: Payload) -> None:
+        name = payload.name
+        if self._current.get(name) is payload:
+            del self._current[name]
+            if payload.claimant is None:
+                self._stop_advertising(payload)
+        _release(payload)
+        payload.record.slot.state = State.WITHDRAWN
+        payload.finished = True
+        self._free_if_unread(payload)
+
+    def _stop_advertising(self, payload: Payload) -> None:
+        if payload.envelope.offered:
+            self._offers.remove(payload)
+            self._offers.changed()
+        else:
+            self._subscriptions.remove_key(payload.envelope.key)
+
+    def _open_read(self, payload: Payload, start: int, end: int) -> Read:
+        def release() -> None:
+            payload.readers -= 1
+            self._free_if_unread(payload)
+
+        payload.readers += 1
+        return Read(list(_between(self.intake.parts(payload), start, end)), release)
+
+    def _free_if_unread(self, payload: Payload) -> None:
+        if not payload.finished or payload.readers:
+            return
+        if payload.size < SMALLEST_KEPT:
+            self.intake.free(payload)
+        else:
+            self._pins.after(payload, self.intake.room(payload), partial(self.intake.free, payload))
+
+
+def _release(payload: Payload) -> None:
+    if payload.claimant:
+        del payload.claimant.claims[payload.record.id]
+        payload.claimant = None
+
+
+def _between(parts: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:
+    for part in parts:
+        if selected := part[max(start, 0) : max(end, 0)]:
+            yield selected
+        start, end = start - len(part), end - len(part)

@@ -1,0 +1,45 @@
+"""What a sender knows: its payloads and its receivers."""
+
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from stagewire.ledger.ports import ReceiverLink
+from stagewire.pool.records import Record
+from stagewire.protocol.envelope import Envelope
+from stagewire.protocol.peer import FromSender
+
+
+@dataclass(eq=False, slots=True)
+class Payload:
+    record: Record
+    envelope: Envelope
+    size: int  # as a receiver gets it
+    queued: float  # its place among the offers
+    claimant: "Receiver | None" = None
+    readers: int = 0
+    mismatches: int = 0
+    finished: bool = False
+
+    @classmethod
+    def of(cls, record: Record, envelope: Envelope) -> "Payload":
+        return cls(record, envelope, envelope.payload_size, record.stamp)
+
+    @property
+    def name(self) -> tuple[bool, str]:
+        """Puts and offers have separate keys, so they never compete."""
+        return self.envelope.offered, self.envelope.key
+
+
+@dataclass(eq=False)
+class Receiver:
+    uid: str
+    link: ReceiverLink | None = None
+    claims: dict[int, Payload] = field(default_factory=dict)
+    wants: dict[str, int] = field(default_factory=dict)  # the number of each key's Want
+
+    def __post_init__(self) -> None:
+        self.uid_bytes = UUID(self.uid).bytes
+
+    def tell(self, message: FromSender) -> None:
+        if self.link:
+            self.link.send(message)
