@@ -29,8 +29,9 @@ lint: .venv/dev  ## Run ruff, mypy and the import layering
 quick: .venv/dev  ## Run the unit tests
 	$(BIN)/pytest tests/unit
 
-bench: .venv/dev  ## Time a 256 MiB get beside a bare socket
-	$(BIN)/python -m bench
+bench: .venv/dev  ## Time Stagewire beside its peers; takes ARGS="--help"
+	@$(PIP) --editable '.[bench]'
+	$(BIN)/python -m bench $(ARGS)
 
 images: .venv/base  ## Write dist/stagewire.tar, an archive of localhost/stagewire:dev
 	@$(BIN)/python -m dev.images

@@ -1,72 +1,82 @@
-"""Times `get` of a 256 MiB payload beside a bare socket, and fails if it misses its target."""
+"""`make bench`."""
 
 import contextlib
-import random
-import statistics
-import subprocess
+import json
+import shutil
 import sys
-import time
-from collections.abc import Callable
-from typing import Any
 
-import numpy as np
+import click
 
-from bench import bare, network
-from dev.rig import Rig
+from bench import network, peers, plot, report, scale, small, transfers
+from bench.pairs import METHODS, Site
+from bench.payloads import pattern_file
+from bench.samples import Samples
+from dev import ROOT
+from dev.shell import Unavailable, note, step, use_cached_tools
 
-SIZE = 256 << 20
-ROUNDS = 21
-TARGET = 0.7
-
-
-def measure(there: list[str]) -> dict[str, float]:
-    """Median seconds, over shuffled rounds after one to warm up."""
-    expected = bare.pattern(SIZE)
-    serve = [*there, sys.executable, "-m", "bench.bare", str(SIZE)]
-    with (
-        subprocess.Popen(serve, stdout=subprocess.PIPE) as server,
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(server.kill)
-        assert server.stdout is not None
-        server.stdout.readline()
-        reader = stack.enter_context(contextlib.closing(bare.Reader(SIZE)))
-        rig = stack.enter_context(contextlib.closing(Rig([{"from": "a", "to": "b"}])))
-        sender, receiver = (
-            rig.add("a", network.SENDER_HOST, there),
-            rig.add("b", network.RECEIVER_HOST),
-        )
-        rig.wait_connected()
-
-        methods: dict[str, Callable[[], Any]] = {
-            "bare": reader.read,
-            "stagewire": lambda: receiver.wire.get("a", "k"),
-        }
-        times: dict[str, list[float]] = {name: [] for name in methods}
-        for _ in range(1 + ROUNDS):
-            sender.wire.put("b", "k", expected)
-            for name in random.sample(list(methods), len(methods)):
-                started = time.perf_counter()
-                received = methods[name]()
-                times[name].append(time.perf_counter() - started)
-                if not np.array_equal(received, expected):
-                    sys.exit(f"{name} delivered wrong bytes")
-                received[:] = 0  # so that the next round cannot pass on these
-                del received
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+OUTPUT = ROOT / "dist/bench"
+PARTS = ["cubic", "bbr", "small", "scale"]
+_PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
 
-def main() -> None:
+@click.command()
+@click.option("--part", "parts", multiple=True, type=click.Choice(PARTS), help="Only this part.")
+@click.option(
+    "--method",
+    "methods",
+    multiple=True,
+    type=click.Choice(list(METHODS)),
+    help="Only this method, in the parts cubic and bbr.",
+)
+@click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
+@click.option("--docs", is_flag=True, help="Put the figures in docs/performance.md.")
+def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
+    """Time Stagewire beside its peers. Exits with 1 if it misses a target."""
+    if docs and (parts or methods):
+        raise click.UsageError("--docs needs a whole run")
+    use_cached_tools()
+    try:
+        peers.install()
+    except Unavailable as reason:
+        raise click.ClickException(f"cannot run the benchmark: {reason}") from None
     network.enter_namespace()
-    ratios = []
-    print(f"256 MiB, median of {ROUNDS}   bare socket   stagewire get   ratio")
-    for congestion_control in ("cubic", "bbr"):
-        with network.sender_namespace(congestion_control) as there:
-            bare_rate, rate = (SIZE / seconds / 1e9 for seconds in measure(there).values())
-        ratios.append(rate / bare_rate)
-        print(f"{congestion_control:24} {bare_rate:6.2f} GB/s {rate:10.2f} GB/s {ratios[-1]:7.2f}")
-    if min(ratios) < TARGET:
-        sys.exit(f"the target is a ratio of {TARGET}")
+    runs = _measure(parts or PARTS, methods or list(METHODS), rounds)
+    _publish(runs, docs)
+    found = report.figures(runs.get("cubic", Samples()))
+    sys.exit(not all(target.is_met(figure) for target, figure in found))
+
+
+def _measure(parts: list[str], methods: list[str], rounds: int) -> report.Runs:
+    runs: dict[str, Samples] = {}
+    with pattern_file() as pattern:
+        for part in parts:
+            congestion_control = "bbr" if part == "bbr" else "cubic"
+            samples = runs.setdefault(congestion_control, Samples())
+            with step(f"Measuring: {part}"), contextlib.ExitStack() as stack:
+                there = stack.enter_context(network.sender_namespace(congestion_control))
+                site = Site(there, pattern, stack)
+                if part == "small":
+                    small.measure(site, rounds, samples)
+                elif part == "scale":
+                    scale.measure(site, rounds, samples)
+                else:
+                    transfers.measure(site, methods, rounds, samples)
+    return runs
+
+
+def _publish(runs: report.Runs, docs: bool) -> None:
+    tables = report.markdown(runs)
+    print(tables)
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+    OUTPUT.mkdir(parents=True)
+    (OUTPUT / "results.md").write_text(tables)
+    (OUTPUT / "results.json").write_text(json.dumps(report.as_json(runs), indent=1))
+    if plot.methods_in(cubic := runs.get("cubic", Samples())):
+        plot.draw(cubic, OUTPUT / "performance.svg")
+    note(f"The results are in {OUTPUT.relative_to(ROOT)}")
+    if docs:
+        _PAGE.write_text(f"{_PAGE.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
+        shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
 
 
 if __name__ == "__main__":

@@ -8,24 +8,26 @@ from collections.abc import Iterator
 
 RECEIVER_HOST, SENDER_HOST = "10.201.0.1", "10.201.0.2"
 _INSIDE = "STAGEWIRE_BENCH_NAMESPACE"
+# Each with a /sys of its own, which is where UCX looks for devices.
+_NEW = ["--net", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 
 
 def enter_namespace() -> None:
     """Start this program again in a new network namespace, which is the receiver's."""
     if _INSIDE not in os.environ:
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        argv = ["unshare", "--net", *as_root, sys.executable, *sys.orig_argv[1:]]
+        argv = ["unshare", *as_root, *_NEW, sys.executable, *sys.orig_argv[1:]]
         os.execvpe(argv[0], argv, os.environ | {_INSIDE: "1"})
 
 
 @contextlib.contextmanager
 def sender_namespace(congestion_control: str) -> Iterator[list[str]]:
     """Yields what to put before a command to run it in the sender's namespace."""
-    hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    hold = ["unshare", *_NEW, "sh", "-c", "echo; exec cat"]
     with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout is not None
         holder.stdout.readline()
-        there = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        there = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd"]
         _ip([], f"link add bench type veth peer name bench netns {holder.pid}")
         for prefix, host, other in (
             ([], RECEIVER_HOST, SENDER_HOST),
@@ -35,7 +37,10 @@ def sender_namespace(congestion_control: str) -> Iterator[list[str]]:
             _ip(prefix, f"address add {host}/24 dev bench")
             _ip(prefix, "link set bench up")
             _ip(prefix, f"route replace {other} dev bench congctl {congestion_control}")
-        yield there
+        try:
+            yield there
+        finally:
+            _ip([], "link delete bench")
 
 
 def _ip(prefix: list[str], command: str) -> None:

@@ -116,6 +116,8 @@ class Client:
     def commit(self, loan, state):
         Slot(self.pod.pool, loan.slot).state = state
         self.pod.let_go(loan.token, Hold.RECORD)
+        if loan.quiet:
+            self.pod.bell.pop()
 
 
 class Link:
@@ -373,7 +375,7 @@ class World:
                 yield
                 ((offset, size),) = loan.extents or [(loan.offset, loan.size)]
                 memory = (window.sender if window else pod).pool[offset : offset + size]
-                client.result = loan.key, data or bytes(memory)
+                client.result = loan.key, data or loan.data or bytes(memory)
                 if keep and window:
                     self.views.append((window.close, memory, bytes(memory)))
                     window = None

@@ -12,8 +12,7 @@ def test_messages_survive_any_split(step):
     messages = [peer.Want("é", 1), peer.Ask(True), peer.Holding([1, 1 << 60])]
     stream, reader, received = b"".join(map(frame, messages)), FrameReader(peer.FromReceiver), []
     for start in range(0, len(stream), step):
-        reader.feed(stream[start : start + step])
-        received += iter(reader.pop, None)
+        received += reader.feed(stream[start : start + step])
     assert received == messages
 
 
@@ -30,9 +29,8 @@ def test_messages_survive_any_split(step):
 )
 def test_a_bad_frame_is_a_protocol_error(data):
     reader = FrameReader(peer.FromReceiver)
-    reader.feed(data)
     with pytest.raises(ProtocolError):
-        reader.pop()
+        reader.feed(data)
 
 
 def test_a_proof_is_good_for_one_secret_pod_exchange_and_role():

@@ -24,6 +24,7 @@ class Channel(asyncio.Protocol, Generic[M]):
     def __init__(self, expected: Any) -> None:
         self._reader = FrameReader[M](expected)
         self._transport: asyncio.Transport | None = None
+        self._silent = 0  # pings sent since anything was received
 
     def received(self, message: M) -> None:
         """Raise ProtocolError to drop the connection."""
@@ -57,10 +58,11 @@ class Channel(asyncio.Protocol, Generic[M]):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._reader.feed(data)
+        self._silent = 0
         try:
-            while self._transport and (message := self._reader.pop()) is not None:
-                self.received(message)
+            for message in self._reader.feed(data):
+                if self._transport:
+                    self.received(message)
         except ProtocolError as error:
             log.warning("dropped a connection: %s", error)
             self.close(str(error))
@@ -74,15 +76,10 @@ class Link(Channel[M]):
 
     def __init__(self, expected: Any) -> None:
         super().__init__(expected | Ping)
-        self._silent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         asyncio.get_running_loop().call_later(PING_SECONDS, self._beat)
-
-    def data_received(self, data: bytes) -> None:
-        self._silent = 0
-        super().data_received(data)
 
     def _beat(self) -> None:
         if self._silent >= SILENT_PINGS:

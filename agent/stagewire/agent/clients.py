@@ -36,13 +36,16 @@ class ClientChannel(Channel[local.Request]):
 
     def received(self, message: local.Request) -> None:
         call = self._call
+        if call is None and type(message) is local.Receive and message.key is not None:
+            self._begin(message, message.timeout)  # no ring can change what it asks of senders
+            return
         if isinstance(message, local.NextPiece):
             if call and call.on_next_piece:  # else the call has ended, and the client will hear so
                 call.on_next_piece()
             return
         if call:
             raise ProtocolError("a client made a second call on one connection")
-        self._desk.doorman.wake()
+        self._desk.doorman.catch_up()
         match message:
             case local.Receive() | local.Reserve() | local.Allocate():
                 self._begin(message, message.timeout)
@@ -57,7 +60,7 @@ class ClientChannel(Channel[local.Request]):
                 self.send(self._desk.ledger.figures())
 
     def ended(self, reason: str) -> None:
-        self._desk.doorman.wake()
+        self._desk.doorman.catch_up()
         if self._call:
             self._call.give_up()
         if self._timer:

@@ -23,13 +23,18 @@ class Doorman:
         self._doze: asyncio.TimerHandle | None = None
         self._loop.add_reader(bell.descriptor, self._rang)
 
+    def catch_up(self) -> None:
+        """Before anything that must see all that clients have done."""
+        self.wake()
+        self._answer()
+
     def wake(self) -> None:
-        """Catch up, before anything that should see what clients did, or may wait for it."""
+        """Before anything that may come to wait for a ring."""
         if self._doze:
             self._doze.cancel()
             self._doze = None
             self._loop.add_reader(self._bell.descriptor, self._rang)
-        self._answer()
+            self._answer()
 
     def _answer(self) -> bool:
         tokens, recall = self._bell.rings(), self._ledger.loans.recall

@@ -143,12 +143,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         else:
             self.close("its pod is gone")
 
-    def data_received(self, data: bytes) -> None:
-        self._wake()
-        super().data_received(data)
-
     def received(self, message: peer.FromReceiver | peer.Ping) -> None:
         if not isinstance(message, peer.Ping):
+            self._wake()
             self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:

@@ -108,7 +108,7 @@ class Agent:
         losses, next_report = self._ledger.losses(), 0.0
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
-            self._doorman.wake()
+            self._doorman.catch_up()
             for stage, keys in self._ledger.tick().items():
                 log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
             if time.monotonic() >= next_report and losses != self._ledger.losses():

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,12 +20,14 @@ from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol import VERSION
 from stagewire.protocol.framing import FrameReader, frame
 from stagewire.protocol.local import Failure, Hello, Reply, Request, Welcome
+from stagewire.units import KiB
 
 R = TypeVar("R")
 T = TypeVar("T")
 
 _ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
 _RETRY_DELAYS = (0.005, 0.25)  # the first and the longest
+_READ_SIZE = 120 * KiB  # more would be allocated by mapping fresh pages
 _ONE_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))
 _ONE_SECOND = struct.pack("ll", 1, 0)
 
@@ -42,9 +45,11 @@ class Connection:
 
     def __init__(self) -> None:
         self.deadline = 0.0
-        self._descriptors: list[int] | None = None  # a list, if the agent may send any
+        self._descriptors: list[int] = []
         self._reader = FrameReader[Reply](Reply)
+        self._unread: list[Reply] = []
         self._socket = socket.socket(socket.AF_UNIX)
+        self._receive: Callable[[], bytes] = partial(self._socket.recv, _READ_SIZE)
         self._socket.settimeout(None)
         # The kernel's timeouts cost no extra call, and so no extra wait for the GIL.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
@@ -55,7 +60,8 @@ class Connection:
         self._socket.connect(str(path))
         self.welcome = self.expect(Hello(VERSION), Welcome)
         self.pool = Mapping.open(path.parent, self.welcome.pool_id)
-        self._descriptors = [] if self.welcome.descriptors else None
+        if self.welcome.descriptors:
+            self._receive = partial(_receive_with_descriptors, self._socket, self._descriptors)
 
     @property
     def time_left(self) -> float:
@@ -63,18 +69,19 @@ class Connection:
 
     def ask(self, request: Request) -> Reply:
         self._socket.sendall(frame(request), socket.MSG_NOSIGNAL)
-        give_up = max(self.deadline, time.monotonic()) + _ANSWER_GRACE
-        while (reply := self._reader.pop()) is None:
+        replies, give_up = self._unread, None
+        while not replies:
             try:
                 data = self._receive()
-            except BlockingIOError:
+            except BlockingIOError:  # after a second
+                give_up = give_up or max(self.deadline, time.monotonic() - 1) + _ANSWER_GRACE
                 if time.monotonic() > give_up:
                     raise TimeoutError("it does not answer") from None
                 continue
             if not data:
                 raise ConnectionError("it closed the connection")
-            self._reader.feed(data)
-        if isinstance(reply, Failure):
+            replies += self._reader.feed(data)
+        if isinstance(reply := replies.pop(0), Failure):
             raise Refused(reply)
         return reply
 
@@ -102,13 +109,12 @@ class Connection:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _receive(self) -> bytes:
-        if self._descriptors is None:
-            return self._socket.recv(65536)
-        data, extras, _, _ = self._socket.recvmsg(65536, _ONE_DESCRIPTOR, socket.MSG_CMSG_CLOEXEC)
-        for _, _, numbers in extras:
-            self._descriptors += memoryview(numbers).cast("i")
-        return data
+
+def _receive_with_descriptors(connection: socket.socket, descriptors: list[int]) -> bytes:
+    data, extras, _, _ = connection.recvmsg(_READ_SIZE, _ONE_DESCRIPTOR, socket.MSG_CMSG_CLOEXEC)
+    for _, _, numbers in extras:
+        descriptors += memoryview(numbers).cast("i")
+    return data
 
 
 def expected(reply: Reply, kind: type[R]) -> R:

@@ -20,6 +20,8 @@ from stagewire.shared.bell import Bell
 from stagewire.shared.locks import Locks
 from stagewire.shared.poolfile import map_pool, pool_id
 
+_RECORD = Hold.RECORD  # looking up an enum's member costs as much as a call
+
 
 class Interrupted(Exception):
     """The call had no effect and can be made again: the agent restarted, or revoked a loan."""
@@ -57,13 +59,14 @@ class Mapping:
     def hold(self, token: int, at: int) -> Slot | None:
         """A lent record, which the agent will not touch until `let_go`. None if it was revoked."""
         # We lock and then look; the agent revokes and then looks. One of us sees the other.
-        self._locks.acquire(token, Hold.RECORD)
+        self._locks.acquire(token, _RECORD)
         slot = Slot(self.memory, at)
         return slot if slot.is_lent(token) else None
 
-    def let_go(self, token: int) -> None:
-        self._locks.release(token, Hold.RECORD)
-        self.ring(token)
+    def let_go(self, token: int, quietly: bool = False) -> None:
+        self._locks.release(token, _RECORD)
+        if not quietly:
+            self.ring(token)
 
     @contextmanager
     def borrow(self, loan: Loan) -> Iterator[Slot]:

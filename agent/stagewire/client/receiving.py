@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import mmap
+import operator
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -73,7 +75,8 @@ class Inlet:
         while True:
             try:
                 loan, parts = _wait(
-                    on, Receive(self._stage, key, on.time_left, self._appetite(key))
+                    on,
+                    Receive(self._stage, key, on.time_left, self._appetite() if key is None else 0),
                 )
             except Refused as refused:
                 if watch := refused.failure.watch:
@@ -87,10 +90,8 @@ class Inlet:
             except _Mismatch:
                 continue
 
-    def _appetite(self, key: str | None) -> int:
+    def _appetite(self) -> int:
         """How many offers to fetch ahead: what the program takes in a third of the time allowed."""
-        if key is not None:
-            return 0
         count, came = self._batch
         self._batch = 0, 0.0
         spent = time.monotonic() - came
@@ -108,6 +109,8 @@ def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | No
     """A loan, and the payload's parts unless they lie in its record."""
     while True:
         reply: Reply = on.ask(request)
+        if isinstance(reply, Loan) and not reply.extents:
+            return reply, None
         private = _private_memory(reply.total) if isinstance(reply, Piece) else None
         while private is not None and isinstance(reply, Piece):
             piece = on.pool.memory[reply.offset : reply.offset + reply.size]
@@ -120,15 +123,20 @@ def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | No
     if loan.extents:
         with on.descriptor() as descriptor:
             return loan, map_extents(descriptor, loan.extents)
-    return loan, None if private is None else [private]
+    assert private is not None
+    return loan, [private]
 
 
 def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -> tuple[str, Any]:
-    if parts is None:
+    share: Callable[[], memoryview] | None = None
+    if loan.data:
+        parts = [memoryview(loan.data)]
+    elif parts is None:
         parts = [pool.memory[loan.offset : loan.offset + loan.size]]
         share = partial(pool.keep, loan) if loan.size >= SMALLEST_KEPT else None
     else:
-        share = partial(memoryview, parts[0])
+        share = partial(operator.getitem, parts, 0)
+    quietly = False
     try:
         if (slot := pool.hold(loan.token, loan.slot)) is None:
             raise Interrupted
@@ -140,9 +148,9 @@ def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -
         except UnsupportedValue as error:
             slot.state = State.REFUSED
             raise UnsupportedValue(f"{error}; {loan.key!r} stays with its sender") from error
-        slot.state = State.CONSUMED
+        slot.state, quietly = State.CONSUMED, loan.quiet
     finally:
-        pool.let_go(loan.token)
+        pool.let_go(loan.token, quietly)
     return loan.key, value
 
 

@@ -18,7 +18,7 @@ from stagewire.engines.sockets import read_message, until_ready
 from stagewire.errors import ProtocolError
 from stagewire.ledger.ports import Window
 from stagewire.protocol import peer
-from stagewire.protocol.framing import FrameReader, frame
+from stagewire.protocol.framing import frame
 from stagewire.protocol.local import Extent
 from stagewire.shared.locks import open_holding
 
@@ -115,9 +115,7 @@ async def _request(connection: socket.socket, id_: int) -> Window | None:
     await until_ready(connection)
     data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
     try:
-        reader = FrameReader[peer.Shared](peer.Shared)
-        reader.feed(data)
-        extents = (await read_message(connection, reader)).extents
+        extents = (await read_message(connection, peer.Shared, data)).extents
         return _Window(descriptors.pop(), extents) if extents and descriptors else None
     finally:
         for descriptor in descriptors:

@@ -33,9 +33,10 @@ async def read_exactly(connection: socket.socket, size: int) -> bytes:
     return data
 
 
-async def read_message(connection: socket.socket, kind: type[M] | FrameReader[M]) -> M:
-    """One message and not a byte more. A reader may already hold its start."""
-    reader = kind if isinstance(kind, FrameReader) else FrameReader[M](kind)
-    while (message := reader.pop()) is None:
-        reader.feed(await read_exactly(connection, reader.missing()))
-    return message
+async def read_message(connection: socket.socket, kind: type[M], start: bytes = b"") -> M:
+    """One message and not a byte more, of which `start` has been read."""
+    reader = FrameReader[M](kind)
+    messages = reader.feed(start)
+    while not messages:
+        messages = reader.feed(await read_exactly(connection, reader.missing))
+    return messages[0]

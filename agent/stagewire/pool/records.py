@@ -41,6 +41,7 @@ class State(IntEnum):
 
 
 _STATES = tuple(State)
+_ARRIVING = State.ARRIVING
 
 
 class Slot:
@@ -95,6 +96,11 @@ class Slot:
         self._bytes[:] = _FORMAT.pack(
             0, 0, record.envelope_size, record.stamp, 0, record.id, record.offset, record.size, b""
         )
+
+    def write_arriving(self, record: Record, peer: bytes, token: int) -> None:
+        """Fill a free slot with a record that has no room, and lend it."""
+        self._bytes[:] = _FORMAT.pack(0, 1, 0, record.stamp, token, record.id, 0, 0, peer)
+        self._bytes[0] = _ARRIVING
 
     def read(self) -> Record:
         _, _, envelope_size, stamp, _, id_, offset, size, _ = _FORMAT.unpack(self._bytes)

@@ -56,14 +56,19 @@ class Region:
         offset = self._allocate(round_up(size, ALIGNMENT), lane_only) if size else 0
         if offset is None:
             return None
-        if self._freed_slots:
-            at = self._freed_slots.pop()
-        else:
-            at = self._fresh_slot
-            self._fresh_slot += RECORD_SIZE
+        at = self._freed_slots.pop() if self._freed_slots else self._take_fresh_slot()
         record = Record(Slot(self.pool, at), id_, offset, size, stamp, envelope_size)
         record.slot.write(record)
         self._large += size > SMALL
+        return record
+
+    def open_bare(self, id_: int, peer: bytes, token: int, stamp: float) -> Record | None:
+        """An ARRIVING record with no room, lent under `token`."""
+        if not self._freed_slots and self._fresh_slot == self.layout.lane:
+            return None
+        at = self._freed_slots.pop() if self._freed_slots else self._take_fresh_slot()
+        record = Record(Slot(self.pool, at), id_, 0, 0, stamp)
+        record.slot.write_arriving(record, peer, token)
         return record
 
     def view(self, record: Record) -> memoryview:
@@ -86,6 +91,10 @@ class Region:
             self._vacate(record)
         record.slot.state = State.FREE
         self._freed_slots.append(record.slot.at)
+
+    def _take_fresh_slot(self) -> int:
+        self._fresh_slot += RECORD_SIZE
+        return self._fresh_slot - RECORD_SIZE
 
     def _allocate(self, size: int, lane_only: bool) -> int | None:
         if size > SMALL:

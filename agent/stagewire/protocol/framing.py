@@ -13,7 +13,9 @@ from stagewire.units import MiB
 M = TypeVar("M")
 
 MAX_FRAME = 4 * MiB
+LARGEST_BATCH = 1 * MiB  # no small payload is added to a message that has this much of them
 _LENGTH = struct.Struct("<I")
+_PREFIX = _LENGTH.size
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -23,35 +25,39 @@ def frame(message: Message) -> bytes:
 
 
 class FrameReader(Generic[M]):
-    """Turns the bytes received so far into messages of the types expected."""
+    """Turns bytes, as they are received, into messages of the types expected."""
 
     def __init__(self, expected: Any) -> None:
-        self._decode: Callable[[bytearray], M] = msgspec.msgpack.Decoder(expected).decode
-        self._buffer = bytearray()
+        self._decode: Callable[[memoryview], M] = msgspec.msgpack.Decoder(expected).decode
+        self._begun = bytearray()
+        self.missing = _PREFIX  # how many bytes can be read without passing the next message's end
 
-    def feed(self, data: bytes | memoryview) -> None:
-        self._buffer += data
-
-    def pop(self) -> M | None:
-        """The next message, or None if it has not all come yet."""
-        buffer = self._buffer
-        if not buffer or len(buffer) < (end := self._frame_end()):
-            return None
-        body = buffer[_LENGTH.size : end]
-        del buffer[:end]
-        try:
-            return self._decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ProtocolError(f"malformed message: {error}") from None
-
-    def missing(self) -> int:
-        """How many bytes can be read without reading past the next message."""
-        return max(0, self._frame_end() - len(self._buffer))
-
-    def _frame_end(self) -> int:
-        if len(self._buffer) < _LENGTH.size:
-            return _LENGTH.size
-        length: int = _LENGTH.unpack_from(self._buffer)[0]
-        if length > MAX_FRAME:
-            raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_FRAME}")
-        return _LENGTH.size + length
+    def feed(self, data: bytes) -> list[M]:
+        """The messages that `data` completes."""
+        if self._begun:
+            self._begun += data
+            if len(data) < self.missing:
+                self.missing -= len(data)
+                return []
+            stream, self._begun = memoryview(self._begun), bytearray()
+        else:
+            stream = memoryview(data)
+        messages, start, size, self.missing = [], 0, len(stream), _PREFIX
+        while start < size:
+            end = body = start + _PREFIX
+            if body <= size:
+                end += _LENGTH.unpack_from(stream, start)[0]
+            if end - body > MAX_FRAME:
+                raise ProtocolError(
+                    f"a frame of {end - body} bytes is over the limit of {MAX_FRAME}"
+                )
+            if end > size:
+                self._begun += stream[start:]
+                self.missing = end - size
+                break
+            try:
+                messages.append(self._decode(stream[body:end]))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"malformed message: {error}") from None
+            start = end
+        return messages

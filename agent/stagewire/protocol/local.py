@@ -9,7 +9,8 @@
     Inspect  ─► Figures
     Drain    ─► Figures
 
-Any call can end in a Failure instead. Payload bytes never pass through this socket.
+Any call can end in a Failure instead.
+Only small payloads, on their way in, pass through this socket.
 """
 
 from typing import Annotated
@@ -112,10 +113,12 @@ class Loan(Message):
     token: int
     slot: int
     offset: int
-    size: int  # 0 if the bytes came in pieces, or lie in `extents`
+    size: int  # 0 if the bytes are in `data` or `extents`, or came in pieces
     key: str = ""
-    progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
+    data: bytes = b""
+    quiet: bool = False  # no ring is needed for consuming it
     last_try: bool = False  # if its checksum is wrong, it is not fetched again
+    progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
     # In the sender's pool, whose descriptor comes with this message.
     extents: list[Extent] = msgspec.field(default_factory=list)
     # The next offers, which the agent takes back after AHEAD_SECONDS.

@@ -14,12 +14,14 @@ from stagewire.ledger.ports import Call, Outcome, Time
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Phase, Source
 from stagewire.ledger.receiving.bounce import Bounce
+from stagewire.ledger.receiving.express import Express
 from stagewire.ledger.receiving.handover import Handover
 from stagewire.ledger.receiving.landing import Landing
 from stagewire.ledger.receiving.shelves import Shelves
 from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
+from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Again, Failure, Loan
 
 LAPSE_SECONDS = 3.0  # a demand that nobody renews for this long is given up
@@ -33,6 +35,7 @@ class Demands:
         region: Region,
         sources: Mapping[str, Source],
         handover: Handover,
+        express: Express,
         watches: Watches,
         time: Time,
     ) -> None:
@@ -40,6 +43,7 @@ class Demands:
         self._stage = region.layout.edge.stage
         self._sources = sources
         self._handover = handover
+        self._express = express
         self._watches = watches
         self._clock = time.now
         self._want_numbers = itertools.count(1)
@@ -58,7 +62,10 @@ class Demands:
         demand = self._renew(key)
         demand.calls.append(call)
         call.withdraw = partial(self._withdraw, demand, call)
-        self._advance(demand)
+        if key is None or demand.arrivals or demand.loss:
+            self._advance(demand)
+        else:
+            self._subscribe(demand, key)
 
     def advance(self, key: str | None) -> None:
         if demand := self._by_key.get(key):
@@ -92,6 +99,9 @@ class Demands:
         if demand.asked.get(arrival.source) == want:
             del demand.asked[arrival.source]
         demand.loss = None
+        if len(demand.calls) == 1 and not demand.arrivals and self._hand_over(arrival, demand):
+            self._close(demand)
+            return
         if arrival not in demand.arrivals:
             self._drop_previews(demand)
             demand.arrivals.append(arrival)
@@ -143,7 +153,7 @@ class Demands:
     def _bounced(self, arrival: Arrival, call: Call, outcome: Outcome) -> None:
         if outcome is Outcome.DONE:
             if record := self._landing.open_record(arrival, 0):
-                call.answer(self._handover.lend(arrival, record))
+                call.answer(self._handover.lend(arrival, record, call))
             else:
                 self._give_back(arrival)
                 call.answer(Failure.of(PoolFull, "the edge is out of records; raise its inFlight"))
@@ -166,12 +176,10 @@ class Demands:
                 break
             demand.arrivals.append(offer)
         for arrival in list(demand.arrivals):
-            if arrival.previewed:
+            if arrival.previewed or (calls and self._hand_over(arrival, demand)):
                 continue
             if arrival.phase is Phase.CLAIMED and arrival.source.link:
                 self._find_room(arrival, demand)
-            if arrival.phase is Phase.LANDED and calls:
-                self._hand_over(arrival, demand)
         if demand.loss and calls:
             calls.pop(0).answer(demand.loss)
             demand.loss = None
@@ -200,19 +208,31 @@ class Demands:
             demand.arrivals.remove(arrival)
             self._bounce.start(arrival, demand.calls.pop(0))
 
-    def _hand_over(self, arrival: Arrival, demand: Demand) -> None:
-        demand.arrivals.remove(arrival)
-        call = demand.calls.pop(0)
-        loan = self._handover.lend(arrival, self._landing.detach(arrival))
-        alone = call.ahead and not demand.calls and not demand.arrivals
-        self._handover.answer(call, arrival, loan, self._lend_ahead(call.ahead) if alone else [])
+    def _hand_over(self, arrival: Arrival, demand: Demand) -> bool:
+        """Give it to the first call, if all of it is here."""
+        call, loan = demand.calls[0], None
+        if arrival.data:
+            loan = self._express.lend(arrival)
+        elif arrival.phase is Phase.LANDED:
+            loan = self._handover.lend(arrival, self._landing.detach(arrival), call)
+        if loan is None:
+            return False
+        del demand.calls[0]
+        if demand.arrivals:
+            demand.arrivals.remove(arrival)
+        if call.ahead and not demand.calls and not demand.arrivals:
+            loan.ahead = self._lend_ahead(call.ahead)
+        call.answer(loan)
+        return True
 
     def _lend_ahead(self, count: int) -> list[Loan]:
         loans: list[Loan] = []
-        while len(loans) < count and (offer := self.shelves.peek()):
-            if (record := self._landing.open_record(offer, offer.size, lane_only=True)) is None:
+        room = LARGEST_BATCH
+        while len(loans) < count and room > 0 and (offer := self.shelves.peek()):
+            if (loan := self._express.lend(offer, ahead=True)) is None:
                 break
-            loans.append(self._handover.lend(offer.source.shelf.popleft(), record))
+            loans.append(loan)
+            room -= offer.source.shelf.popleft().size
         self.shelves.restock(count)
         return loans
 

@@ -7,6 +7,7 @@ from stagewire.ledger.loans import Loans
 from stagewire.ledger.ports import SenderLink, Time
 from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
 from stagewire.ledger.receiving.demands import Demands
+from stagewire.ledger.receiving.express import Express
 from stagewire.ledger.receiving.handover import Handover
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.region import Region
@@ -20,8 +21,9 @@ class Inbox:
     def __init__(self, region: Region, loans: Loans, watches: Watches, time: Time) -> None:
         self._region = region
         self._sources: dict[str, Source] = {}
-        self._handover = Handover(region, loans, time, self._given_back)
-        self.demands = Demands(region, self._sources, self._handover, watches, time)
+        self._handover = Handover(region, loans, self._given_back)
+        self._express = Express(region, loans, self._handover, time)
+        self.demands = Demands(region, self._sources, self._handover, self._express, watches, time)
 
     @property
     def unsettled(self) -> int:
@@ -33,6 +35,7 @@ class Inbox:
         return [uid for uid, source in self._sources.items() if source.link]
 
     def figures(self) -> EdgeFigures:
+        self._express.collect()
         return EdgeFigures(
             budget=self._region.layout.edge.budget,
             used=self._region.used,
@@ -40,7 +43,7 @@ class Inbox:
             peers=len(self.connected),
             waiting=self.demands.waiting,
             subscriptions=len(self.demands),
-            delivered=self._handover.delivered,
+            delivered=self._handover.deliveries,
             mismatches=self._handover.mismatches,
         )
 
@@ -62,7 +65,7 @@ class Inbox:
         self.demands.lapse(idle_seconds=0)
 
     def hand_back_ahead(self) -> None:
-        self._handover.take_back_ahead()
+        self._express.collect(take_back_ahead=True)
         for source in self._sources.values():
             self.demands.shelves.clear(source)
         self.demands.advance_offers()

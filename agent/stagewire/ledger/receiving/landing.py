@@ -18,14 +18,11 @@ class Landing:
         self._ended = ended
         self.placed: dict[Arrival, None] = {}  # those with room that no call has yet, oldest first
 
-    def open_record(self, arrival: Arrival, size: int, *, lane_only: bool = False) -> Record | None:
-        """With the bytes that came in the claim, if there are any."""
-        record = self._region.open(arrival.id, size, self._clock(), lane_only=lane_only)
+    def open_record(self, arrival: Arrival, size: int) -> Record | None:
+        record = self._region.open(arrival.id, size, self._clock())
         if record:
             record.slot.set_peer(arrival.source.uid_bytes)
             record.slot.state = State.ARRIVING
-            if arrival.data:
-                self._region.pool[record.offset : record.offset + size] = arrival.data
         return record
 
     def start(self, arrival: Arrival) -> bool:
@@ -38,9 +35,11 @@ class Landing:
         arrival.record = record
         self.placed[arrival] = None
         arrival.phase = Phase.LANDED if data else Phase.FETCHING
-        if arrival.shareable:
+        if data:
+            self._region.view(record)[:] = data
+        elif arrival.shareable:
             link.share(arrival.id, partial(self._shared, arrival, record))
-        elif not data:
+        else:
             fetched = partial(self._fetched, arrival, record)
             arrival.abort = link.fetch(arrival.id, 0, self._region.view(record), fetched)
         return True

@@ -26,11 +26,10 @@ from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
+from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import EdgeFigures, Extent
-from stagewire.units import MiB
 
 MAX_TRIES = 3  # of a payload whose checksum is wrong
-_LARGEST_BATCH = 1 * MiB
 
 
 class Outbox:
@@ -190,7 +189,7 @@ class Outbox:
             claim = self._claim(payload, receiver)
             claim.since = self._offers.unix_time(payload)
             yield claim
-            if (batch := batch + payload.size) > _LARGEST_BATCH:
+            if (batch := batch + payload.size) >= LARGEST_BATCH:
                 return
 
     def _given_back(self, payload: Payload, fault: str) -> None:

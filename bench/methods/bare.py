@@ -1,0 +1,50 @@
+"""The limit: `sendall` and `recv_into` between pre-faulted buffers."""
+
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
+
+from bench import methods
+from bench.payloads import Value
+
+_REQUEST = struct.Struct("<QQ")
+
+
+class Sender(methods.BufferSender):
+    def __init__(self, host: str) -> None:
+        super().__init__()
+        self._listener = socket.create_server((host, 0))
+        self.address = self._listener.getsockname()
+        for _ in range(2):
+            Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        connection, memory = self._listener.accept()[0], self.buffer.numpy().data
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while request := connection.recv(_REQUEST.size, socket.MSG_WAITALL):
+            start, end = _REQUEST.unpack(request)
+            connection.sendall(memory[start:end])
+
+
+class Receiver(methods.Receiver):
+    def __init__(self, host: str, address: tuple[str, int], connections: int) -> None:
+        self._buffer = methods.new_buffer()
+        self._memory = self._buffer.numpy().data
+        self._connections = [socket.create_connection(address) for _ in range(connections)]
+        self._second = ThreadPoolExecutor(1)
+
+    def get(self, key: str, ticket: methods.Place) -> Value:
+        start, size = ticket
+        middle, end = start + size // len(self._connections), start + size
+        rest = self._second.submit(self._read, 1, middle, end) if middle < end else None
+        self._read(0, start, middle)
+        if rest:
+            rest.result()
+        return self._buffer[start:end]
+
+    def _read(self, index: int, start: int, end: int) -> None:
+        connection = self._connections[index]
+        connection.sendall(_REQUEST.pack(start, end))
+        while start < end:
+            start += connection.recv_into(self._memory[start:end], 0, socket.MSG_WAITALL)

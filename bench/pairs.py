@@ -1,0 +1,117 @@
+"""Each method, set up as a sender's and a receiver's process."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from bench.ends import Receiving, Sending
+from bench.methods import bare, mooncake, nixl, omni, ours, query
+from bench.network import RECEIVER_HOST, SENDER_HOST
+from bench.payloads import Case
+from bench.remote import Remote
+from dev.rig import Rig, RigPod
+
+
+@dataclass(frozen=True)
+class Method:
+    module: ModuleType
+    env: Mapping[str, str] = field(default_factory=dict)
+    sender_arguments: tuple[Any, ...] = ()
+    receiver_arguments: tuple[Any, ...] = ()
+    one_host: bool = False  # both ends in one network namespace
+    transport: Mapping[str, Any] = field(default_factory=dict)  # Stagewire's
+
+
+_SHARED = {"sameNode": "SharedMemory"}
+METHODS = {
+    "Stagewire": Method(ours),
+    "Stagewire, checksum": Method(ours, transport={"checksum": True}),
+    "Stagewire, TLS": Method(ours, transport={"tls": True}),
+    "One socket": Method(bare, receiver_arguments=(1,)),
+    "Two sockets": Method(bare, receiver_arguments=(2,)),
+    "Mooncake": Method(mooncake, mooncake.QUIET),
+    "Mooncake, tuned": Method(mooncake, mooncake.TUNED, receiver_arguments=(True,)),
+    "NIXL": Method(nixl, nixl.DEFAULT, receiver_arguments=(True,)),
+    "NIXL, tuned": Method(nixl, nixl.TUNED, receiver_arguments=(False,)),
+    "Query-read-cleanup": Method(query, mooncake.QUIET),
+    "Stagewire, same node": Method(ours, transport=_SHARED),
+    "Stagewire, same node, empty": Method(ours, sender_arguments=(True,), transport=_SHARED),
+    "NIXL, one host": Method(nixl, nixl.ON_HOST, receiver_arguments=(False,), one_host=True),
+    "SharedMemoryConnector": Method(omni, one_host=True),
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    there: list[str]  # put before a command, runs it in the senders' namespace
+    pattern: Path
+    stack: contextlib.ExitStack
+
+    def rig(
+        self, senders: int = 1, receivers: int = 1, payload_size: str = "256Mi", **spec: Any
+    ) -> list[RigPod]:
+        """The agents of an edge a -> b, senders first."""
+        edge = {"from": "a", "to": "b", "payloadSize": payload_size, "inFlight": 3}
+        rig = self.stack.enter_context(contextlib.closing(Rig([edge], **spec)))
+        pods = [rig.add("a", SENDER_HOST, self.there) for _ in range(senders)]
+        pods += [rig.add("b", RECEIVER_HOST) for _ in range(receivers)]
+        rig.wait_connected(120)
+        return pods
+
+
+class Pair:
+    _numbers = itertools.count()
+
+    def __init__(self, site: Site, name: str, pods: list[RigPod] | None = None) -> None:
+        """`pods` has a Stagewire sender first and a receiver last. By default they are new."""
+        method = METHODS[name]
+        if pods is None:
+            pods = site.rig(transport=method.transport) if method.module is ours else []
+        self.name, self.pods = name, pods
+        envs = [{"STAGEWIRE_SOCKET": str(pod.socket)} for pod in pods] or [dict(method.env)]
+        self.sender = Remote([] if method.one_host else site.there, envs[0])
+        self.receiver = Remote([], envs[-1])
+        site.stack.callback(self.sender.close)
+        site.stack.callback(self.receiver.close)
+        self.pids = [self.sender.pid, self.receiver.pid, *(pod.process.pid for pod in pods)]
+
+        module = method.module
+        self.sender.create(
+            Sending, site.pattern, module.Sender, SENDER_HOST, *method.sender_arguments
+        )
+        where = RECEIVER_HOST, self.sender.call("address")
+        self.receiver.create(
+            Receiving, site.pattern, module.Receiver, *where, *method.receiver_arguments
+        )
+        self._pause(True)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Workers are stopped between their turns, as some peers spin when idle."""
+        self._pause(False)
+        try:
+            yield
+        finally:
+            self._pause(True)
+
+    def numbers(self, count: int) -> range:
+        """For payloads that differ from all recent ones."""
+        first, *_ = itertools.islice(self._numbers, count)
+        return range(first, first + count)
+
+    def hand_over(self, case: Case, count: int) -> list[float]:
+        """The seconds from each `put` to the return of a `get` that was already waiting."""
+        ends = []
+        for number in self.numbers(count):
+            self.receiver.start("wait_for", number)
+            self.sender.start("put_soon", case, number, reply=False)
+            ends.append(self.receiver.result())
+        return [end - start for start, end in zip(self.sender.call("starts"), ends, strict=True)]
+
+    def _pause(self, paused: bool) -> None:
+        self.sender.pause(paused)
+        self.receiver.pause(paused)

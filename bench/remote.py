@@ -1,0 +1,85 @@
+"""An object in a process of its own, which may be in another network namespace."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from bench.peers import FOLDER
+
+
+class Remote:
+    def __init__(self, prefix: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*prefix, sys.executable, "-m", __name__, str(theirs.fileno())],
+                env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+                pass_fds=[theirs.fileno()],
+            )
+        self.pid = self._process.pid
+        self._connection = Connection(ours.detach())
+
+    def create(self, make: Callable[..., object], *arguments: object) -> None:
+        self._connection.send((make, arguments, True))
+        self.result()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self.start(method, *arguments)
+        return self.result()
+
+    def start(self, method: str, *arguments: object, reply: bool = True) -> None:
+        """With no reply, this process is not woken while something is being timed."""
+        self._connection.send((method, arguments, reply))
+
+    def has_result(self) -> bool:
+        return self._connection.poll()
+
+    def result(self) -> Any:
+        failure, value = self._connection.recv()
+        if failure:
+            raise RuntimeError(f"a worker failed:\n{failure}")
+        return value
+
+    def pause(self, paused: bool) -> None:
+        self._process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+def cpu_seconds(pids: Sequence[int]) -> float:
+    """Of all their threads, in user space and in the kernel."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # clock_getcpuclockid(3)
+
+
+def _serve(connection: Connection) -> None:
+    target = None
+    while True:
+        method, arguments, reply = connection.recv()
+        try:
+            if callable(method):
+                target, value = method(*arguments), None
+            else:
+                value = getattr(target, method)(*arguments)
+        except Exception:
+            connection.send((traceback.format_exc(), None))
+            raise
+        if reply:
+            connection.send((None, value))
+
+
+if __name__ == "__main__":
+    sys.path.append(str(FOLDER))
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except (EOFError, KeyboardInterrupt):
+        os._exit(0)

@@ -1,0 +1,109 @@
+"""A run's figures as Markdown tables and as JSON."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from bench.pairs import METHODS
+from bench.payloads import CASES, LARGE, Case
+from bench.samples import Samples
+from bench.targets import Target, targets
+
+Runs = Mapping[str, Samples]  # by congestion control; the targets are for cubic
+
+
+def figures(samples: Samples) -> Iterator[tuple[Target, float]]:
+    """Of the targets that this run measured."""
+    for target in targets():
+        with contextlib.suppress(KeyError):
+            yield target, target.figure(samples)
+
+
+def markdown(runs: Runs) -> str:
+    sections = []
+    if cubic := runs.get("cubic"):
+        rows = [
+            [
+                t.what,
+                f"{t.relation} {t.bound:g}",
+                f"{found:.3g}",
+                "yes" if t.is_met(found) else "no",
+            ]
+            for t, found in figures(cubic)
+        ]
+        sections.append(_section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
+        sections.append(_section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
+    for congestion_control, samples in runs.items():
+        sections += _transfers(congestion_control, samples)
+    return "\n".join(filter(None, sections))
+
+
+def as_json(runs: Runs) -> dict[str, Any]:
+    sizes = {case.name: case.size for case in CASES}
+    measured = []
+    for congestion_control, samples in runs.items():
+        for name, values in samples.values.items():
+            row: dict[str, Any] = dict(zip(("measure", "method", "case"), name, strict=True))
+            row |= {"congestion_control": congestion_control, "samples": len(values)}
+            row |= {"p50": samples.median(*name), "p99": samples.p99(*name)}
+            if "get" in row["measure"] and row["case"] in sizes:
+                row["GB/s"] = sizes[row["case"]] / row["p50"] / 1e9
+            measured.append(row)
+    met = [
+        {"what": t.what, "target": f"{t.relation} {t.bound:g}", "found": x, "met": t.is_met(x)}
+        for t, x in figures(runs.get("cubic", Samples()))
+    ]
+    return {"targets": met, "measured": measured}
+
+
+def _transfers(congestion_control: str, samples: Samples) -> list[str]:
+    def get(method: str, case: Case) -> str:
+        name = "get", method, case.name
+        return f"{_time(samples.median(*name))} / {_time(samples.p99(*name))}"
+
+    def rate(method: str, case: Case) -> str:
+        return f"{case.size / samples.median('get', method, case.name) / 1e9:.3g}"
+
+    def put_to_get(method: str, case: Case) -> str:
+        waited = ("put to get", method, case.name) in samples.values
+        return _time(samples.median("put to get" if waited else "put + get", method, case.name))
+
+    def rows(cell: Callable[[str, Case], str], cases: Sequence[Case]) -> list[list[str]]:
+        ran = [method for method in METHODS if ("get", method, LARGE.name) in samples.values]
+        return [[method, *(cell(method, case) for case in cases)] for method in ran]
+
+    rates = rows(rate, CASES[2:])
+    for row in rates:
+        row.append(f"{samples.median('CPU s/GB', row[0], LARGE.name):.2g}")
+    names = ["", *(case.name for case in CASES)]
+    rate_names = ["", *names[3:], f"CPU s/GB at {LARGE.name}"]
+    return [
+        _section(f"`get` under {congestion_control}: p50 / p99", names, rows(get, CASES)),
+        _section(f"`get` under {congestion_control}: GB/s", rate_names, rates),
+        _section(f"`put` → `get` under {congestion_control}: p50", names, rows(put_to_get, CASES)),
+    ]
+
+
+def _others(samples: Samples) -> Iterator[list[str]]:
+    sizes = {case.name for case in CASES}
+    for name in sorted(samples.values):
+        measure, method, case = name
+        in_turn = (measure, method) == ("put + get", "Stagewire") and case in ("16 MiB", "256 MiB")
+        if in_turn or not (case in sizes or case == "idle"):
+            p50, p99 = samples.median(*name), samples.p99(*name)
+            is_time = measure.split()[0] not in ("payloads/s", "packets")
+            cells = [_time(p50), _time(p99)] if is_time else [f"{p50:,.0f}", ""]
+            yield [f"{method}: {measure}", case, *cells]
+
+
+def _time(seconds: float) -> str:
+    if seconds < 0.0009995:
+        return f"{seconds * 1e6:.3g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    if not (body := list(rows)):
+        return ""
+    lines = [header, ["---"] * len(header), *body]
+    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)

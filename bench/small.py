@@ -1,0 +1,85 @@
+"""Small payloads when the producer is busy, in a flood, behind large ones, and missing."""
+
+import time
+from pathlib import Path
+
+from bench.pairs import Pair, Site
+from bench.payloads import LARGE, SMALL
+from bench.samples import Samples
+from bench.transfers import rounds
+
+_FLOOD = 20_000
+_LARGE_ONES = 16  # in each round of the stream
+_POLL_SECONDS = 1.0
+
+
+def measure(site: Site, count: int, samples: Samples) -> None:
+    ours, theirs = Pair(site, "Stagewire"), Pair(site, "Query-read-cleanup")
+    streaming = Pair(site, "Stagewire", ours.pods)
+    polling = Pair(site, "Stagewire", site.rig(senders=8, payload_size="1Mi"))
+    for _ in rounds(count, samples):
+        with ours.running():
+            _busy(ours, samples)
+            _flood(ours, samples)
+            with streaming.running():
+                _behind_large(ours, streaming, samples)
+        with theirs.running():
+            numbers = theirs.numbers(1000)
+            tickets, _ = theirs.sender.call("put", SMALL, numbers)
+            seconds = sum(theirs.receiver.call("get", numbers, tickets))
+            theirs.receiver.call("check", SMALL)
+            samples.add(("payloads/s", theirs.name, "flood"), [len(numbers) / seconds])
+            _miss(theirs, samples)
+        with polling.running():
+            _miss(polling, samples)
+
+
+def _busy(pair: Pair, samples: Samples) -> None:
+    for state in ("idle producer", "busy producer"):
+        pair.sender.call("keep_busy", state == "busy producer")
+        samples.add(("put to get", pair.name, state), pair.hand_over(SMALL, 60))
+        pair.sender.call("keep_busy", False)
+        pair.receiver.call("check", SMALL)
+
+
+def _flood(pair: Pair, samples: Samples) -> None:
+    numbers = pair.numbers(_FLOOD)
+    pair.receiver.start("take", numbers)
+    pair.sender.start("offer", SMALL, numbers, reply=False)
+    ended = pair.receiver.result()
+    (started,) = pair.sender.call("starts")
+    pair.receiver.call("check", SMALL)
+    samples.add(("payloads/s", pair.name, "flood"), [len(numbers) / (ended - started)])
+
+
+def _behind_large(pair: Pair, streaming: Pair, samples: Samples) -> None:
+    numbers = streaming.numbers(1)
+    tickets, _ = streaming.sender.call("put", LARGE, numbers)
+    samples.add(("get", pair.name, "one large"), streaming.receiver.call("get", numbers, tickets))
+    streaming.receiver.call("check", LARGE)
+
+    numbers = streaming.numbers(_LARGE_ONES)
+    streaming.sender.start("put", LARGE, numbers)
+    streaming.receiver.start("discard_stream", LARGE, numbers)
+    while not streaming.sender.has_result():
+        samples.add(("put to get", pair.name, "behind large ones"), pair.hand_over(SMALL, 10))
+    streaming.sender.result()
+    streaming.receiver.result()
+    pair.receiver.call("check", SMALL)
+
+
+def _miss(pair: Pair, samples: Samples) -> None:
+    pair.receiver.call("miss", 64, 0)  # the first miss of each key subscribes
+    before = _packets()
+    polls, seconds = pair.receiver.call("miss", 64, _POLL_SECONDS)
+    polling = _packets()
+    time.sleep(_POLL_SECONDS)  # links carry pings whether or not anyone polls
+    extra = (polling - before) - (_packets() - polling)
+    samples.add(("miss", pair.name, "64 keys"), [seconds])
+    samples.add(("packets per 1,000 misses", pair.name, "64 keys"), [1000 * max(extra, 0) / polls])
+
+
+def _packets() -> int:
+    (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "bench:" in line)
+    counts = line.partition(":")[2].split()
+    return int(counts[1]) + int(counts[9])

@@ -1,0 +1,119 @@
+"""The targets, each a ratio of figures from one run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from bench.payloads import DICT, LARGE, MEDIUM, SMALL
+from bench.samples import Name, Samples
+from stagewire.units import MiB
+
+OURS, QUERY = "Stagewire", "Query-read-cleanup"
+IN_PLACE, NIXL_ON_HOST = "Stagewire, same node, empty", "NIXL, one host"
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    relation: Literal["≥", "≤"]
+    bound: float
+    figure: Callable[[Samples], float]
+
+    def is_met(self, figure: float) -> bool:
+        return figure >= self.bound if self.relation == "≥" else figure <= self.bound
+
+
+def _ratio(above: Name, below: Name, samples: Samples) -> float:
+    return samples.median(*above) / samples.median(*below)
+
+
+def _at_least(what: str, bound: float, above: Name, below: Name) -> Target:
+    return Target(what, "≥", bound, partial(_ratio, above, below))
+
+
+def _at_most(what: str, bound: float, above: Name, below: Name) -> Target:
+    return Target(what, "≤", bound, partial(_ratio, above, below))
+
+
+def targets() -> Iterator[Target]:
+    yield from _bulk()
+    yield from _small()
+    yield Target("Idle agent: % of a core", "≤", 1, lambda s: 100 * s.median("cores", OURS, "idle"))
+    yield Target(
+        "Idle agent: MiB beyond its pool",
+        "≤",
+        60,
+        lambda s: s.median("bytes beyond the pool", OURS, "idle") / MiB,
+    )
+    for verb, few, many, what in [
+        ("get", "10,000", "100,000", "keys"),
+        *((verb, "8", "80", what) for what in ("senders", "receivers") for verb in ("get", "take")),
+    ]:
+        above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
+        yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
+
+
+def _bulk() -> Iterator[Target]:
+    peers = {"Two sockets": 0.85, "Mooncake": 2.5, "Mooncake, tuned": 1.7, "NIXL, tuned": 1.3}
+    for size in (MEDIUM.name, LARGE.name):
+        for peer, bound in peers.items():
+            what = f"`get`, {size}: speed ÷ {peer}"
+            yield _at_least(what, bound, ("get", peer, size), ("get", OURS, size))
+    large = LARGE.name
+    yield _at_most(
+        f"CPU per GB, {large}: ÷ Mooncake",
+        0.4,
+        ("CPU s/GB", OURS, large),
+        ("CPU s/GB", "Mooncake", large),
+    )
+    yield _at_least(
+        f"`put` → `get`, {DICT.name}: speed ÷ SharedMemoryConnector",
+        10,
+        ("put + get", "SharedMemoryConnector", DICT.name),
+        ("put to get", OURS, DICT.name),
+    )
+    for suffix, bound in (("", 20), (" + first read", 1.5)):
+        yield _at_least(
+            f"`empty` + `put` → `get`{suffix}, {large}, same node: speed ÷ {NIXL_ON_HOST}",
+            bound,
+            (f"get{suffix}", NIXL_ON_HOST, large),
+            (f"put to get{suffix}", IN_PLACE, large),
+        )
+
+
+def _small() -> Iterator[Target]:
+    size = SMALL.name
+    yield _at_least(f"`get`, {size}: speed ÷ {QUERY}", 3, ("get", QUERY, size), ("get", OURS, size))
+    yield _at_most(
+        f"`put` → waiting `get`, {size}: time with a busy producer ÷ an idle one",
+        1.5,
+        ("put to get", OURS, "busy producer"),
+        ("put to get", OURS, "idle producer"),
+    )
+    yield _at_least(
+        f"`offer` → `take`, {size}: payloads per second ÷ {QUERY}",
+        15,
+        ("payloads/s", OURS, "flood"),
+        ("payloads/s", QUERY, "flood"),
+    )
+    yield _at_least(
+        "A repeated miss: speed ÷ one ZMQ query",
+        20,
+        ("miss", QUERY, "64 keys"),
+        ("miss", OURS, "64 keys"),
+    )
+    yield Target(
+        "A repeated miss: packets per 1,000, beyond an idle link's",
+        "≤",
+        0.1,  # pings do not fall evenly into the two windows
+        lambda s: s.median("packets per 1,000 misses", OURS, "64 keys"),
+    )
+    yield Target(
+        f"`put` → `get`, {size}, behind {LARGE.name} payloads: p99 ÷ one such `get`",
+        "≤",
+        0.1,
+        lambda s: (
+            s.p99("put to get", OURS, "behind large ones") / s.median("get", OURS, "one large")
+        ),
+    )
