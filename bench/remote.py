@@ -1,5 +1,6 @@
 """An object in a process of its own, which may be in another network namespace."""
 
+import gc
 import os
 import signal
 import socket
@@ -13,6 +14,13 @@ from typing import Any
 
 from bench.peers import FOLDER
 
+# Keeping a burst in order to check it must not cost page faults that a real stage would not have.
+_STEADY = {
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+}
+
 
 class Remote:
     def __init__(self, prefix: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
@@ -20,7 +28,7 @@ class Remote:
         with theirs:
             self._process = subprocess.Popen(
                 [*prefix, sys.executable, "-m", __name__, str(theirs.fileno())],
-                env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+                env={**os.environ, **_STEADY, **(env or {})},
                 pass_fds=[theirs.fileno()],
             )
         self.pid = self._process.pid
@@ -68,6 +76,7 @@ def _serve(connection: Connection) -> None:
         try:
             if callable(method):
                 target, value = method(*arguments), None
+                gc.freeze()  # nor collections that walk all of torch
             else:
                 value = getattr(target, method)(*arguments)
         except Exception:

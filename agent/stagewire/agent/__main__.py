@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -18,11 +19,13 @@ from stagewire.agent.service import Agent
 from stagewire.agent.settings import Settings
 from stagewire.client.connection import Connections
 from stagewire.errors import StagewireError
+from stagewire.protocol.framing import MAX_FRAME
 from stagewire.protocol.local import Drain, Figures, Inspect
 
 log = logging.getLogger("stagewire.agent")
 
 _ASK_SECONDS = 5.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main() -> None:
@@ -51,10 +54,18 @@ async def _serve(settings: Settings) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.get_running_loop().set_exception_handler(_crash)
+    _tune_memory()
+    await Agent(settings).run()
+
+
+def _tune_memory() -> None:
     # The ledger makes no cycles to speak of, and a full collection walks every payload.
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
-    await Agent(settings).run()
+    # Or glibc returns each batch's buffers to the kernel, and faults them in again for the next.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 * MAX_FRAME)
+        mallopt(_M_TRIM_THRESHOLD, 2 * MAX_FRAME)
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

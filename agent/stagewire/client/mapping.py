@@ -47,6 +47,7 @@ class Mapping:
         self.ring = Bell(folder).ring
         self.watches = counters(self.memory)
         self._views: dict[int, _View] = {}
+        self._has_buffers = False
         self._child_locks: tuple[Locks, list[int]] | None = None
 
     @classmethod
@@ -81,12 +82,13 @@ class Mapping:
         """A borrowed record's bytes, held until nothing refers to them any more."""
         window = self._window_type.from_buffer(self._map)  # every view of it keeps it alive
         weakref.finalize(window, self._drop_view, loan.token).atexit = False
+        self._has_buffers |= bound_for is not None
         self._views[loan.token] = _View(loan.offset, loan.size, bound_for)
         self._locks.acquire(loan.token, Hold.VIEW)
         return memoryview(window).cast("B")[loan.offset : loan.offset + loan.size]
 
     def locator(self, stage: str) -> Callable[[int, int], Span | None] | None:
-        return partial(self._locate, stage) if self._views else None
+        return partial(self._locate, stage) if self._has_buffers else None
 
     def _locate(self, stage: str, address: int, size: int) -> Span | None:
         """Where these bytes lie in a tensor that `empty` made for `stage`, if they do."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import operator
 import time
 from collections import deque
 from collections.abc import Callable
@@ -128,14 +127,12 @@ def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | No
 
 
 def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -> tuple[str, Any]:
-    share: Callable[[], memoryview] | None = None
     if loan.data:
         parts = [memoryview(loan.data)]
-    elif parts is None:
+    share: Callable[[], memoryview] | bool = True  # memory that is already this program's own
+    if parts is None:
         parts = [pool.memory[loan.offset : loan.offset + loan.size]]
-        share = partial(pool.keep, loan) if loan.size >= SMALLEST_KEPT else None
-    else:
-        share = partial(operator.getitem, parts, 0)
+        share = loan.size >= SMALLEST_KEPT and partial(pool.keep, loan)
     quietly = False
     try:
         if (slot := pool.hold(loan.token, loan.slot)) is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -21,14 +22,14 @@ _unpack = msgspec.msgpack.Decoder().decode
 
 def decode(
     payload: memoryview,
-    share: Callable[[], memoryview] | None = None,
+    share: Callable[[], memoryview] | bool = False,
     rest: Sequence[memoryview] = (),
 ) -> Any:
     """Rebuild a value.
 
-    Its tensors are copies, unless `share` is given. That is called at most once, for the same
-    bytes as `payload` in a form that large tensors may keep. `rest` holds the buffers that were
-    left in place, if they have not been joined to `payload`.
+    Its tensors are copies, unless `share` says that large ones may keep `payload`. If it is a
+    function, it is called at most once, for the same bytes in a form that they may keep. `rest`
+    holds the buffers that were left in place, if they have not been joined to `payload`.
     """
     try:
         if len(payload) < PREFIX.size:
@@ -36,8 +37,13 @@ def decode(
         header_end = PREFIX.size + PREFIX.unpack_from(payload)[0]
         if header_end > len(payload):
             raise ValueError("its header runs past its end")
-        tree = _unpack(payload[PREFIX.size : header_end])
-        return _Builder(payload, round_up(header_end, ALIGNMENT), share, rest).value(tree)
+        header = payload[PREFIX.size : header_end]
+        if share is True and header_end <= ALIGNMENT and (lone := _lone_array(bytes(header))):
+            view, dtype, shape, size = lone
+            if len(payload) == ALIGNMENT + size:
+                return view(payload[ALIGNMENT:], dtype, shape)
+        builder = _Builder(payload, round_up(header_end, ALIGNMENT), share, rest)
+        return builder.value(_unpack(header))
     except ImportError as error:
         raise UnsupportedValue(
             f"the payload holds {error.name} values; install {error.name} in this stage"
@@ -54,12 +60,32 @@ def decode(
         raise UnsupportedValue(f"the payload cannot be decoded: {error}") from error
 
 
+@lru_cache(maxsize=256)
+def _lone_array(header: bytes) -> tuple[Callable[..., Any], Any, tuple[int, ...], int] | None:
+    """How to view a payload that is just one tensor or array. A stream repeats a few of these."""
+    match _unpack(header):
+        case [Tag.TENSOR | Tag.ARRAY as tag, [0, int(size)], str(name), list(shape)]:
+            library, dtype = _library_and_dtype(tag, name, shape, size)
+            return library.view, dtype, tuple(shape), size
+    return None
+
+
+def _library_and_dtype(tag: int, description: Any, shape: Any, size: int) -> tuple[Any, Any]:
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise ValueError(f"{shape} is not a shape")
+    library = libraries.torch() if tag == Tag.TENSOR else libraries.numpy()
+    dtype = library.parse_dtype(description)
+    if library.size_of(dtype, shape) != size:
+        raise ValueError("a tensor's shape does not match its size")
+    return library, dtype
+
+
 class _Builder:
     def __init__(
         self,
         payload: memoryview,
         first_buffer: int,
-        share: Callable[[], memoryview] | None,
+        share: Callable[[], memoryview] | bool,
         rest: Sequence[memoryview],
     ) -> None:
         self._payload = payload
@@ -111,16 +137,10 @@ class _Builder:
         raise ValueError(f"its header holds a malformed {Tag(tag).name}")
 
     def _array(self, tag: int, extent: Any, dtype: Any, shape: Any) -> Any:
-        for length in shape:
-            if type(length) is not int or length < 0:
-                raise ValueError(f"{shape} is not a shape")
-        library = libraries.torch() if tag == Tag.TENSOR else libraries.numpy()
-        dtype = library.parse_dtype(self.value(dtype))
-        size = library.size_of(dtype, shape)
-        keep = self._share is not None and size >= _SMALLEST_VIEW
+        _, size = extent
+        library, dtype = _library_and_dtype(tag, self.value(dtype), shape, size)
+        keep = bool(self._share) and size >= _SMALLEST_VIEW
         memory = self._memory(extent, keep)
-        if len(memory) != size:
-            raise ValueError("a tensor's shape does not match its size")
         array = library.view(memory if keep else memoryview(bytearray(memory)), dtype, shape)
         return array[()] if tag == Tag.SCALAR else array
 
@@ -128,12 +148,14 @@ class _Builder:
         offset, size = extent
         if type(offset) is type(size) is int and min(offset, size) >= 0 and not offset % ALIGNMENT:
             start = self._first_buffer + offset
-            if size and start in self._rest:
+            if size and len(self._rest.get(start, b"")) == size:
                 return self._rest.pop(start)
             self._unclaimed -= size  # or a small payload could name the same bytes endlessly
             if start + size <= len(self._payload) and self._unclaimed >= 0:
-                if keep and self._share and self._shared is None:
-                    self._shared = self._share()
-                source = self._shared if keep and self._shared else self._payload
-                return source[start : start + size]
+                return (self._keepable() if keep else self._payload)[start : start + size]
         raise ValueError("a buffer lies outside it")
+
+    def _keepable(self) -> memoryview:
+        if self._shared is None:
+            self._shared = self._share() if callable(self._share) else self._payload
+        return self._shared

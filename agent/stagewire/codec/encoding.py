@@ -19,6 +19,7 @@ from stagewire.units import round_up
 P = TypeVar("P")
 
 _LONG_BYTES = 256
+_LONE_TYPES: dict[type, tuple[int, Callable[[Any], tuple[Buffer, Any, Any]]]] = {}  # once met
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -68,6 +69,8 @@ def _copy(buffer: Buffer, start: int, end: int, target: memoryview) -> None:
 
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:
     """Encode `value`. A buffer is left in place if `locate(address, size)` knows where it is."""
+    if locate is None and (encoded := _lone_array(value)):
+        return encoded
     walk = _Walk()
     try:
         tree = walk.node(value, 0)
@@ -91,6 +94,22 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
     header = _pack(tree)
     size = round_up(PREFIX.size + len(header), ALIGNMENT) + copied
     return Encoded(header, copies, size, in_place, content)
+
+
+def _lone_array(value: object) -> Encoded[Any] | None:
+    """The same result, sooner, for the commonest small payload: just one tensor or array."""
+    if (lone := _LONE_TYPES.get(type(value))) is None:
+        return None
+    tag, describe = lone
+    try:
+        buffer, dtype, shape = describe(value)
+    except TypeError:
+        return None
+    if type(dtype) is not str or not buffer.size:
+        return None
+    header = _pack((tag, (0, buffer.size), dtype, shape))
+    size = round_up(PREFIX.size + len(header), ALIGNMENT) + round_up(buffer.size, ALIGNMENT)
+    return Encoded(header, [(0, buffer)], size, [], buffer.size)
 
 
 class _Refused(Exception):
@@ -148,10 +167,12 @@ class _Walk:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         try:
             if torch and isinstance(value, torch.Tensor):
+                _LONE_TYPES[torch.Tensor] = int(Tag.TENSOR), libraries.torch().describe
                 buffer, dtype, shape = libraries.torch().describe(value)
                 return [Tag.TENSOR, self._buffer(buffer), dtype, shape]
             if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
                 tag = Tag.ARRAY if isinstance(value, numpy.ndarray) else Tag.SCALAR
+                _LONE_TYPES[numpy.ndarray] = int(Tag.ARRAY), libraries.numpy().describe
                 buffer, dtype, shape = libraries.numpy().describe(value)
                 return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
         except TypeError as error:

@@ -41,7 +41,6 @@ class State(IntEnum):
 
 
 _STATES = tuple(State)
-_ARRIVING = State.ARRIVING
 
 
 class Slot:
@@ -88,6 +87,9 @@ class Slot:
         """Fill in what a credit's record could not know."""
         self._bytes[_SPENT_AT] = _SPENT.pack(envelope_size, stamp)
 
+    def spending(self) -> tuple[int, float]:
+        return _SPENT.unpack_from(self._bytes, _SPENT_AT.start)
+
     def resize(self, size: int) -> None:
         self._bytes[_SIZE] = size.to_bytes(8, "little")
 
@@ -97,10 +99,12 @@ class Slot:
             0, 0, record.envelope_size, record.stamp, 0, record.id, record.offset, record.size, b""
         )
 
-    def write_arriving(self, record: Record, peer: bytes, token: int) -> None:
-        """Fill a free slot with a record that has no room, and lend it."""
-        self._bytes[:] = _FORMAT.pack(0, 1, 0, record.stamp, token, record.id, 0, 0, peer)
-        self._bytes[0] = _ARRIVING
+    def write_lent(self, record: Record, state: State, token: int, peer: bytes = b"") -> None:
+        """Fill a free slot and lend it, in one step."""
+        self._bytes[:] = _FORMAT.pack(
+            0, 1, 0, record.stamp, token, record.id, record.offset, record.size, peer
+        )
+        self._bytes[0] = state
 
     def read(self) -> Record:
         _, _, envelope_size, stamp, _, id_, offset, size, _ = _FORMAT.unpack(self._bytes)

@@ -5,10 +5,15 @@ keep out of its lowest `payloadSize` while there are large ones. So however long
 linger, they do not split the room that large payloads need.
 """
 
+from collections.abc import Iterator
+
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
 from stagewire.pool.records import RECORD_SIZE, Record, Slot, State
 from stagewire.units import round_up
+
+# Looking up an enum's member costs as much as a call.
+_FREE, _ARRIVING, _RECEIPT, _CREDIT = State.FREE, State.ARRIVING, State.RECEIPT, State.CREDIT
 
 
 class Region:
@@ -42,7 +47,9 @@ class Region:
                 records.append(Slot(self.pool, at).read())
         self._fresh_slot = start + len(states) * RECORD_SIZE
         for record in sorted(records, key=lambda record: record.offset):
-            if record.size and record.slot.state is not State.RECEIPT:
+            if record.slot.state is _RECEIPT:
+                record.size = 0
+            elif record.size:
                 self._allocator(record).reserve(record.offset, round_up(record.size, ALIGNMENT))
                 self._large += record.size > SMALL
         return sorted(records, key=lambda record: record.stamp)
@@ -68,28 +75,43 @@ class Region:
             return None
         at = self._freed_slots.pop() if self._freed_slots else self._take_fresh_slot()
         record = Record(Slot(self.pool, at), id_, 0, 0, stamp)
-        record.slot.write_arriving(record, peer, token)
+        record.slot.write_lent(record, _ARRIVING, token, peer)
         return record
+
+    def open_credits(
+        self, tokens: Iterator[int], size: int, count: int, *, lane_only: bool
+    ) -> list[Record]:
+        """Up to `count` CREDIT records of one small, aligned size, each lent under its id."""
+        count = min(count, self.layout.edge.records - self.records)
+        if count <= 0:
+            return []
+        if (start := self._allocate_small(count * size, lane_only)) is None:
+            return self.open_credits(tokens, size, count // 2, lane_only=lane_only)
+        records = []
+        for index in range(count):
+            at = self._freed_slots.pop() if self._freed_slots else self._take_fresh_slot()
+            record = Record(Slot(self.pool, at), next(tokens), start + index * size, size, 0.0)
+            record.slot.write_lent(record, _CREDIT, record.id)
+            records.append(record)
+        return records
 
     def view(self, record: Record) -> memoryview:
         return self.pool[record.offset : record.offset + record.size]
 
     def trim(self, record: Record, size: int) -> None:
         """Give back what a small record does not need. Both sizes are aligned."""
-        if size < record.size:
-            record.slot.resize(size)
-            self._allocator(record).free(record.offset + size, record.size - size)
-            record.size = size
+        record.slot.resize(size)
+        self._allocator(record).free(record.offset + size, record.size - size)
+        record.size = size
 
     def keep_receipt(self, record: Record) -> None:
         """Free a record's room, but not the record."""
+        record.slot.state = _RECEIPT
         self._vacate(record)
-        record.slot.state = State.RECEIPT
 
     def close(self, record: Record) -> None:
-        if record.slot.state is not State.RECEIPT:
-            self._vacate(record)
-        record.slot.state = State.FREE
+        self._vacate(record)
+        record.slot.state = _FREE
         self._freed_slots.append(record.slot.at)
 
     def _take_fresh_slot(self) -> int:
@@ -99,6 +121,9 @@ class Region:
     def _allocate(self, size: int, lane_only: bool) -> int | None:
         if size > SMALL:
             return None if lane_only else self._bulk.allocate(size)
+        return self._allocate_small(size, lane_only)
+
+    def _allocate_small(self, size: int, lane_only: bool) -> int | None:
         offset = self._lane.allocate(size)
         if offset is None and not lane_only:
             kept = self.layout.edge.largest_typical if self._large else 0
@@ -109,6 +134,7 @@ class Region:
         if record.size:
             self._allocator(record).free(record.offset, round_up(record.size, ALIGNMENT))
             self._large -= record.size > SMALL
+            record.size = 0
 
     def _allocator(self, record: Record) -> Allocator:
         return self._lane if record.offset < self._lane.end else self._bulk

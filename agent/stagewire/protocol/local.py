@@ -115,7 +115,7 @@ class Loan(Message):
     offset: int
     size: int  # 0 if the bytes are in `data` or `extents`, or came in pieces
     key: str = ""
-    data: bytes = b""
+    data: bytearray | None = None
     quiet: bool = False  # no ring is needed for consuming it
     last_try: bool = False  # if its checksum is wrong, it is not fetched again
     progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along

@@ -9,11 +9,8 @@ import os
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
-fcntl = _libc.fcntl
-fcntl.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_char_p
-
-write = _libc.write
-write.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t
+# For small integers and bytes, which ctypes passes rightly and sooner with no `argtypes`.
+fcntl, write = _libc.fcntl, _libc.write
 
 
 def last_error() -> OSError:

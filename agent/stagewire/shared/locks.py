@@ -5,10 +5,10 @@ offset that follows from a loan's token, so a lock that comes late cannot be tak
 loan's. Locks belong to an open file, not to a process or a thread.
 """
 
-import fcntl
 import os
 import struct
 import weakref
+from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_RDLCK, F_UNLCK, F_WRLCK, fcntl
 from pathlib import Path
 
 from stagewire.pool.tokens import Hold
@@ -16,6 +16,7 @@ from stagewire.shared import libc
 from stagewire.shared.poolfile import POOL_NAME
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_pack = _FLOCK.pack
 _AGENT_BYTE = 0  # no token is 0
 
 
@@ -25,21 +26,22 @@ class Locks:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def acquire(self, token: int, hold: Hold) -> None:
-        _set(self._descriptor, fcntl.F_RDLCK, 2 * token + hold)
+        if libc.fcntl(self._descriptor, F_OFD_SETLK, _pack(F_RDLCK, 0, 2 * token + hold, 1, 0)):
+            raise libc.last_error()
 
     def release(self, token: int, hold: Hold) -> None:
-        _set(self._descriptor, fcntl.F_UNLCK, 2 * token + hold)
+        libc.fcntl(self._descriptor, F_OFD_SETLK, _pack(F_UNLCK, 0, 2 * token + hold, 1, 0))
 
     def is_held(self, token: int, hold: Hold) -> bool:
         """Whether anyone else has this lock."""
-        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 2 * token + hold, 1, 0)
-        answer = fcntl.fcntl(self._descriptor, fcntl.F_OFD_GETLK, question)
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        question = _pack(F_WRLCK, 0, 2 * token + hold, 1, 0)
+        answer = fcntl(self._descriptor, F_OFD_GETLK, question)
+        return bool(_FLOCK.unpack(answer)[0] != F_UNLCK)
 
     def become_agent(self) -> bool:
         """Take the pool for this agent alone. False if another is running."""
         try:
-            _set(self._descriptor, fcntl.F_WRLCK, _AGENT_BYTE)
+            fcntl(self._descriptor, F_OFD_SETLK, _pack(F_WRLCK, 0, _AGENT_BYTE, 1, 0))
         except BlockingIOError:
             return False
         return True
@@ -49,13 +51,8 @@ def open_holding(folder: Path, token: int) -> int:
     """A read-only descriptor of the pool that holds a view, until no copy or mapping is left."""
     descriptor = os.open(folder / POOL_NAME, os.O_RDONLY)
     try:
-        _set(descriptor, fcntl.F_RDLCK, 2 * token + Hold.VIEW)
+        fcntl(descriptor, F_OFD_SETLK, _pack(F_RDLCK, 0, 2 * token + Hold.VIEW, 1, 0))
     except OSError:
         os.close(descriptor)
         raise
     return descriptor
-
-
-def _set(descriptor: int, kind: int, byte: int) -> None:
-    if libc.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)):
-        raise libc.last_error()

@@ -6,6 +6,7 @@ The marks are collected a moment later and reported together, so they delay no o
 
 from collections import defaultdict
 from functools import partial
+from typing import cast
 
 from stagewire.ledger.loans import LOAN_SECONDS, Loans
 from stagewire.ledger.ports import Time
@@ -37,7 +38,8 @@ class Express:
         record = self._region.open_bare(arrival.id, arrival.source.uid_bytes, token, now)
         if record is None:
             return None
-        data, arrival.data, arrival.phase = arrival.data, b"", Phase.LENT
+        data = cast(bytearray, arrival.data)  # as the client will decode it
+        arrival.data, arrival.phase = b"", Phase.LENT
         self._lent[token] = arrival, record, now + (AHEAD_SECONDS if ahead else LOAN_SECONDS), ahead
         self._loans.listeners[token] = self._recall
         if not self._collecting:

@@ -80,6 +80,8 @@ class Shelves:
             source.tell(peer.Ask(needed, ahead // len(self._offering)))
 
     def _oldest(self) -> Source | None:
+        if len(self._offering) == 1 and (only := next(iter(self._offering))).shelf:
+            return only
         oldest, oldest_since, empty = None, float("inf"), []
         for source in self._offering:
             since = source.shelf[0].since if source.shelf else source.oldest_offer

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from functools import partial
 
 from stagewire.ledger.loans import Loans
+from stagewire.ledger.sending.payloads import Payload
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
-from stagewire.protocol import envelope
-from stagewire.protocol.envelope import Envelope, body_start
+from stagewire.protocol.envelope import body_start, unpack
+
+_READY = State.READY
 
 
 class Credits:
-    def __init__(
-        self, region: Region, loans: Loans, spent: Callable[[Record, Envelope], None]
-    ) -> None:
+    def __init__(self, region: Region, loans: Loans, spent: Callable[[Payload], None]) -> None:
         self.count = self.room = 0  # of those not yet back, revoked or not
         self._region = region
         self._loans = loans
@@ -30,18 +30,12 @@ class Credits:
         region, edge = self._region, self._region.layout.edge
         count = min(count, (edge.lane // 2 - self.room) // size, edge.records // 8 - self.count)
         crowded = region.used > edge.budget // 2
-        listeners, rung = self._loans.listeners, self._rung
-        granted = []
-        for _, token in zip(range(count), self._loans.tokens, strict=False):
-            if (record := region.open(token, size, 0.0, lane_only=crowded)) is None:
-                break
-            record.slot.lend(token)
-            record.slot.state = State.CREDIT
-            self._open[token], listeners[token] = record, rung
-            granted.append((token, record.slot.at, record.offset))
-        self.count += len(granted)
-        self.room += len(granted) * size
-        return granted
+        records = region.open_credits(self._loans.tokens, size, count, lane_only=crowded)
+        for record in records:
+            self._open[record.id], self._loans.listeners[record.id] = record, self._rung
+        self.count += len(records)
+        self.room += len(records) * size
+        return [(record.id, record.slot.at, record.offset) for record in records]
 
     def adopt(self, record: Record) -> None:
         self.count += 1
@@ -64,16 +58,19 @@ class Credits:
     def _rung(self, token: int) -> None:
         del self._loans.listeners[token]
         record = self._open.pop(token)
-        self._loans.after(record, Hold.RECORD, partial(self._returned, record))
+        if record.slot.state is _READY:  # its client has done with it
+            self._returned(record)
+        else:
+            self._loans.after(record, Hold.RECORD, partial(self._returned, record))
 
     def _returned(self, record: Record) -> None:
         self.count -= 1
         self.room -= record.size
-        if record.slot.state is State.CREDIT:
+        if record.slot.state is not _READY:
             self._region.close(record)
             return
-        record = record.slot.read()
-        packed = self._region.pool[record.offset : record.offset + record.envelope_size]
-        found = envelope.unpack(packed)
-        self._region.trim(record, body_start(record.envelope_size) + found.size)
-        self._spent(record, found)
+        record.envelope_size, record.stamp = record.slot.spending()
+        found = unpack(self._region.pool[record.offset : record.offset + record.envelope_size])
+        if (size := body_start(record.envelope_size) + found.size) < record.size:
+            self._region.trim(record, size)
+        self._spent(Payload(record, found, found.size, record.stamp, (found.offered, found.key)))

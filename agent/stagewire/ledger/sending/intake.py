@@ -52,7 +52,7 @@ class Intake:
         written: Callable[[Payload], None],
     ) -> None:
         """`begun` returns the token for the writer to ring as it goes, or 0."""
-        self.credits = Credits(region, loans, lambda *spent: written(Payload.of(*spent)))
+        self.credits = Credits(region, loans, written)
         self._region = region
         self._edge = region.layout.edge
         self._loans = loans
@@ -136,7 +136,8 @@ class Intake:
 
     def free(self, payload: Payload) -> None:
         self._close(payload.record)
-        self._buffers.stop_using(payload.envelope.spans)
+        if payload.envelope.spans:
+            self._buffers.stop_using(payload.envelope.spans)
 
     def tick(self) -> None:
         self.credits.sweep()

@@ -15,6 +15,7 @@ class Payload:
     envelope: Envelope
     size: int  # as a receiver gets it
     queued: float  # its place among the offers
+    name: tuple[bool, str]  # offered or not, and the key: puts and offers never compete
     claimant: "Receiver | None" = None
     readers: int = 0
     mismatches: int = 0
@@ -22,12 +23,9 @@ class Payload:
 
     @classmethod
     def of(cls, record: Record, envelope: Envelope) -> "Payload":
-        return cls(record, envelope, envelope.payload_size, record.stamp)
-
-    @property
-    def name(self) -> tuple[bool, str]:
-        """Puts and offers have separate keys, so they never compete."""
-        return self.envelope.offered, self.envelope.key
+        return cls(
+            record, envelope, envelope.payload_size, record.stamp, (envelope.offered, envelope.key)
+        )
 
 
 @dataclass(eq=False)
