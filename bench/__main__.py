@@ -15,7 +15,8 @@ from dev import ROOT
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
-PARTS = ["cubic", "bbr", "small", "scale"]
+PARTS = ["cubic", "bbr", "25gbit", "small", "scale"]
+_ON_A_SLOWER_LINK = ["Stagewire", "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
 
@@ -50,15 +51,18 @@ def _measure(parts: list[str], methods: list[str], rounds: int) -> report.Runs:
     runs: dict[str, Samples] = {}
     with pattern_file() as pattern:
         for part in parts:
-            congestion_control = "bbr" if part == "bbr" else "cubic"
-            samples = runs.setdefault(congestion_control, Samples())
+            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
+            samples = runs.setdefault(link, Samples())
+            settings = "bbr" if part == "bbr" else "cubic", part if part == "25gbit" else None
             with step(f"Measuring: {part}"), contextlib.ExitStack() as stack:
-                there = stack.enter_context(network.sender_namespace(congestion_control))
+                there = stack.enter_context(network.sender_namespace(*settings))
                 site = Site(there, pattern, stack)
                 if part == "small":
                     small.measure(site, rounds, samples)
                 elif part == "scale":
                     scale.measure(site, rounds, samples)
+                elif part == "25gbit":
+                    transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
                 else:
                     transfers.measure(site, methods, rounds, samples)
     return runs

@@ -11,8 +11,6 @@ from stagewire.pool.layout import PAGE
 
 now = time.monotonic  # the same clock in every process
 
-_SETTLE_SECONDS = 0.002  # for the receiver's call to reach the sender's agent, and all to go idle
-
 
 def key_of(number: int) -> str:
     return f"request-{number:08}"
@@ -38,9 +36,9 @@ class Sending:
             seconds.append(now() - started + extra)
         return tickets, seconds
 
-    def put_soon(self, case: Case, number: int) -> None:
+    def put_soon(self, case: Case, number: int, pause: float) -> None:
         key, (value, extra) = key_of(number), self._prepare(case, number)
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(pause)
         self._starts.append(now() - extra)
         self._sender.put(key, value)
 

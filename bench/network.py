@@ -21,7 +21,7 @@ def enter_namespace() -> None:
 
 
 @contextlib.contextmanager
-def sender_namespace(congestion_control: str) -> Iterator[list[str]]:
+def sender_namespace(congestion_control: str, rate: str | None = None) -> Iterator[list[str]]:
     """Yields what to put before a command to run it in the sender's namespace."""
     hold = ["unshare", *_NEW, "sh", "-c", "echo; exec cat"]
     with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -37,6 +37,9 @@ def sender_namespace(congestion_control: str) -> Iterator[list[str]]:
             _ip(prefix, f"address add {host}/24 dev bench")
             _ip(prefix, "link set bench up")
             _ip(prefix, f"route replace {other} dev bench congctl {congestion_control}")
+        if rate:
+            shape = f"tc qdisc add dev bench root tbf rate {rate} burst 4mb limit 16mb"
+            subprocess.run([*there, *shape.split()], check=True)
         try:
             yield there
         finally:

@@ -103,12 +103,12 @@ class Pair:
         first, *_ = itertools.islice(self._numbers, count)
         return range(first, first + count)
 
-    def hand_over(self, case: Case, count: int) -> list[float]:
-        """The seconds from each `put` to the return of a `get` that was already waiting."""
+    def hand_over(self, case: Case, count: int, pause: float = 0.002) -> list[float]:
+        """The seconds from each `put` to the return of a `get` that began `pause` before."""
         ends = []
         for number in self.numbers(count):
             self.receiver.start("wait_for", number)
-            self.sender.start("put_soon", case, number, reply=False)
+            self.sender.start("put_soon", case, number, pause, reply=False)
             ends.append(self.receiver.result())
         return [end - start for start, end in zip(self.sender.call("starts"), ends, strict=True)]
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bench.pairs import METHODS
-from bench.payloads import CASES, LARGE, Case
+from bench.payloads import CASES, DICT, LARGE, Case
 from bench.samples import Samples
 from bench.targets import Target, targets
 
-Runs = Mapping[str, Samples]  # by congestion control; the targets are for cubic
+Runs = Mapping[str, Samples]  # by the link's setting; the targets are for cubic
+
+SLOWER_LINK = "cubic at 25 Gbit/s"
 
 
 def figures(samples: Samples) -> Iterator[tuple[Target, float]]:
@@ -33,18 +35,21 @@ def markdown(runs: Runs) -> str:
         ]
         sections.append(_section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
         sections.append(_section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
-    for congestion_control, samples in runs.items():
-        sections += _transfers(congestion_control, samples)
+    header = ["Link", "Payload", "`put`, then `get`", "`put` → waiting `get`"]
+    sections.append(_section("Overlapping the copy with the transfer: p50", header, _overlap(runs)))
+    for link, samples in runs.items():
+        if link != SLOWER_LINK:
+            sections += _transfers(link, samples)
     return "\n".join(filter(None, sections))
 
 
 def as_json(runs: Runs) -> dict[str, Any]:
     sizes = {case.name: case.size for case in CASES}
     measured = []
-    for congestion_control, samples in runs.items():
+    for link, samples in runs.items():
         for name, values in samples.values.items():
             row: dict[str, Any] = dict(zip(("measure", "method", "case"), name, strict=True))
-            row |= {"congestion_control": congestion_control, "samples": len(values)}
+            row |= {"link": link, "samples": len(values)}
             row |= {"p50": samples.median(*name), "p99": samples.p99(*name)}
             if "get" in row["measure"] and row["case"] in sizes:
                 row["GB/s"] = sizes[row["case"]] / row["p50"] / 1e9
@@ -56,7 +61,7 @@ def as_json(runs: Runs) -> dict[str, Any]:
     return {"targets": met, "measured": measured}
 
 
-def _transfers(congestion_control: str, samples: Samples) -> list[str]:
+def _transfers(link: str, samples: Samples) -> list[str]:
     def get(method: str, case: Case) -> str:
         name = "get", method, case.name
         return f"{_time(samples.median(*name))} / {_time(samples.p99(*name))}"
@@ -78,18 +83,25 @@ def _transfers(congestion_control: str, samples: Samples) -> list[str]:
     names = ["", *(case.name for case in CASES)]
     rate_names = ["", *names[3:], f"CPU s/GB at {LARGE.name}"]
     return [
-        _section(f"`get` under {congestion_control}: p50 / p99", names, rows(get, CASES)),
-        _section(f"`get` under {congestion_control}: GB/s", rate_names, rates),
-        _section(f"`put` → `get` under {congestion_control}: p50", names, rows(put_to_get, CASES)),
+        _section(f"`get` under {link}: p50 / p99", names, rows(get, CASES)),
+        _section(f"`get` under {link}: GB/s", rate_names, rates),
+        _section(f"`put` → `get` under {link}: p50", names, rows(put_to_get, CASES)),
     ]
+
+
+def _overlap(runs: Runs) -> Iterator[list[str]]:
+    for link, samples in runs.items():
+        for case in (DICT.name, LARGE.name):
+            with contextlib.suppress(KeyError):
+                times = (samples.median(m, "Stagewire", case) for m in ("put + get", "put to get"))
+                yield [link, case, *map(_time, times)]
 
 
 def _others(samples: Samples) -> Iterator[list[str]]:
     sizes = {case.name for case in CASES}
     for name in sorted(samples.values):
         measure, method, case = name
-        in_turn = (measure, method) == ("put + get", "Stagewire") and case in ("16 MiB", "256 MiB")
-        if in_turn or not (case in sizes or case == "idle"):
+        if case not in sizes and case != "idle":
             p50, p99 = samples.median(*name), samples.p99(*name)
             is_time = measure.split()[0] not in ("payloads/s", "packets")
             cells = [_time(p50), _time(p99)] if is_time else [f"{p50:,.0f}", ""]

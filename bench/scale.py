@@ -27,6 +27,11 @@ def measure(site: Site, count: int, samples: Samples) -> None:
         sender, *receivers = site.rig(receivers=peers, payload_size="64Ki")
         operations["get", f"{peers} senders"] = _by_key(senders, [receiver])
         operations["take", f"{peers} senders"] = _offered(senders, receiver)
+        if peers > min(PEERS):  # as many processes at work, so as much of them in the caches
+            few = slice(min(PEERS))
+            operations["get", f"{peers} senders, 8 at work"] = _by_key(senders[few], [receiver])
+            operations["take", f"{peers} senders, 8 at work"] = _offered(senders[few], receiver)
+            operations["get", f"{peers} receivers, 8 at work"] = _by_key([sender], receivers[few])
         operations["get", f"{peers} receivers"] = _by_key([sender], receivers)
         operations["take", f"{peers} receivers"] = _offered_to_waiting(site, sender, receivers)
     numbers = itertools.count(max(KEYS))

@@ -10,7 +10,7 @@ from bench.transfers import rounds
 
 _FLOOD = 20_000
 _LARGE_ONES = 16  # in each round of the stream
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 2.0  # the interval between pings
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
@@ -35,9 +35,10 @@ def measure(site: Site, count: int, samples: Samples) -> None:
 
 
 def _busy(pair: Pair, samples: Samples) -> None:
-    for state in ("idle producer", "busy producer"):
+    # A busy producer waits for the GIL twice before each put, so an idle one pauses that much more.
+    for state, pause in (("idle producer", 0.012), ("busy producer", 0.002)):
         pair.sender.call("keep_busy", state == "busy producer")
-        samples.add(("put to get", pair.name, state), pair.hand_over(SMALL, 60))
+        samples.add(("put to get", pair.name, state), pair.hand_over(SMALL, 60, pause))
         pair.sender.call("keep_busy", False)
         pair.receiver.call("check", SMALL)
 

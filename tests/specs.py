@@ -39,6 +39,7 @@ ACCEPTED = {
     "nulls": with_edge(ttl=None, inFlight=None),
     "pool and ports": with_stage(pool={"size": "1Gi"}, ports=[{"name": "http", "port": 80}]),
     "unknown template fields": with_stage(template={"spec": TEMPLATE["spec"] | {"future": 1}}),
+    "transport": manifest(transport={"sameNode": "SharedMemory", "checksum": True, "tls": True}),
     "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
     "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
 }
@@ -70,6 +71,14 @@ REFUSED = {
     "capitals": (with_stage(name="Prefill"), "spec.stages[0].name: expected a name"),
     "dotted pipeline": (manifest(name="a.b"), "metadata.name"),
     "long names": (manifest([stage("s" * 32)], [], name="p" * 31), "at most 63 characters"),
+    "unknown sameNode": (
+        manifest(transport={"sameNode": "shm"}),
+        "spec.transport.sameNode: expected Network or SharedMemory",
+    ),
+    "quoted tls": (
+        manifest(transport={"tls": "true"}),
+        "spec.transport.tls: expected true or false",
+    ),
     "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
     "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
     "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),

@@ -1,4 +1,6 @@
+import asyncio
 import contextlib
+import dataclasses
 import socket
 import subprocess
 import sys
@@ -12,6 +14,9 @@ import numpy as np
 
 import stagewire
 from dev.rig import wait_until
+from stagewire.agent import trust
+from stagewire.agent.settings import Settings
+from stagewire.protocol.control import Sender
 
 KiB, MiB = 1 << 10, 1 << 20
 
@@ -59,6 +64,19 @@ def fetch_offer_ahead(pod):
     raise TimeoutError("nothing was fetched ahead")
 
 
+def dial(pod, receiver, purpose="link", uid=None, tls=False, **changes):
+    """Dial `pod` as `receiver` would, but for `changes` to its settings."""
+    sender = Sender(uid or pod.uid, "pod", pod.host, pod.ports.data, 0, tls)
+    settings = dataclasses.replace(Settings.read(receiver.env), **changes)
+
+    async def connect():
+        return await (await trust.dial(sender, settings, purpose)).secured()
+
+    connection = asyncio.run(connect())
+    connection.settimeout(20)
+    return connection
+
+
 def in_pool(address, pod):
     maps = Path("/proc/self/maps").read_text().splitlines()
     spans = [line.split()[0].split("-") for line in maps if str(pod.folder / "pool") in line]
@@ -84,6 +102,7 @@ class Proxy:
     def __init__(self, rig, sender):
         self.to_sender = self.to_receiver = 0
         self._allowance = None
+        self.alter = lambda data: data  # applied to what the sender sends
         self._changed = threading.Condition()
         self._target = sender.host, sender.ports.data
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -160,6 +179,6 @@ class Proxy:
                         self.to_receiver += len(data)
                         if self._allowance is not None:
                             self._allowance -= len(data)
-                sink.sendall(data)
+                sink.sendall(self.alter(data) if from_sender else data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -38,10 +38,13 @@ def cli(tmp_path):
 
     with contextlib.ExitStack() as stack:
 
-        def start(verb, stages, *options, edges=()):
+        def start(verb, stages, *options, edges=(), **spec):
             edges = [{"from": x, "to": y, "payloadSize": "1Mi"} for x, y in edges]
             manifest = {"apiVersion": "stagewire.dev/v1alpha1", "kind": "StagePipeline"}
-            manifest |= {"metadata": {"name": "p"}, "spec": {"stages": stages, "edges": edges}}
+            manifest |= {
+                "metadata": {"name": "p"},
+                "spec": {"stages": stages, "edges": edges, **spec},
+            }
             (tmp_path / "p.yaml").write_text(yaml.dump(manifest))
             process = subprocess.Popen(
                 [STAGEWIRE, verb, "p.yaml", *options],
@@ -62,6 +65,18 @@ def cli(tmp_path):
 
 def finish(process):
     return process.stdout.read(), process.wait()
+
+
+def test_run_shares_memory_between_its_stages(cli):
+    send = "import stagewire, numpy; stagewire.connect().put('b', 'k', numpy.ones(1 << 16))"
+    get = (
+        "import stagewire; wire = stagewire.connect(); value = wire.get('a', 'k');"
+        "print(value.sum(), 'with', wire.figures().inbound['a'].used, 'bytes in this pool')"
+    )
+    transport = {"sameNode": "SharedMemory", "tls": True, "checksum": True}
+    stages = [stage("a", send), stage("b", get)]
+    output, status = finish(cli("run", stages, "--until=b", edges=["ab"], transport=transport))
+    assert (status, "65536.0 with 0 bytes in this pool" in output) == (0, True)
 
 
 def test_until_stops_everything_with_that_stages_status(cli):

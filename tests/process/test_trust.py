@@ -1,8 +1,6 @@
 """Who may talk to an agent, and what happens to those who may not."""
 
-import asyncio
 import contextlib
-import dataclasses
 import os
 import socket
 import struct
@@ -13,28 +11,13 @@ import pytest
 import zmq
 
 from dev.rig import wait_until
-from stagewire.agent import trust
-from stagewire.agent.settings import Settings
 from stagewire.curve import KeyPair
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
-from stagewire.protocol.control import Assignment, Report, Routes, Sender
+from stagewire.protocol.control import Assignment, Report, Routes
 from stagewire.protocol.framing import frame
-from stagewire.protocol.peer import CHUNK, FETCH, Greeting
-from tests.process.helpers import MiB, is_payload, payload
-
-
-def dial(pod, receiver, purpose="link", uid=None, tls=False, **changes):
-    """Dial `pod` as `receiver` would, but for `changes` to its settings."""
-    sender = Sender(uid or pod.uid, "pod", pod.host, pod.ports.data, 0, tls)
-    settings = dataclasses.replace(Settings.read(receiver.env), **changes)
-
-    async def connect():
-        return await (await trust.dial(sender, settings, purpose)).secured()
-
-    connection = asyncio.run(connect())
-    connection.settimeout(20)
-    return connection
+from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting
+from tests.process.helpers import MiB, dial, is_payload, payload
 
 
 def read_to_end(connection):
@@ -91,7 +74,7 @@ def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
     a.wire.put("b", "unclaimed", payload("unclaimed", MiB))
     with dial(a, b, "bulk") as bulk:
         bulk.sendall(FETCH.pack(1, 0, 1 << 60))
-        assert bulk.recv(100) == CHUNK.pack(0)
+        assert bulk.recv(100) == NOT_FOUND
     with dial(a, b) as link:
         link.sendall(struct.pack("<I", 0xFFFFFFFF))
         assert len(read_to_end(link)) < 100

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import enum
+import itertools
 import warnings
 
 import msgspec
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from stagewire import UnsupportedValue, codec
+from stagewire.codec import checksum
 from stagewire.codec.format import PREFIX, Tag
 
 
@@ -197,3 +199,37 @@ def test_a_header_cannot_reach_outside_its_payload_or_name_other_types(tree):
 def test_a_field_named_mask_does_not_make_a_masked_array():
     records = np.rec.array([(1, True)], dtype=[("id", "i4"), ("mask", "?")])
     assert round_trip(records).tolist() == [(1, True)]
+
+
+@given(st.lists(st.integers(0, 3000), max_size=5), st.integers(1, 2000))
+def test_a_mark_is_passed_only_when_all_before_it_is_written(sizes, step):
+    value = [np.full(size, 7, "u2")[:: 1 + size % 2] for size in sizes] + [b"x" * 500]
+    plan, whole = codec.encode(value), encoded(value)
+    target, marks = memoryview(bytearray(plan.size)), itertools.count(step, step)
+
+    def passed():
+        mark = next(marks)
+        assert target[:mark] == whole[:mark]
+
+    plan.write_in_steps(target, itertools.count(step, step), passed)
+    assert target == whole
+    assert next(marks) > plan.size - 64
+
+
+@pytest.mark.parametrize("value", [torch.ones(3, 5).t(), np.arange(7.0), torch.tensor(2j).conj()])
+def test_a_lone_array_is_the_same_by_the_short_way(value):
+    general = codec.encode(value, lambda *_: None)
+    payload = encoded(value)
+    assert (codec.encode(value).header, len(payload)) == (general.header, general.size)
+    assert codec.decode(payload, True).tolist() == value.tolist()
+
+
+def test_the_checksum_covers_the_key_and_every_byte_however_the_parts_lie():
+    body, span = encoded({"x": np.arange(20)}), memoryview(bytearray(b"span"))
+    checksum.seal("k", [body, span])
+    joined = memoryview(bytearray(bytes(body) + b"span".ljust(64, b"\0")))
+    assert (checksum.is_intact("k", [joined]), checksum.is_intact("j", [joined])) == (True, False)
+    for index in range(len(joined)):
+        joined[index] ^= 1
+        assert not checksum.is_intact("k", [joined])
+        joined[index] ^= 1

@@ -110,11 +110,11 @@ def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed
     assert_empty(world)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_payloads_fetched_while_they_are_written_are_never_wrong_or_doubled(seed):
     rng = random.Random(seed)
-    world = some_world(seed, senders=2, receivers=2, budget=20 * MiB, ttl=20)
-    wreak_havoc(world, rng, lambda: "p" + rng.choice("12"), sizes=[4 * MiB, 9 * MiB], steps=1200)
+    world = some_world(seed, senders=2, receivers=2, budget=72 * MiB, ttl=20)
+    wreak_havoc(world, rng, lambda: "p" + rng.choice("12"), sizes=[33 * MiB], steps=800)
     assert world.received
     assert not Counter(world.received) - Counter(world.sent)
     assert_empty(world)

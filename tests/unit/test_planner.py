@@ -74,6 +74,8 @@ def test_pods_that_never_became_ready_are_replaced_at_once():
         (two_senders([edge(inFlight=8)]), "ab"),
         (two_senders([]), "ab"),
         (two_senders(spec={"drainTimeout": "1s"}), "ab"),
+        (two_senders(spec={"transport": {"sameNode": "Network", "tls": False}}), ""),
+        (two_senders(spec={"transport": {"tls": True}}), "ab"),
     ],
 )
 def test_which_edits_replace_pods(changed, stages):
@@ -138,6 +140,29 @@ def test_a_receiver_is_listed_before_it_has_an_address_and_a_sender_only_after()
     a, b = site.pods
     assert site.routes[a.uid].outbound["b"].receivers == (b.uid,)
     assert site.routes[b.uid].inbound == {"a": ()}
+
+
+def test_memory_is_shared_only_within_a_node_and_between_pods_built_for_it():
+    site = settled(two_senders())
+    site.apply(
+        two_senders(spec={"transport": {"sameNode": "SharedMemory", "tls": True}}, replicas=3)
+    )
+    site.step()
+    site.become_ready()
+    for pod in site.pods:
+        site.change(pod, node="far" if pod.plan.replica == 2 else "here")
+    _, _, old_receiver, *_, receiver = site.pods
+    told = [(sender.near, sender.tls) for sender in site.routes[receiver.uid].inbound["a"]]
+    assert told == [(False, False), (False, False), (False, True), (True, True)]
+    assert not any(sender.near for sender in site.routes[old_receiver.uid].inbound["a"])
+
+
+@pytest.mark.parametrize(
+    ("senders", "receivers", "limit"), [(3, 1, 0), (8, 8, 0), (8, 1, 32768), (80, 2, 2048)]
+)
+def test_senders_announce_their_keys_where_they_outnumber_receivers(senders, receivers, limit):
+    site = settled(manifest([stage("a", replicas=senders), stage("b", replicas=receivers)]))
+    assert site.routes[site.pods[0].uid].outbound["b"].announce == limit
 
 
 def test_pods_that_hold_another_secret_are_replaced_at_once():

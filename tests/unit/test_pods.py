@@ -199,3 +199,13 @@ def test_a_slow_crash_loop_is_not_healthy_between_crashes():
     )
     assert (seen(status).problem.reason, seen(status).restarts) == ("CrashLoop", 2)
     assert seen(status, now=70).problem is None
+
+
+def test_only_shared_memory_brings_a_host_folder_and_only_to_our_containers():
+    assert not any("hostPath" in volume for volume in built()["spec"]["volumes"])
+    plan = settled(manifest(transport={"sameNode": "SharedMemory"})).pods[0].plan
+    spec = build_pod(OWNER, OWNER, TEMPLATE, plan, AgentImage("agent", "Never"))["spec"]
+    (folder,) = (volume["name"] for volume in spec["volumes"] if "hostPath" in volume)
+    containers = *spec["initContainers"], *spec["containers"]
+    mounting = [c["name"] for c in containers if folder in [m["name"] for m in c["volumeMounts"]]]
+    assert mounting == ["stagewire-node", "stagewire-agent"]

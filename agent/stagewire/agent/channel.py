@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import os
 import socket
 from typing import Any, Generic, TypeVar, cast
 
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
 from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.peer import Ping
+from stagewire.protocol.local import Loan
+from stagewire.protocol.peer import Ask, Claim, Offering, Offers, Ping, Want
 
 M = TypeVar("M")
 
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 PING_SECONDS = 2.0
 SILENT_PINGS = 3  # a peer that says nothing for this many intervals is taken to be cut off
+_URGENT = frozenset({Loan, Want, Claim, Offering, Ask, Offers})
 
 
 class Channel(asyncio.Protocol, Generic[M]):
@@ -24,6 +27,7 @@ class Channel(asyncio.Protocol, Generic[M]):
     def __init__(self, expected: Any) -> None:
         self._reader = FrameReader[M](expected)
         self._transport: asyncio.Transport | None = None
+        self._plain: int | None = None  # the socket's descriptor, unless it carries TLS
         self._silent = 0  # pings sent since anything was received
 
     def received(self, message: M) -> None:
@@ -33,8 +37,17 @@ class Channel(asyncio.Protocol, Generic[M]):
         """Nothing more will be sent or received."""
 
     def send(self, message: Message) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(frame(message))
+        if not (transport := self._transport) or transport.is_closing():
+            return
+        data = frame(message)
+        # The transport writes when the loop's turn ends. What a call waits for should not wait too.
+        if type(message) in _URGENT and self._plain and not transport.get_write_buffer_size():
+            try:  # noqa: SIM105
+                data = data[os.write(self._plain, data) :]
+            except OSError:  # the transport will meet it too
+                pass
+        if data:
+            transport.write(data)
 
     def send_with_descriptor(self, message: Message, descriptor: int) -> None:
         """On a unix socket whose peer has read all that was sent before."""
@@ -56,6 +69,8 @@ class Channel(asyncio.Protocol, Generic[M]):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        if transport.get_extra_info("ssl_object") is None:
+            self._plain = transport.get_extra_info("socket").fileno()
 
     def data_received(self, data: bytes) -> None:
         self._silent = 0

@@ -170,12 +170,12 @@ class Connections:
         idle = self._pop_idle()
         connection = idle or Connection()
         connection.deadline = deadline
-        self._all.add(connection)
         in_step = reusable = False
         try:
-            if self._closed.is_set():
-                raise Interrupted
             if idle is None:
+                self._all.add(connection)
+                if self._closed.is_set():
+                    raise Interrupted
                 connection.open(self._path)
                 self.welcome, self.pool = connection.welcome, connection.pool
             in_step = True

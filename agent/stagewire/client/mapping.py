@@ -41,7 +41,7 @@ class Mapping:
         self._map = map_pool(folder)
         self.id = pool_id(self._map)
         self.memory = memoryview(self._map)
-        self._address = address_of(self.memory)
+        self.address = address_of(self.memory)
         self._window_type = ctypes.c_ubyte * len(self._map)
         self._locks = Locks(folder)
         self.ring = Bell(folder).ring
@@ -92,7 +92,7 @@ class Mapping:
 
     def _locate(self, stage: str, address: int, size: int) -> Span | None:
         """Where these bytes lie in a tensor that `empty` made for `stage`, if they do."""
-        offset = address - self._address
+        offset = address - self.address
         if 0 <= offset < len(self.memory):
             for token, view in self._views.copy().items():
                 inside = view.offset <= offset and offset + size <= view.offset + view.size

@@ -29,6 +29,7 @@ from stagewire.protocol.local import (
     Reply,
 )
 
+_CONSUMED = State.CONSUMED  # looking up an enum's member costs as much as a call
 _MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
 _QUICK_TAKE = 0.002  # a program that spends longer on each offer leaves the rest to other replicas
 
@@ -72,11 +73,13 @@ class Inlet:
 
     def _ask(self, key: str | None, on: Connection) -> tuple[str, Any]:
         while True:
+            request = Receive(
+                self._stage, key, on.time_left, self._appetite() if key is None else 0
+            )
             try:
-                loan, parts = _wait(
-                    on,
-                    Receive(self._stage, key, on.time_left, self._appetite() if key is None else 0),
-                )
+                loan, parts = on.ask(request), None
+                if type(loan) is not Loan or loan.extents:
+                    loan, parts = _gather(on, request, loan)
             except Refused as refused:
                 if watch := refused.failure.watch:
                     self._note_miss(key, (on.pool.watches, *watch, refused.failure.reason))
@@ -104,12 +107,9 @@ class Inlet:
         self._misses[key] = miss
 
 
-def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | None]:
-    """A loan, and the payload's parts unless they lie in its record."""
+def _gather(on: Connection, request: Receive, reply: Reply) -> tuple[Loan, list[memoryview] | None]:
+    """Follow an answer through to a loan, and the payload's parts unless they come with it."""
     while True:
-        reply: Reply = on.ask(request)
-        if isinstance(reply, Loan) and not reply.extents:
-            return reply, None
         private = _private_memory(reply.total) if isinstance(reply, Piece) else None
         while private is not None and isinstance(reply, Piece):
             piece = on.pool.memory[reply.offset : reply.offset + reply.size]
@@ -118,12 +118,12 @@ def _wait(on: Connection, request: Receive) -> tuple[Loan, list[memoryview] | No
         if not isinstance(reply, Again):
             break
         request.timeout = on.time_left
+        reply = on.ask(request)
     loan = expected(reply, Loan)
     if loan.extents:
         with on.descriptor() as descriptor:
             return loan, map_extents(descriptor, loan.extents)
-    assert private is not None
-    return loan, [private]
+    return loan, None if private is None else [private]
 
 
 def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -> tuple[str, Any]:
@@ -145,7 +145,7 @@ def _consume(pool: Mapping, loan: Loan, parts: list[memoryview] | None = None) -
         except UnsupportedValue as error:
             slot.state = State.REFUSED
             raise UnsupportedValue(f"{error}; {loan.key!r} stays with its sender") from error
-        slot.state, quietly = State.CONSUMED, loan.quiet
+        slot.state, quietly = _CONSUMED, loan.quiet
     finally:
         pool.let_go(loan.token, quietly)
     return loan.key, value

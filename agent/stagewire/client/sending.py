@@ -65,7 +65,6 @@ class Outlet:
                 pool.memory[offset : offset + len(packed)] = packed
                 self._write(pool, key, encoded, offset + size - encoded.size)
                 slot.spend(len(packed), time.monotonic())
-                slot.state = State.READY
         finally:
             pool.let_go(token)
         if slot is None:
@@ -96,7 +95,7 @@ class Outlet:
             marks = map(progress_mark, itertools.count(1))
             encoded.write_in_steps(target, marks, partial(pool.ring, progress))
         else:
-            encoded.write(target)
+            encoded.write(target, pool.address + offset)
         if self._connections.welcome.checksum:
             spans = [pool.memory[s.offset : s.offset + s.size] for s in encoded.in_place]
             checksum.seal(key, [target, *spans])

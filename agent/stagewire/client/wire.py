@@ -144,10 +144,9 @@ class Wire:
 
     def _send(self, verb: str, stage: str, key: str, value: object, timeout: float | None) -> None:
         try:
-            stage = _stage(stage)
-            outlet = self._outlets.get(stage)
+            outlet = self._outlets.get(stage) if type(stage) is str else None
             if outlet is None:
-                outlet = self._outlets[stage] = Outlet(self._connections, stage)
+                outlet = _end(self._outlets, Outlet, self._connections, stage)
             outlet.send(_key(key), value, verb == "offer", _seconds(timeout))
         except StagewireError as error:
             raise _named(_context(verb, key, self.stage, stage), error) from None
@@ -156,10 +155,10 @@ class Wire:
         self, verb: str, stage: str, key: str | None, timeout: float | None
     ) -> tuple[str, Any]:
         try:
-            stage, key = _stage(stage), None if verb == "take" else _key(key)
-            inlet = self._inlets.get(stage)
+            inlet = self._inlets.get(stage) if type(stage) is str else None
             if inlet is None:
-                inlet = self._inlets[stage] = Inlet(self._connections, stage)
+                inlet = _end(self._inlets, Inlet, self._connections, stage)
+            key = None if verb == "take" else _key(key)
             if timeout != 0 or (reason := inlet.known_miss(key)) is None:
                 return inlet.receive(key, _seconds(timeout))
         except StagewireError as error:
@@ -173,7 +172,16 @@ class Wire:
             raise _named(context, error) from None
 
 
+def _end(
+    ends: dict[str, T], make: Callable[[Connections, str], T], on: Connections, stage: str
+) -> T:
+    stage = _stage(stage)
+    return ends.get(stage) or ends.setdefault(stage, make(on, stage))
+
+
 def _seconds(timeout: float | None) -> float:
+    if timeout is DEFAULT_TIMEOUT:
+        return timeout
     seconds = math.inf if timeout is None else float(timeout)
     if math.isnan(seconds):
         raise ValueError("the timeout is not a number")
@@ -188,6 +196,8 @@ def _stage(name: object) -> str:
 
 
 def _key(key: object) -> str:
+    if type(key) is str and len(key) <= MAX_KEY_BYTES and key.isascii():
+        return key
     try:
         if isinstance(key, str) and len(key.encode()) <= MAX_KEY_BYTES:
             return str.__str__(key)

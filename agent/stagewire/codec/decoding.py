@@ -40,8 +40,8 @@ def decode(
         header = payload[PREFIX.size : header_end]
         if share is True and header_end <= ALIGNMENT and (lone := _lone_array(bytes(header))):
             view, dtype, shape, size = lone
-            if len(payload) == ALIGNMENT + size:
-                return view(payload[ALIGNMENT:], dtype, shape)
+            if len(payload) >= ALIGNMENT + size:
+                return view(payload[ALIGNMENT : ALIGNMENT + size], dtype, shape)
         builder = _Builder(payload, round_up(header_end, ALIGNMENT), share, rest)
         return builder.value(_unpack(header))
     except ImportError as error:

@@ -33,10 +33,15 @@ class Encoded(Generic[P]):
     in_place: list[P]
     content: int  # the bytes of all its buffers
 
-    def write(self, target: memoryview) -> None:
+    def write(self, target: memoryview, address: int = 0) -> None:
+        """`address` is the target's, if that is at hand."""
         first = self._write_header(target)
+        address = (address or address_of(target)) + first
         for offset, buffer in self.copies:
-            _copy(buffer, 0, buffer.size, target[first + offset :])
+            if buffer.address:
+                move(address + offset, buffer.address, buffer.size)
+            else:
+                buffer.copy_to(target[first + offset : first + offset + buffer.size])
 
     def write_in_steps(
         self, target: memoryview, marks: Iterator[int], passed: Callable[[], None]
@@ -46,8 +51,12 @@ class Encoded(Generic[P]):
         for offset, buffer in self.copies:
             start, done = first + offset, 0
             while done < buffer.size:
-                until = min(max(mark - start, done), buffer.size) if buffer.address else buffer.size
-                _copy(buffer, done, until, target[start:])
+                until = buffer.size
+                if buffer.address:
+                    until = min(max(mark - start, done), until)
+                    move(address_of(target) + start + done, buffer.address + done, until - done)
+                else:
+                    buffer.copy_to(target[start : start + until])
                 done = until
                 while mark <= start + done:
                     passed()
@@ -58,13 +67,6 @@ class Encoded(Generic[P]):
         end = PREFIX.size + len(self.header)
         target[:end] = PREFIX.pack(len(self.header), 0) + self.header
         return round_up(end, ALIGNMENT)
-
-
-def _copy(buffer: Buffer, start: int, end: int, target: memoryview) -> None:
-    if buffer.address:
-        move(address_of(target) + start, buffer.address + start, end - start)
-    else:
-        buffer.copy_to(target[:end])
 
 
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:

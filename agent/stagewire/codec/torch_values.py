@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -14,28 +15,30 @@ _DTYPES = {
     if not (name := str(dtype).removeprefix("torch.")).startswith(("qint", "quint"))
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_COMPLEX = {name for name, dtype in _DTYPES.items() if dtype.is_complex}
 
 
 def describe(tensor: torch.Tensor) -> tuple[Buffer, str, tuple[int, ...]]:
     """The tensor's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
+    name = _NAMES.get(tensor.dtype)
     if tensor.is_nested or tensor.layout is not torch.strided:
         raise TypeError("is a sparse or nested tensor; send its dense parts")
-    if tensor.is_quantized or tensor.dtype not in _NAMES:
+    if name is None:
         raise TypeError("is a quantized tensor; send its int_repr() and its scale")
-    if tensor.is_meta:
+    on_cpu = tensor.is_cpu
+    if not on_cpu and tensor.is_meta:
         raise TypeError("is a meta tensor, which has no data")
-    size = tensor.nbytes
-    as_stored = tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+    as_stored = on_cpu and not tensor.is_neg() and not (name in _COMPLEX and tensor.is_conj())
     address = (tensor.data_ptr() or None) if as_stored and tensor.is_contiguous() else None
+    return Buffer(tensor.nbytes, address, partial(_copy, tensor, as_stored)), name, (*tensor.shape,)
 
-    def copy_to(target: memoryview) -> None:
-        if as_stored and not tensor.is_complex():  # not every dtype has a strided copy
-            bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
-            view(target, bits.dtype, bits.shape).copy_(bits)
-        else:
-            view(target, tensor.dtype, tensor.shape).copy_(tensor.detach())
 
-    return Buffer(size, address, copy_to), _NAMES[tensor.dtype], tuple(tensor.shape)
+def _copy(tensor: torch.Tensor, as_stored: bool, target: memoryview) -> None:
+    if as_stored and not tensor.is_complex():  # not every dtype has a strided copy
+        bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+        view(target, bits.dtype, bits.shape).copy_(bits)
+    else:
+        view(target, tensor.dtype, tensor.shape).copy_(tensor.detach())
 
 
 def size_of(dtype: torch.dtype, shape: Sequence[int]) -> int:

@@ -14,11 +14,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Thread
+from typing import Literal
 
+from stagewire.engines.tuning import defer_to_other_threads, fit_send_buffer
 from stagewire.errors import ProtocolError
 from stagewire.ledger.ports import Abort, Outcome, Read
 from stagewire.pool.layout import PAGE
-from stagewire.protocol.peer import CHUNK, FETCH
+from stagewire.protocol.peer import FETCH, FOUND, NOT_FOUND
 from stagewire.units import MiB, round_up
 
 Reads = Callable[[int, int, int, Callable[[Read | None], None]], None]  # id, start, length, answer
@@ -44,47 +46,72 @@ def _shut(connection: socket.socket) -> None:
 
 
 class StreamServer:
-    """The sender's end of one bulk connection. `reads` and `ended` run on the event loop."""
+    """The sender's end of one bulk connection.
+
+    The event loop reads each request, and a thread sends the answer. They take turns, so they never
+    use the connection at once, which TLS would not survive.
+    """
 
     def __init__(self, connection: socket.socket, reads: Reads, ended: Callable[[], None]) -> None:
         self._connection = connection
         self._reads = reads
         self._ended = ended
-        self._opened: SimpleQueue[Read | None] = SimpleQueue()
+        self._request = b""
+        self._answers: SimpleQueue[Read | Literal[False] | None] = SimpleQueue()  # False: stop
+        fit_send_buffer(connection)
         self._loop = asyncio.get_running_loop()
-        connection.setblocking(True)
-        Thread(target=self._serve, name="stream-send", daemon=True).start()
+        self._loop.add_reader(connection.fileno(), self._readable)
+        Thread(target=self._send_answers, name="stream-send", daemon=True).start()
 
     def close(self) -> None:
         _shut(self._connection)
 
-    def _serve(self) -> None:
-        request = memoryview(bytearray(FETCH.size))
-        with contextlib.suppress(RuntimeError):  # the loop has closed: the agent is exiting
-            with contextlib.suppress(OSError):
-                while True:
-                    _receive_into(self._connection, request)
-                    self._answer(*FETCH.unpack(request))
-            self._loop.call_soon_threadsafe(self._finish)
+    def _readable(self) -> None:
+        try:
+            more = self._connection.recv(FETCH.size - len(self._request))
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return
+        except OSError:
+            more = b""
+        self._request += more
+        if more and len(self._request) < FETCH.size:
+            return
+        self._loop.remove_reader(self._connection.fileno())
+        if more:
+            (id_, start, length), self._request = FETCH.unpack(self._request), b""
+            self._reads(id_, start, length, self._answers.put)
+        else:
+            self._finish()
 
-    def _answer(self, id_: int, start: int, length: int) -> None:
-        """In one chunk, unless the payload is still being written."""
-        more = 0 if isinstance(self._connection, ssl.SSLSocket) else socket.MSG_MORE
-        while length:
-            self._loop.call_soon_threadsafe(self._reads, id_, start, length, self._opened.put)
-            if (read := self._opened.get()) is None:
-                self._connection.sendall(CHUNK.pack(0))
-                return
-            try:
-                size = sum(map(len, read.parts))
-                self._connection.sendall(CHUNK.pack(size), more)
-                for part in read.parts:
-                    self._connection.sendall(part)
-            finally:
-                self._loop.call_soon_threadsafe(read.release)
-            start, length = start + size, length - size
+    def _send_answers(self) -> None:
+        defer_to_other_threads()
+        with contextlib.suppress(RuntimeError):  # the loop has closed: the agent is exiting
+            while (read := self._answers.get()) is not False:
+                try:
+                    self._send(read)
+                except OSError:
+                    _shut(self._connection)
+                self._loop.call_soon_threadsafe(self._sent, read)
+
+    def _send(self, read: Read | None) -> None:
+        connection = self._connection
+        connection.setblocking(True)
+        try:
+            plain = not isinstance(connection, ssl.SSLSocket)
+            more = socket.MSG_MORE if plain and read and read.parts else 0
+            connection.sendall(FOUND if read else NOT_FOUND, more)
+            for part in read.parts if read else ():
+                connection.sendall(part)
+        finally:
+            connection.setblocking(False)
+
+    def _sent(self, read: Read | None) -> None:
+        self._loop.add_reader(self._connection.fileno(), self._readable)
+        if read:
+            read.release()
 
     def _finish(self) -> None:
+        self._answers.put(False)
         self._connection.close()
         self._ended()
 
@@ -119,39 +146,38 @@ class _Stripe:
         self.connection = connection
         self._ended = ended
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[tuple[_Fetch, int, memoryview] | None] = SimpleQueue()
-        self._length = memoryview(bytearray(CHUNK.size))
+        self._jobs: SimpleQueue[tuple[_Fetch, memoryview] | None] = SimpleQueue()
         Thread(target=self._work, name="stream-receive", daemon=True).start()
 
     def read(self, fetch: _Fetch, offset: int, size: int) -> None:
-        self._jobs.put((fetch, fetch.start + offset, fetch.into[offset : offset + size]))
+        """Asks at once, so that the sender's threads wake while ours does."""
+        into = fetch.into[offset : offset + size]
+        with contextlib.suppress(OSError):  # the thread will meet it too
+            self.connection.sendall(FETCH.pack(fetch.id, fetch.start + offset, len(into)))
+        self._jobs.put((fetch, into))
 
     def close(self) -> None:
         self.connection.close()
         self._jobs.put(None)
 
     def _work(self) -> None:
+        defer_to_other_threads()
         with contextlib.suppress(RuntimeError):  # the loop has closed: the agent is exiting
-            for fetch, start, into in iter(self._jobs.get, None):
+            for fetch, into in iter(self._jobs.get, None):
                 try:
-                    result: bool | OSError = self._read(fetch.id, start, into)
+                    result: bool | OSError = self._read(into)
                 except OSError as error:
                     result = error
                 self._loop.call_soon_threadsafe(self._ended, fetch, result)
 
-    def _read(self, id_: int, start: int, into: memoryview) -> bool:
+    def _read(self, into: memoryview) -> bool:
         """Whether the sender has the payload."""
-        self.connection.sendall(FETCH.pack(id_, start, len(into)))
-        while into:
-            _receive_into(self.connection, self._length)
-            (size,) = CHUNK.unpack(self._length)
-            if size > len(into):
-                raise ConnectionError("the sender sent more than was asked for")
-            if not size:
-                return False
-            _receive_into(self.connection, into[:size])
-            into = into[size:]
-        return True
+        answer = self.connection.recv(1)
+        if answer not in (FOUND, NOT_FOUND):
+            raise ConnectionError("the sender did not answer a fetch")
+        if answer == FOUND:
+            _receive_into(self.connection, into)
+        return answer == FOUND
 
 
 class StreamClient:

@@ -16,6 +16,10 @@ class Allocator:
         self._high_mark = end  # how far down `allocate_high` has come
         self._add(start, end)
 
+    @property
+    def holes(self) -> int:
+        return len(self._by_size)
+
     def allocate(self, size: int) -> int | None:
         """The start of `size` free bytes, or None if no free extent is that large."""
         index = bisect_left(self._by_size, (size, 0))

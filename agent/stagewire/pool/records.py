@@ -41,6 +41,7 @@ class State(IntEnum):
 
 
 _STATES = tuple(State)
+_READY = State.READY
 
 
 class Slot:
@@ -84,8 +85,9 @@ class Slot:
         return self._bytes[_LENT] == 1 and self._bytes[_TOKEN] == token.to_bytes(8, "little")
 
     def spend(self, envelope_size: int, stamp: float) -> None:
-        """Fill in what a credit's record could not know."""
+        """Fill in what a credit's record could not know, and commit it."""
         self._bytes[_SPENT_AT] = _SPENT.pack(envelope_size, stamp)
+        self._bytes[0] = _READY
 
     def spending(self) -> tuple[int, float]:
         return _SPENT.unpack_from(self._bytes, _SPENT_AT.start)

@@ -34,6 +34,11 @@ class Region:
     def records(self) -> int:
         return (self._fresh_slot - self.layout.records) // RECORD_SIZE - len(self._freed_slots)
 
+    @property
+    def holes(self) -> int:
+        """How many pieces the free room is in."""
+        return self._lane.holes + self._bulk.holes
+
     def adopt(self) -> list[Record]:
         """Take over what an earlier agent left here, oldest first."""
         start = self.layout.records

@@ -28,7 +28,7 @@ Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
 
 SOCKET_NAME = "agent.sock"
-MAX_AHEAD = 128  # credits in one grant, and offers fetched ahead of one `take`
+MAX_AHEAD = 256  # credits in one grant, and offers fetched ahead of one `take`
 AHEAD_SECONDS = 0.05  # offers fetched ahead go back to their sender unless taken by then
 
 
@@ -37,7 +37,7 @@ def progress_mark(rings: int) -> int:
 
     The marks grow quickly: copying outruns sending, and each costs the writer a wait for the GIL.
     """
-    return (512 << 10) * 4**rings if rings else 0
+    return (2 << 20) * 4**rings if rings else 0
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):

@@ -155,5 +155,4 @@ FromSender = (
 )
 
 FETCH = struct.Struct("<QQQ")  # payload id, start, length
-# The answer comes in chunks, each after its length. A length of 0 means that the payload is gone.
-CHUNK = struct.Struct("<Q")
+FOUND, NOT_FOUND = b"\1", b"\0"  # the first byte of the answer

@@ -18,7 +18,8 @@ from stagewire.pool.tokens import Hold
 from stagewire.protocol import peer
 from stagewire.protocol.local import AHEAD_SECONDS, Loan
 
-_COLLECT_SECONDS = 0.002
+_COLLECT_SECONDS = 0.005
+_LENT = Phase.LENT
 
 
 class Express:
@@ -30,7 +31,7 @@ class Express:
         self._lent: dict[int, tuple[Arrival, Record, float, bool]] = {}  # and until when; ahead?
         self._collecting = False
         # Few larger ones fit at the sender, so a `put` may be waiting for the report.
-        self._largest_quiet = (region.layout.edge.budget + region.layout.edge.lane) // 32
+        self._largest_quiet = (region.layout.edge.budget + region.layout.edge.lane) // 128
 
     def lend(self, arrival: Arrival, ahead: bool = False) -> Loan | None:
         """None if the edge is out of records."""
@@ -39,7 +40,7 @@ class Express:
         if record is None:
             return None
         data = cast(bytearray, arrival.data)  # as the client will decode it
-        arrival.data, arrival.phase = b"", Phase.LENT
+        arrival.data, arrival.phase = b"", _LENT
         self._lent[token] = arrival, record, now + (AHEAD_SECONDS if ahead else LOAN_SECONDS), ahead
         self._loans.listeners[token] = self._recall
         if not self._collecting:

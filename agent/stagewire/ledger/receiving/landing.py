@@ -1,12 +1,14 @@
 """Bringing a claimed payload's bytes into the receiver's pool, or a window on the sender's."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
-from stagewire.ledger.ports import Clock, Outcome, Window
+from stagewire.ledger.ports import Clock, Outcome, SenderLink, Window
 from stagewire.ledger.receiving.arrivals import Arrival, Phase
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
+from stagewire.protocol.local import progress_mark
 
 
 class Landing:
@@ -40,8 +42,7 @@ class Landing:
         elif arrival.shareable:
             link.share(arrival.id, partial(self._shared, arrival, record))
         else:
-            fetched = partial(self._fetched, arrival, record)
-            arrival.abort = link.fetch(arrival.id, 0, self._region.view(record), fetched)
+            self._fetch(arrival, record, link, 0)
         return True
 
     def detach(self, arrival: Arrival) -> Record:
@@ -63,9 +64,22 @@ class Landing:
                 arrival.window.close()
             arrival.phase, arrival.abort, arrival.window = Phase.CLAIMED, None, None
 
-    def _fetched(self, arrival: Arrival, record: Record, outcome: Outcome) -> None:
+    def _fetch(self, arrival: Arrival, record: Record, link: SenderLink, start: int) -> None:
+        """The rest; or while it is still being written, as far as the writer's next mark."""
+        end = arrival.size
+        if arrival.previewed:
+            end = min(end, next(m for m in map(progress_mark, itertools.count(1)) if m > start))
+        fetched = partial(self._fetched, arrival, record, link, end)
+        arrival.abort = link.fetch(arrival.id, start, self._region.view(record)[start:end], fetched)
+
+    def _fetched(
+        self, arrival: Arrival, record: Record, link: SenderLink, end: int, outcome: Outcome
+    ) -> None:
         if arrival.record is not record:
             self._region.close(record)
+            return
+        if outcome is Outcome.DONE and end < arrival.size:
+            self._fetch(arrival, record, link, end)
             return
         arrival.phase, arrival.abort = Phase.LANDED, None
         if outcome is not Outcome.DONE:

@@ -13,7 +13,7 @@ from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.protocol import peer
 from stagewire.protocol.local import progress_mark
 
-_SMALLEST = 2 * progress_mark(1)
+_SMALLEST = 4 * progress_mark(1)
 
 
 @dataclass(eq=False)

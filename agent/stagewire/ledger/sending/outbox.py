@@ -29,6 +29,7 @@ from stagewire.protocol.control import Outbound
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import EdgeFigures, Extent
 
+_CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
 MAX_TRIES = 3  # of a payload whose checksum is wrong
 
 
@@ -147,13 +148,13 @@ class Outbox:
     def read(
         self, uid: str, id_: int, start: int, length: int, answer: Callable[[Read | None], None]
     ) -> None:
-        """Bytes of a payload that `uid` has claimed or is previewing: all, or the first few."""
+        """Bytes of a payload that `uid` has claimed or is previewing, once they are written."""
         receiver, draft, end = self._receivers.get(uid), self._drafts.by_id.get(id_), start + length
         if receiver and draft and draft.viewer is receiver and end <= draft.payload.size:
-            if start >= draft.written:
+            if end > draft.written:
                 draft.stalled.append(partial(self.read, uid, id_, start, length, answer))
             else:
-                answer(self._open_read(draft.payload, start, min(end, draft.written)))
+                answer(self._open_read(draft.payload, start, end))
         elif receiver and (payload := receiver.claims.get(id_)) and end <= payload.size:
             answer(self._open_read(payload, start, end))
         else:
@@ -221,10 +222,10 @@ class Outbox:
         """Its writer has committed or given up, now or under an earlier agent."""
         record = payload.record
         state = record.slot.state
-        if state is State.CLAIMED:
+        if state is _CLAIMED:
             payload.claimant = self._receiver(str(record.slot.peer))
             payload.claimant.claims[record.id] = payload
-        if state is State.READY or state is State.CLAIMED:
+        if state is _READY or state is _CLAIMED:
             self._publish(payload)
         else:
             self._finish(payload)
@@ -257,7 +258,7 @@ class Outbox:
     def _claim(self, payload: Payload, receiver: Receiver, want: int = 0) -> peer.Claim:
         record = payload.record
         record.slot.set_peer(receiver.uid_bytes)
-        record.slot.state = State.CLAIMED
+        record.slot.state = _CLAIMED
         payload.claimant = receiver
         receiver.claims[record.id] = payload
         data = b"".join(self.intake.parts(payload)) if payload.size <= SMALL else b""
@@ -290,9 +291,12 @@ class Outbox:
             if payload.claimant is None:
                 self._stop_advertising(payload)
         _release(payload)
-        payload.record.slot.state = State.WITHDRAWN
         payload.finished = True
-        self._free_if_unread(payload)
+        if payload.size < SMALLEST_KEPT and not payload.readers:
+            self.intake.free(payload)
+        else:
+            payload.record.slot.state = State.WITHDRAWN
+            self._free_if_unread(payload)
 
     def _stop_advertising(self, payload: Payload) -> None:
         if payload.envelope.offered:
@@ -310,11 +314,7 @@ class Outbox:
         return Read(list(_between(self.intake.parts(payload), start, end)), release)
 
     def _free_if_unread(self, payload: Payload) -> None:
-        if not payload.finished or payload.readers:
-            return
-        if payload.size < SMALLEST_KEPT:
-            self.intake.free(payload)
-        else:
+        if payload.finished and not payload.readers:
             self._pins.after(payload, self.intake.room(payload), partial(self.intake.free, payload))
 
 
