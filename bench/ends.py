@@ -1,6 +1,5 @@
 """The two ends of a measurement. Each runs in a worker, and times its own calls."""
 
-import itertools
 import threading
 import time
 from pathlib import Path
@@ -105,15 +104,14 @@ class Receiving:
             self.wait_for(number)
         self.check(case)
 
-    def miss(self, keys: int, seconds: float) -> tuple[int, float]:
-        """How many polls it made, and the seconds that each took."""
-        names, started = [f"absent-{number}" for number in range(keys)], now()
-        for rounds in itertools.count(1):
+    def miss(self, keys: int, seconds: float) -> float:
+        """Poll for this long, and return the seconds that each poll took."""
+        names, started, polls = [f"absent-{number}" for number in range(keys)], now(), 0
+        while not polls or now() - started < seconds:
             if not all(map(self._receiver.misses, names)):
                 raise AssertionError("a poll found a key that nobody put")
-            if now() - started > seconds:
-                return rounds * keys, (now() - started) / (rounds * keys)
-        raise AssertionError
+            polls += keys
+        return (now() - started) / polls
 
     def check(self, case: Case) -> list[float]:
         """Check and drop what was received. Returns how long each took to read every page of."""

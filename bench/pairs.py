@@ -33,6 +33,7 @@ METHODS = {
     "Stagewire, TLS": Method(ours, transport={"tls": True}),
     "One socket": Method(bare, receiver_arguments=(1,)),
     "Two sockets": Method(bare, receiver_arguments=(2,)),
+    "Two sockets, tuned": Method(bare, sender_arguments=(True,), receiver_arguments=(2,)),
     "Mooncake": Method(mooncake, mooncake.QUIET),
     "Mooncake, tuned": Method(mooncake, mooncake.TUNED, receiver_arguments=(True,)),
     "NIXL": Method(nixl, nixl.DEFAULT, receiver_arguments=(True,)),
@@ -52,7 +53,12 @@ class Site:
     stack: contextlib.ExitStack
 
     def rig(
-        self, senders: int = 1, receivers: int = 1, payload_size: str = "256Mi", **spec: Any
+        self,
+        senders: int = 1,
+        receivers: int = 1,
+        payload_size: str = "256Mi",
+        operator: bool = True,
+        **spec: Any,
     ) -> list[RigPod]:
         """The agents of an edge a -> b, senders first."""
         edge = {"from": "a", "to": "b", "payloadSize": payload_size, "inFlight": 3}
@@ -60,6 +66,8 @@ class Site:
         pods = [rig.add("a", SENDER_HOST, self.there) for _ in range(senders)]
         pods += [rig.add("b", RECEIVER_HOST) for _ in range(receivers)]
         rig.wait_connected(120)
+        if not operator:
+            rig.stop_operator()
         return pods
 
 

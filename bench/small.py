@@ -14,9 +14,10 @@ _POLL_SECONDS = 2.0  # the interval between pings
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    ours, theirs = Pair(site, "Stagewire"), Pair(site, "Query-read-cleanup")
+    ours = Pair(site, "Stagewire", site.rig(operator=False))  # whose heartbeats would be counted
+    theirs = Pair(site, "Query-read-cleanup")
     streaming = Pair(site, "Stagewire", ours.pods)
-    polling = Pair(site, "Stagewire", site.rig(senders=8, payload_size="1Mi"))
+    polling = Pair(site, "Stagewire", site.rig(senders=8, payload_size="1Mi", operator=False))
     for _ in rounds(count, samples):
         with ours.running():
             _busy(ours, samples)
@@ -72,12 +73,12 @@ def _behind_large(pair: Pair, streaming: Pair, samples: Samples) -> None:
 def _miss(pair: Pair, samples: Samples) -> None:
     pair.receiver.call("miss", 64, 0)  # the first miss of each key subscribes
     before = _packets()
-    polls, seconds = pair.receiver.call("miss", 64, _POLL_SECONDS)
+    seconds = pair.receiver.call("miss", 64, _POLL_SECONDS)
     polling = _packets()
     time.sleep(_POLL_SECONDS)  # links carry pings whether or not anyone polls
     extra = (polling - before) - (_packets() - polling)
     samples.add(("miss", pair.name, "64 keys"), [seconds])
-    samples.add(("packets per 1,000 misses", pair.name, "64 keys"), [1000 * max(extra, 0) / polls])
+    samples.add(("packets beyond an idle link's", pair.name, "64 keys"), [max(extra, 0)])
 
 
 def _packets() -> int:

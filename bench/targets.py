@@ -104,10 +104,10 @@ def _small() -> Iterator[Target]:
         ("miss", OURS, "64 keys"),
     )
     yield Target(
-        "A repeated miss: packets per 1,000, beyond an idle link's",
+        "A repeated miss: packets in 2 s of polling, beyond an idle link's",
         "≤",
-        0.1,  # pings do not fall evenly into the two windows
-        lambda s: s.median("packets per 1,000 misses", OURS, "64 keys"),
+        0,
+        lambda s: s.median("packets beyond an idle link's", OURS, "64 keys"),
     )
     yield Target(
         f"`put` → `get`, {size}, behind {LARGE.name} payloads: p99 ÷ one such `get`",

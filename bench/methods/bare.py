@@ -7,13 +7,15 @@ from threading import Thread
 
 from bench import methods
 from bench.payloads import Value
+from stagewire.engines.tuning import fit_send_buffer
 
 _REQUEST = struct.Struct("<QQ")
 
 
 class Sender(methods.BufferSender):
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, tuned: bool = False) -> None:
         super().__init__()
+        self._tuned = tuned
         self._listener = socket.create_server((host, 0))
         self.address = self._listener.getsockname()
         for _ in range(2):
@@ -22,6 +24,8 @@ class Sender(methods.BufferSender):
     def _serve(self) -> None:
         connection, memory = self._listener.accept()[0], self.buffer.numpy().data
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tuned:
+            fit_send_buffer(connection)
         while request := connection.recv(_REQUEST.size, socket.MSG_WAITALL):
             start, end = _REQUEST.unpack(request)
             connection.sendall(memory[start:end])

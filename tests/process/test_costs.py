@@ -121,6 +121,18 @@ def test_offers_fetched_ahead_of_a_taker_that_stops_go_to_another_replica(edge, 
     assert sorted(taken) == list(range(200))
 
 
+def test_offers_stay_in_order_while_batches_are_taken_back(edge, background):
+    _, a, b = edge()
+    for index in range(3000):
+        a.wire.offer("b", str(index), index)
+    taken = [b.wire.take("a")[1]]
+    while taken[-1] < 2900:
+        if len(taken) % 40 == 0:
+            background(a.wire.discard, "b", str(taken[-1] + 15))
+        taken.append(b.wire.take("a")[1])
+    assert taken == sorted(taken)
+
+
 def test_a_discarded_offer_is_taken_back_from_a_batch(edge):
     _, a, b = edge()
     for index in range(100):

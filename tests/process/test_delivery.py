@@ -221,3 +221,21 @@ def test_numpy_strings_and_numbers_serve_as_arguments(edge):
     assert a.wire.empty("b", np.int64(3), ("f4", (2,))).shape == (3, 2)
     with pytest.raises(stagewire.PoolFull, match="whole budget"):
         a.wire.empty("b", (1 << 40, 1 << 40), "f4")
+
+
+def test_get_never_returns_a_value_that_a_finished_put_has_replaced(edge):
+    _, a, b = edge()
+    for index in range(3000):
+        for value in ("old", "new"):
+            a.wire.put("b", str(index), value)
+        assert b.wire.get("a", str(index)) == "new"
+
+
+def test_an_abandoned_fetch_holds_no_room_at_its_sender(edge):
+    _, a, b = edge()
+    value = payload("k", 11 * MiB)
+    for index in range(300):
+        a.wire.put("b", str(index), value, timeout=10)
+        poll(b.wire.get, "a", str(index))
+        a.wire.discard("b", str(index))
+    wait_until(lambda: not outbound(a).used, seconds=10)

@@ -86,6 +86,16 @@ def test_a_payload_spoilt_at_its_sender_is_reported_and_the_edge_goes_on(edge, s
     assert [event.reason for event in wait_until(lambda: rig.events)] == ["PayloadsCorrupted"]
 
 
+def test_a_mismatch_in_a_batch_keeps_the_offers_in_order(edge):
+    rig, a, b = edge(spec=CHECKSUM)
+    with Proxy(rig, a) as proxy:
+        proxy.alter = spoiling(1)
+        for index in range(200):
+            a.wire.offer("b", str(index), MARK if index == 100 else b"")
+        assert [b.wire.take("a")[0] for _ in range(200)] == list(map(str, range(200)))
+    assert inbound(b).mismatches == 1
+
+
 def test_a_payload_that_goes_through_the_bounce_buffer_is_checked_too(edge):
     rig, a, b = edge(spec=CHECKSUM, inFlight=1)
     a.wire.put("b", "kept", payload("kept", 4 * MiB))

@@ -103,6 +103,15 @@ def test_a_program_that_keeps_everything_pins_half_the_budget_at_most(edge, in_f
     assert outbound(a).shared == in_flight // 2
 
 
+def test_a_kept_view_never_keeps_out_a_payload_of_the_declared_size(edge):
+    _, a, b = edge(spec=SHARED, inFlight=1)
+    a.wire.put("b", "kept", payload("kept", MiB))
+    kept = b.wire.get("a", "kept")
+    a.wire.put("b", "k", payload("k", 4 * MiB), timeout=5)
+    assert is_payload(b.wire.get("a", "k"), "k", 4 * MiB)
+    assert is_payload(kept, "kept", MiB)
+
+
 def test_a_put_that_pinned_views_keep_out_is_told_so(edge):
     _, a, b = edge(spec=SHARED)
     a.wire.put("b", "k", payload("k", 4 * MiB))

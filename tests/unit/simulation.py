@@ -179,7 +179,7 @@ class _Fetch:
         else:
             self.stalled = True
             request = self.id, self.start, len(self.into)
-            self.link.sender.box.read(self.link.receiver.uid, *request, self._opened)
+            self.link.sender.box.reads.read(self.link.receiver.uid, *request, self._opened)
 
     def _opened(self, read):
         self.read, self.stalled = read, False
@@ -211,7 +211,7 @@ class _Share:
     def step(self):
         sender, receiver = self.link.sender, self.link.receiver
         self.link.fetches.remove(self)
-        found = sender.box.share(receiver.uid, self.id)
+        found = sender.box.reads.share(receiver.uid, self.id)
         self.done(found and _Window(sender, receiver, *found))
 
     def release(self):
@@ -391,6 +391,8 @@ class World:
         def script(client):
             while key is None and pod.ahead and client.result is None:
                 yield from consume(client, pod.ahead.popleft())
+                if client.result is None:
+                    pod.ahead.clear()
             while client.result is None:
                 data = b""
                 reply = yield from client.ask(local.Receive("a", key, timeout, ahead))

@@ -24,17 +24,12 @@ class Doorman:
         self._loop.add_reader(bell.descriptor, self._rang)
 
     def catch_up(self) -> None:
-        """Before anything that must see all that clients have done."""
-        self.wake()
-        self._answer()
-
-    def wake(self) -> None:
-        """Before anything that may come to wait for a ring."""
+        """Before anything that must see all that clients have done, or may wait for more."""
         if self._doze:
             self._doze.cancel()
             self._doze = None
             self._loop.add_reader(self._bell.descriptor, self._rang)
-            self._answer()
+        self._answer()
 
     def _answer(self) -> bool:
         tokens, recall = self._bell.rings(), self._ledger.loans.recall
@@ -53,4 +48,4 @@ class Doorman:
         if self._answer() and not self._ledger.awaits_clients:
             self._doze = self._loop.call_later(_DOZE_SECONDS, self._dozed)
         else:
-            self.wake()
+            self.catch_up()

@@ -27,12 +27,12 @@ class Receivers:
         self,
         ledger: Ledger,
         settings: Settings,
-        wake: Callable[[], None],
+        catch_up: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
         self._ledger = ledger
         self._settings = settings
-        self._wake = wake
+        self._catch_up = catch_up
         self._changed = changed
         self._links: dict[str, _ReceiverLink] = {}
         self._handshakes: dict[asyncio.Task[None], None] = {}
@@ -92,7 +92,7 @@ class Receivers:
             self._links[uid].add_sharer(connection, self._settings.folder)
         else:
             outbox = self._ledger.outboxes[stage]
-            link = _ReceiverLink(uid, outbox, self._links, self._wake, self._changed)
+            link = _ReceiverLink(uid, outbox, self._links, self._catch_up, self._changed)
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: link, connection, ssl=opened.tls.context if opened.tls else None
             )
@@ -120,7 +120,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         uid: str,
         outbox: Outbox,
         links: dict[str, "_ReceiverLink"],
-        wake: Callable[[], None],
+        catch_up: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
         super().__init__(peer.FromReceiver)
@@ -128,7 +128,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         self.outbox = outbox
         self._links = links
         self._changed = changed
-        self._wake = wake
+        self._catch_up = catch_up
         self._streams: set[StreamServer] = set()
         self._sharers: set[asyncio.Task[None]] = set()
 
@@ -145,7 +145,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
 
     def received(self, message: peer.FromReceiver | peer.Ping) -> None:
         if not isinstance(message, peer.Ping):
-            self._wake()
+            self._catch_up()
             self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:
@@ -159,12 +159,12 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         self._changed()
 
     def add_stream(self, connection: socket.socket) -> None:
-        reads = partial(self.outbox.read, self.uid)
+        reads = partial(self.outbox.reads.read, self.uid)
         stream: StreamServer = StreamServer(connection, reads, lambda: self._streams.remove(stream))
         self._streams.add(stream)
 
     def add_sharer(self, connection: socket.socket, pool_folder: Path) -> None:
-        shares = partial(self.outbox.share, self.uid)
+        shares = partial(self.outbox.reads.share, self.uid)
         sharer = asyncio.create_task(serve_shares(connection, shares, pool_folder))
         self._sharers.add(sharer)
         sharer.add_done_callback(self._sharers.remove)

@@ -70,7 +70,7 @@ class Agent:
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
-        self._receivers = Receivers(ledger, settings, self._doorman.wake, changed)
+        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
         self._drain_began = self._stop_by = math.inf

@@ -64,7 +64,7 @@ class Inlet:
             try:
                 return _consume(*self._ahead.popleft())
             except (IndexError, Interrupted, _Mismatch):
-                pass
+                self._ahead.clear()  # it comes again, and none behind it may come first
         return self._connections.call(timeout, partial(self._ask, key))
 
     def forget_parent(self) -> None:
@@ -90,7 +90,8 @@ class Inlet:
             try:
                 return _consume(on.pool, loan, parts)
             except _Mismatch:
-                continue
+                if key is None:
+                    self._ahead.clear()
 
     def _appetite(self) -> int:
         """How many offers to fetch ahead: what the program takes in a third of the time allowed."""

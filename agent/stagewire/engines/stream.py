@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import struct
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from stagewire.units import MiB, round_up
 
 Reads = Callable[[int, int, int, Callable[[Read | None], None]], None]  # id, start, length, answer
 
+_NO_LINGER = struct.pack("ii", 1, 0)
 STRIPE_FROM = 1 * MiB
 FETCHES_AT_ONCE = 4  # from one sender, so that a 100 KiB payload need not wait for a 100 MiB one
 
@@ -157,6 +159,9 @@ class _Stripe:
         self._jobs.put((fetch, into))
 
     def close(self) -> None:
+        # With a reset. A sender that has filled our window would not notice a plain close.
+        with contextlib.suppress(OSError):
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
         self.connection.close()
         self._jobs.put(None)
 

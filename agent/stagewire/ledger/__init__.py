@@ -3,9 +3,9 @@
 The ledger does no I/O and reads no clock of its own: the agent feeds it messages and ticks, and it
 answers through the small interfaces in `ports`. So tests drive it on virtual time.
 
-    sending     Intake and Credits (room) ─► Outbox (claims) ─► Reads or Pins (bytes)
+    sending     Intake and Credits (room) ─► Outbox (claims) ─► Reads, Drafts, Pins (bytes)
                 OfferQueue and Subscriptions: what receivers want, and what they are told
     receiving   Inbox (senders) ─► Demands and Shelves (who waits for what)
-                ─► Landing or Bounce (bytes) ─► Handover (receipts)
+                ─► Express, Landing or Bounce (bytes) ─► Handover (receipts)
     both        Loans (what clients hold)
 """

@@ -53,11 +53,14 @@ class Express:
         now, consumed = self._time.now(), State.CONSUMED
         reports: dict[Source, list[int]] = defaultdict(list)
         for token, (arrival, record, until, ahead) in list(self._lent.items()):
+            if token not in self._lent:  # giving back an earlier one has seen to it
+                continue
             if record.slot.state is consumed:
                 del self._lent[token], self._loans.listeners[token]
                 self._handover.delivered(arrival, record)
                 reports[arrival.source].append(arrival.id)
             elif until <= now or (ahead and take_back_ahead):
+                take_back_ahead |= ahead  # a batch goes back whole, or its order would change
                 self._recall(token)
         for source, ids in reports.items():
             source.tell(peer.Consumed(ids))

@@ -25,7 +25,9 @@ _FAULTS: dict[State, Literal["refused", "corrupt"]] = {
 
 
 class Handover:
-    def __init__(self, region: Region, loans: Loans, given_back: Callable[[Arrival], None]) -> None:
+    def __init__(
+        self, region: Region, loans: Loans, given_back: Callable[[Arrival, State], None]
+    ) -> None:
         self.deliveries = self.mismatches = 0
         self._region = region
         self._loans = loans
@@ -58,7 +60,7 @@ class Handover:
             self.mismatches += state is State.CORRUPT
             self._region.close(record)
             arrival.source.give_back(arrival, _FAULTS.get(state, ""))
-            self._given_back(arrival)
+            self._given_back(arrival, state)
 
     def delivered(self, arrival: Arrival, record: Record) -> None:
         """The caller tells the sender."""

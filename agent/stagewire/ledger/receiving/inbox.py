@@ -10,6 +10,7 @@ from stagewire.ledger.receiving.demands import Demands
 from stagewire.ledger.receiving.express import Express
 from stagewire.ledger.receiving.handover import Handover
 from stagewire.pool.layout import SMALLEST_KEPT
+from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
@@ -163,9 +164,11 @@ class Inbox:
         else:
             source.keys.discard(hash(message.key))
 
-    def _given_back(self, arrival: Arrival) -> None:
+    def _given_back(self, arrival: Arrival, state: State) -> None:
         if arrival.offered:
             self.demands.shelves.note(arrival.source)
+            if state is State.CORRUPT:
+                self._express.collect(take_back_ahead=True)
 
     def _source(self, uid: str) -> Source:
         if uid not in self._sources:

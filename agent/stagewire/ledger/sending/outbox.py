@@ -7,27 +7,27 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import takewhile
 
 from msgspec.structs import replace
 
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.ports import Read, ReceiverLink, Time
+from stagewire.ledger.ports import ReceiverLink, Time
 from stagewire.ledger.sending.drafts import Drafts
 from stagewire.ledger.sending.intake import Intake
 from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.pins import Pins
+from stagewire.ledger.sending.reads import Reads
 from stagewire.ledger.sending.subscriptions import Subscriptions
-from stagewire.pool.layout import SMALL, SMALLEST_KEPT
+from stagewire.pool.layout import SMALL
 from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.local import EdgeFigures, Extent
+from stagewire.protocol.local import EdgeFigures
 
 _CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
 MAX_TRIES = 3  # of a payload whose checksum is wrong
@@ -46,6 +46,7 @@ class Outbox:
         self._drafts = Drafts(loans, self._subscriptions)
         self._pins = Pins(region.layout, loans)
         self.intake = Intake(region, loans, time.now, self._pins, self._drafts.begin, self._written)
+        self.reads = Reads(self._receivers, self.intake, self._drafts, self._pins)
 
     @property
     def undelivered(self) -> int:
@@ -69,6 +70,7 @@ class Outbox:
             peers=len(self.connected),
             waiting=self.intake.waiting,
             subscriptions=len(self._subscriptions),
+            shared=self.reads.shared,
         )
 
     def assign(self, route: Outbound) -> None:
@@ -144,32 +146,6 @@ class Outbox:
                 self._given_back(receiver.claims[id_], fault)
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
-
-    def read(
-        self, uid: str, id_: int, start: int, length: int, answer: Callable[[Read | None], None]
-    ) -> None:
-        """Bytes of a payload that `uid` has claimed or is previewing, once they are written."""
-        receiver, draft, end = self._receivers.get(uid), self._drafts.by_id.get(id_), start + length
-        if receiver and draft and draft.viewer is receiver and end <= draft.payload.size:
-            if end > draft.written:
-                draft.stalled.append(partial(self.read, uid, id_, start, length, answer))
-            else:
-                answer(self._open_read(draft.payload, start, end))
-        elif receiver and (payload := receiver.claims.get(id_)) and end <= payload.size:
-            answer(self._open_read(payload, start, end))
-        else:
-            answer(None)
-
-    def share(self, uid: str, id_: int) -> tuple[int, list[Extent]] | None:
-        """Where a claimed payload lies, and the token to lock at once. None: it must be fetched."""
-        self._pins.reclaim()
-        payload = self._receivers[uid].claims.get(id_) if uid in self._receivers else None
-        if payload is None or payload.size < SMALLEST_KEPT:
-            return None
-        if not self._pins.add(payload, self.intake.room(payload)):
-            return None
-        self.counts.shared += 1
-        return payload.record.slot.token, self.intake.extents(payload)
 
     def _want(self, receiver: Receiver, key: str, number: int) -> None:
         payload = self._current.get((False, key))
@@ -291,12 +267,7 @@ class Outbox:
             if payload.claimant is None:
                 self._stop_advertising(payload)
         _release(payload)
-        payload.finished = True
-        if payload.size < SMALLEST_KEPT and not payload.readers:
-            self.intake.free(payload)
-        else:
-            payload.record.slot.state = State.WITHDRAWN
-            self._free_if_unread(payload)
+        self.reads.retire(payload)
 
     def _stop_advertising(self, payload: Payload) -> None:
         if payload.envelope.offered:
@@ -305,27 +276,8 @@ class Outbox:
         else:
             self._subscriptions.remove_key(payload.envelope.key)
 
-    def _open_read(self, payload: Payload, start: int, end: int) -> Read:
-        def release() -> None:
-            payload.readers -= 1
-            self._free_if_unread(payload)
-
-        payload.readers += 1
-        return Read(list(_between(self.intake.parts(payload), start, end)), release)
-
-    def _free_if_unread(self, payload: Payload) -> None:
-        if payload.finished and not payload.readers:
-            self._pins.after(payload, self.intake.room(payload), partial(self.intake.free, payload))
-
 
 def _release(payload: Payload) -> None:
     if payload.claimant:
         del payload.claimant.claims[payload.record.id]
         payload.claimant = None
-
-
-def _between(parts: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:
-    for part in parts:
-        if selected := part[max(start, 0) : max(end, 0)]:
-            yield selected
-        start, end = start - len(part), end - len(part)

@@ -1,7 +1,7 @@
 """Payloads that receivers on this node map, and whose room they can keep for as long as they like.
 
 A program that keeps what it receives must not wedge its edge. So a payload is shared only if an
-unpinned stretch of half the budget remains, and is copied otherwise.
+unpinned stretch of half the budget, and of `payloadSize`, remains. Otherwise it is copied.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Pins:
         self._loans = loans
         self._pins: dict[Payload, list[Extent]] = {}
         edge = layout.edge
-        self._stretch = max(edge.budget // 2, min(edge.capacity // 2, edge.largest_typical))
+        self._stretch = max(edge.budget // 2, edge.largest_typical)
 
     def __len__(self) -> int:
         return len(self._pins)
