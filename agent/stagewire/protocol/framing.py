@@ -15,7 +15,7 @@ M = TypeVar("M")
 MAX_FRAME = 4 * MiB
 LARGEST_BATCH = 1 * MiB  # no small payload is added to a message that has this much of them
 _LENGTH = struct.Struct("<I")
-_PREFIX = _LENGTH.size
+_PREFIX, _length = _LENGTH.size, _LENGTH.unpack_from
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -34,6 +34,15 @@ class FrameReader(Generic[M]):
 
     def feed(self, data: bytes) -> list[M]:
         """The messages that `data` completes."""
+        try:
+            size = len(data) - _PREFIX
+            if 0 < size <= MAX_FRAME and not self._begun and _length(data)[0] == size:
+                return [self._decode(memoryview(data)[_PREFIX:])]  # just one, as is usual
+            return self._split(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"malformed message: {error}") from None
+
+    def _split(self, data: bytes) -> list[M]:
         if self._begun:
             self._begun += data
             if len(data) < self.missing:
@@ -42,22 +51,16 @@ class FrameReader(Generic[M]):
             stream, self._begun = memoryview(self._begun), bytearray()
         else:
             stream = memoryview(data)
-        messages, start, size, self.missing = [], 0, len(stream), _PREFIX
-        while start < size:
-            end = body = start + _PREFIX
-            if body <= size:
-                end += _LENGTH.unpack_from(stream, start)[0]
-            if end - body > MAX_FRAME:
-                raise ProtocolError(
-                    f"a frame of {end - body} bytes is over the limit of {MAX_FRAME}"
-                )
-            if end > size:
+        messages, start, self.missing = [], 0, _PREFIX
+        while start < len(stream):
+            body = start + _PREFIX
+            size = _length(stream, start)[0] if body <= len(stream) else 0
+            if size > MAX_FRAME:
+                raise ProtocolError(f"a frame of {size} bytes is over the limit of {MAX_FRAME}")
+            if body + size > len(stream):
                 self._begun += stream[start:]
-                self.missing = end - size
+                self.missing = body + size - len(stream)
                 break
-            try:
-                messages.append(self._decode(stream[body:end]))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise ProtocolError(f"malformed message: {error}") from None
-            start = end
+            messages.append(self._decode(stream[body : body + size]))
+            start = body + size
         return messages
