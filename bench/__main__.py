@@ -41,14 +41,20 @@ def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
     except Unavailable as reason:
         raise click.ClickException(f"cannot run the benchmark: {reason}") from None
     network.enter_namespace()
-    runs = _measure(parts or PARTS, methods or list(METHODS), rounds)
-    _publish(runs, docs)
+    runs: dict[str, Samples] = {}
+    try:
+        _measure(parts or PARTS, methods or list(METHODS), rounds, runs)
+    finally:  # what was measured before a failure is still worth having
+        _publish(runs)
+    if docs:
+        tables = (OUTPUT / "results.md").read_text()
+        _PAGE.write_text(f"{_PAGE.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
+        shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
     found = report.figures(runs.get("cubic", Samples()))
     sys.exit(not all(target.is_met(figure) for target, figure in found))
 
 
-def _measure(parts: list[str], methods: list[str], rounds: int) -> report.Runs:
-    runs: dict[str, Samples] = {}
+def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, Samples]) -> None:
     with pattern_file() as pattern:
         for part in parts:
             link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
@@ -65,10 +71,9 @@ def _measure(parts: list[str], methods: list[str], rounds: int) -> report.Runs:
                     transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
                 else:
                     transfers.measure(site, methods, rounds, samples)
-    return runs
 
 
-def _publish(runs: report.Runs, docs: bool) -> None:
+def _publish(runs: report.Runs) -> None:
     tables = report.markdown(runs)
     print(tables)
     shutil.rmtree(OUTPUT, ignore_errors=True)
@@ -78,9 +83,6 @@ def _publish(runs: report.Runs, docs: bool) -> None:
     if plot.methods_in(cubic := runs.get("cubic", Samples())):
         plot.draw(cubic, OUTPUT / "performance.svg")
     note(f"The results are in {OUTPUT.relative_to(ROOT)}")
-    if docs:
-        _PAGE.write_text(f"{_PAGE.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
-        shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ class Method:
     transport: Mapping[str, Any] = field(default_factory=dict)  # Stagewire's
 
 
+# A rig sees only which ports are busy in this namespace, so each has a stretch of its own.
+_FIRST_PORTS = itertools.cycle(range(20000, 30000, 250))
 _SHARED = {"sameNode": "SharedMemory"}
 METHODS = {
     "Stagewire": Method(ours),
@@ -62,7 +64,9 @@ class Site:
     ) -> list[RigPod]:
         """The agents of an edge a -> b, senders first."""
         edge = {"from": "a", "to": "b", "payloadSize": payload_size, "inFlight": 3}
-        rig = self.stack.enter_context(contextlib.closing(Rig([edge], **spec)))
+        rig = self.stack.enter_context(
+            contextlib.closing(Rig([edge], first_port=next(_FIRST_PORTS), **spec))
+        )
         pods = [rig.add("a", SENDER_HOST, self.there) for _ in range(senders)]
         pods += [rig.add("b", RECEIVER_HOST) for _ in range(receivers)]
         rig.wait_connected(120)

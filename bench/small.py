@@ -10,6 +10,7 @@ from bench.transfers import rounds
 
 _FLOOD = 20_000
 _LARGE_ONES = 16  # in each round of the stream
+_SETTLE_SECONDS = 0.3  # for the delayed acknowledgements of whatever ran before
 _POLL_SECONDS = 2.0  # the interval between pings
 
 
@@ -72,6 +73,7 @@ def _behind_large(pair: Pair, streaming: Pair, samples: Samples) -> None:
 
 def _miss(pair: Pair, samples: Samples) -> None:
     pair.receiver.call("miss", 64, 0)  # the first miss of each key subscribes
+    time.sleep(_SETTLE_SECONDS)
     before = _packets()
     seconds = pair.receiver.call("miss", 64, _POLL_SECONDS)
     polling = _packets()

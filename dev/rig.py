@@ -102,6 +102,7 @@ class Rig:
         self,
         edges: Sequence[Mapping[str, Any]],
         stages: Mapping[str, Mapping[str, Any]] | None = None,
+        first_port: int | None = None,
         **spec: Any,
     ) -> None:
         names = dict.fromkeys(edge[end] for edge in edges for end in ("from", "to"))
@@ -118,7 +119,9 @@ class Rig:
         self._events: list[Event] = []
         self._folder = tempfile.TemporaryDirectory(prefix="stagewire-rig-", dir="/dev/shm")
         self._secret_file = write_secret(Path(self._folder.name), self.secret)
-        self._host = SharedHost(PortsInUse(), random.SystemRandom().choice(ports.RANGE))
+        self._host = SharedHost(
+            PortsInUse(), first_port or random.SystemRandom().choice(ports.RANGE)
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -180,14 +183,16 @@ class Rig:
         wanted = self._routes()
 
         def connected(pod: RigPod, report: Report | None) -> bool:
-            routes, figures = wanted[pod.uid], pod.wire.figures()
-            return (
-                bool(report and report.assignment and report.assignment.routes == routes)
-                and all(figures.inbound[s].peers == len(to) for s, to in routes.inbound.items())
-                and all(
-                    figures.outbound[s].peers == len(to.receivers)
-                    for s, to in routes.outbound.items()
-                )
+            if pod.process.poll() is not None:
+                raise RuntimeError(f"an agent has exited:\n{pod.log}")
+            routes = wanted[pod.uid]
+            if not (report and report.assignment and report.assignment.routes == routes):
+                return False
+            figures = pod.wire.figures()
+            return all(
+                figures.inbound[s].peers == len(to) for s, to in routes.inbound.items()
+            ) and all(
+                figures.outbound[s].peers == len(to.receivers) for s, to in routes.outbound.items()
             )
 
         wait_until(
