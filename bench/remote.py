@@ -1,5 +1,6 @@
 """An object in a process of its own, which may be in another network namespace."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -44,13 +45,15 @@ class Remote:
 
     def start(self, method: str, *arguments: object, reply: bool = True) -> None:
         """With no reply, this process is not woken while something is being timed."""
-        self._connection.send((method, arguments, reply))
+        with self._alive():
+            self._connection.send((method, arguments, reply))
 
     def has_result(self) -> bool:
         return self._connection.poll()
 
     def result(self) -> Any:
-        failure, value = self._connection.recv()
+        with self._alive():
+            failure, value = self._connection.recv()
         if failure:
             raise RuntimeError(f"a worker failed:\n{failure}")
         return value
@@ -62,6 +65,13 @@ class Remote:
         self._process.kill()
         self._process.wait()
         self._connection.close()
+
+    @contextlib.contextmanager
+    def _alive(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            raise RuntimeError(f"a worker exited with status {self._process.wait()}") from None
 
 
 def cpu_seconds(pids: Sequence[int]) -> float:

@@ -84,6 +84,6 @@ def _miss(pair: Pair, samples: Samples) -> None:
 
 
 def _packets() -> int:
-    (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "bench:" in line)
-    counts = line.partition(":")[2].split()
-    return int(counts[1]) + int(counts[9])
+    """TCP segments with data, sent from the receiver's namespace."""
+    names, counts = map(str.split, Path("/proc/net/netstat").read_text().splitlines()[:2])
+    return int(counts[names.index("TCPOrigDataSent")])
