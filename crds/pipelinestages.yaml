@@ -53,7 +53,7 @@ spec:
             type: object
             properties:
               replicas:
-                description: How many pods run this stage. Set it with `kubectl scale`.
+                description: How many replicas run this stage. Set it with `kubectl scale`.
                 type: integer
                 minimum: 0
                 maximum: 1000
@@ -63,13 +63,13 @@ spec:
             type: object
             properties:
               replicas:
-                description: How many pods there are, not counting those that are stopping.
+                description: How many replicas there are, not counting those that are stopping.
                 type: integer
               readyReplicas:
-                description: How many replicas have a ready pod.
+                description: How many of them are ready.
                 type: integer
               selector:
-                description: The label selector of its pods, for autoscalers.
+                description: Selects the first pod of each replica, for autoscalers.
                 type: string
             required:
             - replicas

@@ -77,9 +77,9 @@ spec:
                       maxLength: 61
                       pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
                     replicas:
-                      description: How many pods run this stage; 0 is allowed. It is copied to the stage's
-                        PipelineStage only when it changes, so a count set with `kubectl scale` survives
-                        a re-apply.
+                      description: How many replicas run this stage; 0 is allowed. It is copied to the
+                        stage's PipelineStage only when it changes, so a count set by `kubectl scale`
+                        or `autoscale` survives a re-apply.
                       type: integer
                       minimum: 0
                       maximum: 1000
@@ -143,15 +143,67 @@ spec:
                       type: object
                       properties:
                         size:
+                          pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
+                          minimum: 1
                           title: a size in bytes, such as 64Mi, 1.5Gi or 500M
                           description: The sum of this stage's budgets, in place of the one computed from
                             its edges. Each edge keeps its share. Changing it replaces the stage's pods.
                           x-kubernetes-int-or-string: true
-                          minimum: 1
-                          pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
                       required:
                       - size
                       description: Overrides the size of each pod's shared memory.
+                    ranks:
+                      description: How many worker processes your command starts in each pod. With more
+                        than one, each is assigned a port, in STAGEWIRE_RANK_PORTS. Changing it replaces
+                        the stage's pods.
+                      type: integer
+                      minimum: 1
+                      maximum: 64
+                      default: 1
+                    podsPerReplica:
+                      description: How many pods form one replica. They become ready together and are
+                        restarted together, and the Service leads to the first. Changing it replaces the
+                        stage's pods.
+                      type: integer
+                      minimum: 1
+                      maximum: 64
+                      default: 1
+                    autoscale:
+                      type: object
+                      properties:
+                        min:
+                          description: The fewest replicas; 0 is allowed.
+                          type: integer
+                          minimum: 0
+                          maximum: 1000
+                          default: 1
+                        max:
+                          description: The most replicas.
+                          type: integer
+                          minimum: 1
+                          maximum: 1000
+                        targetBacklog:
+                          description: 'The backlog for each replica: payloads that wait on the stage''s
+                            inbound edges, senders that wait for room there, and requests that its pods
+                            report as queued or executing.'
+                          type: integer
+                          minimum: 1
+                          maximum: 1000000
+                          default: 4
+                        cooldown:
+                          title: a duration with a unit, such as 300s or 5m
+                          description: How long fewer replicas must have been enough before any is removed.
+                          type: string
+                          maxLength: 48
+                          pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                          default: 60s
+                      required:
+                      - max
+                      description: Scale on waiting work. Do not also aim a HorizontalPodAutoscaler at
+                        the stage.
+                      x-kubernetes-validations:
+                      - rule: self.min <= self.max
+                        message: min is more than max
                   required:
                   - name
                   - template
@@ -181,14 +233,14 @@ spec:
                       maxLength: 61
                       pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
                     payloadSize:
+                      pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
+                      minimum: 1
                       title: a size in bytes, such as 64Mi, 1.5Gi or 500M
                       description: The size of a typical large payload. Every pod at either end gets a
                         budget of payloadSize x inFlight, and one payload may use all of it. Changing
                         it replaces the pods of both stages.
                       default: 64Mi
                       x-kubernetes-int-or-string: true
-                      minimum: 1
-                      pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
                     inFlight:
                       description: How many payloads of payloadSize a sender can hold before `put` waits
                         for a receiver. Changing it replaces the pods of both stages.
@@ -242,7 +294,52 @@ spec:
                       the operator.
                     type: boolean
                     default: false
+                  interface:
+                    title: a name such as eth1 or ens5f0
+                    description: The network interface for payloads, when it is not the one with the pod's
+                      address. Every pod must have it.
+                    type: string
+                    maxLength: 15
+                    pattern: ^[-A-Za-z0-9_.:]*$
                 description: How payloads travel. Changing any of it replaces every pod.
+              rollout:
+                type: object
+                properties:
+                  strategy:
+                    description: Rolling replaces only the stages that changed, a few replicas at a time.
+                      Lockstep starts a whole new set of pods, switches the Services to it, and retires
+                      the old set once it is idle; no edge joins the two.
+                    enum:
+                    - Lockstep
+                    - Rolling
+                    default: Rolling
+                    type: string
+                  maxSurge:
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    minimum: 0
+                    title: an amount of replicas, such as 1 or 25%
+                    description: How many replicas of a stage may run beyond its count; a percentage is
+                      rounded up. With 0, old pods are stopped first. Under Lockstep, any other value
+                      is a whole set.
+                    default: 1
+                    x-kubernetes-int-or-string: true
+                  maxUnavailable:
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    minimum: 0
+                    title: an amount of replicas, such as 1 or 25%
+                    x-kubernetes-int-or-string: true
+                    description: How many replicas of a stage may be out of service under Rolling; a percentage
+                      is rounded down. If it is left out it is 0, or 1 with a maxSurge of 0.
+                description: How pods are replaced. Changing it replaces none.
+                x-kubernetes-validations:
+                - rule: '!has(self.maxUnavailable) || ![self.maxSurge, self.maxUnavailable].all(x, string(x)
+                    in [''0'', ''0%''])'
+                  message: with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one
+              networkPolicy:
+                description: Give each stage a NetworkPolicy that admits only its receivers, the operator,
+                  and anyone at its own and its metrics ports. Changing it replaces no pod.
+                type: boolean
+                default: false
             required:
             - stages
             x-kubernetes-validations:
@@ -267,7 +364,7 @@ spec:
                 type: integer
                 default: 0
               conditions:
-                description: 'Ready: every replica has a ready pod and every edge is connected. Progressing:
+                description: 'Ready: every replica is ready and every edge is connected. Progressing:
                   pods are being started, replaced or removed. Degraded: something is wrong.'
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
@@ -311,6 +408,12 @@ spec:
               connectedEdges:
                 description: Connected edges, out of those that should be.
                 type: string
+              servingSet:
+                description: Under Lockstep, the set that the Services lead to.
+                type: string
+              switchedAt:
+                description: When they were last switched to another set.
+                type: string
               stages:
                 description: What each stage was assigned.
                 type: array
@@ -324,7 +427,7 @@ spec:
                       description: How many replicas are wanted.
                       type: integer
                     readyReplicas:
-                      description: How many of them have a ready pod.
+                      description: How many of them are ready.
                       type: integer
                     revision:
                       description: A hash of all that its pods depend on.
@@ -332,8 +435,11 @@ spec:
                     service:
                       description: The Service for its ports.
                       type: string
+                    reason:
+                      description: The problem in one word.
+                      type: string
                     problem:
-                      description: What the API server refused to create or change for it.
+                      description: What could not be created or changed for it.
                       type: string
                     pods:
                       description: Its pods.
@@ -345,8 +451,8 @@ spec:
                             description: The pod's name.
                             type: string
                           state:
-                            description: Starting, Ready, Draining, Completed, or what is wrong in one
-                              word.
+                            description: Starting, WaitingForRoom, Ready, Draining, Lost, Completed, or
+                              what is wrong.
                             type: string
                           problem:
                             description: What is wrong.
@@ -360,6 +466,12 @@ spec:
                             type: string
                           host:
                             description: The address at which other agents reach it.
+                            type: string
+                          dataHost:
+                            description: Its address on transport.interface.
+                            type: string
+                          agentVersion:
+                            description: The release of Stagewire that its agent runs.
                             type: string
                           ports:
                             description: Its agent's ports, and the stage's own.
@@ -398,8 +510,11 @@ spec:
                     state:
                       description: Connected, Connecting, Disconnected, or Idle with a stage at zero.
                       type: string
+                    reason:
+                      description: EdgeDisconnected, PoolPressure or PayloadsExpiring.
+                      type: string
                     problem:
-                      description: Why a pair of ready pods is not connected.
+                      description: What is wrong, and what to change.
                       type: string
                   required:
                   - edge

@@ -39,7 +39,8 @@ def generated_files() -> dict[Path, str]:
         files[ROOT / "crds" / f"{names['plural']}.yaml"] = _yaml(crd)
         # As a template, so that an upgrade updates it; kept, so that an uninstall loses nothing.
         crd["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}
-        files[ROOT / "charts/stagewire/templates" / f"crd-{names['plural']}.yaml"] = _yaml(crd)
+        template = "{{- if .Values.crds.install }}\n" + _yaml(crd) + "{{- end }}\n"
+        files[ROOT / "charts/stagewire/templates" / f"crd-{names['plural']}.yaml"] = template
         reference += _reference(
             names["kind"], crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         )

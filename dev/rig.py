@@ -16,17 +16,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import stagewire
-from stagewire.protocol.control import Report, Routes
+from stagewire.protocol.control import Pulse, Report, Routes
 from stagewire.protocol.local import SOCKET_NAME
 from stagewire_operator.api.parse import parse_pipeline
-from stagewire_operator.control.hub import Hub, control_context
+from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.local.runner import PortsInUse, write_secret
-from stagewire_operator.plan import ports
 from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.routes import routes_for
-from stagewire_operator.plan.world import Phase, Pod, PodPlan, Scale, SharedHost, World
+from stagewire_operator.plan.world import PORT_RANGE, Phase, Pod, PodPlan, Scale, SharedHost, World
 
 T = TypeVar("T")
 
@@ -120,13 +119,13 @@ class Rig:
         self._folder = tempfile.TemporaryDirectory(prefix="stagewire-rig-", dir="/dev/shm")
         self._secret_file = write_secret(Path(self._folder.name), self.secret)
         self._host = SharedHost(
-            PortsInUse(), first_port or random.SystemRandom().choice(ports.RANGE)
+            PortsInUse(), first_port or random.SystemRandom().choice(PORT_RANGE)
         )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._context = control_context()
-        self._hub = Hub(self._context, self.secret, lambda: None)
+        self._hub = Hub(self._context, self.secret, lambda: None, Term())
 
     def add(
         self,
@@ -172,6 +171,10 @@ class Rig:
     @property
     def reports(self) -> dict[str, Report]:
         return self._on_loop(lambda: self._hub.reports)
+
+    @property
+    def pulses(self) -> dict[str, Pulse]:
+        return self._on_loop(lambda: self._hub.pulses)
 
     @property
     def events(self) -> list[Event]:

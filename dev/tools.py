@@ -34,6 +34,7 @@ _FROM_CONDA = [
     "kubernetes-helm",
     "etcd",
     "coredns",
+    "prometheus",  # promtool, to test the alerts
 ]
 # The makers' own releases, with the suffix of each one's checksum file.
 _RELEASES = {
@@ -61,8 +62,8 @@ def install_system_packages(needed: dict[str, str]) -> None:
 def install_kubernetes() -> None:
     """The servers as well as the clients, from conda-forge."""
     prefix = CACHE / "tools"
-    done = prefix / f"kubernetes-{KUBERNETES}"
-    if done.exists():
+    done = prefix / "installed"
+    if done.exists() and done.read_text().split() == _FROM_CONDA:
         return
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if conda is None:
@@ -71,7 +72,7 @@ def install_kubernetes() -> None:
         shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "-c", "conda-forge"]
         run(conda, "create", "-q", "-y", "-p", prefix, *channel, *_FROM_CONDA)
-    done.touch()
+    done.write_text("\n".join(_FROM_CONDA))
 
 
 def install_kind() -> None:

@@ -1,6 +1,8 @@
 """Manifests for tests, and one table of cases that `check` and the API server must agree on."""
 
 TEMPLATE = {"spec": {"containers": [{"name": "main", "image": "app"}]}}
+NEW = {"spec": {"containers": [{"name": "main", "image": "new"}]}}
+ON_HOST = {"spec": TEMPLATE["spec"] | {"hostNetwork": True}}
 
 
 def stage(name, **fields):
@@ -40,6 +42,12 @@ ACCEPTED = {
     "pool and ports": with_stage(pool={"size": "1Gi"}, ports=[{"name": "http", "port": 80}]),
     "unknown template fields": with_stage(template={"spec": TEMPLATE["spec"] | {"future": 1}}),
     "transport": manifest(transport={"sameNode": "SharedMemory", "checksum": True, "tls": True}),
+    "autoscale": with_stage(autoscale={"min": 0, "max": 1, "targetBacklog": 2, "cooldown": "0s"}),
+    "several pods and ranks": with_stage(podsPerReplica=2, ranks=8),
+    "no surge": manifest(rollout={"maxSurge": 0}),
+    "percentages": manifest(rollout={"maxSurge": "0%", "maxUnavailable": "25%"}),
+    "lockstep": manifest(rollout={"strategy": "Lockstep", "maxUnavailable": 0}, networkPolicy=True),
+    "interface": manifest(transport={"interface": "ens5f0.100"}),
     "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
     "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
 }
@@ -79,6 +87,14 @@ REFUSED = {
         manifest(transport={"tls": "true"}),
         "spec.transport.tls: expected true or false",
     ),
+    "min over max": (with_stage(autoscale={"min": 3, "max": 2}), "autoscale: min is more than max"),
+    "no max": (with_stage(autoscale={"min": 0}), "autoscale.max: this field is required"),
+    "no pods": (with_stage(podsPerReplica=0), "podsPerReplica: expected a whole number from 1"),
+    "no move": (manifest(rollout={"maxSurge": "0%", "maxUnavailable": 0}), "spec.rollout: with"),
+    "quoted surge": (manifest(rollout={"maxSurge": "1"}), "maxSurge: expected an amount"),
+    "negative surge": (manifest(rollout={"maxSurge": -1}), "maxSurge: expected an amount"),
+    "unknown strategy": (manifest(rollout={"strategy": "Recreate"}), "Lockstep or Rolling"),
+    "interface with a space": (manifest(transport={"interface": "eth 0"}), "transport.interface"),
     "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
     "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
     "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),

@@ -16,6 +16,7 @@ from stagewire.errors import (
     UnknownEdge,
     UnsupportedValue,
 )
+from stagewire.version import __version__
 
 __all__ = [
     "AgentUnavailable",
@@ -27,5 +28,6 @@ __all__ = [
     "UnknownEdge",
     "UnsupportedValue",
     "Wire",
+    "__version__",
     "connect",
 ]

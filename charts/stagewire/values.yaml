@@ -8,8 +8,28 @@ image:
 # needs its own copy.
 imagePullSecrets: []
 
-# 1, or 0 to pause the operator. Transfers go on without it.
+# One leads and the others stand by. 0 pauses the operator; transfers go on without it.
 replicaCount: 1
+
+# The namespaces to serve, with a Role in each and no ClusterRole. Empty means all.
+watchNamespaces: []
+
+# Turn this off for all but one release of the chart in a cluster.
+crds:
+  install: true
+
+# For pods with hostNetwork. Releases that share nodes need ranges apart.
+hostPorts: {first: 20000, last: 29999}
+
+# How often a settled pipeline is looked at unasked; 0 for never.
+resyncSeconds: 60
+
+# These need the Prometheus Operator's CRDs, or for the dashboard Grafana's sidecar.
+monitoring:
+  podMonitor: false
+  alerts: false
+  dashboard: false
+  labels: {}  # by which your Prometheus selects them
 
 logLevel: INFO
 resources:

@@ -1,13 +1,15 @@
 """A real two-node cluster with the chart installed. KEEP_CLUSTER=1 keeps it for next time."""
 
 import os
+import subprocess
 import uuid
 
 import pytest
 
-from dev import ROOT, clusters, images
+from dev import clusters, images
+from dev.nscluster import lifecycle
 from dev.shell import Unavailable
-from tests.cluster.helpers import OPERATOR_NAMESPACE, RESTRICTED, Kubectl
+from tests.cluster.helpers import OPERATOR_NAMESPACE, OPERATORS, Kubectl, eventually
 
 
 @pytest.fixture(scope="session")
@@ -21,8 +23,8 @@ def cluster():
         cluster.up()
         renewed = cluster.load(images.STAGEWIRE)
         system = Kubectl(cluster, OPERATOR_NAMESPACE)
-        system.make_namespace(RESTRICTED)
-        system.helm("upgrade", "--install", "stagewire", ROOT / "charts/stagewire")
+        system.make_namespace()
+        system.install_chart()
         if renewed and os.environ.get("KEEP_CLUSTER"):
             system("rollout", "restart", "deployment/stagewire")
         system("rollout", "status", "deployment/stagewire", "--timeout=120s")
@@ -38,15 +40,55 @@ def system(cluster):
 
 
 @pytest.fixture
-def kubectl(cluster, system):
-    """For a namespace of the test's own, which enforces the `restricted` profile."""
-    kubectl = Kubectl(cluster, f"test-{uuid.uuid4().hex[:8]}")
-    kubectl.make_namespace(RESTRICTED)
-    yield kubectl
-    print(kubectl("get", "stagewire,pods,events", "--output=wide"))  # shown if the test failed
-    log = system("logs", "deployment/stagewire")
-    print(*(line for line in log.splitlines()[-300:] if " INFO " not in line), sep="\n")
-    kubectl("delete", "namespace", kubectl.namespace, "--wait=false", "--ignore-not-found")
+def reinstall(system):
+    """Changes the chart's values for one test."""
+
+    def install(*values):
+        system.install_chart(*values)
+        system("rollout", "status", "deployment/stagewire", "--timeout=120s")
+        eventually(
+            lambda: not any("deletionTimestamp" in p["metadata"] for p in system.operators())
+        )
+
+    yield install
+    install()
+
+
+@pytest.fixture
+def machine(cluster):
+    """Runs a command inside a node, or `control`, which only the namespace cluster allows."""
+    if cluster.kind != "namespaces":
+        pytest.skip("it needs the namespace cluster")
+
+    def run(name, command):
+        argv = [*lifecycle.inside(cluster.folder, name).split(), "sh", "-ec", command]
+        return subprocess.check_output(argv, text=True)
+
+    return run
+
+
+@pytest.fixture
+def namespaces(cluster, system):
+    """Makes namespaces of the test's own."""
+    made = []
+
+    def make(profile="restricted"):
+        made.append(kubectl := Kubectl(cluster, f"test-{uuid.uuid4().hex[:8]}"))
+        kubectl.make_namespace(profile)
+        return kubectl
+
+    yield make
+    for kubectl in made:
+        print(kubectl("get", "stagewire,pods,events", "--output=wide"))  # shown if the test failed
+        kubectl("delete", "namespace", kubectl.namespace, "--wait=false", "--ignore-not-found")
+    log = system("logs", f"--selector={OPERATORS}", "--container=operator", "--tail=1000")
+    print(*(line for line in log.splitlines() if " INFO " not in line), sep="\n")
+
+
+@pytest.fixture
+def kubectl(namespaces):
+    """For a namespace that enforces the `restricted` profile."""
+    return namespaces()
 
 
 def pytest_collection_modifyitems(items):

@@ -2,12 +2,15 @@
 
 import json
 import subprocess
+import sys
+from pathlib import Path
 
-from dev import images
+from dev import ROOT, images
 from dev.rig import wait_until
 
 OPERATOR_NAMESPACE = "stagewire-system"
-RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
+OPERATORS = "app.kubernetes.io/name=stagewire"
+CHART = ROOT / "charts/stagewire"
 IDLE = "import signal; signal.signal(signal.SIGTERM, lambda *_: exit()); signal.pause()"
 
 
@@ -46,6 +49,14 @@ def edge(sender="a", receiver="b", **fields):
     return {"from": sender, "to": receiver, "payloadSize": "2Mi", **fields}
 
 
+def name_of(thing):
+    return thing["metadata"]["name"]
+
+
+def on_node(node):
+    return {"nodeSelector": {"kubernetes.io/hostname": node}}
+
+
 def eventually(condition, what="", seconds=120):
     return wait_until(condition, what, seconds)
 
@@ -68,7 +79,53 @@ class Kubectl:
     def apply(self, document, *options):
         return self("apply", "--filename=-", *options, stdin=json.dumps(document))
 
-    def make_namespace(self, labels):
+    def plugin(self, *arguments):
+        argv = [Path(sys.executable).with_name("kubectl-stagewire"), *arguments[:1], *self._where]
+        return subprocess.run([*argv, *arguments[1:]], capture_output=True, text=True)
+
+    def install_chart(self, *values):
+        """With no periodic resync, so that no test can depend on it."""
+        settings = [f"--set={value}" for value in ("resyncSeconds=0", *values)]
+        self.helm("upgrade", "--install", "stagewire", CHART, "--reset-values", *settings)
+
+    def operators(self):
+        return self.get("pods", f"--selector={OPERATORS}")["items"]
+
+    def leader(self):
+        return self.get("lease", "stagewire")["spec"]["holderIdentity"].partition("_")[0]
+
+    def kill(self, pod, container):
+        # Nothing in a container can send its first process SIGKILL, but the kernel does at this limit.
+        kill = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
+        self("exec", pod, f"--container={container}", "--", "python", "-c", kill)
+
+    def evict(self, pod):
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name_of(pod)},
+        }
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{name_of(pod)}/eviction"
+        self("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+
+    def nodes(self):
+        nodes = self.get("nodes")["items"]
+        return [node["metadata"]["name"] for node in nodes if not node["spec"].get("taints")]
+
+    def degraded(self, name="p"):
+        condition = self.conditions(name).get("Degraded", {})
+        return (
+            f"{condition['reason']}: {condition['message']}"
+            if condition.get("status") == "True"
+            else ""
+        )
+
+    def events(self, reason):
+        found = self.get("events", f"--field-selector=reason={reason}")["items"]
+        return [event["message"] for event in found]
+
+    def make_namespace(self, profile="restricted"):
+        labels = {"pod-security.kubernetes.io/enforce": profile}
         metadata = {"name": self.namespace, "labels": labels}
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         self("wait", "--for=create", "serviceaccount/default")
@@ -103,7 +160,9 @@ class Kubectl:
             stages = self.get("stagepipeline", name)["status"]["stages"]
             listed = {(pod["name"], pod.get("host")) for s in stages for pod in s.get("pods", ())}
             return listed == {
-                (p["metadata"]["name"], p["status"].get("podIP")) for p in self.pods()
+                (name_of(p), p["status"].get("podIP"))
+                for p in self.pods()
+                if p["metadata"]["labels"]["stagewire.dev/pipeline"] == name
             }
 
         eventually(settled, "the pipeline to settle", 180)

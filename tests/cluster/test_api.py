@@ -3,10 +3,8 @@
 import pytest
 
 from dev import ROOT
-from tests.cluster.helpers import OPERATOR_NAMESPACE, Refused
+from tests.cluster.helpers import CHART, OPERATOR_NAMESPACE, Refused
 from tests.specs import ACCEPTED, REFUSED, manifest
-
-CHART = ROOT / "charts/stagewire"
 
 
 @pytest.mark.parametrize("case", ACCEPTED)
@@ -33,7 +31,7 @@ def test_the_plain_crds_apply_without_helm(system):
     )
 
 
-@pytest.mark.parametrize("value", ["replicaCount=2", "image.pullPolicy=Sometimes", "imgae.tag=x"])
+@pytest.mark.parametrize("value", ["replicaCount=-1", "image.pullPolicy=Sometimes", "imgae.tag=x"])
 def test_the_values_schema_refuses_mistakes(system, value):
     with pytest.raises(Refused, match="schema"):
         system.helm("template", CHART, "--set", value)

@@ -2,9 +2,9 @@
 
 import contextlib
 import json
+import re
 import time
 
-from dev import ROOT
 from tests.cluster.helpers import IDLE, Refused, edge, eventually, stage, template
 from tests.specs import manifest
 
@@ -35,7 +35,7 @@ def test_describe_tells_what_was_assigned_and_deleting_removes_everything(kubect
     for pod in kubectl.pods():
         place = pod["status"]["podIP"], pod["metadata"]["name"], pod["spec"]["nodeName"]
         assert "Host: {} Name: {} Node: {} Pool: ".format(*place) in described
-    assert "Ports: control 20000, data 20001, health 20002, http 8000" in described
+    assert "Ports: control 20000, data 20001, metrics 20002, http 8000" in described
     assert "Budget: 8Mi Connected: 2 Edge: a -> b Pairs: 2 State: Connected" in described
     assert "Normal PodCreated" in described
     assert "Warning" not in described
@@ -89,9 +89,7 @@ def test_an_evicted_sender_drains_and_is_replaced(kubectl):
     (old,) = kubectl.pods("a")
     name = old["metadata"]["name"]
     kubectl.run(old, f"wire.put('b', 'k', {DATA})")
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    path = f"/api/v1/namespaces/{kubectl.namespace}/pods/{name}/eviction"
-    kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+    kubectl.evict(old)
 
     def stage_has_exited():
         with contextlib.suppress(Refused):
@@ -135,14 +133,41 @@ def test_deleting_the_namespace_does_not_wait_for_undelivered_payloads(kubectl):
     assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
 
 
+def test_a_pipeline_that_is_deleted_unseen_does_not_wait_either(kubectl, reinstall):
+    started(kubectl)
+    kubectl.run(kubectl.pods("a")[0], "wire.put('b', 'never wanted', 1)")
+    reinstall("replicaCount=0")
+    kubectl("delete", "stagepipeline", "p")
+    eventually(lambda: len(kubectl.pods("a", stopping=True)) == 1)
+    reinstall()
+    eventually(lambda: not kubectl.pods("a", stopping=True), seconds=60)
+
+
+def test_with_no_operator_a_namespace_can_still_be_deleted(kubectl, reinstall):
+    started(kubectl)
+    reinstall("replicaCount=0")
+    assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
+
+
+def test_an_upgrade_renews_the_crd_and_replaces_no_pod(kubectl, system, reinstall):
+    started(kubectl)
+    pods, crd = kubectl.uids(), "crd/stagepipelines.stagewire.dev"
+    field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/networkPolicy"
+    system("patch", crd, "--type=json", "--patch", json.dumps([{"op": "remove", "path": field}]))
+    reinstall("image.pullPolicy=Never")
+    assert "networkPolicy" in system("get", crd, "--output=json")
+    kubectl("scale", "pipelinestage/p-a", "--replicas=2")
+    eventually(lambda: len(kubectl.pods("a")) == 2)
+    kubectl.wait_settled()
+    assert pods < kubectl.uids()
+
+
 def test_a_restarted_agent_carries_on(kubectl):
     started(kubectl)
     (a,) = kubectl.pods("a")
     name = a["metadata"]["name"]
     kubectl.run(a, f"wire.put('b', 'k', {DATA})")
-    # Nothing in a container can send its first process SIGKILL, but the kernel does at this limit.
-    kill = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
-    kubectl("exec", name, "--container=stagewire-agent", "--", "python", "-c", kill)
+    kubectl.kill(name, "stagewire-agent")
 
     def restarts():
         status = kubectl.get("pod", name)["status"]
@@ -156,10 +181,20 @@ def test_a_restarted_agent_carries_on(kubectl):
 
 
 def test_pipelines_outlive_the_operator_and_a_settled_one_is_never_written_to(kubectl, system):
-    started(kubectl)
+    limits = {"limits": [{"type": "Container", "defaultRequest": {"ephemeral-storage": "1Mi"}}]}
+    editor = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "edits-our-pods"}}
+    kubectl.apply(editor | {"spec": limits})
+    served = stage("b", ports=[{"name": "http", "port": 80}])
+    started(kubectl, [stage("a"), served], networkPolicy=True)
+    kubectl("scale", "pipelinestage/p-a", "--replicas=2")
+    eventually(lambda: len(kubectl.pods("a")) == 2)
+    kubectl.wait_settled()
+    assert (
+        "ephemeral-storage" in kubectl.pods()[0]["spec"]["containers"][0]["resources"]["requests"]
+    )
 
     def versions():
-        found = kubectl.get("stagewire,pods,secrets")["items"]
+        found = kubectl.get("stagewire,pods,secrets,services,networkpolicies")["items"]
         found += kubectl.get("events", "--field-selector=involvedObject.kind=StagePipeline")[
             "items"
         ]
@@ -167,14 +202,23 @@ def test_pipelines_outlive_the_operator_and_a_settled_one_is_never_written_to(ku
 
     eventually(lambda: "Normal  Ready" in kubectl("describe", "stagepipeline", "p"))
     before = versions()
+    assert len(kubectl.get("networkpolicies")["items"]) == 2
     system.helm("uninstall", "stagewire", "--wait")
     try:
         assert transfer(kubectl)
     finally:
-        system.helm("install", "stagewire", ROOT / "charts/stagewire", "--wait")
+        system.install_chart()
+        system("rollout", "status", "deployment/stagewire", "--timeout=120s")
     window_ends = time.monotonic() + 10  # well past its first look at the pipeline
     while time.monotonic() < window_ends:
         assert versions() == before
+    metrics = system(
+        "get",
+        "--raw",
+        f"/api/v1/namespaces/{system.namespace}/pods/{system.leader()}:8080/proxy/metrics",
+    )
+    assert f'condition="Ready",pipeline="p",pipeline_namespace="{kubectl.namespace}"' in metrics
+    assert not re.search(r'method="(POST|PATCH)",resource="(?!leases)', metrics)
 
     kubectl("delete", "secret", "--selector=stagewire.dev/pipeline=p")
     b = kubectl.uids("b")

@@ -1,6 +1,6 @@
 """Shared memory, TLS and checksums between real pods."""
 
-from tests.cluster.helpers import edge, stage, template
+from tests.cluster.helpers import edge, on_node, stage, template
 from tests.specs import manifest
 
 DATA = "bytes(range(256)) * 8192"
@@ -9,14 +9,12 @@ SHARED = "print(wire.figures().outbound['{}'].shared)"
 
 
 def on(name, node):
-    return stage(name, template=template(pod={"nodeSelector": {"kubernetes.io/hostname": node}}))
+    return stage(name, template=template(pod=on_node(node)))
 
 
-def test_pods_share_memory_within_a_node_and_use_tls_across_nodes(kubectl):
-    label = "pod-security.kubernetes.io/enforce=privileged"
-    kubectl("label", "namespace", kubectl.namespace, label, "--overwrite")
-    nodes = [node for node in kubectl.get("nodes")["items"] if not node["spec"].get("taints")]
-    here, there = (node["metadata"]["labels"]["kubernetes.io/hostname"] for node in nodes[:2])
+def test_pods_share_memory_within_a_node_and_use_tls_across_nodes(namespaces):
+    kubectl = namespaces("privileged")
+    here, there = kubectl.nodes()[:2]
     stages = [on("a", here), on("near", here), on("far", there)]
     edges = [edge("a", "near"), edge("a", "far")]
     transport = {"sameNode": "SharedMemory", "tls": True, "checksum": True}

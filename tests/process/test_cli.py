@@ -184,3 +184,24 @@ def test_the_chat_example_answers_as_the_model_does_in_one_process():
     )
     said = [line.removeprefix("[front-0] ") for line in output.splitlines() if "[front-0]" in line]
     assert expected in "\n".join(said)
+
+
+def test_run_starts_the_pods_of_a_replica_together_and_again_together(cli):
+    source = """
+import os, pathlib, signal, sys
+index, leader = os.environ["STAGEWIRE_POD_INDEX"], os.environ["STAGEWIRE_LEADER_PORT"]
+starts = pathlib.Path(f"starts-{index}")
+first = not starts.exists()
+starts.touch()
+if first and index == "0":
+    signal.pause()
+while not pathlib.Path("starts-0").exists():
+    pass
+print("leader", leader, "first" * first)
+sys.exit(first)
+"""
+    process = cli("run", [stage("a", source, podsPerReplica=2)])
+    lines = [line.split() for line in process.communicate()[0].splitlines() if "] leader" in line]
+    assert process.returncode == 0
+    assert sorted(line[0] for line in lines) == ["[a-0-1]", "[a-0-1]", "[a-0]"]
+    assert len({line[2] for line in lines}) == 1

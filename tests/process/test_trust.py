@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
@@ -14,7 +15,7 @@ from dev.rig import wait_until
 from stagewire.curve import KeyPair
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
-from stagewire.protocol.control import Assignment, Report, Routes
+from stagewire.protocol.control import Assignment, Pulse, Report, Routes
 from stagewire.protocol.framing import frame
 from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting
 from tests.process.helpers import MiB, dial, is_payload, payload
@@ -96,9 +97,10 @@ def test_a_client_that_breaks_the_protocol_is_dropped_and_an_old_one_told_what_t
 
 
 @contextlib.contextmanager
-def control(rig, pod, keys):
+def control(rig, pod, keys, term=0):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.linger = 0
+        dealer.routing_id = b"%d" % term
         dealer.rcvtimeo = 20_000
         dealer.curve_publickey, dealer.curve_secretkey = keys
         dealer.curve_serverkey = KeyPair.derive(rig.secret, "agent").public
@@ -116,16 +118,37 @@ def test_only_the_operators_key_can_assign(edge):
     assert_serves(a, b)
 
 
+def send_assignment(dealer, assignment):
+    """What the agent holds afterwards."""
+    dealer.send(msgspec.msgpack.encode(assignment))
+    while isinstance(heard := msgspec.msgpack.decode(dealer.recv(), type=Report | Pulse), Pulse):
+        pass
+    return heard.assignment
+
+
+def test_a_deposed_leader_is_ignored_also_after_a_restart_and_draws_no_reports(edge):
+    rig, _, b = edge()
+    routes, keys = rig.reports[b.uid].assignment.routes, KeyPair.derive(rig.secret, "operator")
+    rig.stop_operator()
+    current = Assignment(b.uid, 1, routes, term=5)
+    with control(rig, b, keys, term=5) as (leader, _):
+        assert send_assignment(leader, current) == current
+        with control(rig, b, keys, term=4) as (deposed, _):
+            assert send_assignment(deposed, Assignment(b.uid, 99, Routes(), term=4)) == current
+            for _ in range(2):
+                assert msgspec.msgpack.decode(leader.recv(), type=Report | Pulse).uid == b.uid
+            assert not deposed.poll(0)
+    b.restart()
+    with control(rig, b, keys, term=4) as (deposed, _):
+        assert send_assignment(deposed, Assignment(b.uid, 99, Routes(), term=4)) == current
+
+
 def test_an_older_number_or_another_pods_assignment_is_ignored(edge):
     rig, a, b = edge()
     held = rig.reports[b.uid].assignment
     rig.stop_operator()
     with control(rig, b, KeyPair.derive(rig.secret, "operator")) as (dealer, _):
-
-        def assign(assignment):
-            dealer.send(msgspec.msgpack.encode(assignment))
-            return msgspec.msgpack.decode(dealer.recv(), type=Report).assignment
-
+        assign = partial(send_assignment, dealer)
         assert assign(Assignment(b.uid, held.number, Routes())) == held
         assert assign(Assignment(a.uid, 99, Routes())) == held
         assert assign(Assignment(b.uid, 99, Routes())).number == 99

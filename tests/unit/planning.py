@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 
-from stagewire.protocol.control import Report
+from stagewire.protocol.control import Pulse, Report
+from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.plan.planner import plan
@@ -11,9 +12,16 @@ from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.world import Phase, Pod, Scale, World
 
 
+def figures(to=None, backlog=0, blocked=0, asking=0, **load):
+    outbound = {to: EdgeFigures(1, backlog=backlog, waiting=blocked)} if to else {}
+    return Figures(outbound, {"a": EdgeFigures(1, waiting=asking)}, False, **load)
+
+
 class Site:
     def __init__(self, document, **world):
         self.pods = []
+        self.previous = PipelineStatus()
+        self.busy = {}  # figures, by pod UID
         self.now = 1000.0
         self.world_fields = world
         self._numbers = itertools.count()
@@ -26,17 +34,33 @@ class Site:
         }
 
     def world(self, **changes):
-        return World(self.now, self.scales, pods=self.pods, **self.world_fields | changes)
+        pulses = {
+            pod.uid: Pulse(pod.uid, self.busy.get(pod.uid, figures()), pod.uid not in self.busy)
+            for pod in self.pods
+            if pod.host
+        }
+        fields = {"pods": self.pods, "pulses": pulses, "previous": self.previous}
+        return World(self.now, self.scales, **fields | self.world_fields | changes)
+
+    def plan(self):
+        return plan(self.pipeline, self.world(reports=self.reports()))
+
+    def live(self, stage=None):
+        return [p for p in self.pods if not p.terminating and stage in (None, p.plan.stage)]
 
     def step(self):
         """Act on one plan, and return what was done, such as ["+a0", "-b1"]."""
-        steps = plan(self.pipeline, self.world())
+        return self.act(self.plan())
+
+    def act(self, steps):
         for planned in steps.create:
             assert planned.name not in [pod.plan.name for pod in self.pods]
             uid = f"pod-{next(self._numbers):04}"
             self.pods.append(Pod(planned, uid, f"uid-{planned.stage}", Phase.STARTING, self.now))
         for pod, _ in steps.delete:
             self.change(pod, terminating=True)
+        world = self.world(reports=self.reports())
+        self.previous = describe(self.pipeline, world, steps.sets, steps.obstacles)
         created = [f"+{pod.stage}{pod.replica}" for pod in steps.create]
         return created + [f"-{pod.plan.stage}{pod.plan.replica}" for pod, _ in steps.delete]
 
@@ -50,16 +74,21 @@ class Site:
             if pod.phase is Phase.STARTING:
                 self.change(pod, phase=Phase.READY, host=f"host-{pod.uid}", ready_since=self.now)
 
+    def finish_draining(self):
+        self.pods = [pod for pod in self.pods if not pod.terminating]
+
     def settle(self):
         """Every step until there is none, with pods that start and stop at once."""
         history = []
         for _ in range(100):
             self.become_ready()
-            self.pods = [pod for pod in self.pods if not pod.terminating]
+            self.finish_draining()
             self.now += 100
-            if not (done := self.step()):
+            serving = self.previous.serving_set
+            if done := self.step():
+                history.append(done)
+            elif serving == self.previous.serving_set and not self.plan().retry_at:
                 return history
-            history.append(done)
         raise AssertionError("it never settles")
 
     @property
@@ -82,7 +111,9 @@ class Site:
 
     def status(self, reports=None, refusals=None, previous=None):
         world = self.world(reports=self.reports() if reports is None else reports)
-        return describe(self.pipeline, world, refusals or {}, previous or PipelineStatus())
+        world = dataclasses.replace(world, previous=previous or self.previous)
+        steps = plan(self.pipeline, world)
+        return describe(self.pipeline, world, steps.sets, steps.obstacles | (refusals or {}))
 
 
 def settled(document, **world):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -57,13 +57,11 @@ values = st.recursive(
 )
 
 
-@settings(deadline=None)
 @given(values)
 def test_plain_values_come_back_with_the_same_types(value):
     assert repr(round_trip(value)) == repr(value)
 
 
-@settings(deadline=None)
 @given(
     arrays.arrays(
         arrays.scalar_dtypes() | arrays.array_dtypes() | arrays.unicode_string_dtypes(),

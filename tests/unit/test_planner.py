@@ -3,10 +3,10 @@ import random
 import pytest
 
 from stagewire_operator.plan.world import Phase, Problem, Scale, SharedHost
-from tests.specs import edge, manifest, stage
+from tests.specs import NEW, ON_HOST, edge, manifest, stage
 from tests.unit.planning import Site, settled
 
-NEW = {"spec": {"containers": [{"name": "main", "image": "new"}]}}
+RESTART_B = {"restart.stagewire.dev/b": "today"}
 
 
 def two_senders(edges=None, spec=None, **a):
@@ -69,6 +69,12 @@ def test_pods_that_never_became_ready_are_replaced_at_once():
         (two_senders([edge(payloadSize=64 << 20)], {"drainTimeout": "5m"}), ""),
         (manifest([stage("b"), stage("a", replicas=2)]), ""),
         (two_senders(ports=[{"name": "http", "port": 80}]), "a"),
+        (two_senders(ranks=2), "a"),
+        (two_senders(podsPerReplica=2), "a"),
+        (two_senders(ranks=1, podsPerReplica=1, autoscale={"max": 2}), ""),
+        (two_senders(spec={"networkPolicy": True, "rollout": {"strategy": "Lockstep"}}), ""),
+        (two_senders(spec={"transport": {"interface": "eth1"}}), "ab"),
+        (two_senders() | {"metadata": {"name": "p", "annotations": RESTART_B}}, "b"),
         (two_senders(pool={"size": "1Gi"}), "a"),
         (two_senders([edge(), edge("b", "b")]), "b"),
         (two_senders([edge(inFlight=8)]), "ab"),
@@ -153,7 +159,7 @@ def test_memory_is_shared_only_within_a_node_and_between_pods_built_for_it():
         site.change(pod, node="far" if pod.plan.replica == 2 else "here")
     _, _, old_receiver, *_, receiver = site.pods
     told = [(sender.near, sender.tls) for sender in site.routes[receiver.uid].inbound["a"]]
-    assert told == [(False, False), (False, False), (False, True), (True, True)]
+    assert told == [(False, False), (False, False), (True, True), (False, True)]
     assert not any(sender.near for sender in site.routes[old_receiver.uid].inbound["a"])
 
 
@@ -188,7 +194,7 @@ def test_ports_avoid_those_that_the_stage_declares():
     assert dict(site.pods[0].plan.all_ports) == {
         "control": 20001,
         "data": 20003,
-        "health": 20004,
+        "metrics": 20004,
         "x": 20002,
     }
 
@@ -203,43 +209,62 @@ def test_on_a_shared_host_no_port_is_used_twice_or_busy():
     assert site.pods[0].plan.ports == {"http": 8000}
 
 
-def test_the_longest_names_stay_apart():
+def test_ipv6_addresses_reach_receivers_and_the_status():
+    site = settled(manifest())
+    a, b = site.pods
+    site.change(a, host="fd00::1")
+    assert (
+        site.routes[b.uid].inbound["a"][0].host == site.status().stages[0].pods[0].host == "fd00::1"
+    )
+
+
+@pytest.mark.parametrize("size", [1, 12])
+def test_the_longest_names_stay_apart(size):
     site = settled(
-        manifest([stage("s" * 30 + end, replicas=11) for end in "xy"], [], name="p" * 31)
+        manifest(
+            [stage("s" * 30 + end, replicas=11, podsPerReplica=size) for end in "xy"],
+            [],
+            name="p" * 31,
+        )
     )
     assert max(len(pod.plan.name) for pod in site.pods) == 63
-    assert len({pod.plan.name for pod in site.pods}) == 22
+    assert len({pod.plan.name for pod in site.pods}) == 22 * size
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(150))
 def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
     rng = random.Random(seed)
+    variants = [{}, {"template": NEW}, {"template": ON_HOST}, {"podsPerReplica": 2}]
+    rollouts = [{}, {"maxSurge": 0}, {"maxSurge": "50%", "maxUnavailable": 1}]
+    rollouts += [each | {"strategy": "Lockstep"} for each in rollouts[:2]]
 
     def document():
         names = rng.sample("abc", rng.randint(1, 3))
-        stages = [
-            stage(n, replicas=rng.randint(0, 3), **rng.choice([{}, {"template": NEW}]))
-            for n in names
-        ]
-        return manifest(stages, [edge(x, y) for x in names for y in names if rng.random() < 0.4])
+        stages = [stage(n, replicas=rng.randint(0, 3), **rng.choice(variants)) for n in names]
+        edges = [edge(x, y) for x in names for y in names if rng.random() < 0.4]
+        return manifest(stages, edges, rollout=rng.choice(rollouts))
 
     site = Site(last := document())
-    for _ in range(60):
-        roll = rng.random()
-        if roll < 0.15:
+    for _ in range(80):
+        roll, site.now = rng.random(), site.now + rng.choice([0, 1, 20])
+        if roll < 0.12:
             site.apply(last := document())
+        elif roll < 0.24 and site.pods:
+            fault = rng.choice([{"phase": Phase.FAILED}, {"terminating": True}])
+            site.change(rng.choice(site.pods), **fault)
         elif roll < 0.3 and site.pods:
-            site.change(
-                rng.choice(site.pods),
-                **rng.choice([{"phase": Phase.FAILED}, {"terminating": True}]),
-            )
+            site.pods.remove(rng.choice(site.pods))
         else:
-            rng.choice([site.step, site.step, site.become_ready])()
+            rng.choice([site.step, site.step, site.become_ready, site.finish_draining])()
+        ports = [port for p in site.pods if p.plan.host_network for _, port in p.plan.all_ports]
+        assert len(set(ports)) == len(ports)
     site.settle()
 
     def outcome(site):
-        return sorted(
-            (p.plan.stage, p.plan.replica, p.plan.revision, p.phase.name) for p in site.pods
-        )
+        """Replicas keep their numbers, so those may differ."""
+        pods = [(p.plan.stage, p.plan.index, p.plan.revision, p.phase.name) for p in site.pods]
+        status = site.status()
+        return sorted(pods), status.edges, [condition.reason for condition in status.conditions]
 
     assert outcome(site) == outcome(settled(last))
+    assert outcome(site)[2] == ["Connected", "Settled", "Healthy"]

@@ -4,8 +4,10 @@ import copy
 
 import pytest
 
+from stagewire_operator.api.spec import Stage
 from stagewire_operator.cluster.observe import observe
-from stagewire_operator.cluster.pods import AgentImage, build_pod
+from stagewire_operator.cluster.pods import build_pod
+from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.plan.world import Phase
 from tests.specs import manifest, stage
 from tests.unit.planning import settled
@@ -26,7 +28,13 @@ OWNER = {"metadata": {"name": "p", "uid": "12345678-uid"}}
 
 
 def built():
-    return build_pod(OWNER, OWNER, TEMPLATE, PLAN, AgentImage("agent", "Never", ("pull",)))
+    return build_pod(
+        OWNER,
+        OWNER,
+        Stage(name="a", template=TEMPLATE),
+        PLAN,
+        AgentImage("agent", "Never", ("pull",)),
+    )
 
 
 def test_the_template_passes_through_with_the_agent_in_front():
@@ -49,7 +57,7 @@ def test_only_the_agent_mounts_the_secret_and_pays_for_the_pool():
     assert {m["name"] for c in others for m in c["volumeMounts"]} == {"stagewire-pool"}
     assert 256 << 20 < int(agent["resources"]["requests"]["memory"]) < 350 << 20
     names = [variable["name"].removeprefix("STAGEWIRE_") for variable in others[-1]["env"]]
-    assert names == ["SOCKET", "PIPELINE", "STAGE", "REPLICA", "HOST", "OWN"]
+    assert names[:4] + names[-2:] == ["SOCKET", "PIPELINE", "STAGE", "REPLICA", "HOST", "OWN"]
 
 
 def seen(status, policy="Always", warnings=(), now=50):
@@ -136,7 +144,12 @@ CRASH = ended(1, message="Traceback\nValueError: \x1bboom\n")
             "no cpu.",
         ),
         (
-            {"conditions": [{"type": "ContainersReady", "status": "True"}]},
+            {
+                "conditions": [
+                    {"type": "ContainersReady", "status": "True"},
+                    {"type": "Ready", "status": "False"},
+                ]
+            },
             "NodeNotReady",
             "n1, does not respond",
         ),
@@ -204,7 +217,9 @@ def test_a_slow_crash_loop_is_not_healthy_between_crashes():
 def test_only_shared_memory_brings_a_host_folder_and_only_to_our_containers():
     assert not any("hostPath" in volume for volume in built()["spec"]["volumes"])
     plan = settled(manifest(transport={"sameNode": "SharedMemory"})).pods[0].plan
-    spec = build_pod(OWNER, OWNER, TEMPLATE, plan, AgentImage("agent", "Never"))["spec"]
+    spec = build_pod(
+        OWNER, OWNER, Stage(name="a", template=TEMPLATE), plan, AgentImage("agent", "Never")
+    )["spec"]
     (folder,) = (volume["name"] for volume in spec["volumes"] if "hostPath" in volume)
     containers = *spec["initContainers"], *spec["containers"]
     mounting = [c["name"] for c in containers if folder in [m["name"] for m in c["volumeMounts"]]]

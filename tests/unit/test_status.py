@@ -1,6 +1,9 @@
 import msgspec
+import pytest
 
+from stagewire.ledger.vitals import Vitals
 from stagewire.protocol.control import Losses
+from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.plan.events import loss_events, status_events
 from stagewire_operator.plan.status import blocked
 from stagewire_operator.plan.world import Phase, Problem
@@ -74,7 +77,7 @@ def test_a_broken_rollout_is_stalled_and_degraded_while_the_old_pods_serve():
 
 
 def test_a_refusal_names_its_stage():
-    status = Site(TWO_SENDERS).status(refusals={"b": "exceeded quota"})
+    status = Site(TWO_SENDERS).status(refusals={"b": Problem("Refused", "exceeded quota")})
     assert status.conditions[0].message == "stage b: exceeded quota"
 
 
@@ -108,3 +111,46 @@ def test_losses_are_announced_as_they_grow_also_across_a_restart():
         [],
         ["1"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("strain", "reason", "fields"),
+    [
+        ("pressure", "PoolPressure", "raise spec.stages[1].replicas or spec.edges[0].inFlight"),
+        ("expiry", "PayloadsExpiring", "raise spec.edges[0].ttl or spec.stages[1].replicas"),
+    ],
+)
+def test_a_strain_degrades_a_ready_pipeline_and_names_the_fields(strain, reason, fields):
+    site = settled(TWO_SENDERS)
+    reports = site.reports()
+    reports[site.pods[1].uid].strains["b"] = strain
+    status = site.status(reports)
+    assert reasons(status) == [(True, "Connected"), (False, "Settled"), (True, reason)]
+    assert fields in status.conditions[2].message
+
+
+def test_pressure_must_last_and_both_strains_pass():
+    vitals, seen = Vitals(0.0), {}
+    for second in range(200):
+        waits, expired = min(second, 5) + max(0, min(second, 60) - 30) // 3, int(second >= 100)
+        edge = EdgeFigures(1, waits=waits, expired=expired)
+        vitals.observe(Figures({"b": edge}, {}, False), second)
+        seen.setdefault(vitals.strains.get("b"), []).append(second)
+    assert (seen["pressure"], seen["expiry"]) == ([*range(54, 70)], [*range(100, 160)])
+
+
+def test_a_dead_node_degrades_its_edge_and_its_senders_are_delisted_once_evicted():
+    site = settled(manifest([stage("a", replicas=5), stage("b")]))
+    *senders, receiver = site.pods
+    for pod in senders:
+        site.change(pod, phase=Phase.STARTING, problem=Problem("NodeNotReady", "it is silent"))
+    alive = {receiver.uid: site.reports()[receiver.uid]}
+    assert site.status(alive).conditions[2].message.startswith("edge a -> b: ")
+    assert (site.step(), len(site.routes[receiver.uid].inbound["a"])) == ([], 5)
+
+    for pod in senders:
+        site.change(pod, terminating=True, lost=True)
+    assert site.routes[receiver.uid].inbound["a"] == ()
+    assert len(site.step()) == 5
+    site.become_ready()
+    assert reasons(site.status())[0] == (True, "Connected")

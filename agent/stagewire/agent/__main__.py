@@ -15,12 +15,14 @@ import msgspec
 import uvloop
 import zmq
 
+from stagewire.agent.addresses import PortInUse
 from stagewire.agent.service import Agent
 from stagewire.agent.settings import Settings
 from stagewire.client.connection import Connections
 from stagewire.errors import StagewireError
+from stagewire.protocol.control import PORT_IN_USE
 from stagewire.protocol.framing import MAX_FRAME
-from stagewire.protocol.local import Drain, Figures, Inspect
+from stagewire.protocol.local import Drain, Inspect, Request, Trace
 
 log = logging.getLogger("stagewire.agent")
 
@@ -34,18 +36,27 @@ def main() -> None:
         "verb",
         nargs="?",
         default="serve",
-        choices=["serve", "drain", "figures"],
-        help="be the agent; tell the running one to drain; or print its figures as JSON",
+        choices=["serve", "drain", "figures", "trace"],
+        help="be the agent; tell the running one to drain; or print its figures or a key's trace",
     )
-    verb = parser.parse_args().verb
+    parser.add_argument("key", nargs="?", default="", help="the key to trace")
+    arguments = parser.parse_args()
     level = os.environ.get("STAGEWIRE_LOG_LEVEL", "INFO").upper()
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
     try:
         settings = Settings.read(os.environ)
-        if verb == "serve":
+        if arguments.verb == "serve":
             uvloop.run(_serve(settings))
         else:
-            _ask(settings.socket, verb)
+            requests: dict[str, Request] = {
+                "drain": Drain(),
+                "figures": Inspect(),
+                "trace": Trace(arguments.key),
+            }
+            _ask(settings.socket, requests[arguments.verb])
+    except PortInUse as error:
+        print(error, file=sys.stderr)
+        sys.exit(PORT_IN_USE)
     except (StagewireError, OSError, zmq.ZMQError) as error:
         sys.exit(f"stagewire-agent: {error}")
 
@@ -76,10 +87,9 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         os._exit(70)
 
 
-def _ask(socket: Path, verb: str) -> None:
-    request = Drain() if verb == "drain" else Inspect()
-    figures = Connections(socket).call(_ASK_SECONDS, lambda c: c.expect(request, Figures))
-    print(msgspec.json.format(msgspec.json.encode(figures)).decode())
+def _ask(socket: Path, request: Request) -> None:
+    answer = Connections(socket).call(_ASK_SECONDS, lambda connection: connection.ask(request))
+    print(msgspec.json.format(msgspec.json.encode(answer)).decode())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Call
 from stagewire.protocol import VERSION, local
+from stagewire.protocol.figures import Figures
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Desk:
     doorman: Doorman
     welcome: local.Welcome
     drain: Callable[[], None]
+    figures: Callable[[], Figures]
 
 
 class ClientChannel(Channel[local.Request]):
@@ -33,6 +35,7 @@ class ClientChannel(Channel[local.Request]):
         self._timer_due = math.inf
         self._last_loan: int | None = None
         self._lent_ahead = False
+        self._loads: dict[str, local.Load] = {}
 
     def received(self, message: local.Request) -> None:
         call = self._call
@@ -55,9 +58,14 @@ class ClientChannel(Channel[local.Request]):
                 self.send(self._desk.welcome if version == VERSION else _mismatch(version))
             case local.Drain():
                 self._desk.drain()
-                self.send(self._desk.ledger.figures())
+                self.send(self._desk.figures())
             case local.Inspect():
-                self.send(self._desk.ledger.figures())
+                self.send(self._desk.figures())
+            case local.Trace(key):
+                self.send(self._desk.ledger.trace(key))
+            case local.Load(reporter):
+                self._loads[reporter] = self._desk.ledger.loads[reporter] = message
+                self.send(local.Noted())
 
     def ended(self, reason: str) -> None:
         self._desk.doorman.catch_up()
@@ -69,6 +77,9 @@ class ClientChannel(Channel[local.Request]):
             self._desk.ledger.loans.recall(self._last_loan)
         if self._lent_ahead:
             self._desk.ledger.recall_unused()
+        for reporter, load in self._loads.items():
+            if self._desk.ledger.loads.get(reporter) is load:
+                del self._desk.ledger.loads[reporter]
 
     def _begin(self, request: local.EdgeRequest, timeout: float) -> None:
         self._call = Call(self._reply, time.monotonic(), timeout)

@@ -1,4 +1,8 @@
-"""The agent's end of the control channel. The operator dials in."""
+"""The agent's end of the control channel. The operator dials in.
+
+Each leader's routing id is its term. A deposed one gets an answer, which shows it that it is, but
+it cannot draw the reports away from its successor.
+"""
 
 import asyncio
 import hmac
@@ -11,11 +15,13 @@ import zmq.asyncio
 from zmq.utils import z85
 
 from stagewire.curve import KeyPair, control_socket, endpoint
-from stagewire.protocol.control import Assignment, Report
+from stagewire.protocol import Message
+from stagewire.protocol.control import Assignment, Pulse, Report, Routes
 
 log = logging.getLogger(__name__)
 
 _LAST_REPORT_MILLISECONDS = 500
+_NONE = Assignment("", 0, Routes())
 
 
 class ControlServer:
@@ -47,8 +53,11 @@ class ControlServer:
     def report_soon(self) -> None:
         self._report_due.set()
 
+    async def pulse(self, pulse: Pulse) -> None:
+        await self._send(pulse, self._operator)
+
     async def close(self, last_report: Report) -> None:
-        await self._send(last_report)
+        await self._send(last_report, self._operator)
         self._socket.close(linger=_LAST_REPORT_MILLISECONDS)
         self._context.destroy(linger=0)
 
@@ -61,21 +70,24 @@ class ControlServer:
 
     async def _listen(self) -> None:
         while True:
-            self._operator, *_, body = await self._socket.recv_multipart()
+            caller, *_, body = await self._socket.recv_multipart()
             try:
                 if body:  # an empty message comes with each new connection
                     self._assign(msgspec.msgpack.decode(body, type=Assignment))
             except msgspec.DecodeError as error:
                 log.error("cannot read the operator's assignment: %s", error)
-            else:
-                self.report_soon()
+                continue
+            report = self._report()
+            if caller.isdigit() and int(caller) >= (report.assignment or _NONE).term:
+                self._operator = caller
+            await self._send(report, caller)
 
     async def _send_reports(self) -> None:
         while True:
             await self._report_due.wait()
             self._report_due.clear()
-            await self._send(self._report())
+            await self._send(self._report(), self._operator)
 
-    async def _send(self, report: Report) -> None:
-        if self._operator is not None:
-            await self._socket.send_multipart([self._operator, msgspec.msgpack.encode(report)])
+    async def _send(self, message: Message, operator: bytes | None) -> None:
+        if operator is not None:
+            await self._socket.send_multipart([operator, msgspec.msgpack.encode(message)])

@@ -30,6 +30,7 @@ class Receivers:
         catch_up: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
+        self.refused = 0
         self._ledger = ledger
         self._settings = settings
         self._catch_up = catch_up
@@ -37,7 +38,8 @@ class Receivers:
         self._links: dict[str, _ReceiverLink] = {}
         self._handshakes: dict[asyncio.Task[None], None] = {}
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, moved: str = "") -> None:
+        """With `moved`, only send receivers on to that address."""
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -50,7 +52,7 @@ class Receivers:
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
                 oldest.cancel()
-            task = asyncio.create_task(self._admit(connection))
+            task = asyncio.create_task(self._admit(connection, moved))
             self._handshakes[task] = None
             task.add_done_callback(lambda done: self._handshakes.pop(done, None))
             await asyncio.sleep(0)  # accepting does not yield while connections are queued
@@ -64,19 +66,23 @@ class Receivers:
         for link in list(self._links.values()):
             link.close("this agent is stopping")
 
-    async def _admit(self, connection: socket.socket) -> None:
+    async def _admit(self, connection: socket.socket, moved: str) -> None:
         try:
             trust.prepare(connection)
             async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
                 opened = await trust.identify(connection, self._settings)
                 refusal = self._refusal(opened)
-                await trust.tell(connection, peer.Verdict(refusal))
+                await trust.tell(connection, peer.Verdict(refusal, moved))
+                if moved:
+                    connection.close()
+                    return
                 if not refusal and opened.greeting.purpose != "link":
                     connection = await opened.secured()
                 if refusal or self._refusal(opened):
                     raise ProtocolError(refusal)
                 await self._attach(connection, opened)
         except (OSError, ProtocolError) as error:
+            self.refused += 1
             log.debug("refused a connection: %r", error)
             connection.close()
             return

@@ -8,30 +8,37 @@ import os
 import signal
 import socket
 import time
+from functools import partial
 
+from msgspec.structs import astuple, replace
+
+from stagewire.agent import web
+from stagewire.agent.addresses import address_on, family_of, require_free
 from stagewire.agent.clients import ClientChannel, Desk
 from stagewire.agent.control import ControlServer
 from stagewire.agent.doorman import Doorman
-from stagewire.agent.health import answer_probe
 from stagewire.agent.node import listen_on_node
 from stagewire.agent.receivers import Receivers
 from stagewire.agent.senders import Senders
 from stagewire.agent.settings import Settings
-from stagewire.agent.trust import family_of
 from stagewire.errors import StagewireError
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Time
+from stagewire.ledger.vitals import Vitals
 from stagewire.pool.tokens import tokens
-from stagewire.protocol.control import Assignment, Report, Routes
+from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
+from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Welcome
 from stagewire.shared.bell import Bell
 from stagewire.shared.locks import Locks
 from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
 from stagewire.units import format_size
+from stagewire.version import __version__
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+SAMPLE_SECONDS = 1.0
 LOSS_REPORT_SECONDS = 10.0  # each such report becomes an event, so not at every tick
 
 
@@ -43,6 +50,12 @@ class Agent:
         locks = Locks(folder)
         if not locks.become_agent():
             raise StagewireError(f"another agent is serving {folder}")
+        interface = config.transport.interface
+        self._data_host = address_on(interface, settings.host) if interface else settings.host
+        require_free(settings.host, astuple(config.ports))
+        require_free(self._data_host, [config.ports.data])
+        if not settings.socket.exists():  # after a restart, it is the stage that holds these
+            require_free(settings.host, config.stage_ports)
         pool = open_pool(folder, config.edges)
         self._ledger = ledger = Ledger(
             memoryview(pool),
@@ -65,7 +78,7 @@ class Agent:
             config.transport.shared_memory,
         )
         self._doorman = Doorman(Bell.install(folder), ledger)
-        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain)
+        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain, self._figures)
         self._control = ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
@@ -73,6 +86,7 @@ class Agent:
         self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
+        self._vitals = Vitals(time.monotonic())
         self._drain_began = self._stop_by = math.inf
 
     async def run(self) -> None:
@@ -83,21 +97,22 @@ class Agent:
         if saved := self._settings.load_assignment():
             self._apply(saved)
 
-        data = socket.create_server((host, ports.data), family=family_of(host), backlog=1024)
-        data.setblocking(False)
+        listeners = {_listen(self._data_host, ports.data): ""}  # with where it sends peers on to
+        if host != self._data_host:
+            listeners[_listen(host, ports.data)] = self._data_host
         path = self._settings.socket
         await loop.create_unix_server(lambda: ClientChannel(self._desk), str(path), backlog=1024)
         path.chmod(0o666)
-        await asyncio.start_server(answer_probe, host, ports.health)  # last: it means "serving"
+        answer = partial(web.answer, self._settings.config, self._figures)
+        await asyncio.start_server(answer, host, ports.metrics)  # last: it means "serving"
 
         async with contextlib.AsyncExitStack() as stack:
-            listeners = [data]
             if self._settings.node_folder and self._ledger.outboxes:
                 on_node = self._settings.node_socket(self._settings.uid)
-                listeners.append(stack.enter_context(listen_on_node(on_node)))
+                listeners[stack.enter_context(listen_on_node(on_node))] = ""
             group = await stack.enter_async_context(asyncio.TaskGroup())
-            servers = [group.create_task(self._receivers.serve(each)) for each in listeners]
-            servers.append(group.create_task(self._control.serve()))
+            work = [self._receivers.serve(*each) for each in listeners.items()]
+            servers = list(map(group.create_task, [*work, self._control.serve(), self._sample()]))
             await self._keep_time()
             for server in servers:
                 server.cancel()
@@ -115,9 +130,25 @@ class Agent:
                 losses, next_report = self._ledger.losses(), time.monotonic() + LOSS_REPORT_SECONDS
                 self._control.report_soon()
 
+    async def _sample(self) -> None:
+        sent, due = None, 0.0
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            figures, now, strains = self._figures(), time.monotonic(), self._vitals.strains
+            self._vitals.observe(figures, now)
+            if self._vitals.strains != strains:
+                self._control.report_soon()
+            pulse = Pulse(self._settings.uid, figures, self._vitals.idle)
+            if pulse != sent or now >= due:
+                sent, due = pulse, now + PULSE_SECONDS - SAMPLE_SECONDS / 2
+                await self._control.pulse(pulse)
+
+    def _figures(self) -> Figures:
+        return replace(self._ledger.figures(), strangers=self._receivers.refused)
+
     def _accept(self, assignment: Assignment) -> None:
-        number = self._assignment.number if self._assignment else 0
-        if assignment.uid == self._settings.uid and assignment.number > number:
+        rank = self._assignment.rank if self._assignment else (0, 0)
+        if assignment.uid == self._settings.uid and assignment.rank > rank:
             self._settings.save_assignment(assignment)  # first, so a restart never goes back
             self._apply(assignment)
 
@@ -136,6 +167,9 @@ class Agent:
             receivers={stage: tuple(box.connected) for stage, box in ledger.outboxes.items()},
             errors=self._senders.errors,
             losses=ledger.losses(stopping),
+            strains=self._vitals.strains,
+            version=__version__,
+            data_host="" if self._data_host == self._settings.host else self._data_host,
         )
 
     def _begin_drain(self) -> None:
@@ -166,3 +200,9 @@ class Agent:
                 log.warning("abandoned %d payloads for %s", losses.abandoned, stage)
         await self._control.close(report)
         log.info("stopped")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=family_of(host), backlog=1024)
+    listener.setblocking(False)
+    return listener

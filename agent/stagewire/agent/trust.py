@@ -5,6 +5,9 @@ import os
 import socket
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from stagewire.agent.addresses import family_of
 from stagewire.agent.settings import Settings
 from stagewire.agent.tls import Session
 from stagewire.engines.sockets import read_exactly, read_message
@@ -29,12 +32,29 @@ class Opened(NamedTuple):
             return await self.tls.start(self.connection)
 
 
-def family_of(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+class _Moved(ProtocolError):
+    def __init__(self, host: str) -> None:
+        super().__init__(f"it sent us on again, to {host}")
+        self.host = host
 
 
 async def dial(sender: Sender, settings: Settings, purpose: Purpose) -> Opened:
-    """A connection that `sender` has admitted, having proved who it is."""
+    """A connection that `sender` has admitted, having proved who it is.
+
+    Only the sender knows its address on transport.interface, so it tells whoever dials its pod's.
+    """
+    try:
+        return await _dial(sender, settings, purpose)
+    except _Moved as moved:
+        host = moved.host
+    try:
+        return await _dial(replace(sender, host=host), settings, purpose)
+    except OSError as error:
+        reason = error.strerror or "no answer"
+        raise ConnectionError(f"{reason} at {host}, on its transport.interface") from None
+
+
+async def _dial(sender: Sender, settings: Settings, purpose: Purpose) -> Opened:
     near = purpose == "share"
     greeting = Greeting(settings.uid, settings.config.stage, purpose, sender.tls and not near)
     address = str(settings.node_socket(sender.uid)) if near else (sender.host, sender.port)
@@ -63,8 +83,11 @@ async def _introduce(
     transcript = handshake.Transcript(secret, sender.uid, ours, theirs)
     transcript.check("sender", await read_exactly(connection, handshake.PROOF_SIZE))
     await loop.sock_sendall(connection, transcript.proof("receiver") + frame(greeting))
-    if refusal := (await read_message(connection, Verdict)).refusal:
-        raise ProtocolError(refusal)
+    verdict = await read_message(connection, Verdict)
+    if verdict.refusal:
+        raise ProtocolError(verdict.refusal)
+    if verdict.moved:
+        raise _Moved(verdict.moved)
     return transcript
 
 

@@ -23,7 +23,8 @@ from stagewire.errors import (
     UnsupportedValue,
 )
 from stagewire.protocol import MAX_KEY_BYTES
-from stagewire.protocol.local import Discard, Discarded, Figures, Inspect
+from stagewire.protocol.figures import Figures
+from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Noted
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class Wire:
 
     def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
         self.rank = rank
+        self._name = os.urandom(8).hex()
         self._connections = Connections(socket)
         self._outlets: dict[str, Outlet] = {}
         self._inlets: dict[str, Inlet] = {}
@@ -125,6 +127,17 @@ class Wire:
         size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
         memory = self._call(context, timeout, lambda c: allocate(_stage(stage), size or 1, c))
         return library.view(memory[:size], dtype, lengths)
+
+    def report_load(self, queued: int = 0, executing: int = 0) -> None:
+        """Tell the operator how many requests this program has taken on and not finished.
+
+        They count toward the stage's backlog, and keep a replica from seeming idle, until the next
+        report, the end of this wire, or a restart of the agent.
+        """
+        if min(counts := (operator.index(queued), operator.index(executing))) < 0:
+            raise ValueError(f"a load cannot be negative: queued {queued}, executing {executing}")
+        load = Load(f"{self._name}-{os.getpid()}", *counts)
+        self._call("report_load", DEFAULT_TIMEOUT, lambda c: c.expect(load, Noted))
 
     def figures(self) -> Figures:
         """The agent's pool use, peers and counts, for each edge."""

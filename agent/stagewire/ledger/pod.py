@@ -13,6 +13,7 @@ from stagewire.pool.tokens import Hold
 from stagewire.pool.watches import Watches
 from stagewire.protocol import local
 from stagewire.protocol.control import Losses, Outbound, Routes
+from stagewire.protocol.figures import Figures, Sightings
 
 
 class Ledger:
@@ -30,6 +31,7 @@ class Ledger:
         self.outboxes: dict[str, Outbox] = {}
         self.inboxes: dict[str, Inbox] = {}
         self.draining = False
+        self.loads: dict[str, local.Load] = {}  # by reporter
         for layout in lay_out(edges):
             region, stage = Region(pool, layout), layout.edge.stage
             if layout.edge.role == "sender":
@@ -104,19 +106,27 @@ class Ledger:
     def losses(self, stopping: bool = False) -> dict[str, Losses]:
         return {
             stage: Losses(
-                expired=outbox.counts.expired,
+                expired=outbox.tally.counts.expired,
                 abandoned=outbox.undelivered if stopping else 0,
-                repeated=outbox.counts.repeated,
-                corrupted=outbox.counts.corrupted,
+                repeated=outbox.tally.counts.repeated,
+                corrupted=outbox.tally.counts.corrupted,
             )
             for stage, outbox in self.outboxes.items()
         }
 
-    def figures(self) -> local.Figures:
-        return local.Figures(
+    def figures(self) -> Figures:
+        return Figures(
             outbound={stage: outbox.figures() for stage, outbox in self.outboxes.items()},
             inbound={stage: inbox.figures() for stage, inbox in self.inboxes.items()},
             draining=self.draining,
+            queued=sum(load.queued for load in self.loads.values()),
+            executing=sum(load.executing for load in self.loads.values()),
+        )
+
+    def trace(self, key: str) -> Sightings:
+        return Sightings(
+            [found for outbox in self.outboxes.values() for found in outbox.trace(key)],
+            [found for inbox in self.inboxes.values() for found in inbox.demands.trace(key)],
         )
 
 

@@ -67,6 +67,7 @@ class Call:
     __slots__ = (
         "ahead",
         "answered",
+        "began",
         "deadline",
         "on_next_piece",
         "send",
@@ -77,6 +78,7 @@ class Call:
 
     def __init__(self, send: Callable[[Reply], None], now: float, timeout: float) -> None:
         self.send = send
+        self.began = now
         self.timeout = timeout
         self.deadline = now + timeout
         self.ahead = 0  # how many more offers the client expects to take soon

@@ -1,24 +1,30 @@
 """Between the operator and an agent: settings at its start, assignments down, reports up."""
 
+from typing import Literal
+
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
+from stagewire.protocol.figures import Figures
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
+PORT_IN_USE = 98  # an agent's exit status
+PULSE_SECONDS = 4.0  # the longest that an agent says nothing
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
 
 
 class AgentPorts(msgspec.Struct, frozen=True):
     control: int
     data: int
-    health: int
+    metrics: int  # and probes
 
 
 class Transport(msgspec.Struct, frozen=True, omit_defaults=True):
     checksum: bool = False  # on what this pod sends
     tls: bool = False  # required of its receivers
     shared_memory: bool = False
+    interface: str = ""  # for data, if not the one with the pod's address
 
 
 class AgentConfig(msgspec.Struct, frozen=True):
@@ -31,6 +37,7 @@ class AgentConfig(msgspec.Struct, frozen=True):
     drain_timeout: float
     stage_grace: float  # how long the stage may take to stop
     transport: Transport = Transport()
+    stage_ports: tuple[int, ...] = ()  # on the host's network, where others may have taken them
 
 
 class Sender(msgspec.Struct, frozen=True):
@@ -63,6 +70,12 @@ class Assignment(Message):
     uid: str  # whom it is for: addresses are reused
     number: int
     routes: Routes
+    term: int = 0  # of the leader that sent it
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """An agent takes only what ranks above the assignment that it holds."""
+        return self.term, self.number
 
 
 class Losses(msgspec.Struct, frozen=True):
@@ -74,10 +87,26 @@ class Losses(msgspec.Struct, frozen=True):
     corrupted: int = 0
 
 
+Strain = Literal["pressure", "expiry"]
+
+
 class Report(Message):
+    """Slow facts. It is sent when one of them changes."""
+
     uid: str
     assignment: Assignment | None
     senders: dict[str, tuple[str, ...]]  # by stage, the UIDs connected now
     receivers: dict[str, tuple[str, ...]]
     errors: dict[str, str]  # by UID, why a sender is not connected
     losses: dict[str, Losses]
+    strains: dict[str, Strain] = msgspec.field(default_factory=dict)  # by receiving stage
+    version: str = ""
+    data_host: str = ""  # its address on transport.interface
+
+
+class Pulse(Message):
+    """Quick facts, at most once a second."""
+
+    uid: str
+    figures: Figures
+    idle: bool  # it has had nothing to send, to do or to hand over for a while

@@ -8,6 +8,8 @@
     Discard  ─► Discarded
     Inspect  ─► Figures
     Drain    ─► Figures
+    Trace    ─► Sightings
+    Load     ─► Noted
 
 Any call can end in a Failure instead.
 Only small payloads, on their way in, pass through this socket.
@@ -20,6 +22,7 @@ import msgspec
 from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL
 from stagewire.protocol import MAX_KEY_BYTES, Message
+from stagewire.protocol.figures import Figures, Sightings
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -95,6 +98,18 @@ class Inspect(Message):
     pass
 
 
+class Trace(Message):
+    key: Key
+
+
+class Load(Message):
+    """It stands until the same reporter's next, or until its connection ends."""
+
+    reporter: str
+    queued: Count
+    executing: Count
+
+
 class Drain(Message):
     pass
 
@@ -148,27 +163,8 @@ class Discarded(Message):
     found: bool
 
 
-class EdgeFigures(msgspec.Struct):
-    """The state of one end of an edge. Counts start at zero with the agent's process."""
-
-    budget: int
-    used: int = 0  # bytes of the pool
-    records: int = 0  # payloads, buffers and receipts in the pool
-    peers: int = 0  # connected now
-    waiting: int = 0  # calls
-    subscriptions: int = 0  # keys that receivers have asked for
-    delivered: int = 0
-    expired: int = 0
-    repeated: int = 0  # claims passed on from a receiver that is gone, which may have had them
-    mismatches: int = 0  # wrong checksums
-    corrupted: int = 0  # payloads dropped after too many of those
-    shared: int = 0  # payloads that a receiver on this node mapped, and did not fetch
-
-
-class Figures(Message):
-    outbound: dict[str, EdgeFigures]
-    inbound: dict[str, EdgeFigures]
-    draining: bool
+class Noted(Message):
+    pass
 
 
 class Failure(Message):
@@ -187,5 +183,5 @@ class Failure(Message):
 
 
 EdgeRequest = Reserve | Borrow | Allocate | Receive | Discard
-Request = Hello | EdgeRequest | NextPiece | Inspect | Drain
-Reply = Welcome | Loan | Credits | Piece | Again | Discarded | Figures | Failure
+Request = Hello | EdgeRequest | NextPiece | Inspect | Trace | Load | Drain
+Reply = Welcome | Loan | Credits | Piece | Again | Discarded | Figures | Sightings | Noted | Failure

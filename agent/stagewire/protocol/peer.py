@@ -39,6 +39,7 @@ class Greeting(Message):
 
 class Verdict(Message):
     refusal: str = ""
+    moved: str = ""  # dial this address instead, which is on the interface for data
 
 
 class Ping(Message):

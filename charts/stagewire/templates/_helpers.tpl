@@ -8,7 +8,7 @@
 
 {{- define "stagewire.selector" -}}
 app.kubernetes.io/name: stagewire
-app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "stagewire.labels" -}}

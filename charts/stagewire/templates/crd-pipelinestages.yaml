@@ -1,3 +1,4 @@
+{{- if .Values.crds.install }}
 # Generated from operator/stagewire_operator/api by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -55,7 +56,7 @@ spec:
             type: object
             properties:
               replicas:
-                description: How many pods run this stage. Set it with `kubectl scale`.
+                description: How many replicas run this stage. Set it with `kubectl scale`.
                 type: integer
                 minimum: 0
                 maximum: 1000
@@ -65,15 +66,16 @@ spec:
             type: object
             properties:
               replicas:
-                description: How many pods there are, not counting those that are stopping.
+                description: How many replicas there are, not counting those that are stopping.
                 type: integer
               readyReplicas:
-                description: How many replicas have a ready pod.
+                description: How many of them are ready.
                 type: integer
               selector:
-                description: The label selector of its pods, for autoscalers.
+                description: Selects the first pod of each replica, for autoscalers.
                 type: string
             required:
             - replicas
             - readyReplicas
             - selector
+{{- end }}

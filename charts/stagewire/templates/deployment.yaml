@@ -1,3 +1,6 @@
+{{- if gt (int .Values.hostPorts.first) (int .Values.hostPorts.last) }}
+{{- fail "hostPorts.first is above hostPorts.last" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,8 +9,6 @@ metadata:
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.replicaCount }}
-  strategy:
-    type: Recreate  # there is no leader election, so two must not overlap
   selector:
     matchLabels: {{- include "stagewire.selector" . | nindent 6 }}
   template:
@@ -20,6 +21,12 @@ spec:
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "stagewire.selector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -32,6 +39,20 @@ spec:
           env:
             - name: STAGEWIRE_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: STAGEWIRE_POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: STAGEWIRE_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: STAGEWIRE_OPERATOR_LABELS
+              value: {{ include "stagewire.selector" . | fromYaml | toJson | quote }}
+            - name: STAGEWIRE_LEASE
+              value: {{ include "stagewire.name" . }}
+            - name: STAGEWIRE_WATCH_NAMESPACES
+              value: {{ join " " .Values.watchNamespaces | quote }}
+            - name: STAGEWIRE_HOST_PORTS
+              value: "{{ .Values.hostPorts.first }}-{{ .Values.hostPorts.last }}"
+            - name: STAGEWIRE_RESYNC_SECONDS
+              value: {{ int .Values.resyncSeconds | quote }}
             - name: STAGEWIRE_AGENT_IMAGE
               value: {{ include "stagewire.image" . | quote }}
             - name: STAGEWIRE_AGENT_PULL_POLICY
@@ -41,17 +62,17 @@ spec:
             - name: STAGEWIRE_LOG_LEVEL
               value: {{ .Values.logLevel }}
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8080}
           startupProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: metrics}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{- toYaml .Values.resources | nindent 12 }}

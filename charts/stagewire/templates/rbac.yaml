@@ -1,15 +1,20 @@
+{{- $name := include "stagewire.name" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "stagewire.name" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
+{{- range .Values.watchNamespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ empty . | ternary "ClusterRole" "Role" }}
 metadata:
-  name: {{ include "stagewire.name" . }}
-  labels: {{- include "stagewire.labels" . | nindent 4 }}
+  name: {{ $name }}
+  {{- with . }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "stagewire.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [stagewire.dev]
     resources: [stagepipelines]
@@ -23,8 +28,18 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, delete]
+  # The readiness gate by which the pods of one replica become ready together.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [services]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
     verbs: [list, watch, create, patch, delete]
   # Each pipeline's own Secret, by name. RBAC cannot narrow this to generated names.
   - apiGroups: [""]
@@ -36,15 +51,45 @@ rules:
     verbs: [list, create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ empty . | ternary "ClusterRoleBinding" "RoleBinding" }}
 metadata:
-  name: {{ include "stagewire.name" . }}
+  name: {{ $name }}
+  {{- with . }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "stagewire.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ empty . | ternary "ClusterRole" "Role" }}
+  name: {{ $name }}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-election
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "stagewire.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-election
+  namespace: {{ .Release.Namespace }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "stagewire.name" . }}
+  kind: Role
+  name: {{ $name }}-election
 subjects:
-  - kind: ServiceAccount
-    name: {{ include "stagewire.name" . }}
-    namespace: {{ .Release.Namespace }}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}

@@ -7,6 +7,13 @@ API_VERSION = f"{GROUP}/{VERSION}"
 PIPELINE_LABEL = f"{GROUP}/pipeline"
 STAGE_LABEL = f"{GROUP}/stage"
 REPLICA_LABEL = f"{GROUP}/replica"
+REPLICA_ID_LABEL = f"{GROUP}/replica-id"
+POD_INDEX_LABEL = f"{GROUP}/pod-index"
+SET_LABEL = f"{GROUP}/set"
+HOST_NETWORK_LABEL = f"{GROUP}/host-network"
+
+RESTART_PREFIX = f"restart.{GROUP}/"  # and a stage: an annotation whose change replaces its pods
+PLAN_ANNOTATION = f"{GROUP}/plan"
 
 AGENT_CONTAINER = "stagewire-agent"
 POOL_VOLUME = "stagewire-pool"

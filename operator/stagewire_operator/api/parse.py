@@ -4,13 +4,14 @@ from typing import Any
 
 import msgspec
 
-from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api import RESTART_PREFIX, InvalidSpec
 from stagewire_operator.api.conform import violations, without_nulls
 from stagewire_operator.api.rules import broken_rules, excesses
 from stagewire_operator.api.schema import schema_of
 from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.api.template import Template
 
+_OPEN = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _SCHEMA = {
     "type": "object",
     "required": ["metadata", "spec"],
@@ -20,11 +21,15 @@ _SCHEMA = {
         "metadata": {
             "type": "object",
             "required": ["name"],
-            "properties": {"name": {"type": "string"}, "generation": {"type": "integer"}},
+            "properties": {
+                "name": {"type": "string"},
+                "generation": {"type": "integer"},
+                "annotations": _OPEN,
+            },
             "x-kubernetes-preserve-unknown-fields": True,
         },
         "spec": schema_of(PipelineSpec),
-        "status": {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+        "status": _OPEN,
     },
 }
 
@@ -42,7 +47,13 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
             Template.read(stage.template, f"spec.stages[{index}].template")
         except InvalidSpec as fault:
             template_faults[stage.name] = str(fault)
-    return Pipeline(metadata["name"], spec, metadata.get("generation", 1), template_faults)
+    restarts = {
+        name.removeprefix(RESTART_PREFIX): str(mark)
+        for name, mark in metadata.get("annotations", {}).items()
+        if name.startswith(RESTART_PREFIX)
+    }
+    generation = metadata.get("generation", 1)
+    return Pipeline(metadata["name"], spec, generation, template_faults, restarts)
 
 
 def _refuse(faults: list[str]) -> None:

@@ -1,7 +1,8 @@
-"""Sizes and durations as manifests spell them. The patterns are shared with the CRD."""
+"""Sizes, durations and times as manifests spell them. The patterns are shared with the CRD."""
 
 import math
 import re
+from datetime import UTC, datetime
 from decimal import Decimal
 
 _NOT_ZERO = r"([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})"
@@ -25,3 +26,17 @@ def parse_size(size: int | str) -> int:
 def parse_duration(duration: str) -> float:
     """The seconds in a duration that matches DURATION_PATTERN."""
     return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in _TERM.findall(duration)))
+
+
+def parse_amount(amount: int | str, whole: int) -> float:
+    """A count, or a percentage of `whole`."""
+    return amount if isinstance(amount, int) else int(amount.removesuffix("%")) * whole / 100
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def parse_timestamp(text: str | None) -> float:
+    """0 for a time that is not set."""
+    return datetime.fromisoformat(text).timestamp() if text else 0.0

@@ -18,6 +18,8 @@ _BAD_NAME = "must be lower-case letters, digits and hyphens, and start with a le
 _LONG_NAME = f"`<pipeline>-<stage>` names a Service, so it can have at most {_MAX_NAME} characters"
 _ZERO_TTL = "a ttl of zero would drop every payload"
 _SAME_PORT = "two ports of a stage have the same number"
+_MIN_OVER_MAX = "min is more than max"
+_NO_MOVE = "with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one"
 
 
 def _unknown_stage(end: str) -> dict[str, str]:
@@ -50,6 +52,14 @@ CEL: dict[str, list[dict[str, str]]] = {
     ],
     "spec": [_unknown_stage("from"), _unknown_stage("to")],
     "spec.edges.ttl": [{"rule": "duration(self) > duration('0s')", "message": _ZERO_TTL}],
+    "spec.stages.autoscale": [{"rule": "self.min <= self.max", "message": _MIN_OVER_MAX}],
+    "spec.rollout": [
+        {
+            "rule": "!has(self.maxUnavailable)"
+            " || ![self.maxSurge, self.maxUnavailable].all(x, string(x) in ['0', '0%'])",
+            "message": _NO_MOVE,
+        }
+    ],
     "spec.stages.ports": [
         {"rule": "self.all(p, self.exists_one(q, q.port == p.port))", "message": _SAME_PORT}
     ],
@@ -64,6 +74,10 @@ def broken_rules(name: str, spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.stages[{index}].name: {_LONG_NAME}; shorten either name"
         if len({port.port for port in stage.ports}) < len(stage.ports):
             yield f"spec.stages[{index}].ports: {_SAME_PORT}"
+        if stage.autoscale and stage.autoscale.min > stage.autoscale.max:
+            yield f"spec.stages[{index}].autoscale: {_MIN_OVER_MAX}"
+    if spec.rollout and {spec.rollout.max_surge, spec.rollout.max_unavailable} <= {0, "0%"}:
+        yield f"spec.rollout: {_NO_MOVE}"
     stages = [stage.name for stage in spec.stages]
     for index, edge in enumerate(spec.edges):
         for end, stage_name in (("from", edge.sender), ("to", edge.receiver)):

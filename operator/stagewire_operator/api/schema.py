@@ -4,8 +4,6 @@ from typing import Any
 
 import msgspec
 
-from stagewire_operator.api.quantities import SIZE_PATTERN
-
 Schema = dict[str, Any]
 
 
@@ -28,8 +26,10 @@ def _structural(node: Schema, definitions: dict[str, Schema]) -> Schema:
         choices = [choice for choice in choices if choice.get("type") != "null"]
         if len(choices) == 1:
             node = _structural(choices[0], definitions) | node
-        else:  # the only other union is a size
-            node |= {"x-kubernetes-int-or-string": True, "minimum": 1, "pattern": SIZE_PATTERN}
+        else:  # the only other unions are of a number and a string
+            for choice in choices:
+                node = {key: value for key, value in choice.items() if key != "type"} | node
+            node["x-kubernetes-int-or-string"] = True
     if "items" in node:
         node["items"] = _structural(node["items"], definitions)
     if "enum" in node:

@@ -28,6 +28,10 @@ Duration = Annotated[
     ),
 ]
 Replicas = Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
+Amount = Annotated[
+    Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern="^(100|[1-9]?[0-9])%$")],
+    Meta(title="an amount of replicas, such as 1 or 25%"),
+]
 
 
 def doc(text: str, **schema: Any) -> Meta:
@@ -65,13 +69,31 @@ class Pool(Node, kw_only=True, frozen=True):
     ]
 
 
+class Autoscale(Node, kw_only=True, frozen=True):
+    min: Annotated[Replicas, doc("The fewest replicas; 0 is allowed.")] = 1
+    max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS), doc("The most replicas.")]
+    target_backlog: Annotated[
+        int,
+        Meta(ge=1, le=1_000_000),
+        doc(
+            "The backlog for each replica: payloads that wait on the stage's inbound edges, senders"
+            " that wait for room there, and requests that its pods report as queued or executing."
+        ),
+    ] = 4
+    cooldown: Annotated[
+        Duration,
+        doc("How long fewer replicas must have been enough before any is removed."),
+    ] = "60s"
+
+
 class Stage(Node, kw_only=True, frozen=True):
     name: Annotated[Name, doc("What edges, and `put` and `get` in other stages, call this stage.")]
     replicas: Annotated[
         Replicas,
         doc(
-            "How many pods run this stage; 0 is allowed. It is copied to the stage's PipelineStage"
-            " only when it changes, so a count set with `kubectl scale` survives a re-apply."
+            "How many replicas run this stage; 0 is allowed. It is copied to the stage's"
+            " PipelineStage only when it changes, so a count set by `kubectl scale` or `autoscale`"
+            " survives a re-apply."
         ),
     ] = 1
     template: Annotated[
@@ -91,6 +113,26 @@ class Stage(Node, kw_only=True, frozen=True):
         ),
     ] = field(default_factory=list)
     pool: Annotated[Pool | None, doc("Overrides the size of each pod's shared memory.")] = None
+    ranks: Annotated[
+        int,
+        Meta(ge=1, le=64),
+        doc(
+            "How many worker processes your command starts in each pod. With more than one, each"
+            " is assigned a port, in STAGEWIRE_RANK_PORTS. Changing it replaces the stage's pods."
+        ),
+    ] = 1
+    pods_per_replica: Annotated[
+        int,
+        Meta(ge=1, le=64),
+        doc(
+            "How many pods form one replica. They become ready together and are restarted together,"
+            " and the Service leads to the first. Changing it replaces the stage's pods."
+        ),
+    ] = 1
+    autoscale: Annotated[
+        Autoscale | None,
+        doc("Scale on waiting work. Do not also aim a HorizontalPodAutoscaler at the stage."),
+    ] = None
 
 
 class Edge(Node, kw_only=True, frozen=True):
@@ -144,6 +186,39 @@ class Transport(Node, kw_only=True, frozen=True):
         bool,
         doc("Use TLS 1.3 between agents, verified both ways by a certificate from the operator."),
     ] = False
+    interface: Annotated[
+        str,
+        Meta(pattern="^[-A-Za-z0-9_.:]*$", max_length=15, title="a name such as eth1 or ens5f0"),
+        doc(
+            "The network interface for payloads, when it is not the one with the pod's address."
+            " Every pod must have it."
+        ),
+    ] = ""
+
+
+class Rollout(Node, kw_only=True, frozen=True):
+    strategy: Annotated[
+        Literal["Rolling", "Lockstep"],
+        doc(
+            "Rolling replaces only the stages that changed, a few replicas at a time. Lockstep"
+            " starts a whole new set of pods, switches the Services to it, and retires the old set"
+            " once it is idle; no edge joins the two."
+        ),
+    ] = "Rolling"
+    max_surge: Annotated[
+        Amount,
+        doc(
+            "How many replicas of a stage may run beyond its count; a percentage is rounded up."
+            " With 0, old pods are stopped first. Under Lockstep, any other value is a whole set."
+        ),
+    ] = 1
+    max_unavailable: Annotated[
+        Amount | None,
+        doc(
+            "How many replicas of a stage may be out of service under Rolling; a percentage is"
+            " rounded down. If it is left out it is 0, or 1 with a maxSurge of 0."
+        ),
+    ] = None
 
 
 class PipelineSpec(Node, kw_only=True, frozen=True):
@@ -171,11 +246,21 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
     transport: Annotated[
         Transport | None, doc("How payloads travel. Changing any of it replaces every pod.")
     ] = None
+    rollout: Annotated[Rollout | None, doc("How pods are replaced. Changing it replaces none.")] = (
+        None
+    )
+    network_policy: Annotated[
+        bool,
+        doc(
+            "Give each stage a NetworkPolicy that admits only its receivers, the operator, and"
+            " anyone at its own and its metrics ports. Changing it replaces no pod."
+        ),
+    ] = False
 
 
 class PipelineStageSpec(Node, kw_only=True, frozen=True):
     replicas: Annotated[
-        Replicas, doc("How many pods run this stage. Set it with `kubectl scale`.")
+        Replicas, doc("How many replicas run this stage. Set it with `kubectl scale`.")
     ] = 1
 
 
@@ -188,3 +273,8 @@ class Pipeline:
     generation: int
     # By stage. The API server does not look inside templates, and one bad one stops no other stage.
     template_faults: dict[str, str]
+    restarts: dict[str, str]  # by stage, the mark of the last `kubectl stagewire restart`
+
+    @property
+    def rollout(self) -> Rollout:
+        return self.spec.rollout or Rollout()

@@ -19,12 +19,14 @@ class Condition(Node, kw_only=True, frozen=True):
 class PodStatus(Node, kw_only=True, frozen=True):
     name: Annotated[str, doc("The pod's name.")]
     state: Annotated[
-        str, doc("Starting, Ready, Draining, Completed, or what is wrong in one word.")
+        str, doc("Starting, WaitingForRoom, Ready, Draining, Lost, Completed, or what is wrong.")
     ]
     problem: Annotated[str, doc("What is wrong.")] = ""
     restarts: Annotated[int, doc("How often its containers have been restarted.")] = 0
     node: Annotated[str, doc("The node that runs it.")] = ""
     host: Annotated[str, doc("The address at which other agents reach it.")] = ""
+    data_host: Annotated[str, doc("Its address on transport.interface.")] = ""
+    agent_version: Annotated[str, doc("The release of Stagewire that its agent runs.")] = ""
     ports: Annotated[str, doc("Its agent's ports, and the stage's own.")]
     pool: Annotated[str, doc("The size of its shared memory.")]
 
@@ -32,10 +34,11 @@ class PodStatus(Node, kw_only=True, frozen=True):
 class StageStatus(Node, kw_only=True, frozen=True):
     name: Annotated[str, doc("The stage's name.")]
     replicas: Annotated[int, doc("How many replicas are wanted.")]
-    ready_replicas: Annotated[int, doc("How many of them have a ready pod.")]
+    ready_replicas: Annotated[int, doc("How many of them are ready.")]
     revision: Annotated[str, doc("A hash of all that its pods depend on.")]
     service: Annotated[str, doc("The Service for its ports.")] = ""
-    problem: Annotated[str, doc("What the API server refused to create or change for it.")] = ""
+    reason: Annotated[str, doc("The problem in one word.")] = ""
+    problem: Annotated[str, doc("What could not be created or changed for it.")] = ""
     pods: Annotated[list[PodStatus], doc("Its pods.")] = field(default_factory=list)
 
 
@@ -45,7 +48,8 @@ class EdgeStatus(Node, kw_only=True, frozen=True):
     connected: Annotated[int, doc("The sender-receiver pairs in which both agents report a link.")]
     pairs: Annotated[int, doc("The pairs that there should be.")]
     state: Annotated[str, doc("Connected, Connecting, Disconnected, or Idle with a stage at zero.")]
-    problem: Annotated[str, doc("Why a pair of ready pods is not connected.")] = ""
+    reason: Annotated[str, doc("EdgeDisconnected, PoolPressure or PayloadsExpiring.")] = ""
+    problem: Annotated[str, doc("What is wrong, and what to change.")] = ""
 
 
 class PipelineStatus(Node, kw_only=True, frozen=True):
@@ -53,13 +57,15 @@ class PipelineStatus(Node, kw_only=True, frozen=True):
     conditions: Annotated[
         list[Condition],
         doc(
-            "Ready: every replica has a ready pod and every edge is connected. Progressing: pods"
+            "Ready: every replica is ready and every edge is connected. Progressing: pods"
             " are being started, replaced or removed. Degraded: something is wrong.",
             **keyed_by("type"),
         ),
     ] = field(default_factory=list)
     ready_replicas: Annotated[str, doc("Ready replicas, out of those wanted.")] = ""
     connected_edges: Annotated[str, doc("Connected edges, out of those that should be.")] = ""
+    serving_set: Annotated[str, doc("Under Lockstep, the set that the Services lead to.")] = ""
+    switched_at: Annotated[str, doc("When they were last switched to another set.")] = ""
     stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
         default_factory=list
     )
@@ -69,6 +75,8 @@ class PipelineStatus(Node, kw_only=True, frozen=True):
 
 
 class PipelineStageStatus(Node, kw_only=True, frozen=True, omit_defaults=False):
-    replicas: Annotated[int, doc("How many pods there are, not counting those that are stopping.")]
-    ready_replicas: Annotated[int, doc("How many replicas have a ready pod.")]
-    selector: Annotated[str, doc("The label selector of its pods, for autoscalers.")]
+    replicas: Annotated[
+        int, doc("How many replicas there are, not counting those that are stopping.")
+    ]
+    ready_replicas: Annotated[int, doc("How many of them are ready.")]
+    selector: Annotated[str, doc("Selects the first pod of each replica, for autoscalers.")]

@@ -20,6 +20,8 @@ class Variable(_Part):
 
 class ContainerPort(_Part):
     container_port: int
+    name: str = ""
+    protocol: str = "TCP"
 
 
 class Named(_Part):
@@ -41,6 +43,8 @@ class PodSpec(_Part):
     init_containers: list[Container] = field(default_factory=list)
     volumes: list[Named] = field(default_factory=list)
     image_pull_secrets: list[Named] = field(default_factory=list)
+    readiness_gates: list[dict[str, Any]] = field(default_factory=list)
+    host_network: bool = False
     restart_policy: Literal["Always", "OnFailure", "Never"] = "Always"
     termination_grace_period_seconds: Annotated[int, Meta(ge=0)] = 30
 

@@ -10,7 +10,7 @@ from stagewire_operator.api.manifest import read_pipelines
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cli.plan_tables import print_plan
 from stagewire_operator.local import runner
-from stagewire_operator.plan.ports import OutOfPorts
+from stagewire_operator.local.command import fixed_count
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -41,13 +41,13 @@ def run(file: BinaryIO, until: str | None) -> None:
     pipeline, *others = _read(file)
     if others:
         raise click.ClickException(f"{file.name} has several StagePipelines; run one at a time")
-    stages = [stage.name for stage in pipeline.spec.stages if stage.replicas]
+    stages = [stage.name for stage in pipeline.spec.stages if fixed_count(stage)]
     if until is not None and until not in stages:
         message = f"{until!r} is not a stage with replicas; those are {', '.join(stages) or 'none'}"
         raise click.BadParameter(message, param_hint="--until")
     try:
         sys.exit(runner.run(pipeline, until))
-    except (InvalidSpec, OutOfPorts, runner.RunFailed) as error:
+    except (InvalidSpec, runner.RunFailed) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -7,24 +7,21 @@ from rich.table import Table
 
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
-from stagewire_operator.api.spec import Pipeline
-from stagewire_operator.plan.planner import child_name, plan
+from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.plan.pods import child_name, first_pods
 from stagewire_operator.plan.sizing import memory_request
-from stagewire_operator.plan.status import describe_ports
-from stagewire_operator.plan.world import Scale, World
+from stagewire_operator.plan.views import describe_ports
 
 
 def print_plan(pipeline: Pipeline) -> None:
     spec = pipeline.spec
-    one_of_each = World(now=0.0, stages={stage.name: Scale("", 1) for stage in spec.stages})
-    pods = {pod.stage: pod for pod in plan(pipeline, one_of_each).create}
-
+    pods = first_pods(pipeline)
     stages = _table("STAGE", "REPLICAS", "POOL", "AGENT MEMORY", "PORTS", "SERVICE")
     for stage in spec.stages:
         pod = pods[stage.name]
         stages.add_row(
             stage.name,
-            str(stage.replicas),
+            _replicas(stage),
             format_size(pool_size(pod.agent.edges)),
             format_size(memory_request(pod.agent.edges)),
             describe_ports(pod),
@@ -49,10 +46,18 @@ def print_plan(pipeline: Pipeline) -> None:
     if spec.edges:
         console.print()
         console.print(edges)
+    if any(pod.host_network for pod in pods.values()):
+        console.print("\nWith hostNetwork each pod gets other ports; these are an example.")
     console.print(
         "\nKubernetes checks the rest of each pod template: a misspelt field there shows in"
         " `kubectl describe`."
     )
+
+
+def _replicas(stage: Stage) -> str:
+    limits, size = stage.autoscale, stage.pods_per_replica
+    count = f"{limits.min} to {limits.max}" if limits else str(stage.replicas)
+    return f"{count} of {size} pods" if size > 1 else count
 
 
 def _table(*columns: str) -> Table:

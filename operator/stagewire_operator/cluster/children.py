@@ -1,15 +1,15 @@
-"""The objects that a pipeline owns, apart from its pods."""
+"""The labels and names of what a pipeline owns, and its Secret, stages and events."""
 
 import base64
 import hashlib
 
-from stagewire_operator.api import GROUP, PIPELINE_LABEL, STAGE_LABEL
+from stagewire_operator.api import GROUP, PIPELINE_LABEL, POD_INDEX_LABEL, STAGE_LABEL
+from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Stage
-from stagewire_operator.cluster.kube import PIPELINE, STAGE, Kind, Object
+from stagewire_operator.cluster.kube import PIPELINE, Kind, Object
 from stagewire_operator.control.identity import secret_files
 from stagewire_operator.plan.events import Event
-from stagewire_operator.plan.planner import child_name
-from stagewire_operator.plan.status import timestamp
+from stagewire_operator.plan.pods import child_name
 
 # A pipeline's name can be reused while its predecessor's pods are still stopping.
 PIPELINE_UID_LABEL = f"{GROUP}/pipeline-uid"
@@ -21,6 +21,11 @@ _LONGEST_EVENT = 1024
 
 def selector(pipeline: Object, stage: str) -> dict[str, str]:
     return {PIPELINE_LABEL: pipeline["metadata"]["name"], STAGE_LABEL: stage}
+
+
+def leaders(pipeline: Object, stage: str) -> dict[str, str]:
+    """Selects one pod of each replica."""
+    return selector(pipeline, stage) | {POD_INDEX_LABEL: "0"}
 
 
 def labels(pipeline: Object, stage: str | None = None) -> dict[str, str]:
@@ -38,6 +43,15 @@ def owned_by(kind: Kind, owner: Object) -> list[Object]:
 def owner_uid(child: Object) -> str:
     owners = child["metadata"].get("ownerReferences", ())
     return next((owner["uid"] for owner in owners if owner.get("controller")), "")
+
+
+def pipeline_uid(child: Object) -> str:
+    return str(child["metadata"]["labels"].get(PIPELINE_UID_LABEL, ""))
+
+
+def peers_name(stage: Object) -> str:
+    """Of the Service that names the pods of a PipelineStage in DNS."""
+    return f"{stage['metadata']['name'][:54].rstrip('-')}-{stage['metadata']['uid'][:8]}"
 
 
 def secret_name(pipeline: Object) -> str:
@@ -71,21 +85,6 @@ def build_stage(pipeline: Object, stage: Stage) -> Object:
             "ownerReferences": owned_by(PIPELINE, pipeline),
         },
         "spec": {"replicas": stage.replicas},
-    }
-
-
-def build_service(pipeline: Object, owner: Object, stage: Stage) -> Object:
-    ports = [
-        {"name": port.name, "protocol": "TCP", "port": port.port, "targetPort": port.port}
-        for port in stage.ports
-    ]
-    return {
-        "metadata": {
-            "name": owner["metadata"]["name"],
-            "labels": labels(pipeline, stage.name),
-            "ownerReferences": owned_by(STAGE, owner),
-        },
-        "spec": {"selector": selector(pipeline, stage.name), "ports": ports},
     }
 
 

@@ -3,17 +3,23 @@
 The client's typed models refuse fields that they do not know, and users' templates have those.
 """
 
-import json
+import os
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
+import msgspec
 from kubernetes.aio import client, config
 
 from stagewire_operator.api import API_VERSION
+from stagewire_operator.cluster.metrics import REQUESTS
 
 Object = dict[str, Any]
 
 _REQUEST_SECONDS = 30
+_CONNECTIONS = 1000  # more than any one pipeline can keep waiting
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_JSON, _JSON_PATCH = "application/json", "application/json-patch+json"
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,13 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return f"{self.name.lower()}s"
+        return f"{self.name.lower()}s".replace("cys", "cies")
 
     def path(self, namespace: str, name: str = "") -> str:
+        """With no namespace, across all."""
         root = "/api" if self.api_version == "v1" else "/apis"
-        return f"{root}/{self.api_version}/namespaces/{namespace}/{self.plural}/{name}".rstrip("/")
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
 
 
 PIPELINE = Kind(API_VERSION, "StagePipeline")
@@ -36,12 +44,22 @@ POD = Kind("v1", "Pod")
 SERVICE = Kind("v1", "Service")
 SECRET = Kind("v1", "Secret")
 EVENT = Kind("v1", "Event")
+BUDGET = Kind("policy/v1", "PodDisruptionBudget")
+POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy")
+LEASE = Kind("coordination.k8s.io/v1", "Lease")
 
 
 class ApiError(Exception):
+    """The status is 0 if there was no answer."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """Other errors say nothing of the request, and may pass by themselves."""
+        return self.status in (400, 403, 409, 413, 422) or "failed calling webhook" in str(self)
 
 
 class NamespaceEnding(Exception):
@@ -49,13 +67,17 @@ class NamespaceEnding(Exception):
 
 
 async def load_configuration() -> Any:
-    """The pod's service account, or else the kubeconfig."""
-    configuration = client.Configuration()
-    try:
+    """The pod's service account, unless there is none or KUBECONFIG is set."""
+    configuration = client.Configuration(connection_pool_maxsize=_CONNECTIONS)
+    if uses_service_account():
         config.load_incluster_config(configuration)
-    except config.ConfigException:
+    else:
         await config.load_kube_config(client_configuration=configuration)
     return configuration
+
+
+def uses_service_account() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
 
 
 class Namespace:
@@ -67,64 +89,91 @@ class Namespace:
 
     async def get(self, kind: Kind, name: str) -> Object | None:
         try:
-            return await self._request("GET", kind.path(self.name, name))
+            return await self._request("GET", kind, name)
         except ApiError as error:
             if error.status == 404:
                 return None
             raise
 
+    async def listing(self, kind: Kind, metadata_only: bool = False, **selectors: str) -> Object:
+        accept = _METADATA_ONLY if metadata_only else _JSON
+        return await self._request("GET", kind, query=selectors, accept=accept)
+
     async def find(self, kind: Kind, **selectors: str) -> list[Object]:
-        items: list[Object] = (await self._request("GET", kind.path(self.name), selectors))["items"]
+        items: list[Object] = (await self.listing(kind, False, **selectors))["items"]
         return items
 
     async def create(self, kind: Kind, body: Object) -> Object:
         """Strictly: a misspelt field is refused, where by default it would be dropped."""
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
-        return await self._request(
-            "POST", kind.path(self.name), {"fieldValidation": "Strict"}, body
-        )
+        return await self._request("POST", kind, query={"fieldValidation": "Strict"}, body=body)
+
+    async def replace(self, kind: Kind, body: Object) -> Object:
+        """Refused unless the object is still at the body's resourceVersion."""
+        return await self._request("PUT", kind, body["metadata"]["name"], body=body)
 
     async def update(self, kind: Kind, target: Object, values: dict[str, Any]) -> Object:
         """Set values by JSON pointer, in this object and not in a namesake. All status, or none."""
         metadata = target["metadata"]
         patch = [{"op": "test", "path": "/metadata/uid", "value": metadata["uid"]}]
         patch += [{"op": "add", "path": path, "value": value} for path, value in values.items()]
-        path = kind.path(self.name, metadata["name"]) + ("/status" if "/status" in values else "")
-        return await self._request("PATCH", path, body=patch)
+        name = metadata["name"] + ("/status" if "/status" in values else "")
+        return await self._request("PATCH", kind, name, body=patch, content=_JSON_PATCH)
 
-    async def delete(self, kind: Kind, name: str, uid: str) -> None:
-        """Never forced, and never of a namesake."""
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+    async def set_condition(self, name: str, uid: str, condition: Object) -> None:
+        """On a pod, leaving the kubelet's as they are."""
+        patch = {"metadata": {"uid": uid}, "status": {"conditions": [condition]}}
+        merge = "application/strategic-merge-patch+json"
+        await self._request("PATCH", POD, f"{name}/status", body=patch, content=merge)
+
+    async def delete(self, kind: Kind, name: str, uid: str, grace: int | None = None) -> Object:
+        """Never forced, and never of a namesake. Returns nothing if it was gone already."""
+        options: Object = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if grace is not None:
+            options["gracePeriodSeconds"] = max(grace, 1)
         try:
-            await self._request("DELETE", kind.path(self.name, name), body=options)
+            return await self._request("DELETE", kind, name, body=options)
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
+            return {}
 
     async def _request(
-        self, method: str, path: str, query: dict[str, str] | None = None, body: Any = None
+        self,
+        method: str,
+        kind: Kind,
+        name: str = "",
+        query: dict[str, str] | None = None,
+        body: Any = None,
+        content: str = _JSON,
+        accept: str = _JSON,
     ) -> Object:
-        content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         request = await self._client.param_serialize(
             method,
-            path,
+            kind.path(self.name, name),
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={"Accept": accept, "Content-Type": content},
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._client.call_api(*request, _request_timeout=_REQUEST_SECONDS)
-        data = await response.read()
-        if response.status == 403 and b'"NamespaceTerminating"' in data:
+        status = 0
+        try:
+            response = await self._client.call_api(*request, _request_timeout=_REQUEST_SECONDS)
+            data, status = await response.read(), response.status
+        except (OSError, aiohttp.ClientError) as error:
+            raise ApiError(0, f"the API server does not answer: {error!r}") from None
+        finally:
+            REQUESTS.labels(method, kind.plural, status).inc()
+        if status == 403 and b'"NamespaceTerminating"' in data:
             raise NamespaceEnding
-        if response.status >= 400:
-            raise ApiError(response.status, _message(data))
-        answer: Object = json.loads(data)
+        if status >= 400:
+            raise ApiError(status, _message(data))
+        answer: Object = msgspec.json.decode(data)
         return answer
 
 
 def _message(data: bytes) -> str:
     try:
-        return str(json.loads(data)["message"])
-    except (ValueError, KeyError, TypeError):
+        return str(msgspec.json.decode(data)["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
         return data.decode(errors="replace")

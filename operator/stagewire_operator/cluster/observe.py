@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
 
 import msgspec
 
-from stagewire_operator.api import AGENT_CONTAINER
+from stagewire.protocol.control import PORT_IN_USE
+from stagewire_operator.api import AGENT_CONTAINER, PLAN_ANNOTATION
+from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.children import owner_uid
 from stagewire_operator.cluster.kube import Object
-from stagewire_operator.cluster.pods import PLAN_ANNOTATION
+from stagewire_operator.cluster.pods import READY_GATE
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem
 
 # A container that keeps crashing is not well until it has run this long, and twice its last run.
@@ -22,14 +23,22 @@ _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
 _PULL_PREFIX = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
 _STOPPED_BY_SIGNAL = {0, 137, 143}  # exit codes; 0 from a program that handles SIGTERM
 _LONGEST_DETAIL = 400
+_OVERDUE_SECONDS = 60.0  # past its grace period, by when any kubelet would have ended a pod
+_decode_plan = msgspec.json.Decoder(PodPlan).decode
+
+
+def plan_of(pod: Object) -> PodPlan | None:
+    """None for a pod that has our labels, but that we did not make."""
+    try:
+        return _decode_plan(pod["metadata"]["annotations"][PLAN_ANNOTATION])
+    except (KeyError, msgspec.DecodeError):
+        return None
 
 
 def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | None:
-    """None for a pod that has our labels, but that we did not make. `warnings` are its events."""
+    """`warnings` are its events."""
     metadata, status = pod["metadata"], pod.get("status", {})
-    try:
-        plan = msgspec.json.decode(metadata["annotations"][PLAN_ANNOTATION], type=PodPlan)
-    except (KeyError, msgspec.DecodeError):
+    if (plan := plan_of(pod)) is None:
         return None
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
     phase = _phase(pod, conditions)
@@ -43,18 +52,25 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
             event.get("message", "") for event in warnings if event.get("reason") == "Evicted"
         )
         problem = next((Problem("Evicted", _brief(message)) for message in evictions), problem)
+    if plan.host_network and (clash := _port_clash(status)):
+        phase, problem = Phase.FAILED, clash
+    deadline = parse_timestamp(metadata.get("deletionTimestamp"))
+    ready = conditions.get("ContainersReady" if plan.leader else "Ready", {})
     return Pod(
         plan=plan,
         uid=metadata["uid"],
         owner=owner_uid(pod),
         phase=phase,
-        created=_seconds(metadata["creationTimestamp"]),
-        ready_since=_seconds(conditions.get("Ready", {}).get("lastTransitionTime")),
-        terminating="deletionTimestamp" in metadata,
+        created=parse_timestamp(metadata["creationTimestamp"]),
+        ready_since=parse_timestamp(ready.get("lastTransitionTime")),
+        terminating=bool(deadline),
         host=status.get("podIP", ""),
         node=pod["spec"].get("nodeName", ""),
         problem=problem,
         restarts=sum(container.get("restartCount", 0) for container in _containers(status)),
+        crash=_crash(status),
+        gate=_holds(conditions, READY_GATE) if plan.leader else None,
+        lost=bool(deadline) and (_is_cut_off(conditions) or now > deadline + _OVERDUE_SECONDS),
     )
 
 
@@ -64,7 +80,40 @@ def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
             return Phase.FAILED if _holds(conditions, "DisruptionTarget") else Phase.COMPLETED
         case "Succeeded" | "Failed":
             return Phase.FAILED
-    return Phase.READY if _holds(conditions, "Ready") else Phase.STARTING
+    # By itself: our own gate waits for the rest of its replica.
+    gates = {gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())}
+    needed = gates - {READY_GATE} | {"ContainersReady"} if READY_GATE in gates else {"Ready"}
+    return Phase.READY if all(_holds(conditions, kind) for kind in needed) else Phase.STARTING
+
+
+def _is_cut_off(conditions: dict[str, Object]) -> bool:
+    """Only the node controller marks a pod unready and leaves the kubelet's reasons as they are."""
+    ready = conditions.get("Ready", {})
+    unready = ready.get("status") == "False" and ready.get("reason") != "ReadinessGatesNotReady"
+    return unready and _holds(conditions, "ContainersReady")
+
+
+def _port_clash(status: Object) -> Problem | None:
+    for container in status.get("initContainerStatuses", ()):
+        if container["name"] == AGENT_CONTAINER and "running" not in container.get("state", {}):
+            ended = _last_end(container)
+            if ended.get("exitCode") == PORT_IN_USE:
+                lines = ended.get("message", "").splitlines() or ["one of its ports is in use"]
+                return Problem("PortInUse", _brief(lines[-1]))
+    return None
+
+
+def _crash(status: Object) -> Problem | None:
+    for container in status.get("containerStatuses", ()):
+        ended, name = _last_end(container), container["name"]
+        if ended and (ended["exitCode"] or container.get("restartCount")):
+            return Problem("Crashed", f"container {name} exited: {_exit(name, ended)}")
+    return None
+
+
+def _last_end(container: Object) -> Object:
+    states = container.get("state", {}), container.get("lastState", {})
+    return next((state["terminated"] for state in states if state.get("terminated")), {})
 
 
 def _problem(
@@ -85,8 +134,7 @@ def _problem(
             return problem
     if phase is Phase.FAILED:
         return Problem("Stopped", "its containers have stopped")
-    only_pod_unready = _holds(conditions, "ContainersReady") and not _holds(conditions, "Ready")
-    if only_pod_unready and not pod["spec"].get("readinessGates"):
+    if _is_cut_off(conditions):
         return Problem("NodeNotReady", f"its node, {pod['spec']['nodeName']}, does not respond")
     return None
 
@@ -106,13 +154,14 @@ def _container_problem(
             reason, f"container {name} cannot start: {_brief(waiting.get('message', ''))}"
         )
 
-    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
-    if not ended:
+    if not (ended := _last_end(container)):
         return None
     restarts = container.get("restartCount", 0)
     if "running" in state:
-        last_run = _seconds(ended.get("finishedAt")) - _seconds(ended.get("startedAt"))
-        this_run = now - _seconds(state["running"].get("startedAt"))
+        last_run = parse_timestamp(ended.get("finishedAt")) - parse_timestamp(
+            ended.get("startedAt")
+        )
+        this_run = now - parse_timestamp(state["running"].get("startedAt"))
         steady = this_run >= max(STEADY_SECONDS, 2 * last_run) or last_run > _LONGEST_LOOP
         if restarts < 2 or steady:
             return None
@@ -169,8 +218,8 @@ def _latest_warning(
 def _may_be_loading(status: Object, conditions: dict[str, Object], now: float) -> bool:
     """Whether a container has started lately, and the pod has not been ready since."""
     running = (container.get("state", {}).get("running", {}) for container in _containers(status))
-    started = max((_seconds(state.get("startedAt")) for state in running), default=0.0)
-    unready_since = _seconds(conditions.get("Ready", {}).get("lastTransitionTime"))
+    started = max((parse_timestamp(state.get("startedAt")) for state in running), default=0.0)
+    unready_since = parse_timestamp(conditions.get("Ready", {}).get("lastTransitionTime"))
     return unready_since <= started and now - started < _LOADING_SECONDS
 
 
@@ -184,10 +233,6 @@ def _containers(status: Object) -> list[Object]:
 
 def _holds(conditions: dict[str, Object], kind: str) -> bool:
     return conditions.get(kind, {}).get("status") == "True"
-
-
-def _seconds(timestamp: str | None) -> float:
-    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0.0
 
 
 def _brief(text: str) -> str:

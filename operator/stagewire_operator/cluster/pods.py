@@ -1,7 +1,6 @@
 """A stage's template, made into a pod with an agent."""
 
 import copy
-from dataclasses import dataclass
 
 import msgspec
 
@@ -11,20 +10,28 @@ from stagewire.units import MiB, format_size
 from stagewire_operator.api import (
     AGENT_CONTAINER,
     GROUP,
+    HOST_NETWORK_LABEL,
     NODE_CONTAINER,
     NODE_VOLUME,
+    PLAN_ANNOTATION,
+    POD_INDEX_LABEL,
     POOL_VOLUME,
+    REPLICA_ID_LABEL,
     REPLICA_LABEL,
     SECRET_VOLUME,
+    SET_LABEL,
 )
-from stagewire_operator.cluster.children import labels, owned_by, secret_name
+from stagewire_operator.api.spec import Stage
+from stagewire_operator.cluster.children import labels, owned_by, peers_name, secret_name
 from stagewire_operator.cluster.kube import STAGE, Object
+from stagewire_operator.cluster.podports import declare, follow_plan
+from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.environment import agent_environment, stage_environment
 from stagewire_operator.plan.sizing import grace_period, memory_limit, memory_request
 from stagewire_operator.plan.world import PodPlan
 
-PLAN_ANNOTATION = f"{GROUP}/plan"
+READY_GATE = f"{GROUP}/replica-ready"
 
 _POOL_FOLDER = "/run/stagewire"
 _SECRET_FOLDER = "/etc/stagewire"
@@ -44,31 +51,37 @@ _AGENT = ["python", "-m", "stagewire.agent"]
 _SAVED_STATE = 8 * MiB  # beside the pool: the assignment, and its next draft
 
 
-@dataclass(frozen=True)
-class AgentImage:
-    name: str
-    pull_policy: str
-    pull_secrets: tuple[str, ...] = ()
-
-
 def build_pod(
-    pipeline: Object, owner: Object, template: Object, plan: PodPlan, image: AgentImage
+    pipeline: Object, owner: Object, stage: Stage, plan: PodPlan, image: AgentImage
 ) -> Object:
-    template = copy.deepcopy(template)
+    template = copy.deepcopy(stage.template)
     metadata, spec = template.get("metadata", {}), template["spec"]
-
     metadata |= {"name": plan.name, "ownerReferences": owned_by(STAGE, owner)}
     metadata.pop("namespace", None)
-    ours = labels(pipeline, plan.stage) | {REPLICA_LABEL: str(plan.replica)}
-    metadata["labels"] = metadata.get("labels", {}) | ours
+    metadata["labels"] = _with_replica_id(metadata.get("labels", {}), plan) | {
+        **labels(pipeline, plan.stage),
+        REPLICA_LABEL: str(plan.replica),
+        REPLICA_ID_LABEL: plan.replica_id,
+        POD_INDEX_LABEL: str(plan.index),
+        SET_LABEL: plan.pod_set,
+        **({HOST_NETWORK_LABEL: "true"} if plan.host_network else {}),
+    }
     metadata["annotations"] = {
         "kubectl.kubernetes.io/default-container": spec["containers"][0]["name"],
-        **metadata.get("annotations", {}),
+        **_with_replica_id(metadata.get("annotations", {}), plan),
         PLAN_ANNOTATION: msgspec.json.encode(plan).decode(),
     }
 
+    follow_plan(spec, stage, plan)
+    if plan.host_network and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
+        spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # or it would fall back to the node's
+    leader = ""
+    if plan.leader:
+        spec |= {"hostname": plan.name, "subdomain": peers_name(owner)}
+        spec["readinessGates"] = [*spec.get("readinessGates", ()), {"conditionType": READY_GATE}]
+        leader = f"{plan.leader}.{peers_name(owner)}.{pipeline['metadata']['namespace']}.svc"
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
-        _connect_container(container, plan)
+        _connect_container(container, plan, leader)
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
     spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, plan)]
     agent = plan.agent
@@ -83,9 +96,14 @@ def build_pod(
     return {"metadata": metadata, "spec": spec}
 
 
-def _connect_container(container: Object, plan: PodPlan) -> None:
+def _with_replica_id(values: dict[str, str], plan: PodPlan) -> dict[str, str]:
+    """Gang schedulers each have a label or an annotation of their own for a group's name."""
+    return {k: v.replace("$(STAGEWIRE_REPLICA_ID)", plan.replica_id) for k, v in values.items()}
+
+
+def _connect_container(container: Object, plan: PodPlan, leader: str) -> None:
     # Ours come first, so that the template's own variables can refer to them.
-    ours = [*_variables(stage_environment(plan, _SOCKET)), _HOST]
+    ours = [*_variables(stage_environment(plan, _SOCKET, leader)), _HOST]
     container["env"] = [*ours, *container.get("env", ())]
     container["volumeMounts"] = [*container.get("volumeMounts", ()), _POOL_MOUNT]
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
@@ -113,7 +131,7 @@ def _share_node_folder(spec: Object, image: AgentImage) -> None:
 def _agent(plan: PodPlan, image: AgentImage) -> Object:
     ports, edges = plan.agent.ports, plan.agent.edges
     environment = agent_environment(plan, _SOCKET, f"{_SECRET_FOLDER}/{SECRET_FILE}", _NODE_FOLDER)
-    probe = {"httpGet": {"path": "/healthz", "port": ports.health}, "timeoutSeconds": 5}
+    probe = {"httpGet": {"path": "/healthz", "port": ports.metrics}, "timeoutSeconds": 5}
     return {
         "name": AGENT_CONTAINER,
         "image": image.name,
@@ -122,7 +140,7 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
         "restartPolicy": "Always",  # a native sidecar: it starts first and stops last
         "env": [*_variables(environment), _HOST, _UID],
         "ports": [
-            {"name": f"sw-{name}", "containerPort": port}
+            declare(f"sw-{name}", port, plan)
             for name, port in msgspec.structs.asdict(ports).items()
         ],
         "volumeMounts": [

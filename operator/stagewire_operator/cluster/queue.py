@@ -5,11 +5,14 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
+from stagewire_operator.cluster.kube import ApiError
+from stagewire_operator.cluster.metrics import FAILED_PASSES
+
 K = TypeVar("K", bound=Hashable)
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY, _LONGEST_RETRY = 0.25, 30.0
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 10.0
 
 
 class WorkQueue(Generic[K]):
@@ -36,9 +39,12 @@ class WorkQueue(Generic[K]):
             asked.clear()
             try:
                 delay, retry = await self._work(key), _FIRST_RETRY
-            except Exception:
-                log.exception("%s failed; trying again in %gs", key, retry)
-                delay, retry = retry, min(2 * retry, _LONGEST_RETRY)
+            except Exception as error:
+                FAILED_PASSES.inc()
+                is_bug = not isinstance(error, ApiError)
+                log.warning("%s: %s; trying again in %gs", key, error, retry, exc_info=is_bug)
+                await asyncio.sleep(retry)  # even if asked: a server that says 429 means it
+                delay, retry = 0.0, min(2 * retry, _LONGEST_RETRY)
             if delay is None and not asked.is_set():
                 del self._workers[key]
                 return

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import msgspec
 
-from stagewire_operator.api.status import PipelineStageStatus, PipelineStatus
-from stagewire_operator.cluster.children import build_event, selector
-from stagewire_operator.cluster.kube import EVENT, PIPELINE, STAGE, ApiError, Namespace, Object
+from stagewire_operator.api.status import PipelineStatus
+from stagewire_operator.cluster.children import build_event
+from stagewire_operator.cluster.kube import EVENT, PIPELINE, ApiError, Namespace, Object
 from stagewire_operator.plan.events import Event, status_events
 from stagewire_operator.plan.status import blocked
 from stagewire_operator.plan.world import Problem
@@ -33,22 +33,6 @@ async def report(api: Namespace, resource: Object, status: PipelineStatus) -> No
 async def report_blocked(api: Namespace, resource: Object, problem: Problem) -> None:
     generation = resource["metadata"]["generation"]
     await report(api, resource, blocked(problem, generation, status_of(resource), time.time()))
-
-
-async def report_stages(
-    api: Namespace, resource: Object, stages: Mapping[str, Object], status: PipelineStatus
-) -> None:
-    for stage in status.stages:
-        labels = selector(resource, stage.name)
-        wanted = msgspec.to_builtins(
-            PipelineStageStatus(
-                replicas=sum(pod.state != "Draining" for pod in stage.pods),
-                ready_replicas=stage.ready_replicas,
-                selector=",".join(f"{name}={value}" for name, value in labels.items()),
-            )
-        )
-        if stage.name in stages and stages[stage.name].get("status") != wanted:
-            await api.update(STAGE, stages[stage.name], {"/status": wanted})
 
 
 async def emit(api: Namespace, resource: Object, events: Iterable[Event]) -> None:

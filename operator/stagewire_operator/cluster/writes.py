@@ -2,114 +2,182 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
 
 from stagewire_operator.api import STAGE_LABEL
 from stagewire_operator.api.spec import Pipeline, Stage
-from stagewire_operator.cluster import children
-from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind, Namespace, Object
-from stagewire_operator.cluster.pods import AgentImage, build_pod
+from stagewire_operator.api.status import PipelineStageStatus, PipelineStatus
+from stagewire_operator.cluster import children, fittings
+from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind, Object
+from stagewire_operator.cluster.pods import READY_GATE, build_pod
+from stagewire_operator.cluster.reads import Reader
+from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.plan.planner import Plan
-from stagewire_operator.plan.world import Pod, PodPlan
+from stagewire_operator.plan.pods import first_pods
+from stagewire_operator.plan.replicas import replicas_by_stage
+from stagewire_operator.plan.world import Pod, PodPlan, Problem, Scale, World
 
-_REFUSALS = {400, 403, 409, 413, 422}  # other errors say nothing of the request, and are retried
-_LARGEST_BATCH = 32
+T = TypeVar("T")
+
+_LARGEST_BATCH = 16
 _LONGEST_REFUSAL = 1000
 
 
 class Writer:
-    def __init__(self, api: Namespace, resource: Object, pipeline: Pipeline) -> None:
-        self.refusals: dict[str, str] = {}
-        self.stages: dict[str, Object] = {}  # the PipelineStages, by stage
+    def __init__(
+        self, reader: Reader, resource: Object, pipeline: Pipeline, settings: Settings
+    ) -> None:
+        self.refusals: dict[str, Problem] = {}
         self.created: list[PodPlan] = []
         self.deleted: list[tuple[Pod, str]] = []
-        self._api = api
+        self._reader = reader
+        self._api = reader.api
         self._resource = resource
+        self._pipeline = pipeline
+        self._settings = settings
         self._declared = {stage.name: stage for stage in pipeline.spec.stages}
+        self._stages: dict[str, Object] = {}  # the PipelineStages, by stage
+        self._removed: list[Object] = []  # those that the spec no longer has
+
+    @property
+    def scales(self) -> dict[str, Scale]:
+        return {
+            name: Scale(stage["metadata"]["uid"], stage["spec"]["replicas"])
+            for name, stage in self._stages.items()
+        }
 
     async def sync_stages(self, found: list[Object]) -> None:
         existing, busy = self._sort_out(found)
         for name, stage in self._declared.items():
-            if name not in busy:
+            wanted = children.build_stage(self._resource, stage)
+            if (child := wanted["metadata"]["name"]) not in busy:
                 with self._noting_refusal(name, "its PipelineStage"):
-                    self.stages[name] = await self._sync_stage(stage, existing.pop(name, None))
-        await self._delete(STAGE, [existing[name] for name in existing.keys() - self._declared])
+                    current = existing.pop(child, None)
+                    self._stages[name] = await self._sync_stage(stage, wanted, current)
+        self._removed = list(existing.values())
 
-    async def sync_services(self, found: list[Object]) -> None:
-        existing, busy = self._sort_out(found)
-        for name, stage in self._declared.items():
-            if stage.ports:
-                current = existing.pop(name, None)
-                if name in self.stages and name not in busy:
-                    with self._noting_refusal(name, "its Service"):
-                        await self._sync_service(stage, current)
-        await self._delete(SERVICE, list(existing.values()))
+    async def scale(self, stage: str, replicas: int) -> None:
+        values = {"/spec/replicas": replicas}
+        self._stages[stage] = await self._update(STAGE, self._stages[stage], values)
 
-    async def apply(self, plan: Plan, image: AgentImage) -> None:
-        by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self.stages]
-        await asyncio.gather(*(self._create_pods(pods, image) for pods in by_stage))
-        for pod, reason in plan.delete:
-            with self._noting_refusal(pod.plan.stage, f"deleting the pod {pod.plan.name}"):
-                await self._api.delete(POD, pod.plan.name, pod.uid)
-                self.deleted.append((pod, reason))
+    async def apply(self, plan: Plan, pods: Sequence[Pod]) -> None:
+        """Policies and Services first: a new pod needs them, and an old one may be left by them."""
+        planned = [pod.plan for pod in pods] + plan.create
+        if self._pipeline.spec.network_policy:
+            planned += first_pods(self._pipeline).values()
+        site = fittings.Site(
+            self._resource, self._pipeline, plan.sets, pods, planned, self._settings
+        )
+        await _all(self._sync_fittings(kind, site) for kind in fittings.BUILDERS)
+        await self._delete_pods([each for each in plan.delete if each[0].running])
+        by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self._stages]
+        await _all(map(self._create_pods, by_stage))
+        await self._delete_pods([each for each in plan.delete if not each[0].running])
+        # Deleting a PipelineStage takes its pods, which under Lockstep may have to serve on.
+        stopped = {pod.uid for pod, _ in self.deleted}
+        needed = {pod.owner for pod in pods if not pod.terminating and pod.uid not in stopped}
+        await self._delete(STAGE, [s for s in self._removed if s["metadata"]["uid"] not in needed])
+        for pod, ready in plan.gates:
+            with self._noting_refusal(pod.plan.stage, f"marking the pod {pod.plan.name}"):
+                condition = {"type": READY_GATE, "status": str(ready)}
+                await self._api.set_condition(pod.plan.name, pod.uid, condition)
 
-    async def _sync_stage(self, stage: Stage, current: Object | None) -> Object:
-        wanted = children.build_stage(self._resource, stage)
+    async def report_stages(self, world: World, status: PipelineStatus) -> None:
+        replicas = replicas_by_stage(world)
+        for stage in status.stages:
+            labels = children.leaders(self._resource, stage.name)
+            wanted = msgspec.to_builtins(
+                PipelineStageStatus(
+                    replicas=sum(not replica.stopping for replica in replicas[stage.name]),
+                    ready_replicas=stage.ready_replicas,
+                    selector=",".join(f"{name}={value}" for name, value in labels.items()),
+                )
+            )
+            if stage.name in self._stages and self._stages[stage.name].get("status") != wanted:
+                await self._update(STAGE, self._stages[stage.name], {"/status": wanted})
+
+    async def _sync_stage(self, stage: Stage, wanted: Object, current: Object | None) -> Object:
         if current is None:
-            return await self._api.create(STAGE, wanted)
+            return await self._create(STAGE, wanted)
         annotations = current["metadata"].get("annotations", {})
         if annotations.get(children.DECLARED_REPLICAS) == str(stage.replicas):
             return current
-        annotations |= wanted["metadata"]["annotations"]
+        annotations = annotations | wanted["metadata"]["annotations"]
         values = {"/spec/replicas": stage.replicas, "/metadata/annotations": annotations}
-        return await self._api.update(STAGE, current, values)
+        return await self._update(STAGE, current, values)
 
-    async def _sync_service(self, stage: Stage, current: Object | None) -> None:
-        wanted = children.build_service(self._resource, self.stages[stage.name], stage)
-        if current is None:
-            await self._api.create(SERVICE, wanted)
-        elif _routing(current) != _routing(wanted):
-            values = {f"/spec/{name}": value for name, value in wanted["spec"].items()}
-            await self._api.update(SERVICE, current, values)
+    async def _sync_fittings(self, kind: Kind, site: fittings.Site) -> None:
+        existing, busy = self._sort_out(await self._reader.children(kind))
+        # Until they are switched, Services keep the ports that the old set has.
+        held = kind is SERVICE and site.sets.serving not in ("", site.sets.current)
+        buildable = self._stages.keys() - self._pipeline.template_faults.keys()
+        for name in sorted(buildable):
+            for wanted in fittings.BUILDERS[kind](site, self._declared[name], self._stages[name]):
+                current = existing.pop(child := wanted["metadata"]["name"], None)
+                with self._noting_refusal(name, f"its {kind.name}"):
+                    if current is None and child not in busy:
+                        await self._create(kind, wanted)
+                    elif current and (changes := fittings.changes(current, wanted, held)):
+                        await self._update(kind, current, changes)
+        # A removed stage's go with its PipelineStage.
+        unwanted = [
+            e for e in existing.values() if e["metadata"]["labels"][STAGE_LABEL] in buildable
+        ]
+        await self._delete(kind, [] if held else unwanted)
 
-    async def _create_pods(self, pods: list[PodPlan], image: AgentImage) -> None:
+    async def _delete_pods(self, pods: list[tuple[Pod, str]]) -> None:
+        for pod, reason in pods:
+            with self._noting_refusal(pod.plan.stage, f"deleting the pod {pod.plan.name}"):
+                if answer := await self._api.delete(POD, pod.plan.name, pod.uid):
+                    self._reader.wrote(answer)
+                    self.deleted.append((pod, reason))
+
+    async def _create_pods(self, pods: list[PodPlan]) -> None:
         """In doubling batches, so that a template that is refused costs one request."""
         size = 1
         while pods:
             batch, pods = pods[:size], pods[size:]
-            if not all(await asyncio.gather(*(self._create_pod(pod, image) for pod in batch))):
+            if not all(await _all(map(self._create_pod, batch))):
                 return
             size = min(2 * size, _LARGEST_BATCH)
 
-    async def _create_pod(self, pod: PodPlan, image: AgentImage) -> bool:
-        template = self._declared[pod.stage].template
-        body = build_pod(self._resource, self.stages[pod.stage], template, pod, image)
+    async def _create_pod(self, pod: PodPlan) -> bool:
+        stage, owner = self._declared[pod.stage], self._stages[pod.stage]
+        body = build_pod(self._resource, owner, stage, pod, self._settings.image)
         with self._noting_refusal(pod.stage, "its pod"):
-            await self._api.create(POD, body)
+            self._reader.wrote(await self._api.create(POD, body))
             self.created.append(pod)
             return True
         return False
 
+    async def _create(self, kind: Kind, body: Object) -> Object:
+        self._reader.forget(kind)
+        return await self._api.create(kind, body)
+
+    async def _update(self, kind: Kind, target: Object, values: Object) -> Object:
+        self._reader.forget(kind)
+        return await self._api.update(kind, target, values)
+
     async def _delete(self, kind: Kind, objects: list[Object]) -> None:
         for metadata in (found["metadata"] for found in objects):
+            self._reader.forget(kind)
             await self._api.delete(kind, metadata["name"], metadata["uid"])
 
     def _sort_out(self, found: list[Object]) -> tuple[dict[str, Object], set[str]]:
-        """Ours by stage, and the stages whose name is held by something on its way out."""
+        """Ours by name, and the names that are held by something on its way out."""
         ours, busy = {}, set()
         for child in found:
             metadata = child["metadata"]
-            stage = metadata["labels"].get(STAGE_LABEL, "")
-            made_for = metadata["labels"].get(children.PIPELINE_UID_LABEL)
-            if not children.owner_uid(child):
+            if not children.owner_uid(child) or STAGE_LABEL not in metadata["labels"]:
                 continue
-            if (
-                made_for == self._resource["metadata"]["uid"]
-                and "deletionTimestamp" not in metadata
-            ):
-                ours[stage] = child
+            made_for_this = children.pipeline_uid(child) == self._resource["metadata"]["uid"]
+            if made_for_this and "deletionTimestamp" not in metadata:
+                ours[metadata["name"]] = child
             else:
-                busy.add(stage)
+                busy.add(metadata["name"])
         return ours, busy
 
     @contextlib.contextmanager
@@ -117,15 +185,17 @@ class Writer:
         try:
             yield
         except ApiError as error:
-            if error.status not in _REFUSALS:
+            if not error.is_refusal:
                 raise
             refusal = f"the API server refused {what}: {error}"
-            self.refusals.setdefault(stage, refusal[:_LONGEST_REFUSAL])
+            self.refusals.setdefault(stage, Problem("Refused", refusal[:_LONGEST_REFUSAL]))
 
 
-def _routing(service: Object) -> tuple[object, ...]:
-    """The part of a Service that is ours. Its type, say, is the user's to change."""
-    ports = service["spec"].get("ports", ())
-    return service["spec"].get("selector"), [
-        (p.get("name"), p["port"], p["targetPort"]) for p in ports
-    ]
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Side by side. A failure is raised only when all have ended, so none outlasts its pass."""
+    results: list[T] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

@@ -8,19 +8,31 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import msgspec
 import zmq
 import zmq.asyncio
 
 from stagewire.curve import KeyPair, control_socket, endpoint
-from stagewire.protocol.control import Assignment, Report, Routes
+from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
 from stagewire_operator.plan.events import Event, loss_events
 from stagewire_operator.plan.world import Pod
 
 log = logging.getLogger(__name__)
 
 FIRST_REPORT_SECONDS = 3.0
+SILENT_SECONDS = 2.5 * PULSE_SECONDS  # then what an agent last said no longer counts
+
+_decode = msgspec.msgpack.Decoder(Report | Pulse).decode
+
+
+@dataclass(frozen=True)
+class Term:
+    """One leader's time in office. Agents take nothing from an earlier one."""
+
+    number: int = 0
+    outranked: Callable[[int], None] = lambda _: None  # an agent holds this later term's routes
 
 
 def control_context() -> zmq.asyncio.Context:
@@ -31,13 +43,14 @@ def control_context() -> zmq.asyncio.Context:
 
 class Hub:
     def __init__(
-        self, context: zmq.asyncio.Context, secret: bytes, changed: Callable[[], None]
+        self, context: zmq.asyncio.Context, secret: bytes, changed: Callable[[], None], term: Term
     ) -> None:
         self.secret = secret
         self._context = context
         self._keys = KeyPair.derive(secret, "operator")
         self._agent_key = KeyPair.derive(secret, "agent").public
         self._changed = changed
+        self._term = term
         self._lines: dict[str, _Line] = {}
         self._events: list[Event] = []
 
@@ -45,13 +58,17 @@ class Hub:
     def reports(self) -> dict[str, Report]:
         return {uid: line.report for uid, line in self._lines.items() if line.report}
 
+    @property
+    def pulses(self) -> dict[str, Pulse]:
+        return {uid: line.pulse for uid, line in self._lines.items() if line.pulse}
+
     def is_awaited(self, uid: str) -> bool:
         """Whether this agent was dialled so lately that its silence says nothing."""
         line = self._lines.get(uid)
         return bool(line and not line.report and time.monotonic() < line.due)
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events, self._events[:] = self._events.copy(), []
         return events
 
     def assign(self, pods: Iterable[Pod], routes: Mapping[str, Routes]) -> None:
@@ -62,7 +79,8 @@ class Hub:
                 self._lines.pop(uid).close()
         for uid, pod in listed.items():
             if uid not in self._lines:
-                self._lines[uid] = _Line(pod, self._dial(pod), self._reported)
+                socket = self._dial(pod)
+                self._lines[uid] = _Line(pod, socket, self._term, self._changed, self._events)
             self._lines[uid].push(routes[uid])
 
     def close(self) -> None:
@@ -71,18 +89,12 @@ class Hub:
     def _dial(self, pod: Pod) -> zmq.asyncio.Socket:
         socket = control_socket(self._context, zmq.DEALER, self._keys)
         socket.curve_serverkey = self._agent_key
-        socket.routing_id = b"operator"
+        socket.routing_id = b"%d" % self._term.number
         socket.probe_router = True  # so that an agent that has restarted knows whom to report to
         socket.reconnect_ivl = 50
         socket.connect_timeout = 2_000
         socket.connect(endpoint(socket, pod.host, pod.plan.agent.ports.control))
         return socket
-
-    def _reported(self, pod: Pod, previous: Report | None, report: Report) -> None:
-        if previous:
-            self._events += loss_events(pod.plan, previous, report)
-        if report != previous:
-            self._changed()
 
 
 class _Line:
@@ -90,14 +102,20 @@ class _Line:
         self,
         pod: Pod,
         socket: zmq.asyncio.Socket,
-        reported: Callable[[Pod, Report | None, Report], None],
+        term: Term,
+        changed: Callable[[], None],
+        events: list[Event],
     ) -> None:
         self.pod = pod
-        self.report: Report | None = None
+        self.report: Report | None = None  # these two are None while the agent is silent
+        self.pulse: Pulse | None = None
         self.due = time.monotonic() + FIRST_REPORT_SECONDS
         self._socket = socket
-        self._reported = reported
+        self._term = term
+        self._changed = changed
+        self._events = events
         self._routes: Routes | None = None
+        self._latest: Report | None = None
         self._number = 0
         self._listener = asyncio.create_task(self._listen())
 
@@ -112,23 +130,47 @@ class _Line:
 
     async def _listen(self) -> None:
         while True:
+            if not await self._socket.poll(int(1000 * SILENT_SECONDS)):
+                self.pulse = None
+                self._show(None)
+                continue
             try:
-                report = msgspec.msgpack.decode(await self._socket.recv(), type=Report)
+                message = _decode(await self._socket.recv())
             except msgspec.DecodeError as error:
                 log.error("cannot read the report of %s: %s", self.pod.plan.name, error)
                 continue
-            if report.uid == self.pod.uid:  # or else another pod has its address now
-                previous, self.report = self.report, report
-                if report.assignment is None or report.assignment.routes != self._routes:
-                    self._send()
-                self._reported(self.pod, previous, report)
+            if message.uid != self.pod.uid:  # another pod has its address now
+                continue
+            if isinstance(message, Report):
+                self._take(message)
+            else:
+                self.pulse = message
+                if self.report is None:
+                    self._show(self._latest)
+
+    def _take(self, report: Report) -> None:
+        if self._latest:
+            self._events += loss_events(self.pod.plan, self._latest, report)
+        self._latest = report
+        held = report.assignment
+        if held and held.term > self._term.number:
+            self._term.outranked(held.term)
+        elif held is None or (held.term, held.routes) != (self._term.number, self._routes):
+            self._send()
+        self._show(report)
+
+    def _show(self, report: Report | None) -> None:
+        if report != self.report:
+            self.report = report
+            self._changed()
 
     def _send(self) -> None:
-        if self.report is None or self._routes is None:  # its first report says what number is next
+        if self._latest is None or self._routes is None:  # its first report says what is next
             return
-        held = self.report.assignment
+        held = self._latest.assignment
         self._number = 1 + max(self._number, held.number if held else 0)
-        message = msgspec.msgpack.encode(Assignment(self.pod.uid, self._number, self._routes))
+        assignment = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
         # A full queue means that the agent is away, and it reports when it is back.
+        message = msgspec.msgpack.encode(assignment)
         sent = asyncio.ensure_future(self._socket.send(message, zmq.DONTWAIT))
         sent.add_done_callback(lambda _: sent.cancelled() or sent.exception())

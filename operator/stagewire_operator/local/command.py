@@ -4,10 +4,17 @@ import re
 from collections.abc import Mapping
 
 from stagewire_operator.api import InvalidSpec
-from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Container, Template
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
+
+
+def fixed_count(stage: Stage) -> int:
+    """Nothing scales in a local run, so a stage that could have a replica has one."""
+    if limits := stage.autoscale:
+        return min(max(stage.replicas, limits.min, 1), limits.max)
+    return stage.replicas
 
 
 def first_containers(pipeline: Pipeline) -> dict[str, Container]:
@@ -15,7 +22,7 @@ def first_containers(pipeline: Pipeline) -> dict[str, Container]:
     containers = {}
     for index, stage in enumerate(pipeline.spec.stages):
         container = containers[stage.name] = Template.read(stage.template).spec.containers[0]
-        if stage.replicas and not container.command:
+        if fixed_count(stage) and not container.command:
             raise InvalidSpec(
                 f"spec.stages[{index}].template.spec.containers[0].command: `stagewire run` does"
                 " not open images, so it needs the command spelt out"

@@ -14,6 +14,7 @@ from stagewire_operator.api.template import Container
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.supervisor import Supervisor
 from stagewire_operator.plan.environment import agent_environment, stage_environment
+from stagewire_operator.plan.replicas import member_name
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
 
 HOST = "127.0.0.1"
@@ -25,7 +26,7 @@ class LocalPod:
     ) -> None:
         self.plan = plan
         self.uid = str(uuid.uuid4())
-        self.label = f"{plan.stage}-{plan.replica}"
+        self.label = member_name(f"{plan.stage}-{plan.replica}", plan.index)
         self.status: int | None = None  # of the stage's program, once it has ended for good
         self.fault = ""  # why the run cannot go on
         self._owner = owner
@@ -62,9 +63,9 @@ class LocalPod:
         argv = [sys.executable, "-P", "-m", "stagewire.agent"]
         self._agent.start(argv, env, lambda _: self._has_served, ended)
 
-    def start_program(self, container: Container, restart: bool) -> None:
-        """With `restart`, a program that fails runs again. One that succeeds is done."""
-        ours = stage_environment(self.plan, self._socket) | {"STAGEWIRE_HOST": HOST}
+    def start_program(self, container: Container, restart: bool, mates: "list[LocalPod]") -> None:
+        """With `restart`, a program that fails runs again, and so do the others of its replica."""
+        ours = stage_environment(self.plan, self._socket, HOST) | {"STAGEWIRE_HOST": HOST}
         argv, variables = resolve(container, ours)
         # So that `python` is the one that has Stagewire, whether or not its venv is active.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -78,7 +79,12 @@ class LocalPod:
             self.status = status
             self._changed()
 
-        self._program.start(argv, env, lambda status: restart and status != 0, ended)
+        def again(status: int) -> bool:
+            for mate in mates if status else ():
+                mate.kill()
+            return restart and status != 0
+
+        self._program.start(argv, env, again, ended)
 
     async def stop_program(self, grace: float) -> None:
         await self._program.stop(grace)

@@ -14,18 +14,17 @@ from pathlib import Path
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Pipeline
-from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.api.template import Template
-from stagewire_operator.control.hub import Hub, control_context
+from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE, secret_files
-from stagewire_operator.local.command import first_containers
+from stagewire_operator.local.command import first_containers, fixed_count
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
 from stagewire_operator.local.strays import adopt_strays, end_strays
-from stagewire_operator.plan import ports
 from stagewire_operator.plan.planner import plan
-from stagewire_operator.plan.status import describe, describe_ports
-from stagewire_operator.plan.world import Scale, SharedHost, World
+from stagewire_operator.plan.status import describe
+from stagewire_operator.plan.views import describe_ports
+from stagewire_operator.plan.world import PORT_RANGE, Scale, SharedHost, World
 
 STOP_SECONDS = 5.0  # for programs to exit after SIGTERM
 _MEMORY_FOLDER = Path("/dev/shm")
@@ -73,18 +72,16 @@ class _Run:
         self._signum: int | None = None
         self._world = World(
             now=0.0,
-            stages={
-                stage.name: Scale(stage.name, stage.replicas) for stage in pipeline.spec.stages
-            },
+            stages={s.name: Scale(s.name, fixed_count(s)) for s in pipeline.spec.stages},
             # A random start, so that two runs that begin together do not pick the same ports.
-            shared_host=SharedHost(PortsInUse(), random.choice(ports.RANGE)),
+            shared_host=SharedHost(PortsInUse(), random.choice(PORT_RANGE)),
         )
 
     async def run(self) -> int:
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(signum, self._interrupt, signum)
         with control_context() as context:
-            hub = Hub(context, self._secret_file.read_bytes(), self._changed.set)
+            hub = Hub(context, self._secret_file.read_bytes(), self._changed.set, Term())
             try:
                 with contextlib.closing(hub):
                     while (status := self._outcome()) is None:
@@ -101,6 +98,8 @@ class _Run:
         pods = [pod.observe(pod.uid in reports) for pod in self._pods]
         world = dataclasses.replace(self._world, now=time.time(), pods=pods, reports=reports)
         steps = plan(self._pipeline, world)
+        for stage, obstacle in steps.obstacles.items():
+            raise RunFailed(f"stage {stage}: {obstacle.message.partition(';')[0]}")
         hub.assign(pods, steps.routes)
         for event in hub.take_events():
             say("stagewire", event.message)
@@ -112,7 +111,7 @@ class _Run:
             self._pods.append(pod)
             self._changed.set()
         if not self._programs_started:
-            ready = describe(self._pipeline, world, {}, PipelineStatus()).conditions[0]
+            ready = describe(self._pipeline, world, steps.sets, {}).conditions[0]
             if ready.status == "True":
                 say("stagewire", f"{self._pipeline.name}: {ready.message}")
                 self._start_programs()
@@ -124,7 +123,8 @@ class _Run:
             restart = policy != "Never" and stage.name != self._until
             for pod in self._pods:
                 if pod.plan.stage == stage.name:
-                    pod.start_program(self._containers[stage.name], restart)
+                    mates = [p for p in self._pods if p.plan.replica_id == pod.plan.replica_id]
+                    pod.start_program(self._containers[stage.name], restart, mates)
         self._changed.set()
 
     def _outcome(self) -> int | None:

@@ -5,14 +5,29 @@ import msgspec
 from stagewire_operator.plan.world import PodPlan
 
 
-def stage_environment(pod: PodPlan, socket: str) -> dict[str, str]:
-    own_ports = {name.upper().replace("-", "_"): port for name, port in pod.ports.items()}
+def port_variable(name: str) -> str:
+    return f"STAGEWIRE_PORT_{name.upper().replace('-', '_')}"
+
+
+def stage_environment(pod: PodPlan, socket: str, leader_address: str) -> dict[str, str]:
+    """`leader_address` is for a replica of several pods."""
+    ranks = {"STAGEWIRE_RANK_PORTS": ",".join(map(str, pod.rank_ports))}
+    leader = {
+        "STAGEWIRE_LEADER_ADDRESS": leader_address,
+        "STAGEWIRE_LEADER_PORT": str(pod.leader_port),
+    }
     return {
         "STAGEWIRE_SOCKET": socket,
         "STAGEWIRE_PIPELINE": pod.agent.pipeline,
         "STAGEWIRE_STAGE": pod.stage,
         "STAGEWIRE_REPLICA": str(pod.replica),
-        **{f"STAGEWIRE_PORT_{name}": str(port) for name, port in own_ports.items()},
+        "STAGEWIRE_REPLICA_ID": pod.replica_id,
+        "STAGEWIRE_POD_INDEX": str(pod.index),
+        "STAGEWIRE_PODS_PER_REPLICA": str(pod.size),
+        "STAGEWIRE_RANKS": str(len(pod.rank_ports) or 1),
+        **(ranks if pod.rank_ports else {}),
+        **(leader if pod.leader else {}),
+        **{port_variable(name): str(port) for name, port in pod.ports.items()},
     }
 
 

@@ -9,7 +9,9 @@ from stagewire.pool.layout import pool_size
 from stagewire.protocol.control import Losses, Report
 from stagewire.units import format_size
 from stagewire_operator.api.status import Condition, PipelineStatus
-from stagewire_operator.plan.status import describe_ports, problems
+from stagewire_operator.plan.autoscale import Rescale
+from stagewire_operator.plan.status import problems
+from stagewire_operator.plan.views import describe_ports
 from stagewire_operator.plan.world import Pod, PodPlan
 
 _MOST_WARNINGS = 5  # from one change: a hundred replicas tend to fail alike
@@ -48,9 +50,14 @@ def pod_events(created: Iterable[PodPlan], deleted: Iterable[tuple[Pod, str]]) -
         yield Event("Normal", "PodCreated", f"Created {_pods([p.name for p in plans])} {assigned}")
     stops: dict[str, list[str]] = defaultdict(list)
     for pod, reason in deleted:
-        stops[f"{reason}: {pod.problem.message}" if pod.problem else reason].append(pod.plan.name)
+        stops[reason].append(pod.plan.name)
     for reason, names in stops.items():
         yield Event("Normal", "PodDeleted", f"Deleted {_pods(names)} because {reason}")
+
+
+def scale_event(change: Rescale) -> Event:
+    what = f"Scaled stage {change.stage} from {change.before} to {change.after}"
+    return Event("Normal", "Autoscaled", f"{what}, with a backlog of {change.backlog}")
 
 
 def status_events(previous: PipelineStatus, current: PipelineStatus) -> Iterator[Event]:
@@ -58,6 +65,8 @@ def status_events(previous: PipelineStatus, current: PipelineStatus) -> Iterator
     fresh = [problem for place, problem in problems(current).items() if place not in known]
     for problem in fresh[:_MOST_WARNINGS]:
         yield Event("Warning", problem.reason, problem.message)
+    if previous.serving_set and current.serving_set not in ("", previous.serving_set):
+        yield Event("Normal", "Switched", f"Set {current.serving_set} serves from now on")
     was, now = _ready(previous), _ready(current)
     if now is None:
         return

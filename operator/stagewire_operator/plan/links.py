@@ -36,14 +36,19 @@ def count_links(
 
 def _overdue(edge: Edge, sender: Pod, receiver: Pod, now: float) -> bool:
     return all(
-        pod.phase is Phase.READY
-        and now - pod.ready_since >= CONNECT_SECONDS
+        _should_answer(pod, now)
         and any((end.role, end.stage) == needed for end in pod.plan.agent.edges)
         for pod, needed in (
             (sender, ("sender", edge.receiver)),
             (receiver, ("receiver", edge.sender)),
         )
     )
+
+
+def _should_answer(pod: Pod, now: float) -> bool:
+    if pod.problem and pod.problem.reason == "NodeNotReady":
+        return True
+    return pod.phase is Phase.READY and now - pod.ready_since >= CONNECT_SECONDS
 
 
 def _explain(sender: Pod, receiver: Pod, reports: Mapping[str, Report]) -> str:

@@ -1,79 +1,111 @@
 """The next step toward a pipeline's spec."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from stagewire.protocol.control import AgentConfig, Routes
-from stagewire_operator.api.quantities import parse_duration
+from stagewire.protocol.control import Routes
 from stagewire_operator.api.spec import Pipeline, Stage
-from stagewire_operator.api.template import Template
-from stagewire_operator.plan.ports import Ports
-from stagewire_operator.plan.replicas import Target, steps_toward
+from stagewire_operator.plan.lockstep import SWITCH_SECONDS, Sets, find_sets, retirements, surges
+from stagewire_operator.plan.pods import PodPlanner
+from stagewire_operator.plan.ports import OutOfPorts
+from stagewire_operator.plan.replicas import Replica, Target, replicas_by_stage
+from stagewire_operator.plan.rolling import Steps, steps_toward
 from stagewire_operator.plan.routes import routes_for
-from stagewire_operator.plan.sizing import digest, edge_ends, revision, transport_of
-from stagewire_operator.plan.world import Pod, PodPlan, World
+from stagewire_operator.plan.sizing import revision
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
+
+MOST_STARTS = 128  # pods of one stage in one plan, so that a huge stage holds up nothing else
 
 
 @dataclass
 class Plan:
-    """Create before deleting: a failed pod is what tells its successor's attempt number."""
+    """Delete running pods before creating, to stay within `maxSurge`. Delete failed ones after,
+    as they are what tells their successors' attempt numbers.
+    """
 
+    sets: Sets
     routes: dict[str, Routes]  # by pod UID
     create: list[PodPlan] = field(default_factory=list)
     delete: list[tuple[Pod, str]] = field(default_factory=list)  # with the reason
-    retry_at: list[float] = field(
-        default_factory=list
-    )  # when to plan again, though nothing changes
+    gates: list[tuple[Pod, bool]] = field(default_factory=list)  # whether its replica is ready
+    obstacles: dict[str, Problem] = field(default_factory=dict)  # by stage
+    retry_at: list[float] = field(default_factory=list)  # to plan again, though nothing changes
 
 
 def plan(pipeline: Pipeline, world: World) -> Plan:
-    reachable = [pod for pod in world.pods if pod.running and pod.plan.secret == world.secret]
-    result = Plan(routes_for(pipeline.spec.edges, reachable))
-    buildable = [s for s in pipeline.spec.stages if s.name not in pipeline.template_faults]
-    ports = Ports(buildable, world)
-    by_stage = targets(pipeline, world)
-    for stage in buildable:
+    by_stage, replicas = targets(pipeline, world), replicas_by_stage(world)
+    sets = find_sets(pipeline, by_stage, replicas, world)
+    result = Plan(sets, _routes(pipeline, sets, world))
+    result.gates = [
+        (pod, ready)
+        for each in replicas.values()
+        for replica in each
+        for pod in replica.pods
+        if pod.gate is (not (ready := replica.phase is Phase.READY and not replica.stopping))
+        if not pod.terminating
+    ]
+
+    if sets.serving:
+        result.delete += [(pod, "its set is retired") for pod in retirements(pipeline, sets, world)]
+        result.retry_at += [at for at in [sets.switched_at + SWITCH_SECONDS] if at > world.now]
+        in_the_way = any(p.plan.pod_set != sets.current and not p.terminating for p in world.pods)
+        if in_the_way and not surges(pipeline):
+            return result
+    else:
+        declared = {stage.name for stage in pipeline.spec.stages}
+        removed = [pod for pod in world.pods if pod.plan.stage not in declared]
+        result.delete += [(pod, "its stage was removed") for pod in removed if not pod.terminating]
+
+    # Two stages with nothing serving could each be draining to the other, and holding the
+    # accelerators that its successor needs. So only one at a time is taken down.
+    dark = any(map(_is_dark, replicas.values()))
+    planner = PodPlanner(pipeline, world, sets.current)
+    for stage in planner.buildable:
         if target := by_stage.get(stage.name):
-            pods = [pod for pod in world.pods if pod.plan.stage == stage.name]
-            steps = steps_toward(target, pods, world.now)
-            result.create += [_pod(pipeline, stage, target, *start, ports) for start in steps.start]
-            result.delete += steps.stop
-            result.retry_at += steps.retry_at
-    declared = {stage.name for stage in pipeline.spec.stages}
-    for pod in world.pods:
-        if pod.plan.stage not in declared and not pod.terminating:
-            result.delete.append((pod, "its stage was removed"))
+            own = sets.among(replicas[stage.name], sets.current)
+            steps = steps_toward(target, pipeline.rollout, own, world, may_go_dark=not dark)
+            dark |= steps.goes_dark
+            _take_steps(stage, target, steps, planner, result)
     return result
 
 
 def targets(pipeline: Pipeline, world: World) -> dict[str, Target]:
     """For each stage that exists so far."""
     return {
-        stage.name: Target(scale.uid, scale.replicas, revision(pipeline.spec, stage), world.secret)
+        stage.name: Target(scale.uid, scale.replicas, revision(pipeline, stage), world.secret)
         for stage in pipeline.spec.stages
         if (scale := world.stages.get(stage.name))
     }
 
 
-def child_name(pipeline: str, stage: str) -> str:
-    """The name of a stage's PipelineStage and Service."""
-    return f"{pipeline}-{stage}"
+def _routes(pipeline: Pipeline, sets: Sets, world: World) -> dict[str, Routes]:
+    by_set: dict[str, list[Pod]] = defaultdict(list)
+    for pod in world.pods:
+        if pod.running and pod.plan.secret == world.secret:
+            by_set[pod.plan.pod_set if sets.serving else sets.current].append(pod)
+    routes: dict[str, Routes] = {}
+    for name, pods in by_set.items():
+        routes |= routes_for(pipeline.spec.edges, pods, as_built=name != sets.current)
+    return routes
 
 
-def _pod(
-    pipeline: Pipeline, stage: Stage, target: Target, replica: int, attempt: int, ports: Ports
-) -> PodPlan:
-    # The name follows from what is observed, so a create that is repeated is refused, not doubled.
-    suffix = f"{replica}-{digest([target.owner, target.revision])[:6]}-{attempt}"
-    prefix = child_name(pipeline.name, stage.name)[: 62 - len(suffix)].rstrip("-")
-    agent_ports, own_ports = ports.assign(stage)
-    agent = AgentConfig(
-        pipeline=pipeline.name,
-        stage=stage.name,
-        ports=agent_ports,
-        edges=edge_ends(pipeline.spec, stage),
-        drain_timeout=parse_duration(pipeline.spec.drain_timeout),
-        stage_grace=Template.read(stage.template).spec.termination_grace_period_seconds,
-        transport=transport_of(pipeline.spec),
-    )
-    name = f"{prefix}-{suffix}"
-    return PodPlan(name, replica, attempt, target.revision, target.secret, agent, own_ports)
+def _is_dark(replicas: list[Replica]) -> bool:
+    draining = any(pod.terminating and pod.running for each in replicas for pod in each.pods)
+    return draining and not any(r.phase is Phase.READY and not r.stopping for r in replicas)
+
+
+def _take_steps(
+    stage: Stage, target: Target, steps: Steps, planner: PodPlanner, result: Plan
+) -> None:
+    result.retry_at += steps.retry_at
+    for replica, reason in steps.stop:
+        why = f"{reason}: {replica.problem.message}" if replica.problem else reason
+        result.delete += [(pod, why) for pod in replica.pods if not pod.terminating]
+    try:
+        for replica in steps.complete:
+            result.create += planner.rest_of(stage, target, replica)
+        for number in sorted(steps.start)[: MOST_STARTS // stage.pods_per_replica]:
+            result.create += planner.replica(stage, target, number)
+    except OutOfPorts as error:
+        fix = "run fewer pods with hostNetwork, or widen the chart's hostPorts"
+        result.obstacles[stage.name] = Problem("PortsExhausted", f"{error}; {fix}")

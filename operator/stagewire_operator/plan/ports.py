@@ -1,54 +1,71 @@
 """Each pod's block of ports."""
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterator, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 from stagewire.protocol.control import AgentPorts
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.api.template import Template
-from stagewire_operator.plan.world import World
-
-RANGE = range(20000, 30000)  # clear of NodePorts and of ephemeral ports
+from stagewire_operator.plan.world import PORT_RANGE, World
 
 
 class OutOfPorts(Exception):
     """Every port in the range is taken."""
 
 
+class Block(NamedTuple):
+    agent: AgentPorts
+    own: dict[str, int]
+    ranks: tuple[int, ...]
+    leader: int  # 0 unless it was asked for
+
+
 class Ports:
     """Hands out ports for the pods of one plan."""
 
-    def __init__(self, stages: Iterable[Stage], world: World) -> None:
+    def __init__(
+        self, templates: Mapping[str, Template], stages: list[Stage], world: World
+    ) -> None:
         self._host = world.shared_host
-        self._declared = {stage.name: _declared(stage) for stage in stages}
+        self._declared = {stage.name: _declared(stage, templates[stage.name]) for stage in stages}
         # A pod's ports stay taken until it is gone.
-        self._taken = {port for pod in world.pods for _, port in pod.plan.all_ports}
+        sharing = (pod for pod in world.pods if pod.plan.host_network or self._host.by_all)
+        self._taken = {port for pod in sharing for _, port in pod.plan.all_ports}
 
-    def assign(self, stage: Stage) -> tuple[AgentPorts, dict[str, int]]:
-        if self._host is None:
-            self._taken = set()
-        own = {port.name: self._take(stage, port.port) for port in stage.ports}
-        return AgentPorts(self._take(stage), self._take(stage), self._take(stage)), own
+    def assign(self, stage: Stage, pod: str, host_network: bool, leads: bool) -> Block:
+        if self._host.by_all or host_network:
+            free = self._free_on_host(pod)
+            own = {port.name: self._preferred(port.port) or next(free) for port in stage.ports}
+        else:
+            free = (port for port in PORT_RANGE if port not in self._declared[stage.name])
+            own = {port.name: port.port for port in stage.ports}
+        agent = AgentPorts(next(free), next(free), next(free))
+        ranks = tuple(next(free) for _ in range(stage.ranks if stage.ranks > 1 else 0))
+        return Block(agent, own, ranks, next(free) if leads else 0)
 
-    def _take(self, stage: Stage, preferred: int | None = None) -> int:
-        if preferred is None or not self._is_free(preferred):
-            preferred = self._first_free(stage)
-        self._taken.add(preferred)
-        return preferred
+    def _preferred(self, port: int) -> int | None:
+        """On one's own machine, a server is best found where the manifest says."""
+        return port if self._host.by_all and self._take(port) else None
 
-    def _first_free(self, stage: Stage) -> int:
-        neighbours = self._declared.values() if self._host else [self._declared[stage.name]]
-        first = (self._host and self._host.first_port) or RANGE.start
-        for port in chain(range(first, RANGE.stop), range(RANGE.start, first)):
-            if not any(port in declared for declared in neighbours) and self._is_free(port):
-                return port
-        raise OutOfPorts(f"no port from {RANGE.start} to {RANGE.stop - 1} is free")
+    def _free_on_host(self, pod: str) -> Iterator[int]:
+        # Scattered, so that a pod whose port was in use does not hand it on to the next pod.
+        ports = self._host.ports
+        first = self._host.first_port or ports[zlib.crc32(pod.encode()) % len(ports)]
+        declared = set().union(*self._declared.values())
+        for port in chain(range(first, ports.stop), range(ports.start, first)):
+            if port not in declared and self._take(port):
+                yield port
+        raise OutOfPorts(f"too few of the ports from {ports[0]} to {ports[-1]} are free")
 
-    def _is_free(self, port: int) -> bool:
-        return port not in self._taken and not (self._host and port in self._host.busy)
+    def _take(self, port: int) -> bool:
+        if port in self._taken or port in self._host.busy:
+            return False
+        self._taken.add(port)
+        return True
 
 
-def _declared(stage: Stage) -> set[int]:
-    containers = Template.read(stage.template).all_containers
-    in_template = {port.container_port for container in containers for port in container.ports}
+def _declared(stage: Stage, template: Template) -> set[int]:
+    in_template = {port.container_port for each in template.all_containers for port in each.ports}
     return in_template | {port.port for port in stage.ports}

@@ -1,20 +1,13 @@
-"""Which of a stage's pods to start and to stop.
-
-Each replica should have one pod of the current revision. A ready pod of an older one serves until
-its successor has stayed ready for a while. Only one such pair exists at a time, and none is begun
-while a current pod has a problem. A terminating pod is never waited for, so one that drains slowly,
-or is stuck on a dead node, blocks nothing.
-"""
+"""A stage's pods seen as replicas, and what those should be."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
-from stagewire_operator.plan.world import Phase, Pod
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
-MAX_SURGE = 1
 PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
-_LONGEST_BACKOFF = 60.0
 
 
 @dataclass(frozen=True)
@@ -33,78 +26,85 @@ class Target:
         return pod.owner == self.owner and pod.plan.secret == self.secret
 
 
-@dataclass
-class Steps:
-    start: list[tuple[int, int]] = field(default_factory=list)  # replica, attempt
-    stop: list[tuple[Pod, str]] = field(default_factory=list)  # with the reason
-    retry_at: list[float] = field(default_factory=list)
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """The pods that were started together under one number. Mostly there is just one."""
+
+    pods: tuple[Pod, ...]
+    stopping: bool  # one of them is, or has vanished; so all must
+
+    @property
+    def first(self) -> Pod:
+        return self.pods[0]
+
+    @property
+    def plan(self) -> PodPlan:
+        return self.first.plan
+
+    @property
+    def number(self) -> int:
+        return self.plan.replica
+
+    @property
+    def uncreated(self) -> list[int]:
+        """The indexes of pods that have yet to be made."""
+        return sorted(set(range(self.plan.size)) - {pod.plan.index for pod in self.pods})
+
+    @cached_property
+    def phase(self) -> Phase:
+        phases = {pod.phase for pod in self.pods}
+        if Phase.FAILED in phases or (self.plan.size > 1 and any(p.crash for p in self.pods)):
+            return Phase.FAILED
+        if Phase.STARTING in phases or self.uncreated:
+            return Phase.STARTING
+        return Phase.READY if Phase.READY in phases else Phase.COMPLETED
+
+    @property
+    def problem(self) -> Problem | None:
+        return next(filter(None, map(problem_of, self.pods)), None)
+
+    @property
+    def proven_at(self) -> float:
+        """From when it can be relied on, if it stays as it is."""
+        if self.phase is Phase.READY:
+            return max(pod.ready_since for pod in self.pods) + PROVING_SECONDS
+        return 0.0 if self.phase is Phase.COMPLETED else float("inf")
+
+    @property
+    def worth(self) -> tuple[bool, bool, int]:
+        return self.phase is Phase.READY, self.phase is not Phase.FAILED, self.plan.attempt
 
 
-def steps_toward(target: Target, pods: Iterable[Pod], now: float) -> Steps:
-    steps = Steps()
-    by_replica: dict[int, list[Pod]] = defaultdict(list)
-    for pod in pods:
-        by_replica[pod.plan.replica].append(pod)
-        if pod.plan.replica >= target.replicas and not pod.terminating:
-            steps.stop.append((pod, "the stage was scaled down"))
-
-    surging, troubled, outdated = 0, False, []
-    for replica in range(target.replicas):
-        attempt = 1 + max((pod.plan.attempt for pod in by_replica[replica]), default=-1)
-        current, stand_in = _sort_out(target, by_replica[replica], now, steps)
-        if current and current.phase is Phase.FAILED:
-            # It stays until its successor is due, to count the attempts and to show what happened.
-            due = current.created + min(2.0 ** min(current.plan.attempt, 10), _LONGEST_BACKOFF)
-            if now < due:
-                steps.retry_at.append(due)
-            else:
-                steps.start.append((replica, attempt))
-                steps.stop.append((current, "it failed"))
-        if current:
-            surging += stand_in is not None
-            troubled |= current.problem is not None
-        elif stand_in:
-            outdated.append((replica, attempt))
-        else:
-            steps.start.append((replica, attempt))
-    if not troubled:
-        steps.start += outdated[: max(0, MAX_SURGE - surging)]
-    return steps
+def problem_of(pod: Pod) -> Problem | None:
+    """One crash is no problem for a pod on its own, but it is the end of a replica of several."""
+    return pod.problem or (pod.crash if pod.plan.size > 1 else None)
 
 
-def _sort_out(
-    target: Target, pods: list[Pod], now: float, steps: Steps
-) -> tuple[Pod | None, Pod | None]:
-    """A replica's current pod, and the older one that serves meanwhile. Stops all others."""
-    pods = sorted((pod for pod in pods if not pod.terminating), key=_worth, reverse=True)
-    current = next(filter(target.is_current, pods), None)
-    stand_in = None
-    if current is None or not _is_proven(current, now):
-        ready = (p for p in pods if p.phase is Phase.READY and p is not current)
-        stand_in = next(filter(target.can_serve, ready), None)
-    if stand_in and current and current.phase is Phase.READY:
-        steps.retry_at.append(current.ready_since + PROVING_SECONDS)
-    for pod in pods:
-        if pod is not current and pod is not stand_in:
-            steps.stop.append((pod, "it failed" if pod.phase is Phase.FAILED else "it is replaced"))
-    return current, stand_in
+def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
+    # Only the last status tells a pod that has vanished from one that was never created.
+    seen = {pod.name for stage in world.previous.stages for pod in stage.pods}
+    members: dict[tuple[str, str], list[Pod]] = defaultdict(list)
+    for pod in sorted(world.pods, key=lambda p: (p.plan.replica, p.plan.attempt, p.plan.index)):
+        members[pod.plan.stage, pod.plan.replica_id].append(pod)
+    found: dict[str, list[Replica]] = defaultdict(list)
+    for (stage, leader), pods in members.items():
+        absent = {member_name(leader, index) for index in range(pods[0].plan.size)}
+        absent -= {pod.plan.name for pod in pods}
+        stopping = any(pod.terminating for pod in pods) or not absent.isdisjoint(seen)
+        found[stage].append(Replica(tuple(pods), stopping))
+    return found
 
 
-def _is_proven(pod: Pod, now: float) -> bool:
-    if pod.phase is Phase.READY:
-        return now >= pod.ready_since + PROVING_SECONDS
-    return pod.phase is Phase.COMPLETED
+def member_name(leader: str, index: int) -> str:
+    return f"{leader}-{index}" if index else leader
 
 
-def _worth(pod: Pod) -> tuple[bool, bool, int]:
-    return pod.phase is Phase.READY, pod.phase is not Phase.FAILED, pod.plan.attempt
+def representatives(target: Target, replicas: Iterable[Replica]) -> list[Replica]:
+    """The best under each number, and no more than are wanted."""
 
+    def rank(replica: Replica) -> tuple[object, ...]:
+        return replica.phase is Phase.READY, target.is_current(replica.first), replica.worth
 
-def representatives(target: Target, pods: Iterable[Pod]) -> dict[int, Pod]:
-    """The pod that best stands for each wanted replica, where it has one."""
-    wanted = [p for p in pods if p.plan.replica < target.replicas and not p.terminating]
-    ranked = sorted(
-        filter(target.can_serve, wanted),
-        key=lambda pod: (pod.phase is Phase.READY, target.is_current(pod), _worth(pod)),
-    )
-    return {pod.plan.replica: pod for pod in ranked}
+    able = [each for each in replicas if not each.stopping and target.can_serve(each.first)]
+    best = {replica.number: replica for replica in sorted(able, key=rank)}
+    return sorted(best.values(), key=rank, reverse=True)[: target.replicas]

@@ -1,7 +1,8 @@
 """What each agent is told of its peers.
 
 A pod is listed until it is gone, terminating or not: delisting a sender gives up on its payloads,
-and delisting a receiver passes its claims to another.
+and delisting a receiver passes its claims to another. Only one that is terminating on a dead node
+counts as gone.
 """
 
 from collections import defaultdict
@@ -18,8 +19,13 @@ from stagewire_operator.plan.world import Pod
 _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
 
-def routes_for(edges: Sequence[Edge], pods: Iterable[Pod]) -> dict[str, Routes]:
-    """By pod UID. Only pods that were built with an edge have a part in it."""
+def routes_for(
+    edges: Sequence[Edge], pods: Iterable[Pod], as_built: bool = False
+) -> dict[str, Routes]:
+    """By pod UID. Only pods that were built with an edge have a part in it.
+
+    `as_built` keeps the edges that have since been deleted, for a set that must finish its work.
+    """
     routes: dict[str, Routes] = {}
     ends: dict[tuple[str, str, str], list[tuple[Pod, EdgeEnd]]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.uid):
@@ -27,7 +33,12 @@ def routes_for(edges: Sequence[Edge], pods: Iterable[Pod]) -> dict[str, Routes]:
         for end in pod.plan.agent.edges:
             ends[pod.plan.stage, end.role, end.stage].append((pod, end))
 
-    for edge in edges:
+    declared = {(edge.sender, edge.receiver): edge for edge in edges}
+    for stage, role, other in ends if as_built else ():
+        pair = (stage, other) if role == "sender" else (other, stage)
+        declared.setdefault(pair, Edge(sender=pair[0], receiver=pair[1]))
+
+    for edge in declared.values():
         senders = ends[edge.sender, "sender", edge.receiver]
         receivers = [pod for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
         listed = [(pod, _sender(pod, end)) for pod, end in senders if pod.host]

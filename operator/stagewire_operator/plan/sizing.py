@@ -11,7 +11,7 @@ from stagewire.pool.layout import EdgeEnd, pool_size
 from stagewire.protocol.control import Transport
 from stagewire.units import KiB, MiB, round_up
 from stagewire_operator.api.quantities import parse_duration, parse_size
-from stagewire_operator.api.spec import Edge, PipelineSpec, Stage
+from stagewire_operator.api.spec import Edge, Pipeline, PipelineSpec, Stage
 
 _AGENT_MEMORY = 64 * MiB
 _HEADROOM = 192 * MiB  # socket buffers, and the preStop hook's process
@@ -35,10 +35,11 @@ def _end(role: Literal["sender", "receiver"], other: str, edge: Edge) -> EdgeEnd
     return EdgeEnd(role, other, parse_size(edge.payload_size) * edge.in_flight, edge.in_flight)
 
 
-def transport_of(spec: PipelineSpec) -> Transport:
+def transport_of(spec: PipelineSpec, on_loopback: bool = False) -> Transport:
     if (asked := spec.transport) is None:
         return Transport()
-    return Transport(asked.checksum, asked.tls, asked.same_node == "SharedMemory")
+    interface = "" if on_loopback else asked.interface
+    return Transport(asked.checksum, asked.tls, asked.same_node == "SharedMemory", interface)
 
 
 def memory_request(edges: Sequence[EdgeEnd]) -> int:
@@ -55,19 +56,25 @@ def grace_period(stage_grace: float, drain_timeout: float) -> int:
     return math.ceil(stage_grace + drain_timeout)
 
 
-def revision(spec: PipelineSpec, stage: Stage) -> str:
+def revision(pipeline: Pipeline, stage: Stage) -> str:
     """A hash of what the user wrote and the pod depends on, and of nothing that we add.
 
     A change to this function replaces every pod when the operator is upgraded.
     """
-    transport = msgspec.to_builtins(transport_of(spec))
+    spec = pipeline.spec
+    if_set = {
+        "transport": msgspec.to_builtins(transport_of(spec)),
+        "ranks": stage.ranks - 1,
+        "podsPerReplica": stage.pods_per_replica - 1,
+        "restart": pipeline.restarts.get(stage.name),
+    }
     return digest(
         {
             "template": stage.template,
             "ports": sorted((port.name, port.port) for port in stage.ports),
             "edges": [(e.role, e.stage, e.budget, e.in_flight) for e in edge_ends(spec, stage)],
             "drainTimeout": parse_duration(spec.drain_timeout),
-            **({"transport": transport} if transport else {}),
+            **{name: value for name, value in if_set.items() if value},
         }
     )[:10]
 

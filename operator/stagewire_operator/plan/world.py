@@ -6,10 +6,14 @@ from enum import Enum, auto
 
 import msgspec
 
-from stagewire.protocol.control import AgentConfig, Report
+from stagewire.protocol.control import AgentConfig, Pulse, Report
+from stagewire_operator.api.status import PipelineStatus
+
+FIRST_SET = "0"
+PORT_RANGE = range(20000, 30000)  # clear of NodePorts and of ephemeral ports
 
 
-class PodPlan(msgspec.Struct, frozen=True):
+class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that was decided for one pod. On a cluster it is kept in the pod's annotation."""
 
     name: str
@@ -19,6 +23,19 @@ class PodPlan(msgspec.Struct, frozen=True):
     secret: str  # a fingerprint of the Secret that its agent holds
     agent: AgentConfig
     ports: dict[str, int]  # the stage's own
+    rank_ports: tuple[int, ...] = ()
+    host_network: bool = False
+    pod_set: str = FIRST_SET
+    # In a replica of several pods:
+    index: int = 0
+    size: int = 1
+    leader: str = ""  # the first one's name
+    leader_port: int = 0
+
+    @property
+    def replica_id(self) -> str:
+        """Shared by the pods of this replica, and by none that replaces them."""
+        return self.leader or self.name
 
     @property
     def stage(self) -> str:
@@ -26,7 +43,12 @@ class PodPlan(msgspec.Struct, frozen=True):
 
     @property
     def all_ports(self) -> list[tuple[str, int]]:
-        return [*msgspec.structs.asdict(self.agent.ports).items(), *self.ports.items()]
+        return [
+            *msgspec.structs.asdict(self.agent.ports).items(),
+            *self.ports.items(),
+            *((f"rank{rank}", port) for rank, port in enumerate(self.rank_ports)),
+            *([("leader", self.leader_port)] if self.leader == self.name else []),
+        ]
 
 
 class Phase(Enum):
@@ -55,11 +77,14 @@ class Pod:
     node: str = ""
     problem: Problem | None = None
     restarts: int = 0
+    crash: Problem | None = None  # how a stage's container last failed, though it may run again
+    gate: bool | None = None  # whether it is marked as of a ready replica; None if it needs no mark
+    lost: bool = False  # terminating on a node that does not answer, which may be for ever
 
     @property
     def running(self) -> bool:
         """Whether it has an agent, or yet may. A terminating pod does, until it has drained."""
-        return self.phase in (Phase.STARTING, Phase.READY)
+        return self.phase in (Phase.STARTING, Phase.READY) and not self.lost
 
 
 @dataclass(frozen=True)
@@ -72,10 +97,12 @@ class Scale:
 
 @dataclass(frozen=True)
 class SharedHost:
-    """One host for all pods, whose ports must therefore differ."""
+    """The network that pods with hostNetwork share, in which all their ports must differ."""
 
-    busy: Container[int] = frozenset()
-    first_port: int | None = None  # where to start looking
+    busy: Container[int] = frozenset()  # taken by others than this pipeline
+    first_port: int | None = None  # where to start looking; by default it follows from a pod's name
+    ports: range = PORT_RANGE
+    by_all: bool = True  # whether or not they ask for it, as in `stagewire run`
 
 
 @dataclass(frozen=True)
@@ -84,5 +111,7 @@ class World:
     stages: Mapping[str, Scale]
     secret: str = ""
     pods: Sequence[Pod] = ()
-    reports: Mapping[str, Report] = field(default_factory=dict)  # by pod UID
-    shared_host: SharedHost | None = None  # None: each pod has an address of its own
+    reports: Mapping[str, Report] = field(default_factory=dict)  # these two by pod UID
+    pulses: Mapping[str, Pulse] = field(default_factory=dict)
+    shared_host: SharedHost = SharedHost(by_all=False)
+    previous: PipelineStatus = field(default_factory=PipelineStatus)

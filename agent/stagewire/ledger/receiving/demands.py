@@ -6,7 +6,7 @@ what is claimed, hand over what has landed, and ask for what is still missing.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from stagewire.errors import PoolFull
@@ -21,6 +21,7 @@ from stagewire.ledger.receiving.shelves import Shelves
 from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
+from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Again, Failure, Loan
 
@@ -46,6 +47,7 @@ class Demands:
         self._express = express
         self._watches = watches
         self._clock = time.now
+        self._unix_offset = time.unix_offset
         self._want_numbers = itertools.count(1)
         self._landing = Landing(region, time.now, self._landed)
         self._bounce = Bounce(region, time.now, self._bounced)
@@ -57,6 +59,14 @@ class Demands:
     @property
     def waiting(self) -> int:
         return sum(len(demand.calls) for demand in self._by_key.values())
+
+    def trace(self, key: str) -> Iterator[Sighting]:
+        if demand := self._by_key.get(key):
+            began = min((call.began for call in demand.calls), default=demand.renewed)
+            since = began + self._unix_offset
+            yield Sighting(self._stage, "awaited" if demand.calls else "polled", since)
+            for arrival in demand.arrivals:
+                yield Sighting(self._stage, "arriving", since, arrival.size, arrival.source.uid)
 
     def wait(self, call: Call, key: str | None) -> None:
         demand = self._renew(key)

@@ -28,7 +28,7 @@ class Handover:
     def __init__(
         self, region: Region, loans: Loans, given_back: Callable[[Arrival, State], None]
     ) -> None:
-        self.deliveries = self.mismatches = 0
+        self.deliveries = self.delivered_bytes = self.mismatches = 0
         self._region = region
         self._loans = loans
         self._given_back = given_back
@@ -67,6 +67,7 @@ class Handover:
         source = arrival.source
         arrival.end()
         self.deliveries += 1
+        self.delivered_bytes += arrival.size
         if source.listed:
             source.receipts[record.id] = record
         if record.size < SMALLEST_KEPT:

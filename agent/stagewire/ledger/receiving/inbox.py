@@ -15,7 +15,7 @@ from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
 from stagewire.protocol.control import MAX_ANNOUNCED, Sender
-from stagewire.protocol.local import EdgeFigures
+from stagewire.protocol.figures import EdgeFigures
 
 
 class Inbox:
@@ -45,6 +45,7 @@ class Inbox:
             waiting=self.demands.waiting,
             subscriptions=len(self.demands),
             delivered=self._handover.deliveries,
+            delivered_bytes=self._handover.delivered_bytes,
             mismatches=self._handover.mismatches,
         )
 

@@ -52,6 +52,7 @@ class Intake:
         written: Callable[[Payload], None],
     ) -> None:
         """`begun` returns the token for the writer to ring as it goes, or 0."""
+        self.waits = self.refused = 0
         self.credits = Credits(region, loans, written)
         self._region = region
         self._edge = region.layout.edge
@@ -73,6 +74,11 @@ class Intake:
     def writing(self) -> int:
         """How many payloads may yet be committed."""
         return self._writers + self.credits.count
+
+    def blocked(self, key: str) -> list[tuple[float, int]]:
+        """Since when each call with this key has waited, and for how much room."""
+        waiters = [w for w in self._waiters if w.envelope and w.envelope.key == key]
+        return [(waiter.call.began, waiter.size) for waiter in waiters]
 
     def adopt(self) -> None:
         records = [(record.slot.state, record) for record in self._region.adopt()]
@@ -158,6 +164,7 @@ class Intake:
         self._grant_waiters()
         if self._waiters and self.credits.revoke():
             self._grant_waiters()
+        self.waits += not waiter.call.answered
 
     def _withdraw(self, waiter: _Waiter) -> Failure:
         failure = Failure.of(
@@ -168,6 +175,7 @@ class Intake:
             f"{self._obstacle(waiter)}; have {self._edge.stage} consume faster,"
             f" or raise {self._edge.setting}",
         )
+        self.refused += 1
         self._waiters.remove(waiter)
         self._buffers.stop_using(waiter.envelope.spans if waiter.envelope else ())
         self._grant_waiters()
@@ -236,6 +244,7 @@ class Intake:
             self._grant_waiters()
 
     def _too_large(self, size: int) -> Failure:
+        self.refused += 1
         edge = self._edge
         needed = format_size(round_up(-(-size // edge.in_flight), KiB))
         fix = f"with inFlight: {edge.in_flight} it needs payloadSize: {needed} or more"

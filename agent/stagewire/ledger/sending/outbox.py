@@ -21,13 +21,14 @@ from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.pins import Pins
 from stagewire.ledger.sending.reads import Reads
 from stagewire.ledger.sending.subscriptions import Subscriptions
+from stagewire.ledger.sending.tally import Tally
 from stagewire.pool.layout import SMALL
 from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
+from stagewire.protocol.figures import EdgeFigures, Fate, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.local import EdgeFigures
 
 _CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
 MAX_TRIES = 3  # of a payload whose checksum is wrong
@@ -35,8 +36,9 @@ MAX_TRIES = 3  # of a payload whose checksum is wrong
 
 class Outbox:
     def __init__(self, region: Region, loans: Loans, time: Time) -> None:
-        self.counts = EdgeFigures(region.layout.edge.budget)
+        self.tally = Tally(region.layout.edge, time)
         self._region = region
+        self._time = time
         self._clock = time.now
         self._ttl = math.inf  # nothing expires before the first assignment
         self._receivers: dict[str, Receiver] = {}
@@ -64,7 +66,10 @@ class Outbox:
     def figures(self) -> EdgeFigures:
         self._pins.reclaim()
         return replace(
-            self.counts,
+            self.tally.figures(),
+            backlog=len(self._current),
+            waits=self.intake.waits,
+            refused=self.intake.refused,
             used=self._region.used - self.intake.credits.room,
             records=self._region.records - self.intake.credits.count,
             peers=len(self.connected),
@@ -73,12 +78,25 @@ class Outbox:
             shared=self.reads.shared,
         )
 
+    def trace(self, key: str) -> Iterator[Sighting]:
+        stage, offset = self._region.layout.edge.stage, self._time.unix_offset
+        yield from self.tally.trace(key)
+        for payload in self._named(key):
+            found = Sighting(stage, "put", payload.record.stamp + offset, payload.size)
+            if payload.claimant:
+                found.state, found.peer = "claimed", payload.claimant.uid
+            elif payload.envelope.offered:
+                found.state = "offered"
+            yield found
+        for began, size in self.intake.blocked(key):
+            yield Sighting(stage, "blocked", began + offset, size)
+
     def assign(self, route: Outbound) -> None:
         self._ttl = route.ttl
         for uid in self._receivers.keys() - route.receivers:
             self.link_down(uid)
             for payload in list(self._receivers.pop(uid).claims.values()):
-                self.counts.repeated += 1
+                self.tally.counts.repeated += 1
                 self._unclaim(payload)
         for uid in route.receivers:
             self._receiver(uid)
@@ -88,10 +106,8 @@ class Outbox:
         return uid in self._receivers
 
     def discard(self, key: str) -> bool:
-        names = (False, key), (True, key)
-        found = [self._current[name] for name in names if name in self._current]
-        for payload in found:
-            self._withdraw(payload)
+        for payload in (found := self._named(key)):
+            self._withdraw(payload, "discarded")
         return bool(found)
 
     def tick(self) -> list[str]:
@@ -101,8 +117,7 @@ class Outbox:
         old = list(takewhile(lambda payload: payload.record.stamp < cutoff, self._current.values()))
         for payload in old:
             if self._current.get(payload.name) is payload:
-                self._withdraw(payload)
-        self.counts.expired += len(old)
+                self._withdraw(payload, "expired")
         return [payload.envelope.key for payload in old]
 
     # From receivers
@@ -128,9 +143,10 @@ class Outbox:
             case peer.Want():
                 self._want(receiver, message.key, message.number)
             case peer.Consumed():
+                now = self._clock()
                 for id_ in message.ids:
                     if payload := receiver.claims.get(id_):
-                        self.counts.delivered += 1
+                        self.tally.delivered(payload, uid, now)
                         self._finish(payload)
                 receiver.tell(peer.Settled(message.ids))
                 self._pins.reclaim()
@@ -174,11 +190,11 @@ class Outbox:
             payload.queued = self._clock()
         elif fault == "corrupt":
             payload.mismatches += 1
-            self.counts.mismatches += 1
+            self.tally.counts.mismatches += 1
         if payload.mismatches < MAX_TRIES:
             self._unclaim(payload)
         else:
-            self.counts.corrupted += 1
+            self.tally.dropped(payload, "corrupted")
             self._finish(payload)
 
     def _resume(self, receiver: Receiver, holding: set[int]) -> None:
@@ -186,6 +202,10 @@ class Outbox:
             receiver.tell(peer.Gone(id_))
         for id_ in receiver.claims.keys() - holding:
             self._unclaim(receiver.claims[id_])
+
+    def _named(self, key: str) -> list[Payload]:
+        names = (False, key), (True, key)
+        return [self._current[name] for name in names if name in self._current]
 
     def _receiver(self, uid: str) -> Receiver:
         if uid not in self._receivers:
@@ -214,7 +234,7 @@ class Outbox:
             if earlier.record.stamp > payload.record.stamp:  # its ring was lost, or came late
                 self._finish(payload)
                 return
-            self._withdraw(earlier)
+            self._withdraw(earlier, "replaced")
         self._current[name] = payload
         if payload.claimant:
             return
@@ -252,7 +272,8 @@ class Outbox:
         else:
             self._advertise(payload)
 
-    def _withdraw(self, payload: Payload) -> None:
+    def _withdraw(self, payload: Payload, fate: Fate) -> None:
+        self.tally.dropped(payload, fate)
         if payload.claimant and payload.claimant.link:
             del self._current[payload.name]
             payload.record.slot.state = State.WITHDRAWN

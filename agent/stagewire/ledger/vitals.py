@@ -1,0 +1,53 @@
+"""What figures show only over time: lasting pressure, recent expiries, and idleness."""
+
+import math
+from dataclasses import dataclass
+
+from stagewire.protocol.control import Strain
+from stagewire.protocol.figures import EdgeFigures, Figures
+
+PRESSURE_SECONDS = 20.0  # senders have kept finding no room for this long,
+RELIEF_SECONDS = 10.0  # with no lull as long as this
+EXPIRY_SECONDS = 60.0  # how long an expiry is held against its edge
+IDLE_SECONDS = 10.0
+
+
+@dataclass
+class _Edge:
+    last: EdgeFigures
+    blocked_since: float = -math.inf
+    blocked_at: float = -math.inf
+    expired_at: float = -math.inf
+
+    def observe(self, figures: EdgeFigures, now: float) -> Strain | None:
+        last, self.last = self.last, figures
+        if figures.waiting or (figures.waits, figures.refused) != (last.waits, last.refused):
+            if now - self.blocked_at >= RELIEF_SECONDS:
+                self.blocked_since = now
+            self.blocked_at = now
+        if figures.expired != last.expired:
+            self.expired_at = now
+        if now - self.expired_at < EXPIRY_SECONDS:
+            return "expiry"
+        lasting = self.blocked_at - self.blocked_since >= PRESSURE_SECONDS
+        return "pressure" if lasting and now - self.blocked_at < RELIEF_SECONDS else None
+
+
+class Vitals:
+    def __init__(self, now: float) -> None:
+        self.strains: dict[str, Strain] = {}  # by receiving stage
+        self.idle = False
+        self._edges: dict[str, _Edge] = {}
+        self._deliveries = 0
+        self._active_at = now
+
+    def observe(self, figures: Figures, now: float) -> None:
+        self.strains = {}
+        for stage, edge in figures.outbound.items():
+            if strain := self._edges.setdefault(stage, _Edge(EdgeFigures(0))).observe(edge, now):
+                self.strains[stage] = strain
+        ends = *figures.outbound.values(), *figures.inbound.values()
+        deliveries = sum(edge.delivered for edge in ends)
+        if figures.load or figures.unsent or deliveries != self._deliveries:
+            self._deliveries, self._active_at = deliveries, now
+        self.idle = now - self._active_at >= IDLE_SECONDS

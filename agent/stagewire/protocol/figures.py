@@ -1,0 +1,68 @@
+"""What an agent tells of itself: to its clients, the operator, Prometheus and kubectl."""
+
+from typing import Literal
+
+import msgspec
+
+from stagewire.protocol import Message
+
+LATENCY_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class EdgeFigures(msgspec.Struct, omit_defaults=True):
+    """The state of one end of an edge. Counts start at zero with the agent's process."""
+
+    budget: int
+    used: int = 0  # bytes of the pool
+    records: int = 0  # payloads, buffers and receipts in the pool
+    peers: int = 0  # connected now
+    waiting: int = 0  # calls: at a sender for room, at a receiver for a payload
+    subscriptions: int = 0  # keys that receivers have asked for
+    delivered: int = 0
+    delivered_bytes: int = 0
+    mismatches: int = 0  # wrong checksums
+    # The rest are a sender's.
+    backlog: int = 0  # payloads that no receiving program has yet
+    waits: int = 0  # calls that found no room at first
+    refused: int = 0  # calls that ended in PoolFull
+    expired: int = 0
+    repeated: int = 0  # claims passed on from a receiver that is gone, which may have had them
+    corrupted: int = 0  # payloads dropped after too many wrong checksums
+    shared: int = 0  # payloads that a receiver on this node mapped, and did not fetch
+    latencies: tuple[int, ...] = ()  # deliveries by the first bound that they met, or none
+    latency_sum: float = 0.0  # from each `put` until the sender heard of its delivery
+
+
+class Figures(Message):
+    outbound: dict[str, EdgeFigures]
+    inbound: dict[str, EdgeFigures]
+    draining: bool
+    queued: int = 0  # requests, as the pod's programs report them
+    executing: int = 0
+    strangers: int = 0  # connections that were refused
+
+    @property
+    def load(self) -> int:
+        return self.queued + self.executing
+
+    @property
+    def unsent(self) -> int:
+        return sum(edge.backlog + edge.waiting for edge in self.outbound.values())
+
+
+Fate = Literal["delivered", "expired", "discarded", "replaced", "corrupted"]
+
+
+class Sighting(msgspec.Struct):
+    """What one end of an edge knows of a key."""
+
+    stage: str  # at the other end
+    state: Fate | Literal["blocked", "put", "offered", "claimed", "awaited", "polled", "arriving"]
+    since: float  # Unix time
+    size: int = 0
+    peer: str = ""  # a pod's UID
+
+
+class Sightings(Message):
+    outbound: list[Sighting]
+    inbound: list[Sighting]

@@ -1,0 +1,45 @@
+groups:
+  - name: stagewire
+    rules:
+      - alert: StagewireHasNoLeader
+        expr: absent(stagewire_operator_leader == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            No operator holds the Lease. Transfers go on, but no pod is replaced.
+      - alert: StagewirePipelineNotReady
+        expr: max by (pipeline_namespace, pipeline) (stagewire_pipeline_condition{condition="Ready"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is not ready; see kubectl describe.
+      - alert: StagewirePipelineDegraded
+        expr: max by (pipeline_namespace, pipeline) (stagewire_pipeline_condition{condition="Degraded"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is degraded; see kubectl describe.
+      - alert: StagewirePayloadsExpiring
+        expr: sum by (namespace, pipeline, sender, receiver) (increase(stagewire_expired_payloads_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, edge {{ $labels.sender }} -> {{ $labels.receiver }}:
+            payloads expire with no receiver; raise its ttl.
+      - alert: StagewirePutsRefused
+        expr: sum by (namespace, pipeline, sender, receiver) (increase(stagewire_refused_puts_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, edge {{ $labels.sender }} -> {{ $labels.receiver }}:
+            senders get PoolFull; add receivers, or raise its inFlight.
+      - alert: StagewirePayloadsCorrupted
+        expr: sum by (namespace, pipeline, sender, receiver) (increase(stagewire_corrupted_payloads_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, edge {{ $labels.sender }} -> {{ $labels.receiver }}:
+            payloads are dropped for wrong checksums.

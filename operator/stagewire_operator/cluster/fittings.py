@@ -1,0 +1,97 @@
+"""What a stage has beside its pods: Services, a disruption budget and a network policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stagewire_operator.api import SET_LABEL
+from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.cluster.children import labels, leaders, owned_by, peers_name, selector
+from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE, STAGE, Kind, Object
+from stagewire_operator.cluster.podports import port_name
+from stagewire_operator.cluster.settings import Settings
+from stagewire_operator.plan.isolation import Party, openings
+from stagewire_operator.plan.lockstep import Sets
+from stagewire_operator.plan.world import Phase, Pod, PodPlan
+
+
+@dataclass(frozen=True)
+class Site:
+    resource: Object
+    pipeline: Pipeline
+    sets: Sets
+    pods: Sequence[Pod]
+    planned: Sequence[PodPlan]  # of those, and of any that may come
+    settings: Settings
+
+    def child(self, stage: Stage, owner: Object, spec: Object, name: str = "") -> Object:
+        metadata = {
+            "name": name or owner["metadata"]["name"],
+            "labels": labels(self.resource, stage.name),
+            "ownerReferences": owned_by(STAGE, owner),
+        }
+        return {"metadata": metadata, "spec": spec}
+
+
+def _services(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
+    if stage.ports:
+        # By name, as with hostNetwork each pod has another number.
+        ports = [
+            {"name": p.name, "protocol": "TCP", "port": p.port, "targetPort": port_name(p.name)}
+            for p in stage.ports
+        ]
+        of_set = {SET_LABEL: site.sets.serving} if site.sets.serving else {}
+        spec = {"selector": leaders(site.resource, stage.name) | of_set, "ports": ports}
+        yield site.child(stage, owner, spec)
+    if any(pod.stage == stage.name and pod.size > 1 for pod in site.planned):
+        # It gives each pod a name in DNS, before any is ready.
+        headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+        everyone = {"selector": selector(site.resource, stage.name), **headless}
+        yield site.child(stage, owner, everyone, peers_name(owner))
+
+
+def _budgets(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
+    """One pod may go, which takes its replica with it. A count of replicas would not say that."""
+    done = sum(pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in site.pods)
+    spec = {
+        "selector": {"matchLabels": labels(site.resource, stage.name)},
+        "minAvailable": max(0, owner["spec"]["replicas"] * stage.pods_per_replica - done - 1),
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    yield site.child(stage, owner, spec)
+
+
+def _policies(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
+    if not site.pipeline.spec.network_policy:
+        return
+    rules = []
+    for party, ports in sorted(openings(stage, site.planned).items(), key=str):
+        rule: Object = {"ports": [{"protocol": protocol, "port": n} for protocol, n in ports]}
+        if party is Party.OPERATOR:
+            home = {"kubernetes.io/metadata.name": site.settings.namespace}
+            pods = {"matchLabels": dict(site.settings.labels)} if site.settings.labels else {}
+            rule["from"] = [{"namespaceSelector": {"matchLabels": home}, "podSelector": pods}]
+        elif party is not Party.ANYONE:
+            rule["from"] = [{"podSelector": {"matchLabels": selector(site.resource, party)}}]
+        rules.append({name: value for name, value in rule.items() if value})
+    own = {"matchLabels": selector(site.resource, stage.name)}
+    if rules:
+        spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": rules}
+        yield site.child(stage, owner, spec)
+
+
+BUILDERS: dict[Kind, Callable[[Site, Stage, Object], Iterator[Object]]] = {
+    SERVICE: _services,
+    BUDGET: _budgets,
+    POLICY: _policies,
+}
+
+
+def changes(current: Object, wanted: Object, keep_ports: bool) -> Object:
+    """By JSON pointer, and only in what is ours: a Service's type, say, is the user's to change."""
+    found = dict(current["spec"])
+    if "ports" in found:
+        ours = "name", "protocol", "port", "targetPort"
+        found["ports"] = [{name: port.get(name) for name in ours} for port in found["ports"]]
+    if keep_ports:
+        found["ports"] = wanted["spec"].get("ports")
+    return {f"/spec/{name}": v for name, v in wanted["spec"].items() if found.get(name) != v}

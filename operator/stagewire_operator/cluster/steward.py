@@ -1,0 +1,140 @@
+"""Looking after one pipeline. Each pass reads, plans, acts and reports."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Container
+from dataclasses import replace
+
+from stagewire.protocol.control import Routes
+from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.cluster import children, reporting
+from stagewire_operator.cluster.hostports import HostPorts
+from stagewire_operator.cluster.kube import POD, STAGE, Namespace, Object
+from stagewire_operator.cluster.observe import plan_of
+from stagewire_operator.cluster.reads import Reader, observe_all
+from stagewire_operator.cluster.settings import Settings
+from stagewire_operator.cluster.writes import Writer
+from stagewire_operator.control.hub import FIRST_REPORT_SECONDS, Hub
+from stagewire_operator.plan.autoscale import Autoscaler
+from stagewire_operator.plan.events import pod_events, scale_event
+from stagewire_operator.plan.planner import Plan, plan
+from stagewire_operator.plan.status import describe
+from stagewire_operator.plan.world import Phase, SharedHost, World
+
+UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
+_BACKLOG_SECONDS = 0.5  # how often the agents' pulses are weighed, which reads nothing from the API
+_SETTLED = {"Connected", "Settled", "Healthy"}
+_LAST_WORDS_SECONDS = 2
+
+
+class Steward:
+    def __init__(
+        self,
+        reader: Reader,
+        hub: Hub,
+        host_ports: HostPorts,
+        settings: Settings,
+        wake: Callable[[], None],
+    ) -> None:
+        self.hub = hub
+        self.secret_seen_at = 0.0
+        self._reader = reader
+        self._host_ports = host_ports
+        self._settings = settings
+        self._wake = wake
+        self._autoscaler = Autoscaler()
+        self._last: tuple[Pipeline, World] | None = None
+        self._watcher = asyncio.create_task(self._watch_backlog())
+
+    @property
+    def world(self) -> World | None:
+        """As of the last pass, but with what the agents say now."""
+        return self._refreshed(self._last[1]) if self._last else None
+
+    async def converge(
+        self, resource: Object, pipeline: Pipeline, found: list[Object]
+    ) -> float | None:
+        """Returns how soon to look again if nothing happens."""
+        reader, hub, uid = self._reader, self.hub, resource["metadata"]["uid"]
+        writer = Writer(reader, resource, pipeline, self._settings)
+        await writer.sync_stages(await reader.children(STAGE))
+        pods = observe_all(found, uid)
+        if warnings := await reader.warnings(pods):
+            pods = observe_all(found, uid, warnings)
+        world = World(
+            now=time.time(),
+            stages=writer.scales,
+            secret=children.fingerprint(hub.secret),
+            pods=pods,
+            shared_host=SharedHost(ports=self._settings.host_ports, by_all=False),
+            previous=reporting.status_of(resource),
+        )
+        rescales = self._autoscaler.decide(pipeline, self._refreshed(world))
+        for change in rescales:
+            await writer.scale(change.stage, change.after)
+        world = self._refreshed(replace(world, stages=writer.scales))
+
+        steps = await self._plan(pipeline, world)
+        with self._host_ports.promise(steps.create):
+            hub.assign(pods, steps.routes)
+            await writer.apply(steps, pods)
+        events = *map(scale_event, rescales), *pod_events(writer.created, writer.deleted)
+        await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
+        self._last = pipeline, world
+        if any(pod.phase is Phase.READY and hub.is_awaited(pod.uid) for pod in pods):
+            return FIRST_REPORT_SECONDS  # or each start of the operator would unsettle the status
+
+        if writer.created or writer.deleted:
+            world = replace(world, pods=observe_all(await reader.pods(), uid, warnings))
+        world = self._refreshed(world)
+        status = describe(pipeline, world, steps.sets, steps.obstacles | writer.refusals)
+        await reporting.report(reader.api, resource, status)
+        await writer.report_stages(world, status)
+        self._last = pipeline, replace(world, previous=status)
+        delays = [max(0.0, due - time.time()) for due in steps.retry_at]
+        if {condition.reason for condition in status.conditions} != _SETTLED:
+            delays.append(UNSETTLED_SECONDS)
+        return min(delays, default=None)
+
+    def release(self, uid: str, found: list[Object]) -> bool:
+        """Tell a deleted pipeline's stopping pods that their edges are gone. False once all are."""
+        self._last = None
+        pods = [pod for pod in observe_all(found, uid) if pod.running]
+        self.hub.assign(pods, {pod.uid: Routes() for pod in pods if pod.terminating})
+        return bool(pods)
+
+    def close(self) -> None:
+        self._watcher.cancel()
+        self.hub.close()
+
+    async def _plan(self, pipeline: Pipeline, world: World) -> Plan:
+        steps = plan(pipeline, world)
+        if not any(pod.host_network for pod in steps.create):
+            return steps
+        host = replace(world.shared_host, busy=await self._host_ports.busy())
+        return plan(pipeline, replace(world, shared_host=host))
+
+    def _refreshed(self, world: World) -> World:
+        return replace(world, now=time.time(), reports=self.hub.reports, pulses=self.hub.pulses)
+
+    async def _watch_backlog(self) -> None:
+        while True:
+            await asyncio.sleep(_BACKLOG_SECONDS)
+            if self._last and any(stage.autoscale for stage in self._last[0].spec.stages):
+                pipeline, world = self._last
+                if self._autoscaler.decide(pipeline, self._refreshed(world)):
+                    self._wake()
+
+
+async def hurry(api: Namespace, found: list[Object], but_for: Container[str | None]) -> None:
+    """Take `drainTimeout` out of the grace period of pods whose pipeline and Secret are gone.
+
+    With no Secret their agents cannot be told, as happens if no operator saw the deletion.
+    """
+    for pod in found:
+        metadata, planned = pod["metadata"], plan_of(pod)
+        if planned and children.pipeline_uid(pod) not in but_for:
+            grace = math.ceil(planned.agent.stage_grace) + _LAST_WORDS_SECONDS
+            if metadata.get("deletionGracePeriodSeconds", 0) > grace:
+                await api.delete(POD, metadata["name"], metadata["uid"], grace)

@@ -1,0 +1,41 @@
+"""Who may open which ports of a stage's pods, with `networkPolicy`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from stagewire_operator.api.spec import Stage
+from stagewire_operator.api.template import Template
+from stagewire_operator.plan.world import PodPlan
+
+Port = tuple[str, int]  # the protocol, and the number
+
+
+class Party(Enum):
+    ANYONE = auto()
+    OPERATOR = auto()
+
+
+def openings(stage: Stage, pods: Sequence[PodPlan]) -> dict[Party | str, list[Port]]:
+    """The ports that each party, or each stage, may open. An empty list is every port.
+
+    `pods` are the whole pipeline's, old and new: during a rollout, both must be served.
+    """
+    on_host = {pod.stage for pod in pods if pod.host_network}
+    own = [pod for pod in pods if pod.stage == stage.name and not pod.host_network]
+    found: dict[Party | str, set[Port]] = defaultdict(set)
+    for container in Template.read(stage.template).all_containers:
+        found[Party.ANYONE] |= {(port.protocol, port.container_port) for port in container.ports}
+    for pod in own:
+        ports = pod.agent.ports
+        found[Party.OPERATOR].add(("TCP", ports.control))
+        found[Party.ANYONE] |= {("TCP", port) for port in (ports.metrics, *pod.ports.values())}
+        for end in pod.agent.edges:
+            if end.role == "sender":
+                # A pod on the host's network has the node's address, which no selector matches.
+                party = Party.ANYONE if end.stage in on_host else end.stage
+                found[party] |= {("TCP", port) for port in (ports.data, *pod.rank_ports)}
+    result = {party: sorted(ports) for party, ports in found.items() if ports}
+    if any(pod.size > 1 for pod in own):  # collective libraries choose their own ports
+        result[stage.name] = []
+    return result

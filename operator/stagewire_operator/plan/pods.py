@@ -1,0 +1,95 @@
+"""All that is decided for a new pod: its name, its ports and its agent's settings."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from stagewire.protocol.control import AgentConfig
+from stagewire_operator.api.quantities import parse_duration
+from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.api.template import Template
+from stagewire_operator.plan.ports import Ports
+from stagewire_operator.plan.replicas import Replica, Target, member_name
+from stagewire_operator.plan.sizing import digest, edge_ends, transport_of
+from stagewire_operator.plan.world import FIRST_SET, PodPlan, World
+
+
+def child_name(pipeline: str, stage: str) -> str:
+    """The name of a stage's PipelineStage and Service."""
+    return f"{pipeline}-{stage}"
+
+
+def first_pods(pipeline: Pipeline) -> dict[str, PodPlan]:
+    """By stage, the first pod that it would get in an empty cluster."""
+    planner = PodPlanner(pipeline, World(0.0, {}), FIRST_SET)
+    nobody = Target("", 1, "", "")
+    return {stage.name: planner.replica(stage, nobody, 0)[0] for stage in planner.buildable}
+
+
+class PodPlanner:
+    def __init__(self, pipeline: Pipeline, world: World, pod_set: str) -> None:
+        stages = pipeline.spec.stages
+        self.buildable = [stage for stage in stages if stage.name not in pipeline.template_faults]
+        self._pipeline = pipeline
+        self._pod_set = pod_set
+        self._local = world.shared_host.by_all
+        self._templates = {stage.name: Template.read(stage.template) for stage in self.buildable}
+        self._ports = Ports(self._templates, self.buildable, world)
+        self._next_attempts: dict[tuple[str, int], int] = defaultdict(int)
+        for plan in (pod.plan for pod in world.pods):
+            place = plan.stage, plan.replica
+            self._next_attempts[place] = max(self._next_attempts[place], plan.attempt + 1)
+
+    def replica(self, stage: Stage, target: Target, number: int) -> list[PodPlan]:
+        # The name follows from what is observed, so a repeated create is refused, not doubled.
+        attempt = self._next_attempts[stage.name, number]
+        suffix = f"{number}-{digest([target.owner, target.revision])[:6]}-{attempt}"
+        room = 62 - len(member_name(suffix, stage.pods_per_replica - 1))
+        name = f"{child_name(self._pipeline.name, stage.name)[:room].rstrip('-')}-{suffix}"
+        first = self._pod(stage, target, (name, number, attempt), 0, 0)
+        return [first, *self._others(stage, target, first, range(1, stage.pods_per_replica))]
+
+    def rest_of(self, stage: Stage, target: Target, replica: Replica) -> list[PodPlan]:
+        return self._others(stage, target, replica.plan, replica.uncreated)
+
+    def _others(
+        self, stage: Stage, target: Target, like: PodPlan, indexes: Iterable[int]
+    ) -> list[PodPlan]:
+        identity = like.replica_id, like.replica, like.attempt
+        return [self._pod(stage, target, identity, index, like.leader_port) for index in indexes]
+
+    def _pod(
+        self, stage: Stage, target: Target, replica: tuple[str, int, int], index: int, port: int
+    ) -> PodPlan:
+        """`port` is the leader's, once it has one."""
+        (leader, number, attempt), size = replica, stage.pods_per_replica
+        spec, pod = self._pipeline.spec, self._templates[stage.name].spec
+        name, on_host = member_name(leader, index), pod.host_network and not self._local
+        block = self._ports.assign(stage, name, on_host, leads=size > 1 and not port)
+        leader_port = port or block.leader
+        own = [*block.own.values(), *block.ranks, *([leader_port] * (size > 1 and not index))]
+        agent = AgentConfig(
+            pipeline=self._pipeline.name,
+            stage=stage.name,
+            ports=block.agent,
+            edges=edge_ends(spec, stage),
+            drain_timeout=parse_duration(spec.drain_timeout),
+            stage_grace=pod.termination_grace_period_seconds,
+            transport=transport_of(spec, self._local),
+            stage_ports=tuple(own) if on_host else (),
+        )
+        return PodPlan(
+            name=name,
+            replica=number,
+            attempt=attempt,
+            revision=target.revision,
+            secret=target.secret,
+            agent=agent,
+            ports=block.own,
+            rank_ports=block.ranks,
+            host_network=on_host,
+            pod_set=self._pod_set,
+            index=index,
+            size=size,
+            leader=leader if size > 1 else "",
+            leader_port=leader_port,
+        )

@@ -1,0 +1,129 @@
+"""The status of one stage, one pod and one edge."""
+
+from stagewire.pool.layout import pool_size
+from stagewire.protocol.control import Report
+from stagewire.units import format_size
+from stagewire_operator.api.spec import Edge, Pipeline, Stage
+from stagewire_operator.api.status import EdgeStatus, PodStatus, StageStatus
+from stagewire_operator.plan.links import count_links
+from stagewire_operator.plan.lockstep import Sets
+from stagewire_operator.plan.pods import child_name
+from stagewire_operator.plan.replicas import Replica, Target, problem_of, representatives
+from stagewire_operator.plan.sizing import edge_ends, revision
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
+
+STRAINS = _PRESSURE, _EXPIRY = "PoolPressure", "PayloadsExpiring"
+
+
+def describe_ports(pod: PodPlan) -> str:
+    return ", ".join(f"{name} {port}" for name, port in pod.all_ports)
+
+
+class StageView:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        stage: Stage,
+        target: Target | None,
+        replicas: list[Replica],
+        sets: Sets,
+    ) -> None:
+        self.pipeline = pipeline
+        self.stage = stage
+        self.target = target or Target("", stage.replicas, revision(pipeline, stage), "")
+        self.pods = [pod for replica in replicas for pod in replica.pods]
+        self._live = [replica for replica in replicas if not replica.stopping]
+        self._sets = sets
+        chosen = representatives(self.target, sets.among(replicas, sets.serving))
+        self.serving = [pod for replica in chosen for pod in replica.pods if pod.running]
+        self.wanted = self.target.replicas - sum(each.phase is Phase.COMPLETED for each in chosen)
+        self.ready = sum(each.phase is Phase.READY for each in chosen)
+        # The replicas that serve may be of another size than the spec's, or partly done.
+        expected = sum(len(each.uncreated) for each in chosen) + len(self.serving)
+        self.ends = expected + (self.target.replicas - len(chosen)) * stage.pods_per_replica
+
+    def status(self, obstacle: Problem | None, world: World) -> StageStatus:
+        making_room = any(pod.terminating and pod.running for pod in self.pods)
+        return StageStatus(
+            name=self.stage.name,
+            replicas=self.target.replicas,
+            ready_replicas=self.ready,
+            revision=self.target.revision,
+            service=child_name(self.pipeline.name, self.stage.name) if self.stage.ports else "",
+            reason=obstacle.reason if obstacle else "",
+            problem=obstacle.message if obstacle else "",
+            pods=[_pod(pod, world.reports.get(pod.uid), making_room) for pod in self.pods],
+        )
+
+    @property
+    def activity(self) -> Problem | None:
+        """What is under way here."""
+        name, target = self.stage.name, self.target
+        in_set = self._sets.among(self._live, self._sets.current)
+        if sum(target.is_current(replica.first) for replica in in_set) < len(self._live):
+            return Problem("RollingOut", f"stage {name} is moving to revision {target.revision}")
+        if self.ready < self.wanted:
+            return Problem("Starting", f"stage {name} has {self.ready} of {self.wanted} ready")
+        if len(self._live) > target.replicas or any(pod.terminating for pod in self.pods):
+            return Problem("Draining", f"stage {name} has pods that are stopping")
+        return None
+
+
+def _pod(pod: Pod, report: Report | None, making_room: bool) -> PodStatus:
+    problem, state = problem_of(pod), pod.phase.name.capitalize()
+    if pod.terminating:
+        problem, state = None, "Lost" if pod.lost else "Draining"
+    elif problem and problem.reason == "Unschedulable" and making_room:
+        problem, state = None, "WaitingForRoom"
+    return PodStatus(
+        name=pod.plan.name,
+        state=problem.reason if problem else state,
+        problem=problem.message if problem else "",
+        restarts=pod.restarts,
+        node=pod.node,
+        host=pod.host,
+        data_host=report.data_host if report else "",
+        agent_version=report.version if report else "",
+        ports=describe_ports(pod.plan),
+        pool=format_size(pool_size(pod.plan.agent.edges)),
+    )
+
+
+def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: World) -> EdgeStatus:
+    pairs = senders.ends * receivers.ends
+    connected, fault = count_links(
+        edge, senders.serving, receivers.serving, world.reports, world.now
+    )
+    if connected == pairs:
+        state = "Connected" if pairs else "Idle"
+    else:
+        state = "Disconnected" if fault else "Connecting"
+    ends = edge_ends(senders.pipeline.spec, senders.stage)
+    end = next(end for end in ends if (end.role, end.stage) == ("sender", edge.receiver))
+    problem = Problem("EdgeDisconnected", fault) if fault else _strain(edge, senders, world)
+    return EdgeStatus(
+        edge=str(edge),
+        budget=format_size(end.budget),
+        connected=connected,
+        pairs=pairs,
+        state=state,
+        reason=problem.reason if problem else "",
+        problem=problem.message if problem else "",
+    )
+
+
+def _strain(edge: Edge, senders: StageView, world: World) -> Problem | None:
+    reports = [world.reports[pod.uid] for pod in senders.pods if pod.uid in world.reports]
+    strains = {report.strains.get(edge.receiver) for report in reports}
+    spec = senders.pipeline.spec
+    path = f"spec.edges[{spec.edges.index(edge)}]"
+    index, receiver = next((i, s) for i, s in enumerate(spec.stages) if s.name == edge.receiver)
+    more = f"spec.stages[{index}].{'autoscale.max' if receiver.autoscale else 'replicas'}"
+    if "expiry" in strains:
+        what = f"payloads expire after {edge.ttl} with no receiver"
+        return Problem(_EXPIRY, f"{what}; raise {path}.ttl or {more}, or discard them")
+    if "pressure" in strains:
+        own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
+        room = own if senders.stage.pool else f"{path}.inFlight"
+        return Problem(_PRESSURE, f"senders keep waiting for room; raise {more} or {room}")
+    return None

@@ -1,0 +1,105 @@
+"""The `kubectl stagewire` command."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+import click
+import msgspec
+
+from stagewire.protocol import MAX_KEY_BYTES
+from stagewire_operator.api import RESTART_PREFIX
+from stagewire_operator.plugin import drawing, tracing
+from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
+from stagewire_operator.plugin.overview import overview
+
+_SAMPLE_SECONDS = 2.0
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stagewire")
+def main() -> None:
+    """Look into a running StagePipeline, or restart it."""
+
+
+def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
+    @click.option("-n", "--namespace", help="As for kubectl.")
+    @click.option("--context", help="As for kubectl.")
+    @click.option("--kubeconfig", help="As for kubectl.")
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        where = {name: arguments.pop(name) for name in ("namespace", "context", "kubeconfig")}
+        try:
+            command(Kubectl([f"--{k}={v}" for k, v in where.items() if v]), **arguments)
+        except KubectlFailed as error:
+            raise click.ClickException(str(error)) from None
+
+    return run
+
+
+@main.command()
+@click.argument("name")
+@click.option("-w", "--watch", is_flag=True, help="Draw it again every two seconds.")
+@click.option("-o", "--output", type=click.Choice(["json", "mermaid"]), help="In place of text.")
+@_with_kubectl
+def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None:
+    """Draw the pipeline with its throughput, backlog and pool use, and name the bottleneck."""
+    pipeline = kubectl.pipeline(name)
+    with kubectl.sampler() as sample:
+        after = sample(pipeline)
+        for _ in itertools.count() if watch else [0]:
+            time.sleep(_SAMPLE_SECONDS)
+            pipeline = kubectl.pipeline(name)
+            before, after = after, sample(pipeline)
+            view = overview(pipeline, before, after)
+            if output == "json":
+                line = msgspec.json.encode(view)
+                click.echo(line if watch else msgspec.json.format(line))
+            elif output == "mermaid":
+                click.echo(drawing.mermaid(view))
+            else:
+                if watch:
+                    click.clear()
+                click.echo(drawing.text(view))
+
+
+@main.command()
+@click.argument("name")
+@click.argument("key")
+@_with_kubectl
+def trace(kubectl: Kubectl, name: str, key: str) -> None:
+    """Find KEY: who holds it, since when, who waits for it, or what became of it.
+
+    Exits with 1 if no agent knows of it.
+    """
+    if len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+        raise click.BadParameter(f"a key has at most {MAX_KEY_BYTES} bytes", param_hint="KEY")
+    kubectl.pipeline(name)
+    witnesses = kubectl.trace(name, key)
+    lines = tracing.story(witnesses, time.time())
+    click.echo("\n".join(lines) if lines else tracing.UNKNOWN.format(key=key))
+    for witness in witnesses:
+        if witness.failure:
+            click.echo(f"{witness.pod} could not be asked: {witness.failure}", err=True)
+    sys.exit(0 if lines else 1)
+
+
+@main.command()
+@click.argument("name")
+@click.argument("stages", nargs=-1)
+@_with_kubectl
+def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
+    """Replace the pods of STAGES, or of all, in a rollout. That renews their agents."""
+    known = [stage.name for stage in kubectl.pipeline(name).spec.stages]
+    if unknown := [stage for stage in stages if stage not in known]:
+        message = f"{name} has no stage {unknown[0]!r}, only {', '.join(known)}"
+        raise click.BadParameter(message, param_hint="STAGES")
+    # Outside the spec, where the next `kubectl apply` would undo it and so restart them again.
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    marks = [f"{RESTART_PREFIX}{stage}={now}" for stage in stages or known]
+    kubectl("annotate", "--overwrite", f"stagepipelines.stagewire.dev/{name}", *marks)
+    click.echo(f"stagepipeline/{name}: restarting {', '.join(stages or known)}")

@@ -1,0 +1,111 @@
+"""Reaching the cluster through the user's own kubectl, and so with the user's own rights."""
+
+import contextlib
+import http.client
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from stagewire.protocol.figures import Figures, Sightings
+from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, STAGE_LABEL
+from stagewire_operator.api.status import PodStatus
+from stagewire_operator.plugin.overview import Resource, Sample
+from stagewire_operator.plugin.tracing import Witness
+
+_ANSWER_SECONDS = 5
+_EXEC_SECONDS = 30
+_AT_ONCE = 16
+
+
+class KubectlFailed(Exception):
+    """With kubectl's own words."""
+
+
+class Kubectl:
+    def __init__(self, options: list[str]) -> None:
+        self._argv = ["kubectl", *options]
+
+    def __call__(self, *arguments: str, timeout: float | None = None) -> bytes:
+        try:
+            done = subprocess.run([*self._argv, *arguments], capture_output=True, timeout=timeout)
+        except FileNotFoundError:
+            raise KubectlFailed("kubectl is not on the PATH") from None
+        except subprocess.TimeoutExpired:
+            raise KubectlFailed(f"no answer within {timeout}s") from None
+        if done.returncode:
+            raise KubectlFailed(done.stderr.decode(errors="replace").strip())
+        return done.stdout
+
+    def pipeline(self, name: str) -> Resource:
+        found = self("get", f"stagepipelines.stagewire.dev/{name}", "--output=json")
+        return msgspec.json.decode(found, type=Resource)
+
+    @contextlib.contextmanager
+    def sampler(self) -> Iterator[Callable[[Resource], dict[str, Sample | str]]]:
+        """Yields what reads every agent's figures, or why it cannot, by pod."""
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_AT_ONCE) as threads:
+            path = f"{folder}/api"
+            argv = [*self._argv, "proxy", f"--unix-socket={path}"]
+            output: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with subprocess.Popen(argv, **output) as proxy:
+
+                def sample(pipeline: Resource) -> dict[str, Sample | str]:
+                    pods = [p for stage in pipeline.status.stages for p in stage.pods if p.host]
+                    found = threads.map(partial(_sample, path, pipeline.metadata.namespace), pods)
+                    return dict(zip((pod.name for pod in pods), found, strict=True))
+
+                try:
+                    if not (proxy.stdout and proxy.stdout.readline()):
+                        raise KubectlFailed("`kubectl proxy` did not start")
+                    yield sample
+                finally:
+                    proxy.kill()
+
+    def trace(self, pipeline: str, key: str) -> list[Witness]:
+        """By `exec`: keys are no business of whoever else can reach a pod's ports."""
+
+        def ask(pod: dict[str, Any]) -> Witness:
+            metadata = pod["metadata"]
+            witness = Witness(metadata["name"], metadata["uid"], metadata["labels"][STAGE_LABEL])
+            command = "python", "-m", "stagewire.agent", "--", "trace", key
+            try:
+                where = witness.pod, f"--container={AGENT_CONTAINER}"
+                answer = self("exec", *where, "--", *command, timeout=_EXEC_SECONDS)
+                witness.sightings = msgspec.json.decode(answer, type=Sightings)
+            except (KubectlFailed, msgspec.DecodeError) as error:
+                witness.failure = str(error)
+            return witness
+
+        selector = f"--selector={PIPELINE_LABEL}={pipeline},{STAGE_LABEL}"
+        pods = msgspec.json.decode(self("get", "pods", selector, "--output=json"))["items"]
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            return list(threads.map(ask, pods))
+
+
+def _sample(proxy: str, namespace: str, pod: PodStatus) -> Sample | str:
+    port = dict(each.split() for each in reversed(pod.ports.split(", ")))["metrics"]
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    try:
+        connection.sock.settimeout(_ANSWER_SECONDS)
+        connection.sock.connect(proxy)
+        connection.request(
+            "GET", f"/api/v1/namespaces/{namespace}/pods/{pod.name}:{port}/proxy/figures"
+        )
+        response = connection.getresponse()
+        if response.status == 403:
+            return "you may not get pods/proxy"
+        if response.status != 200:
+            return f"no figures ({response.reason})"
+        return Sample(time.monotonic(), msgspec.json.decode(response.read(), type=Figures))
+    except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+        return f"no figures ({error})"
+    finally:
+        connection.close()
