@@ -3,19 +3,21 @@
 import contextlib
 import json
 import shutil
+import subprocess
 import sys
 
 import click
 
 from bench import network, peers, plot, report, scale, small, transfers
+from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.samples import Samples
-from dev import ROOT
+from dev import ROOT, clusters, images
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
-PARTS = ["cubic", "bbr", "25gbit", "small", "scale"]
+PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "control"]
 _ON_A_SLOWER_LINK = ["Stagewire", "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
@@ -38,6 +40,9 @@ def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
     use_cached_tools()
     try:
         peers.install()
+        if not parts or "control" in parts:
+            clusters.Namespaces("bench").prepare()
+            images.build(images.STAGEWIRE)
     except Unavailable as reason:
         raise click.ClickException(f"cannot run the benchmark: {reason}") from None
     network.enter_namespace()
@@ -59,6 +64,10 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
         for part in parts:
             link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
             samples = runs.setdefault(link, Samples())
+            if part == "control":
+                with step("Measuring: the control plane"):
+                    _control(rounds, samples)
+                continue
             settings = "bbr" if part == "bbr" else "cubic", part if part == "25gbit" else None
             with step(f"Measuring: {part}"), contextlib.ExitStack() as stack:
                 there = stack.enter_context(network.sender_namespace(*settings))
@@ -71,6 +80,14 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                     transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
                 else:
                     transfers.measure(site, methods, rounds, samples)
+
+
+def _control(rounds: int, samples: Samples) -> None:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    samples.recording = True
+    propagation.measure(rounds, samples)
+    failover.measure(-(-rounds // 3), samples)
+    fleet.measure(samples)
 
 
 def _publish(runs: report.Runs) -> None:

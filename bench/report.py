@@ -103,8 +103,9 @@ def _others(samples: Samples) -> Iterator[list[str]]:
         measure, method, case = name
         if case not in sizes and case != "idle":
             p50, p99 = samples.median(*name), samples.p99(*name)
-            is_time = measure.split()[0] not in ("payloads/s", "packets")
-            cells = [_time(p50), _time(p99)] if is_time else [f"{p50:,.0f}", ""]
+            is_time = measure.split()[0] in ("get", "put", "miss", "send", "new", "seconds")
+            count = f"{p50:.3g}" if p50 < 1000 else f"{p50:,.0f}"
+            cells = [_time(p50), _time(p99)] if is_time else [count, ""]
             yield [f"{method}: {measure}", case, *cells]
 
 

@@ -52,6 +52,7 @@ def targets() -> Iterator[Target]:
     ]:
         above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
         yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
+    yield from _control()
 
 
 def _bulk() -> Iterator[Target]:
@@ -116,4 +117,35 @@ def _small() -> Iterator[Target]:
         lambda s: (
             s.p99("put to get", OURS, "behind large ones") / s.median("get", OURS, "one large")
         ),
+    )
+
+
+def _slowest(name: Name, samples: Samples) -> float:
+    return samples.p99(*name)
+
+
+def _control() -> Iterator[Target]:
+    def plain(what: str, bound: float, measure: str, case: str, unit: float = 1) -> Target:
+        return Target(what, "≤", bound, lambda s: s.median(measure, OURS, case) / unit)
+
+    few, many, cpu = "100 simulated pods", "1,000 simulated pods", "operator's CPU seconds"
+    known = "A new sender listens and has its address → every receiver knows it: ms"
+    yield plain(known, 100, "new sender", "from address and agent", 0.001)
+    for case, bound in (("leader killed", 20), ("leader stopped", 3)):
+        name = "seconds to the next pod", OURS, case
+        what = f"{case.capitalize()} → its successor creates a pod: the most seconds"
+        yield Target(what, "≤", bound, partial(_slowest, name))
+    yield _at_most(
+        f"{many}: time to create ÷ the Deployment controller's",
+        0.5,
+        ("seconds to create", OURS, many),
+        ("seconds to create", "Deployment controller", many),
+    )
+    yield plain(f"{many}: links missing", 0, "links missing", many)
+    yield plain(f"{many}: operator's peak MiB", 250, "operator's peak MiB", many)
+    yield _at_most(
+        f"{many}: operator's CPU ÷ that for 100", 12, (cpu, OURS, many), (cpu, OURS, few)
+    )
+    yield plain(
+        f"{many}, settled for 60 s: writes besides the Lease", 0, "other writes in 60 s", many
     )

@@ -20,6 +20,14 @@ from dev.nscluster.common import (
     wait_for,
 )
 
+_WRITES = ["create", "update", "patch", "delete", "deletecollection"]
+_AUDIT = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [{"level": "Metadata", "verbs": _WRITES}],
+}
+
 
 def write_credentials(state: Path, port: int) -> None:
     names = f"IP:127.0.0.1,IP:{API_HOST},IP:{API_SERVICE_IP},DNS:kubernetes.default.svc"
@@ -94,6 +102,7 @@ async def forward_api(listener: socket.socket) -> None:
 
 def run_control_plane(state: Path, nodes: int, listener_fd: int) -> None:
     lay_network(nodes)
+    (state / "audit.json").write_text(json.dumps(_AUDIT))
     spawn(
         state,
         "etcd",
@@ -107,6 +116,7 @@ def run_control_plane(state: Path, nodes: int, listener_fd: int) -> None:
             --tls-cert-file={state}/api.crt --tls-private-key-file={state}/api.key
             --token-auth-file={state}/tokens.csv --authorization-mode=Node,RBAC
             --enable-admission-plugins=OwnerReferencesPermissionEnforcement
+            --audit-policy-file={state}/audit.json --audit-log-path={state}/logs/audit.log
             --service-cluster-ip-range={SERVICE_CIDR} --allow-privileged
             --service-account-issuer=https://kubernetes.default.svc
             --service-account-key-file={state}/sa.key

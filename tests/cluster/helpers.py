@@ -95,7 +95,7 @@ class Kubectl:
         return self.get("lease", "stagewire")["spec"]["holderIdentity"].partition("_")[0]
 
     def kill(self, pod, container):
-        # Nothing in a container can send its first process SIGKILL, but the kernel does at this limit.
+        # Nothing in a container can send its first process SIGKILL; the kernel does, at this limit.
         kill = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
         self("exec", pod, f"--container={container}", "--", "python", "-c", kill)
 

@@ -1,11 +1,11 @@
 """A pipeline's life on real nodes, in a namespace that enforces the `restricted` profile."""
 
 import contextlib
-import json
 import re
+import shutil
 import time
 
-from tests.cluster.helpers import IDLE, Refused, edge, eventually, stage, template
+from tests.cluster.helpers import CHART, IDLE, Refused, edge, eventually, stage, template
 from tests.specs import manifest
 
 DATA = "bytes(range(256)) * 16384"
@@ -133,27 +133,19 @@ def test_deleting_the_namespace_does_not_wait_for_undelivered_payloads(kubectl):
     assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
 
 
-def test_a_pipeline_that_is_deleted_unseen_does_not_wait_either(kubectl, reinstall):
-    started(kubectl)
-    kubectl.run(kubectl.pods("a")[0], "wire.put('b', 'never wanted', 1)")
-    reinstall("replicaCount=0")
-    kubectl("delete", "stagepipeline", "p")
-    eventually(lambda: len(kubectl.pods("a", stopping=True)) == 1)
-    reinstall()
-    eventually(lambda: not kubectl.pods("a", stopping=True), seconds=60)
-
-
 def test_with_no_operator_a_namespace_can_still_be_deleted(kubectl, reinstall):
     started(kubectl)
     reinstall("replicaCount=0")
     assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
 
 
-def test_an_upgrade_renews_the_crd_and_replaces_no_pod(kubectl, system, reinstall):
+def test_an_upgrade_renews_the_crd_and_replaces_no_pod(kubectl, system, reinstall, tmp_path):
     started(kubectl)
     pods, crd = kubectl.uids(), "crd/stagepipelines.stagewire.dev"
-    field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/networkPolicy"
-    system("patch", crd, "--type=json", "--patch", json.dumps([{"op": "remove", "path": field}]))
+    older = shutil.copytree(CHART, tmp_path / "chart") / "templates/crd-stagepipelines.yaml"
+    older.write_text(older.read_text().replace("networkPolicy:", "somethingElse:"))
+    system.helm("upgrade", "stagewire", tmp_path / "chart", "--reuse-values")
+    assert "networkPolicy" not in system("get", crd, "--output=json")
     reinstall("image.pullPolicy=Never")
     assert "networkPolicy" in system("get", crd, "--output=json")
     kubectl("scale", "pipelinestage/p-a", "--replicas=2")

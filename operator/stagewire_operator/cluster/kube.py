@@ -126,11 +126,9 @@ class Namespace:
         merge = "application/strategic-merge-patch+json"
         await self._request("PATCH", POD, f"{name}/status", body=patch, content=merge)
 
-    async def delete(self, kind: Kind, name: str, uid: str, grace: int | None = None) -> Object:
+    async def delete(self, kind: Kind, name: str, uid: str) -> Object:
         """Never forced, and never of a namesake. Returns nothing if it was gone already."""
         options: Object = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
-        if grace is not None:
-            options["gracePeriodSeconds"] = max(grace, 1)
         try:
             return await self._request("DELETE", kind, name, body=options)
         except ApiError as error:

@@ -26,7 +26,7 @@ from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.settings import Settings
-from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Steward, hurry
+from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Steward
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.world import Problem, World
@@ -79,7 +79,7 @@ class Reconciler:
             metadata = resource["metadata"] if resource else {}
             ending = "deletionTimestamp" in metadata or metadata.get("uid") == self._ending.get(key)
             if resource and not ending:
-                await self._release_others(api, key, metadata["uid"], found)
+                self._release_others(key, metadata["uid"], found)
                 try:
                     delay = await self._serve(reader, key, resource, found)
                     return self._settings.resync_seconds if delay is None else delay
@@ -87,7 +87,7 @@ class Reconciler:
                     self._ending[key] = metadata["uid"]
             elif resource is None:
                 self._ending.pop(key, None)
-            await self._release_others(api, key, None, found)
+            self._release_others(key, None, found)
         if key in self._stewards or key in self._ending:
             return UNSETTLED_SECONDS
         del self._readers[key]
@@ -128,9 +128,7 @@ class Reconciler:
         steward.secret_seen_at = time.monotonic()
         return steward
 
-    async def _release_others(
-        self, api: Namespace, key: Key, live_uid: str | None, found: list[Object]
-    ) -> None:
+    def _release_others(self, key: Key, live_uid: str | None, found: list[Object]) -> None:
         """See to it that the pods of a deleted pipeline wait for no receiver."""
         stewards = self._stewards.get(key, {})
         for uid in stewards.keys() - {live_uid}:
@@ -138,4 +136,3 @@ class Reconciler:
                 stewards.pop(uid).close()
         if not stewards:
             self._stewards.pop(key, None)
-        await hurry(api, found, but_for={live_uid, *stewards})

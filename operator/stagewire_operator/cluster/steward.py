@@ -1,17 +1,15 @@
 """Looking after one pipeline. Each pass reads, plans, acts and reports."""
 
 import asyncio
-import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 
 from stagewire.protocol.control import Routes
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cluster import children, reporting
 from stagewire_operator.cluster.hostports import HostPorts
-from stagewire_operator.cluster.kube import POD, STAGE, Namespace, Object
-from stagewire_operator.cluster.observe import plan_of
+from stagewire_operator.cluster.kube import STAGE, Object
 from stagewire_operator.cluster.reads import Reader, observe_all
 from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.cluster.writes import Writer
@@ -25,7 +23,6 @@ from stagewire_operator.plan.world import Phase, SharedHost, World
 UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
 _BACKLOG_SECONDS = 0.5  # how often the agents' pulses are weighed, which reads nothing from the API
 _SETTLED = {"Connected", "Settled", "Healthy"}
-_LAST_WORDS_SECONDS = 2
 
 
 class Steward:
@@ -125,16 +122,3 @@ class Steward:
                 pipeline, world = self._last
                 if self._autoscaler.decide(pipeline, self._refreshed(world)):
                     self._wake()
-
-
-async def hurry(api: Namespace, found: list[Object], but_for: Container[str | None]) -> None:
-    """Take `drainTimeout` out of the grace period of pods whose pipeline and Secret are gone.
-
-    With no Secret their agents cannot be told, as happens if no operator saw the deletion.
-    """
-    for pod in found:
-        metadata, planned = pod["metadata"], plan_of(pod)
-        if planned and children.pipeline_uid(pod) not in but_for:
-            grace = math.ceil(planned.agent.stage_grace) + _LAST_WORDS_SECONDS
-            if metadata.get("deletionGracePeriodSeconds", 0) > grace:
-                await api.delete(POD, metadata["name"], metadata["uid"], grace)

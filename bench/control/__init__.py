@@ -1,0 +1,1 @@
+"""The control plane's figures, each on a throwaway namespace cluster."""
