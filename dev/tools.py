@@ -7,11 +7,12 @@ import platform
 import shutil
 import sys
 import tarfile
+import tempfile
 import urllib.request
 from pathlib import Path
 
 from dev import CACHE
-from dev.shell import Unavailable, run, step, use_cached_tools
+from dev.shell import Unavailable, run, step, succeeds, use_cached_tools
 
 KUBERNETES = "1.34.3"
 
@@ -34,7 +35,6 @@ _FROM_CONDA = [
     "kubernetes-helm",
     "etcd",
     "coredns",
-    "prometheus",  # promtool, to test the alerts
 ]
 # The makers' own releases, with the suffix of each one's checksum file.
 _RELEASES = {
@@ -73,6 +73,18 @@ def install_kubernetes() -> None:
         channel = ["--override-channels", "-c", "conda-forge"]
         run(conda, "create", "-q", "-y", "-p", prefix, *channel, *_FROM_CONDA)
     done.write_text("\n".join(_FROM_CONDA))
+
+
+def install_promtool() -> None:
+    """Taken out of Debian's package, which if it were installed would start a server."""
+    if shutil.which("promtool"):
+        return
+    with step("Fetching promtool"), tempfile.TemporaryDirectory() as folder:
+        fetch = "apt-get download -qq promtool || apt-get download -qq prometheus"
+        if not succeeds("sh", "-c", f"cd {folder} && ({fetch}) && dpkg-deb -x *.deb ."):
+            raise Unavailable("promtool is not installed, and apt-get cannot download it")
+        (CACHE / "downloads").mkdir(parents=True, exist_ok=True)
+        shutil.move(f"{folder}/usr/bin/promtool", CACHE / "downloads")
 
 
 def install_kind() -> None:

@@ -43,7 +43,7 @@ async def forward(request):
     }
     headers["Authorization"] = f"Bearer {(ACCOUNT / 'token').read_text()}"
     url = f"https://kubernetes.default.svc{request.raw_path}"
-    body = await request.read()
+    body = await request.read() or None
     async with request.app["api"].request(
         request.method, url, headers=headers, data=body
     ) as answer:
