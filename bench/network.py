@@ -8,8 +8,11 @@ from collections.abc import Iterator
 
 RECEIVER_HOST, SENDER_HOST = "10.201.0.1", "10.201.0.2"
 _INSIDE = "STAGEWIRE_BENCH_NAMESPACE"
-# Each with a /sys of its own, which is where UCX looks for devices.
-_NEW = ["--net", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
+# Each with a /sys of its own, which is where UCX looks for devices. A cluster needs the cgroups.
+_OWN_SYS = """kept=$(mktemp -d); mount --rbind /sys/fs/cgroup "$kept"; mount -t sysfs sysfs /sys
+mount --move "$kept" /sys/fs/cgroup; rmdir "$kept"; exec "$@"
+"""
+_NEW = ["--net", "--mount", "sh", "-ec", _OWN_SYS, "sh"]
 
 
 def enter_namespace() -> None:
