@@ -3,6 +3,7 @@
 The client's typed models refuse fields that they do not know, and users' templates have those.
 """
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from kubernetes.aio import client, config
 
 from stagewire_operator.api import API_VERSION
 from stagewire_operator.cluster.metrics import REQUESTS
+from stagewire_operator.cluster.throttle import Throttle
 
 Object = dict[str, Any]
 
@@ -83,8 +85,9 @@ def uses_service_account() -> bool:
 class Namespace:
     """The API, within one namespace."""
 
-    def __init__(self, api_client: Any, name: str) -> None:
+    def __init__(self, api_client: Any, name: str, throttle: Throttle | None = None) -> None:
         self._client = api_client
+        self._throttle = throttle or contextlib.nullcontext
         self.name = name
 
     async def get(self, kind: Kind, name: str) -> Object | None:
@@ -156,8 +159,9 @@ class Namespace:
         )
         status = 0
         try:
-            response = await self._client.call_api(*request, _request_timeout=_REQUEST_SECONDS)
-            data, status = await response.read(), response.status
+            async with self._throttle():
+                response = await self._client.call_api(*request, _request_timeout=_REQUEST_SECONDS)
+                data, status = await response.read(), response.status
         except (OSError, aiohttp.ClientError) as error:
             raise ApiError(0, f"the API server does not answer: {error!r}") from None
         finally:

@@ -27,9 +27,12 @@ from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Steward
+from stagewire_operator.cluster.throttle import Throttle
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.world import Problem, World
+
+_REQUESTS_AT_ONCE = 32
 
 
 class Key(NamedTuple):
@@ -45,6 +48,7 @@ class Reconciler:
         self._api_client = api_client
         self._settings = settings
         self._term = term
+        self._throttle = Throttle(_REQUESTS_AT_ONCE)
         self._context = control_context()
         self._queue: WorkQueue[Key] = WorkQueue(self._reconcile)
         self._host_ports = HostPorts([Namespace(api_client, n) for n in settings.watched or [""]])
@@ -72,7 +76,7 @@ class Reconciler:
 
     async def _reconcile(self, key: Key) -> float | None:
         """Returns how soon to look again if nothing happens."""
-        api = Namespace(self._api_client, key.namespace)
+        api = Namespace(self._api_client, key.namespace, self._throttle)
         reader = self._readers.setdefault(key, Reader(api, key.name))
         with PASSES.time():
             resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())

@@ -76,7 +76,15 @@ def _registry(changed: Changed) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
 
-    async def handle(meta: kopf.Meta, param: Any = None, **_: Any) -> None:
+    seen: dict[str | None, object] = {}  # of our own kinds, all but the status, which only we write
+
+    async def handle(type: str, meta: kopf.Meta, param: Any = None, **_: Any) -> None:
+        if param in (kube.PIPELINE, kube.STAGE):
+            earlier = seen.pop(meta.uid, None)
+            if type != "DELETED":
+                seen[meta.uid] = meta.get("generation"), dict(meta.annotations)
+            if type == "MODIFIED" and seen[meta.uid] == earlier:
+                return
         name = meta.name if param is kube.PIPELINE else meta.labels.get(PIPELINE_LABEL)
         if name and meta.namespace:
             changed(param, meta.namespace, name)
