@@ -137,9 +137,10 @@ class Rig:
     ) -> RigPod:
         """Start a pod's agent. `prefix` begins its command, and `like` lends it its ports."""
         pods = [pod.pod for pod in self.started]
-        replicas = 1 + sum(pod.plan.stage == stage for pod in pods)
+        size = next(s.pods_per_replica for s in self.pipeline.spec.stages if s.name == stage)
+        replicas = 1 + sum(pod.plan.stage == stage for pod in pods) // size
         world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)
-        planned = like.pod.plan if like else plan(self.pipeline, world).create[-1]
+        planned = like.pod.plan if like else plan(self.pipeline, world).create[0]
         pod = RigPod(planned, self._secret_file, host, prefix, node)
         self.started.append(pod)
         self.pods.append(pod)

@@ -21,6 +21,22 @@ class StreamAborted(StagewireError):
     """A stream ended before its last chunk."""
 
 
+class RequestFailed(StreamAborted):
+    """A stage could not handle the request."""
+
+    def __init__(self, message: str, stage: str = "") -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class RankLost(StagewireError):
+    """Another process on a rank queue has died or left, so the queue is of no more use."""
+
+
+class QueueClosed(StagewireError, EOFError):
+    """A rank queue's producer has closed it, and this rank has had every batch."""
+
+
 class UnknownEdge(StagewireError):
     """The pipeline declares no such edge for this stage."""
 

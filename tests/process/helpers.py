@@ -42,7 +42,7 @@ def wait_empty(*pods):
     def empty(pod):
         figures = pod.wire.figures()
         ends = [*figures.outbound.values(), *figures.inbound.values()]
-        return not any(end.used or end.records or end.subscriptions for end in ends)
+        return not any(end.used or end.records or end.subscriptions > end.waiting for end in ends)
 
     wait_until(lambda: all(map(empty, pods)), "the pools to empty")
 
@@ -70,7 +70,7 @@ def dial(pod, receiver, purpose="link", uid=None, tls=False, **changes):
     settings = dataclasses.replace(Settings.read(receiver.env), **changes)
 
     async def connect():
-        return await (await trust.dial(sender, settings, purpose)).secured()
+        return await (await trust.dial(sender, settings, purpose, settings.config.stage)).secured()
 
     connection = asyncio.run(connect())
     connection.settimeout(20)

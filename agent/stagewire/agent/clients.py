@@ -3,12 +3,14 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stagewire.agent.channel import Channel
 from stagewire.agent.doorman import Doorman
 from stagewire.errors import AgentUnavailable, ProtocolError
+from stagewire.ledger.mail import Mailbox
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Call
 from stagewire.protocol import VERSION, local
@@ -33,7 +35,8 @@ class ClientChannel(Channel[local.Request]):
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._last_loan: int | None = None
+        self._loans: deque[int] = deque(maxlen=256)  # the latest, which the client may still hold
+        self._mailbox: tuple[int, Mailbox] | None = None
         self._lent_ahead = False
         self._loads: dict[str, local.Load] = {}
 
@@ -52,7 +55,9 @@ class ClientChannel(Channel[local.Request]):
         match message:
             case local.Receive() | local.Reserve() | local.Allocate():
                 self._begin(message, message.timeout)
-            case local.Borrow() | local.Discard():
+            case local.Listen():
+                self._listen(message)
+            case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
                 self._begin(message, 0.0)
             case local.Hello(version):
                 self.send(self._desk.welcome if version == VERSION else _mismatch(version))
@@ -73,8 +78,10 @@ class ClientChannel(Channel[local.Request]):
             self._call.give_up()
         if self._timer:
             self._timer.cancel()
-        if self._last_loan is not None:
-            self._desk.ledger.loans.recall(self._last_loan)
+        for token in self._loans:
+            self._desk.ledger.loans.recall(token)
+        if self._mailbox and self._desk.ledger.mail.boxes.get(self._mailbox[0]) is self._mailbox[1]:
+            del self._desk.ledger.mail.boxes[self._mailbox[0]]
         if self._lent_ahead:
             self._desk.ledger.recall_unused()
         for reporter, load in self._loads.items():
@@ -86,6 +93,16 @@ class ClientChannel(Channel[local.Request]):
         self._desk.ledger.handle(self._call, request)
         self._keep_deadline()
 
+    def _listen(self, request: local.Listen) -> None:
+        if self._mailbox is None:
+            box, news = self._desk.ledger.open_mailbox(request.writer)
+            self._mailbox = request.writer, box
+            self.send(news)
+        else:
+            self._call = Call(self._reply, time.monotonic(), request.timeout)
+            self._mailbox[1].listen(self._call)
+            self._keep_deadline()
+
     def _reply(self, reply: local.Reply) -> None:
         if self._call and (window := self._call.window):
             self.send_with_descriptor(reply, window.fileno())
@@ -93,7 +110,7 @@ class ClientChannel(Channel[local.Request]):
         else:
             self.send(reply)
         if isinstance(reply, local.Loan):
-            self._last_loan = reply.token
+            self._loans.append(reply.token)
             self._lent_ahead |= bool(reply.ahead)
         elif isinstance(reply, local.Credits):
             self._lent_ahead = True

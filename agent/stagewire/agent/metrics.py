@@ -61,6 +61,7 @@ class _Snapshot:
         for kind, name, value, text in (
             (Gauge, "queued_requests", figures.queued, "As the pod's programs report them."),
             (Gauge, "executing_requests", figures.executing, "As the pod's programs report them."),
+            (Gauge, "fetching_requests", figures.fetching, "Queued ones that wait for data."),
             (Gauge, "draining", figures.draining, "1 once the pod has been told to stop."),
             (Counter, "refused_connections", figures.strangers, "Peers that were not admitted."),
         ):

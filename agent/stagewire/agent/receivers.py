@@ -14,8 +14,8 @@ from stagewire.engines.shared_memory import serve_shares
 from stagewire.engines.stream import StreamServer
 from stagewire.errors import ProtocolError
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.sending.outbox import Outbox
 from stagewire.protocol import peer
+from stagewire.protocol.local import Notice
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Receivers:
         self._settings = settings
         self._catch_up = catch_up
         self._changed = changed
-        self._links: dict[str, _ReceiverLink] = {}
+        self._links: dict[tuple[str, str], _ReceiverLink] = {}  # by stage and UID
         self._handshakes: dict[asyncio.Task[None], None] = {}
 
     async def serve(self, listener: socket.socket, moved: str = "") -> None:
@@ -93,12 +93,13 @@ class Receivers:
     async def _attach(self, connection: socket.socket, opened: trust.Opened) -> None:
         uid, stage, purpose = opened.greeting.uid, opened.greeting.stage, opened.greeting.purpose
         if purpose == "bulk":
-            self._links[uid].add_stream(connection)
+            self._links[stage, uid].add_stream(connection)
         elif purpose == "share":
-            self._links[uid].add_sharer(connection, self._settings.folder)
+            self._links[stage, uid].add_sharer(connection, self._settings.folder)
         else:
-            outbox = self._ledger.outboxes[stage]
-            link = _ReceiverLink(uid, outbox, self._links, self._catch_up, self._changed)
+            link = _ReceiverLink(
+                stage, uid, self._ledger, self._links, self._catch_up, self._changed
+            )
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: link, connection, ssl=opened.tls.context if opened.tls else None
             )
@@ -110,7 +111,7 @@ class Receivers:
             return f"the sender has no edge to {greeting.stage}"
         if not outbox.admits(greeting.uid):
             return "the sender has not been told of this receiver"
-        if greeting.purpose != "link" and greeting.uid not in self._links:
+        if greeting.purpose != "link" and (greeting.stage, greeting.uid) not in self._links:
             return "the sender has no link to this receiver"
         on_node = opened.connection.family == socket.AF_UNIX
         if on_node != (greeting.purpose == "share") or (on_node and greeting.tls):
@@ -123,15 +124,18 @@ class Receivers:
 class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
     def __init__(
         self,
+        stage: str,
         uid: str,
-        outbox: Outbox,
-        links: dict[str, "_ReceiverLink"],
+        ledger: Ledger,
+        links: dict[tuple[str, str], "_ReceiverLink"],
         catch_up: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
         super().__init__(peer.FromReceiver)
         self.uid = uid
-        self.outbox = outbox
+        self.outbox = ledger.outboxes[stage]
+        self._stage = stage
+        self._ledger = ledger
         self._links = links
         self._changed = changed
         self._catch_up = catch_up
@@ -140,9 +144,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        if previous := self._links.get(self.uid):
+        if previous := self._links.get((self._stage, self.uid)):
             previous.close("it has dialled again")
-        self._links[self.uid] = self
+        self._links[self._stage, self.uid] = self
         if self.outbox.admits(self.uid):
             self.outbox.link_up(self.uid, self)
             self._changed()
@@ -150,12 +154,14 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
             self.close("its pod is gone")
 
     def received(self, message: peer.FromReceiver | peer.Ping) -> None:
-        if not isinstance(message, peer.Ping):
-            self._catch_up()
+        self._catch_up()
+        if isinstance(message, Notice):
+            self._ledger.heard(message, self._stage, from_receiver=True)
+        elif not isinstance(message, peer.Ping):
             self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:
-        del self._links[self.uid]
+        del self._links[self._stage, self.uid]
         for stream in self._streams:
             stream.close()
         for sharer in self._sharers:

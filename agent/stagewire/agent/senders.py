@@ -14,9 +14,10 @@ from stagewire.engines.stream import StreamClient
 from stagewire.errors import ProtocolError
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Abort, Outcome, Window
-from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.protocol import peer
 from stagewire.protocol.control import Routes, Sender
+from stagewire.protocol.keys import REPLICA_EDGE
+from stagewire.protocol.local import Notice
 
 log = logging.getLogger(__name__)
 
@@ -29,30 +30,29 @@ class Senders:
         self._ledger = ledger
         self._settings = settings
         self._changed = changed
-        self._keepers: dict[Sender, asyncio.Task[None]] = {}
-        self._links: dict[Sender, _SenderLink] = {}
+        self._keepers: dict[tuple[str, Sender], asyncio.Task[None]] = {}
+        self._links: dict[tuple[str, Sender], _SenderLink] = {}
 
     def assign(self, routes: Routes) -> None:
+        inbound = routes.inbound.items()
         listed = {
-            sender: inbox
-            for stage, inbox in self._ledger.inboxes.items()
-            for sender in routes.inbound.get(stage, ())
+            (stage, s) for stage, each in inbound if stage in self._ledger.inboxes for s in each
         }
-        for sender in self._keepers.keys() - listed.keys():
-            self._keepers.pop(sender).cancel()
-            self.errors.pop(sender.uid, None)
-            if link := self._links.pop(sender, None):
+        for route in self._keepers.keys() - listed:
+            self._keepers.pop(route).cancel()
+            self.errors.pop(route[1].uid, None)
+            if link := self._links.pop(route, None):
                 link.cancel()
-        for sender in listed.keys() - self._keepers.keys():
-            self._keepers[sender] = asyncio.create_task(self._keep_link(sender, listed[sender]))
+        for route in listed - self._keepers.keys():
+            self._keepers[route] = asyncio.create_task(self._keep_link(*route))
 
-    async def _keep_link(self, sender: Sender, inbox: Inbox) -> None:
+    async def _keep_link(self, stage: str, sender: Sender) -> None:
         loop = asyncio.get_running_loop()
         delay = _FIRST_RETRY
         while True:
             started = loop.time()
             try:
-                reason = await self._hold_link(sender, inbox)
+                reason = await self._hold_link(stage, sender)
             except TimeoutError:
                 reason = "no answer"
             except ConnectionRefusedError:
@@ -68,14 +68,15 @@ class Senders:
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)
 
-    async def _hold_link(self, sender: Sender, inbox: Inbox) -> str:
+    async def _hold_link(self, stage: str, sender: Sender) -> str:
         """Connect, and return why the link ended."""
+        ours = REPLICA_EDGE if stage == REPLICA_EDGE else self._settings.config.stage
 
         async def dial(purpose: peer.Purpose) -> socket.socket:
-            return await (await trust.dial(sender, self._settings, purpose)).secured()
+            return await (await trust.dial(sender, self._settings, purpose, ours)).secured()
 
-        connection, _, tls = await trust.dial(sender, self._settings, "link")
-        link = self._links[sender] = _SenderLink(sender.uid, inbox, dial)
+        connection, _, tls = await trust.dial(sender, self._settings, "link", ours)
+        link = self._links[stage, sender] = _SenderLink(stage, sender.uid, self._ledger, dial)
         await asyncio.get_running_loop().create_connection(
             lambda: link,
             sock=connection,
@@ -91,12 +92,18 @@ class Senders:
 
 class _SenderLink(Link[peer.FromSender | peer.Ping]):
     def __init__(
-        self, uid: str, inbox: Inbox, dial: Callable[[peer.Purpose], Awaitable[socket.socket]]
+        self,
+        stage: str,
+        uid: str,
+        ledger: Ledger,
+        dial: Callable[[peer.Purpose], Awaitable[socket.socket]],
     ) -> None:
         super().__init__(peer.FromSender)
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._uid = uid
-        self._inbox = inbox
+        self._stage = stage
+        self._ledger = ledger
+        self._inbox = ledger.inboxes[stage]
         self._stream = StreamClient(
             partial(dial, "bulk"), lambda error: self.close(f"a fetch failed: {error}")
         )
@@ -123,7 +130,9 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
             self._inbox.link_up(self._uid, self)
 
     def received(self, message: peer.FromSender | peer.Ping) -> None:
-        if not isinstance(message, peer.Ping):
+        if isinstance(message, Notice):
+            self._ledger.heard(message, self._stage, from_receiver=False)
+        elif not isinstance(message, peer.Ping):
             self._inbox.receive(self._uid, message)
 
     def ended(self, reason: str) -> None:

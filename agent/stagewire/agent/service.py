@@ -76,6 +76,7 @@ class Agent:
             pool_id(pool),
             config.transport.checksum,
             config.transport.shared_memory,
+            config.place,
         )
         self._doorman = Doorman(Bell.install(folder), ledger)
         self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain, self._figures)

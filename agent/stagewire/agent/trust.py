@@ -38,25 +38,25 @@ class _Moved(ProtocolError):
         self.host = host
 
 
-async def dial(sender: Sender, settings: Settings, purpose: Purpose) -> Opened:
+async def dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str) -> Opened:
     """A connection that `sender` has admitted, having proved who it is.
 
     Only the sender knows its address on transport.interface, so it tells whoever dials its pod's.
     """
     try:
-        return await _dial(sender, settings, purpose)
+        return await _dial(sender, settings, purpose, stage)
     except _Moved as moved:
         host = moved.host
     try:
-        return await _dial(replace(sender, host=host), settings, purpose)
+        return await _dial(replace(sender, host=host), settings, purpose, stage)
     except OSError as error:
         reason = error.strerror or "no answer"
         raise ConnectionError(f"{reason} at {host}, on its transport.interface") from None
 
 
-async def _dial(sender: Sender, settings: Settings, purpose: Purpose) -> Opened:
+async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str) -> Opened:
     near = purpose == "share"
-    greeting = Greeting(settings.uid, settings.config.stage, purpose, sender.tls and not near)
+    greeting = Greeting(settings.uid, stage, purpose, sender.tls and not near)
     address = str(settings.node_socket(sender.uid)) if near else (sender.host, sender.port)
     connection = socket.socket(socket.AF_UNIX if near else family_of(sender.host))
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -9,7 +10,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +27,7 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 _ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
+_FOR_EVER = 1e9
 _RETRY_DELAYS = (0.005, 0.25)  # the first and the longest
 _READ_SIZE = 120 * KiB  # more would be allocated by mapping fresh pages
 _ONE_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))
@@ -69,6 +71,29 @@ class Connection:
 
     def ask(self, request: Request) -> Reply:
         self._socket.sendall(frame(request), socket.MSG_NOSIGNAL)
+        return self._answer()
+
+    async def ask_async(self, request: Request) -> Reply:
+        self._socket.sendall(frame(request), socket.MSG_NOSIGNAL)
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        readable: asyncio.Future[bool] = loop.create_future()
+
+        def wake(is_readable: bool) -> None:
+            if not readable.done():
+                readable.set_result(is_readable)
+
+        loop.add_reader(descriptor, wake, True)
+        patience = min(self.time_left + _ANSWER_GRACE, _FOR_EVER)
+        timer = loop.call_later(patience, wake, False)
+        try:
+            if not await readable:
+                raise TimeoutError("it does not answer")
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
+        return self._answer()
+
+    def _answer(self) -> Reply:
         replies, give_up = self._unread, None
         while not replies:
             try:
@@ -138,26 +163,46 @@ class Connections:
 
     def call(self, timeout: float, step: Callable[[Connection], T]) -> T:
         """Run `step` on a connection of its own."""
-        deadline = time.monotonic() + timeout
-        delay = _RETRY_DELAYS[0]
+        deadline, delay = time.monotonic() + timeout, 0.0
         while True:
             reused = bool(self._idle)  # one from before a restart fails, and proves nothing
             try:
-                return self._attempt(deadline, step)
-            except Refused as refused:
-                raise refused.failure.error() from None
-            except (OSError, Interrupted) as error:
-                if self._closed.is_set():
-                    raise AgentUnavailable("the wire is closed") from None
-                if reused and not isinstance(error, TimeoutError):
-                    continue
-                if time.monotonic() >= deadline:
-                    raise AgentUnavailable(
-                        f"no agent at {self._path} ({str(error) or 'it restarted'});"
-                        " see the log of the pod's stagewire-agent container"
-                    ) from None
-            self._closed.wait(min(delay, max(0.0, deadline - time.monotonic())))
-            delay = min(2 * delay, _RETRY_DELAYS[1])
+                connection, reusable = self._check_out(deadline), False
+                try:
+                    result = step(connection)
+                    reusable = True
+                    return result
+                except Refused:
+                    reusable = True
+                    raise
+                finally:
+                    self._check_in(connection, reusable)
+            except (Refused, OSError, Interrupted) as error:
+                delay = self._pause_after(error, reused, deadline, delay)
+            self._closed.wait(delay)
+
+    async def call_async(self, timeout: float, step: Callable[[Connection], Awaitable[T]]) -> T:
+        deadline, delay = time.monotonic() + timeout, 0.0
+        while True:
+            reused = bool(self._idle)
+            try:
+                connection, reusable = self._check_out(deadline), False
+                try:
+                    result = await step(connection)
+                    reusable = True
+                    return result
+                except Refused:
+                    reusable = True
+                    raise
+                finally:
+                    self._check_in(connection, reusable)
+            except (Refused, OSError, Interrupted) as error:
+                delay = self._pause_after(error, reused, deadline, delay)
+            await asyncio.sleep(delay)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
 
     def close(self) -> None:
         self._closed.set()
@@ -166,30 +211,41 @@ class Connections:
         while idle := self._pop_idle():
             self._drop(idle)
 
-    def _attempt(self, deadline: float, step: Callable[[Connection], T]) -> T:
-        idle = self._pop_idle()
-        connection = idle or Connection()
+    def _pause_after(self, error: Exception, reused: bool, deadline: float, last: float) -> float:
+        """How long to wait before the next attempt. Raises if there is to be none."""
+        if isinstance(error, Refused):
+            raise error.failure.error() from None
+        if self._closed.is_set():
+            raise AgentUnavailable("the wire is closed") from None
+        if reused and not isinstance(error, TimeoutError):
+            return 0.0
+        if (left := deadline - time.monotonic()) <= 0:
+            raise AgentUnavailable(
+                f"no agent at {self._path} ({str(error) or 'it restarted'});"
+                " see the log of the pod's stagewire-agent container"
+            ) from None
+        return min(max(2 * last, _RETRY_DELAYS[0]), _RETRY_DELAYS[1], left)
+
+    def _check_out(self, deadline: float) -> Connection:
+        connection = (idle := self._pop_idle()) or Connection()
         connection.deadline = deadline
-        in_step = reusable = False
-        try:
-            if idle is None:
-                self._all.add(connection)
+        if idle is None:
+            self._all.add(connection)
+            try:
                 if self._closed.is_set():
                     raise Interrupted
                 connection.open(self._path)
-                self.welcome, self.pool = connection.welcome, connection.pool
-            in_step = True
-            result = step(connection)
-            reusable = True
-            return result
-        except Refused:
-            reusable = in_step
-            raise
-        finally:
-            if reusable and not self._closed.is_set():
-                self._idle.append(connection)
-            else:
-                self._drop(connection)  # which tells the agent that the call is off
+            except BaseException:
+                self._drop(connection)
+                raise
+            self.welcome, self.pool = connection.welcome, connection.pool
+        return connection
+
+    def _check_in(self, connection: Connection, reusable: bool) -> None:
+        if reusable and not self._closed.is_set():
+            self._idle.append(connection)
+        else:
+            self._drop(connection)  # which tells the agent that the call is off
 
     def _pop_idle(self) -> Connection | None:
         try:

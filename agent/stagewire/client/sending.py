@@ -18,7 +18,7 @@ from stagewire.pool.layout import SMALL
 from stagewire.pool.records import State
 from stagewire.protocol import local
 from stagewire.protocol.envelope import Envelope, body_start, pack
-from stagewire.protocol.local import MAX_AHEAD, Loan, Span, progress_mark
+from stagewire.protocol.local import MAX_AHEAD, Loan, Span, Terms, progress_mark
 
 _FEWEST_CREDITS = 4
 _PUTS_AFTER_REFUSAL = 32  # before asking for credits again
@@ -40,14 +40,23 @@ class Outlet:
         self._pause = 0
         forks.registered.add(self)
 
-    def send(self, key: str, value: object, offered: bool, timeout: float) -> None:
+    def send(
+        self,
+        key: str,
+        value: object,
+        offered: bool,
+        timeout: float,
+        terms: Terms | None = None,
+        by_credit: bool = True,
+    ) -> None:
+        """Without `by_credit`, the agent decides when it may be written."""
         pool = self._connections.pool
         encoded = codec.encode(value, pool.locator(self._stage))
-        packed = pack(Envelope(key, offered, encoded.size, []))
+        packed = pack(Envelope(key, offered, encoded.size, [], terms))
         size = body_start(len(packed)) + encoded.size
-        small = size <= SMALL and not encoded.in_place
+        small = by_credit and size <= SMALL and not encoded.in_place
         if not (small and self._spend_credit(key, packed, encoded, size)):
-            self._connections.call(timeout, partial(self._reserve, key, offered, encoded))
+            self._connections.call(timeout, partial(self._reserve, key, offered, encoded, terms))
         if small and not self._credits:
             self._size = max(self._size, size)
             self._borrow()
@@ -71,7 +80,9 @@ class Outlet:
             self._return_credits()
         return slot is not None
 
-    def _reserve(self, key: str, offered: bool, encoded: Encoded[Span], on: Connection) -> None:
+    def _reserve(
+        self, key: str, offered: bool, encoded: Encoded[Span], terms: Terms | None, on: Connection
+    ) -> None:
         request = local.Reserve(
             self._stage,
             key,
@@ -81,6 +92,7 @@ class Outlet:
             on.time_left,
             encoded.in_place,
             previewable=not on.welcome.checksum,  # which comes first, and is written last
+            terms=terms,
         )
         loan = on.expect(request, Loan)
         with on.pool.borrow(loan) as slot:

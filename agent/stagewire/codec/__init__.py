@@ -7,7 +7,7 @@ node is a list that starts with a `Tag`. Tensors, arrays and long byte strings a
 the header locates by offset and size. Decoding builds only the types named by the tags.
 """
 
-from stagewire.codec.decoding import decode
+from stagewire.codec.decoding import decode, label
 from stagewire.codec.encoding import Encoded, encode
 
-__all__ = ["Encoded", "decode", "encode"]
+__all__ = ["Encoded", "decode", "encode", "label"]

@@ -1,5 +1,7 @@
 """From a payload back to a value. Nothing in the header is trusted."""
 
+import contextlib
+import struct
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -58,6 +60,15 @@ def decode(
         msgspec.DecodeError,
     ) as error:
         raise UnsupportedValue(f"the payload cannot be decoded: {error}") from error
+
+
+def label(payload: memoryview) -> str:
+    """The text that a tuple begins with, whether or not the rest can be decoded. Else nothing."""
+    with contextlib.suppress(struct.error, RecursionError, ValueError, msgspec.DecodeError):
+        match _unpack(payload[PREFIX.size : PREFIX.size + PREFIX.unpack_from(payload)[0]]):
+            case [Tag.TUPLE, str(text), *_]:
+                return text
+    return ""
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,6 @@
 """From a value to a header and a list of buffers, without copying any buffer."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -42,6 +41,12 @@ class Encoded(Generic[P]):
                 move(address + offset, buffer.address, buffer.size)
             else:
                 buffer.copy_to(target[first + offset : first + offset + buffer.size])
+
+    def snapshot(self) -> bytearray:
+        """For a payload with nothing in place."""
+        data = bytearray(self.size)
+        self.write(memoryview(data))
+        return data
 
     def write_in_steps(
         self, target: memoryview, marks: Iterator[int], passed: Callable[[], None]
@@ -165,16 +170,15 @@ class _Walk:
         return node
 
     def _array(self, value: Any) -> list[Any] | None:
-        # A program that has not imported a library holds none of its values.
-        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         try:
-            if torch and isinstance(value, torch.Tensor):
-                _LONE_TYPES[torch.Tensor] = int(Tag.TENSOR), libraries.torch().describe
+            if libraries.is_tensor(value):
+                _LONE_TYPES[type(value)] = int(Tag.TENSOR), libraries.torch().describe
                 buffer, dtype, shape = libraries.torch().describe(value)
                 return [Tag.TENSOR, self._buffer(buffer), dtype, shape]
-            if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
-                tag = Tag.ARRAY if isinstance(value, numpy.ndarray) else Tag.SCALAR
-                _LONE_TYPES[numpy.ndarray] = int(Tag.ARRAY), libraries.numpy().describe
+            if (is_array := libraries.is_array(value)) or libraries.is_numpy_scalar(value):
+                tag = Tag.ARRAY if is_array else Tag.SCALAR
+                if is_array:
+                    _LONE_TYPES[type(value)] = int(tag), libraries.numpy().describe
                 buffer, dtype, shape = libraries.numpy().describe(value)
                 return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
         except TypeError as error:

@@ -27,7 +27,7 @@ class Loans:
     ) -> None:
         self.tokens = tokens
         self.listeners: dict[int, Callable[[int], None]] = {}  # for tokens that no sweep recalls
-        self._is_held = is_held
+        self.is_held = is_held
         self._clock = clock
         self._held: OrderedDict[int, _Held] = OrderedDict()
 
@@ -44,7 +44,7 @@ class Loans:
         slot.revoke()
         if slot.state in _COMMITTED and hold is Hold.RECORD:
             then()
-        elif (token := slot.token) and self._is_held(token, hold):
+        elif (token := slot.token) and self.is_held(token, hold):
             self._held[token] = record, hold, 0.0, then
         else:
             then()

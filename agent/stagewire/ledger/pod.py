@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from stagewire.errors import UnknownEdge
 from stagewire.ledger.loans import Loans
+from stagewire.ledger.mail import Mail, Mailbox
 from stagewire.ledger.ports import Call, Time
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.ledger.sending.outbox import Outbox
@@ -14,6 +17,7 @@ from stagewire.pool.watches import Watches
 from stagewire.protocol import local
 from stagewire.protocol.control import Losses, Outbound, Routes
 from stagewire.protocol.figures import Figures, Sightings
+from stagewire.protocol.keys import REPLICA_EDGE
 
 
 class Ledger:
@@ -27,6 +31,7 @@ class Ledger:
     ) -> None:
         """Carry on from whatever the pool holds."""
         self.loans = Loans(is_held, tokens, time.now)
+        self.mail = Mail()
         watches = Watches(pool)
         self.outboxes: dict[str, Outbox] = {}
         self.inboxes: dict[str, Inbox] = {}
@@ -35,7 +40,7 @@ class Ledger:
         for layout in lay_out(edges):
             region, stage = Region(pool, layout), layout.edge.stage
             if layout.edge.role == "sender":
-                self.outboxes[stage] = Outbox(region, self.loans, time)
+                self.outboxes[stage] = Outbox(region, self.loans, self.mail, time)
                 self.outboxes[stage].intake.adopt()
             else:
                 self.inboxes[stage] = Inbox(region, self.loans, watches, time)
@@ -56,21 +61,52 @@ class Ledger:
     def handle(self, call: Call, request: local.EdgeRequest) -> None:
         if isinstance(request, local.Receive):
             if request.stage in self._senders:
-                call.ahead = request.ahead if request.key is None else 0
-                self.inboxes[request.stage].demands.wait(call, request.key)
+                self.inboxes[request.stage].demands.wait(call, request)
             else:
                 call.answer(_unknown_edge("receives from", self._senders))
+        elif isinstance(request, local.Notify):
+            self._notify(request)
+            call.answer(local.Noted())
         elif request.stage not in self._receivers:
             call.answer(_unknown_edge("sends to", self._receivers))
         elif isinstance(request, local.Reserve):
-            self.outboxes[request.stage].intake.reserve(call, request)
+            self.outboxes[request.stage].reserve(call, request)
         elif isinstance(request, local.Borrow):
             intake = self.outboxes[request.stage].intake
             call.answer(local.Credits([]) if self.draining else intake.borrow(request))
         elif isinstance(request, local.Allocate):
             self.outboxes[request.stage].intake.allocate(call, request)
+        elif isinstance(request, local.Abort):
+            self.outboxes[request.stage].streams.abort(request.notice, request.unwritten)
+            call.answer(local.Noted())
         else:
             call.answer(local.Discarded(self.outboxes[request.stage].discard(request.key)))
+
+    def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
+        news = local.News({}, [], whole=True)
+        for outbox in self.outboxes.values():
+            progress, notices = outbox.streams.standing(writer)
+            news.progress |= progress
+            news.notices += [replace(notice, key="") for notice in notices]
+        self.mail.boxes[writer] = Mailbox()
+        return self.mail.boxes[writer], news
+
+    def heard(self, notice: local.Notice, stage: str, from_receiver: bool) -> None:
+        """From a peer. A request is off on every edge, whether or not its program still runs."""
+        if notice.request:
+            for outbox in self.outboxes.values():
+                outbox.cancel(notice)
+        elif from_receiver:
+            self.outboxes[stage].streams.refuse(notice)
+        if not notice.stream:
+            self.mail.announce(replace(notice, stage=stage))
+
+    def _notify(self, request: local.Notify) -> None:
+        if request.upstream and request.stage in self.inboxes:
+            self.inboxes[request.stage].notify(request.notice, request.sender)
+        elif not request.upstream and request.stage in self.outboxes:
+            self.outboxes[request.stage].cancel(request.notice)
+            self.outboxes[request.stage].notify(request.notice)
 
     def tick(self) -> dict[str, list[str]]:
         """Let time pass. Returns the keys that expired, by receiving stage."""
@@ -100,7 +136,9 @@ class Ledger:
     @property
     def drained(self) -> bool:
         """Whether stopping now would neither lose nor repeat a payload."""
-        undelivered = any(self.outboxes[stage].undelivered for stage in self._receivers)
+        undelivered = any(
+            self.outboxes[s].undelivered for s in self._receivers if s != REPLICA_EDGE
+        )
         return not undelivered and not any(inbox.unsettled for inbox in self.inboxes.values())
 
     def losses(self, stopping: bool = False) -> dict[str, Losses]:
@@ -112,6 +150,7 @@ class Ledger:
                 corrupted=outbox.tally.counts.corrupted,
             )
             for stage, outbox in self.outboxes.items()
+            if stage != REPLICA_EDGE
         }
 
     def figures(self) -> Figures:
@@ -121,6 +160,8 @@ class Ledger:
             draining=self.draining,
             queued=sum(load.queued for load in self.loads.values()),
             executing=sum(load.executing for load in self.loads.values()),
+            fetching=sum(load.fetching for load in self.loads.values()),
+            held=sum(load.held for load in self.loads.values()),
         )
 
     def trace(self, key: str) -> Sightings:
@@ -131,6 +172,7 @@ class Ledger:
 
 
 def _unknown_edge(verb: str, stages: list[str]) -> local.Failure:
+    stages = [stage for stage in stages if stage != REPLICA_EDGE]
     known = f"only {', '.join(stages)}" if stages else "no stage"
     reason = f"there is no such edge, as this pod {verb} {known}; add it to the pipeline's edges"
     return local.Failure.of(UnknownEdge, reason)

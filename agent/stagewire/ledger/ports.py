@@ -4,8 +4,10 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from stagewire.protocol.local import Extent, Failure, Reply
+from stagewire.protocol.local import Extent, Reply
 from stagewire.protocol.peer import FromReceiver, FromSender
+
+MOST_OWED = 256  # notices kept for a peer whose link is down
 
 Clock = Callable[[], float]
 Abort = Callable[[], None]
@@ -69,6 +71,7 @@ class Call:
         "answered",
         "began",
         "deadline",
+        "hold",
         "on_next_piece",
         "send",
         "timeout",
@@ -82,10 +85,11 @@ class Call:
         self.timeout = timeout
         self.deadline = now + timeout
         self.ahead = 0  # how many more offers the client expects to take soon
+        self.hold = False  # the client will keep the loan while it works
         self.answered = False
         self.window: Window | None = None  # goes with the answer, and is then closed
         # Set by whatever the call waits on: stop waiting, and say why there was no answer.
-        self.withdraw: Callable[[], Failure] | None = None
+        self.withdraw: Callable[[], Reply] | None = None
         self.on_next_piece: Callable[[], None] | None = None
 
     def answer(self, reply: Reply) -> None:

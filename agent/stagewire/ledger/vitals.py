@@ -18,6 +18,8 @@ class _Edge:
     blocked_since: float = -math.inf
     blocked_at: float = -math.inf
     expired_at: float = -math.inf
+    unclaimed_at: float = -math.inf
+    was_unclaimed: bool = False
 
     def observe(self, figures: EdgeFigures, now: float) -> Strain | None:
         last, self.last = self.last, figures
@@ -25,12 +27,19 @@ class _Edge:
             if now - self.blocked_at >= RELIEF_SECONDS:
                 self.blocked_since = now
             self.blocked_at = now
+        # A budget that is all claimed is full of work in progress, and more receivers cannot help.
+        unclaimed = not 0 < figures.backlog == figures.claimed
+        if unclaimed and self.was_unclaimed:
+            self.unclaimed_at = now
+        self.was_unclaimed = unclaimed
         if figures.expired != last.expired:
             self.expired_at = now
         if now - self.expired_at < EXPIRY_SECONDS:
             return "expiry"
         lasting = self.blocked_at - self.blocked_since >= PRESSURE_SECONDS
-        return "pressure" if lasting and now - self.blocked_at < RELIEF_SECONDS else None
+        if not lasting or now - self.blocked_at >= RELIEF_SECONDS:
+            return None
+        return "pressure" if now - self.unclaimed_at < RELIEF_SECONDS else "window"
 
 
 class Vitals:

@@ -4,7 +4,7 @@ A process can be killed between any two writes, so every change takes effect thr
 whatever a state depends on is written first, and the state last.
 
     sender    WRITING or CREDIT ─► READY ◄─► CLAIMED ─► WITHDRAWN        BUFFER
-    receiver  ARRIVING ─► CONSUMED ─► RECEIPT,  or ARRIVING ─► REFUSED or CORRUPT
+    receiver  ARRIVING ─► CONSUMED ─► RECEIPT,  or ARRIVING ─► REFUSED, CORRUPT or STARTED
 
 The client writes the steps to READY and from ARRIVING, while the record is lent to it. So a `put`
 or `get` either happened or did not, whenever the agent dies.
@@ -38,6 +38,7 @@ class State(IntEnum):
     REFUSED = 9  # the program cannot decode it
     CORRUPT = 10  # its checksum is wrong
     CREDIT = 11  # room granted ahead of a `put`, which will write the envelope too
+    STARTED = 12  # the program is working on it, and its sender keeps it meanwhile
 
 
 _STATES = tuple(State)

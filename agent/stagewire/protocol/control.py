@@ -7,6 +7,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
+from stagewire.protocol.local import Place
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -38,6 +39,7 @@ class AgentConfig(msgspec.Struct, frozen=True):
     stage_grace: float  # how long the stage may take to stop
     transport: Transport = Transport()
     stage_ports: tuple[int, ...] = ()  # on the host's network, where others may have taken them
+    place: Place = Place()
 
 
 class Sender(msgspec.Struct, frozen=True):
@@ -54,6 +56,7 @@ class Outbound(msgspec.Struct, frozen=True):
     ttl: float
     receivers: tuple[str, ...]  # UIDs
     announce: int = 0  # tell receivers of each key, while there are at most this many
+    turns: tuple[str, ...] | None = None  # with RoundRobin, the receivers that are dealt offers
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -87,7 +90,7 @@ class Losses(msgspec.Struct, frozen=True):
     corrupted: int = 0
 
 
-Strain = Literal["pressure", "expiry"]
+Strain = Literal["pressure", "window", "expiry"]
 
 
 class Report(Message):

@@ -3,15 +3,16 @@
 import msgspec
 
 from stagewire.pool.layout import ALIGNMENT
-from stagewire.protocol.local import Span
+from stagewire.protocol.local import Span, Terms
 from stagewire.units import round_up
 
 
-class Envelope(msgspec.Struct, array_like=True, gc=False):
+class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     key: str
     offered: bool
     size: int  # of what follows in this record
     spans: list[Span]  # the payload goes on with these, each padded to the alignment
+    terms: Terms | None = None
 
     @property
     def payload_size(self) -> int:

@@ -23,6 +23,7 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     mismatches: int = 0  # wrong checksums
     # The rest are a sender's.
     backlog: int = 0  # payloads that no receiving program has yet
+    claimed: int = 0  # those of them that a receiver has asked for
     waits: int = 0  # calls that found no room at first
     refused: int = 0  # calls that ended in PoolFull
     expired: int = 0
@@ -39,6 +40,8 @@ class Figures(Message):
     draining: bool
     queued: int = 0  # requests, as the pod's programs report them
     executing: int = 0
+    fetching: int = 0  # those of the queued that wait for data
+    held: int = 0  # offers that their senders still keep for these, and count too
     strangers: int = 0  # connections that were refused
 
     @property

@@ -9,7 +9,8 @@
     Inspect  ─► Figures
     Drain    ─► Figures
     Trace    ─► Sightings
-    Load     ─► Noted
+    Load, Abort, Notify ─► Noted
+    Listen   ─► News
 
 Any call can end in a Failure instead.
 Only small payloads, on their way in, pass through this socket.
@@ -23,10 +24,14 @@ from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL
 from stagewire.protocol import MAX_KEY_BYTES, Message
 from stagewire.protocol.figures import Figures, Sightings
+from stagewire.protocol.keys import ALLOWANCE
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
-Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
+Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES + ALLOWANCE)]
+MAX_REASON = 512
+Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+Token = Annotated[int, msgspec.Meta(ge=0, le=1 << 61)]
 
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
 
@@ -51,6 +56,25 @@ class Span(msgspec.Struct, array_like=True, frozen=True):
     size: Count
 
 
+class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What sets a payload apart from a plain `put` or `offer`."""
+
+    ttl: Seconds  # in place of the edge's
+    stream: Token = 0  # it is this stream's batch `number`
+    number: Count = 0
+    writer: Token = 0  # the lock that the stream's process holds for as long as it lives
+
+
+class Notice(Message):
+    """A stream or a request is off. It may be lost, and then a timeout has the same effect."""
+
+    key: Key
+    reason: Reason
+    stream: Token = 0  # 0 for whichever has the key
+    request: bool = False
+    stage: str = ""  # at the other end of the edge, for a client
+
+
 class Hello(Message):
     version: int
 
@@ -64,6 +88,7 @@ class Reserve(Message):
     timeout: Seconds
     spans: list[Span] = msgspec.field(default_factory=list)
     previewable: bool = False  # it can be written from start to end, with a ring at each mark
+    terms: Terms | None = None
 
 
 class Borrow(Message):
@@ -83,6 +108,10 @@ class Receive(Message):
     key: Key | None  # None takes the oldest offer
     timeout: Seconds
     ahead: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
+    hold: bool = False  # it will be marked consumed only when the program has done with it
+    sender: str = ""  # only from the pod with this UID
+    stream: Token = 0  # these two as in the Terms of the batch that is asked for
+    writer: Token = 0
 
 
 class NextPiece(Message):
@@ -108,10 +137,42 @@ class Load(Message):
     reporter: str
     queued: Count
     executing: Count
+    fetching: Count = 0  # those of the queued that wait for data
+    held: Count = 0  # offers that their senders still keep for these
+
+
+class Abort(Message):
+    """From a stream's writer."""
+
+    stage: str
+    notice: Notice
+    unwritten: bool = False  # it had no batch yet
+
+
+class Notify(Message):
+    """For the pods at the other end of an edge, or for one of them."""
+
+    stage: str
+    notice: Notice
+    upstream: bool = False
+    sender: str = ""
+
+
+class Listen(Message):
+    writer: Token
+    timeout: Seconds
 
 
 class Drain(Message):
     pass
+
+
+class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a pod stands in its replica."""
+
+    ranks: int = 1  # in each pod
+    index: int = 0
+    pods: int = 1
 
 
 class Welcome(Message):
@@ -120,6 +181,7 @@ class Welcome(Message):
     pool_id: bytes
     checksum: bool = False  # payloads that are put here get one
     descriptors: bool = False  # a Loan can come with one
+    place: Place = Place()
 
 
 class Loan(Message):
@@ -134,6 +196,8 @@ class Loan(Message):
     quiet: bool = False  # no ring is needed for consuming it
     last_try: bool = False  # if its checksum is wrong, it is not fetched again
     progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
+    sender: str = ""  # its UID, unless this is a plain `get` or `take`
+    attempts: int = 0  # how many programs have died while working on it
     # In the sender's pool, whose descriptor comes with this message.
     extents: list[Extent] = msgspec.field(default_factory=list)
     # The next offers, which the agent takes back after AHEAD_SECONDS.
@@ -163,6 +227,19 @@ class Discarded(Message):
     found: bool
 
 
+class Progress(msgspec.Struct, array_like=True, gc=False):
+    """How many of a stream's batches its reader has asked for, and how many it has had."""
+
+    claimed: int = 0
+    delivered: int = 0
+
+
+class News(Message):
+    progress: dict[int, Progress]  # by stream
+    notices: list[Notice]
+    whole: bool = False  # the first on a connection: a stream that it omits has nothing in the pool
+
+
 class Noted(Message):
     pass
 
@@ -182,6 +259,18 @@ class Failure(Message):
         return kinds.get(self.kind, errors.StagewireError)(self.reason)
 
 
-EdgeRequest = Reserve | Borrow | Allocate | Receive | Discard
-Request = Hello | EdgeRequest | NextPiece | Inspect | Trace | Load | Drain
-Reply = Welcome | Loan | Credits | Piece | Again | Discarded | Figures | Sightings | Noted | Failure
+EdgeRequest = Reserve | Borrow | Allocate | Receive | Discard | Abort | Notify
+Request = Hello | EdgeRequest | NextPiece | Inspect | Trace | Load | Listen | Drain
+Reply = (
+    Welcome
+    | Loan
+    | Credits
+    | Piece
+    | Again
+    | Discarded
+    | Figures
+    | Sightings
+    | Noted
+    | News
+    | Failure
+)

@@ -21,10 +21,11 @@ import msgspec
 
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
-from stagewire.protocol.local import Count, Extent, Key
+from stagewire.protocol.local import Count, Extent, Key, Notice, Reason, Token
 
 PayloadId = Count
 Size = Annotated[int, msgspec.Meta(ge=1)]
+Fault = Literal["", "refused", "corrupt", "died"]
 Purpose = Literal["link", "bulk", "share"]
 
 
@@ -53,6 +54,8 @@ class Holding(Message):
 class Want(Message):
     key: Key
     number: Count
+    stream: Token = 0  # these two for a stream's batch
+    writer: Token = 0
 
 
 class Unwant(Message):
@@ -75,7 +78,7 @@ class Consumed(Message):
 class GiveBack(Message):
     id: PayloadId
     # A refused offer goes behind the others, or it would block them.
-    fault: Literal["", "refused", "corrupt"] = ""
+    fault: Fault = ""
 
 
 class Claim(Message):
@@ -88,6 +91,7 @@ class Claim(Message):
     want: Count = 0  # the number of the Want that this ends; a later one for the key still stands
     since: float = 0.0  # when an offer was made, in Unix time
     last_try: bool = False  # if its checksum is wrong again, the sender drops it
+    attempts: Count = 0
 
 
 class Offers(Message):
@@ -138,6 +142,13 @@ class Gone(Message):
     id: PayloadId
 
 
+class Ended(Message):
+    """The wanted batch will never come."""
+
+    key: Key
+    reason: Reason
+
+
 class Settled(Message):
     ids: list[PayloadId]
 
@@ -150,9 +161,20 @@ class Shared(Message):
     extents: list[Extent]  # none, and no descriptor, if the payload has to be fetched instead
 
 
-FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack
+FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack | Notice
 FromSender = (
-    Claim | Offers | Offering | Preview | Announcing | Has | HasNot | Recall | Gone | Settled
+    Claim
+    | Offers
+    | Offering
+    | Preview
+    | Announcing
+    | Has
+    | HasNot
+    | Recall
+    | Gone
+    | Ended
+    | Settled
+    | Notice
 )
 
 FETCH = struct.Struct("<QQQ")  # payload id, start, length

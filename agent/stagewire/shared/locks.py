@@ -23,7 +23,8 @@ _AGENT_BYTE = 0  # no token is 0
 class Locks:
     def __init__(self, folder: Path) -> None:
         self._descriptor = os.open(folder / POOL_NAME, os.O_RDWR)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self.close.atexit = False
 
     def acquire(self, token: int, hold: Hold) -> None:
         if libc.fcntl(self._descriptor, F_OFD_SETLK, _pack(F_RDLCK, 0, 2 * token + hold, 1, 0)):

@@ -98,5 +98,7 @@ def excesses(spec: PipelineSpec) -> Iterator[str]:
         if parse_size(edge.payload_size) * edge.in_flight > _MAX_BUDGET:
             yield f"spec.edges[{index}].payloadSize: payloadSize x inFlight {limit}"
     for index, stage in enumerate(spec.stages):
+        if parse_size(stage.scratch_size) > _MAX_BUDGET:
+            yield f"spec.stages[{index}].scratchSize: it {limit}"
         if stage.pool and parse_size(stage.pool.size) > _MAX_BUDGET:
             yield f"spec.stages[{index}].pool.size: it {limit}"

@@ -13,6 +13,7 @@ from stagewire_operator.api.quantities import DURATION_PATTERN, SIZE_PATTERN
 MAX_STAGES = 32
 MAX_EDGES = 128
 MAX_REPLICAS = 1000
+SCRATCH_SIZE = "64Mi"
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 _NAME = "a name of lower-case letters, digits and hyphens that starts with a letter"
@@ -129,6 +130,14 @@ class Stage(Node, kw_only=True, frozen=True):
             " and the Service leads to the first. Changing it replaces the stage's pods."
         ),
     ] = 1
+    scratch_size: Annotated[
+        Size,
+        doc(
+            "Each pod's memory for rank queues and signals. It is charged to the containers that"
+            " use it. With podsPerReplica, the pool also grows by twice this, to pass batches on."
+            " Changing it replaces the stage's pods."
+        ),
+    ] = SCRATCH_SIZE
     autoscale: Annotated[
         Autoscale | None,
         doc("Scale on waiting work. Do not also aim a HorizontalPodAutoscaler at the stage."),
@@ -161,6 +170,13 @@ class Edge(Node, kw_only=True, frozen=True):
             " reaches running pods at once."
         ),
     ] = "300s"
+    dispatch: Annotated[
+        Literal["Pull", "RoundRobin"],
+        doc(
+            "Who gets an offer: the first replica to take it, or each ready replica in turn. A"
+            " change reaches running pods at once."
+        ),
+    ] = "Pull"
 
     def __str__(self) -> str:
         return f"{self.sender} -> {self.receiver}"

@@ -48,7 +48,7 @@ class EdgeStatus(Node, kw_only=True, frozen=True):
     connected: Annotated[int, doc("The sender-receiver pairs in which both agents report a link.")]
     pairs: Annotated[int, doc("The pairs that there should be.")]
     state: Annotated[str, doc("Connected, Connecting, Disconnected, or Idle with a stage at zero.")]
-    reason: Annotated[str, doc("EdgeDisconnected, PoolPressure or PayloadsExpiring.")] = ""
+    reason: Annotated[str, doc("The problem in one word.")] = ""
     problem: Annotated[str, doc("What is wrong, and what to change.")] = ""
 
 

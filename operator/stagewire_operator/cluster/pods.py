@@ -21,6 +21,7 @@ from stagewire_operator.api import (
     SECRET_VOLUME,
     SET_LABEL,
 )
+from stagewire_operator.api.quantities import parse_size
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.cluster.children import labels, owned_by, peers_name, secret_name
 from stagewire_operator.cluster.kube import STAGE, Object
@@ -83,7 +84,7 @@ def build_pod(
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         _connect_container(container, plan, leader)
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
-    spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, plan)]
+    spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, stage, plan)]
     agent = plan.agent
     if agent.transport.shared_memory:
         _share_node_folder(spec, image)
@@ -160,8 +161,8 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
     }
 
 
-def _volumes(pipeline: Object, plan: PodPlan) -> list[Object]:
-    size = format_size(pool_size(plan.agent.edges) + _SAVED_STATE)
+def _volumes(pipeline: Object, stage: Stage, plan: PodPlan) -> list[Object]:
+    size = format_size(pool_size(plan.agent.edges) + _SAVED_STATE + parse_size(stage.scratch_size))
     return [
         {"name": POOL_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": size}},
         {"name": SECRET_VOLUME, "secret": {"secretName": secret_name(pipeline)}},

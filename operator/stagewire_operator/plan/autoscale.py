@@ -34,8 +34,8 @@ def backlog(stage: str, world: World) -> int:
             if edge := pulse.figures.outbound.get(stage):
                 total += edge.backlog + edge.waiting
             if pod.plan.stage == stage:
-                total += pulse.figures.load
-    return total
+                total += pulse.figures.load - pulse.figures.held
+    return max(total, 0)
 
 
 class Autoscaler:

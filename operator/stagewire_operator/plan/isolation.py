@@ -30,7 +30,7 @@ def openings(stage: Stage, pods: Sequence[PodPlan]) -> dict[Party | str, list[Po
         ports = pod.agent.ports
         found[Party.OPERATOR].add(("TCP", ports.control))
         found[Party.ANYONE] |= {("TCP", port) for port in (ports.metrics, *pod.ports.values())}
-        for end in pod.agent.edges:
+        for end in pod.ends:
             if end.role == "sender":
                 # A pod on the host's network has the node's address, which no selector matches.
                 party = Party.ANYONE if end.stage in on_host else end.stage

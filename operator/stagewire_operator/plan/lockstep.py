@@ -119,4 +119,4 @@ def _is_idle(pod: Pod, world: World) -> bool:
 
 
 def _is_source(pod: Pod) -> bool:
-    return not pod.plan.ports and all(end.role == "sender" for end in pod.plan.agent.edges)
+    return not pod.plan.ports and all(end.role == "sender" for end in pod.plan.ends)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from stagewire.protocol.control import AgentConfig
+from stagewire.protocol.local import Place
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
@@ -76,6 +77,7 @@ class PodPlanner:
             stage_grace=pod.termination_grace_period_seconds,
             transport=transport_of(spec, self._local),
             stage_ports=tuple(own) if on_host else (),
+            place=Place(stage.ranks, index, size),
         )
         return PodPlan(
             name=name,
@@ -88,8 +90,6 @@ class PodPlanner:
             rank_ports=block.ranks,
             host_network=on_host,
             pod_set=self._pod_set,
-            index=index,
-            size=size,
             leader=leader if size > 1 else "",
             leader_port=leader_port,
         )

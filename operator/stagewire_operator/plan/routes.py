@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
+from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge
-from stagewire_operator.plan.world import Pod
+from stagewire_operator.plan.world import Phase, Pod
 
 _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
@@ -28,9 +29,11 @@ def routes_for(
     """
     routes: dict[str, Routes] = {}
     ends: dict[tuple[str, str, str], list[tuple[Pod, EdgeEnd]]] = defaultdict(list)
+    replicas: dict[str, list[Pod]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.uid):
         routes[pod.uid] = Routes()
-        for end in pod.plan.agent.edges:
+        replicas[pod.plan.leader].append(pod)
+        for end in pod.plan.ends:
             ends[pod.plan.stage, end.role, end.stage].append((pod, end))
 
     declared = {(edge.sender, edge.receiver): edge for edge in edges}
@@ -53,11 +56,28 @@ def routes_for(
             tuple(pod.uid for pod in receivers),
             _announce(len(senders), len(receivers)),
         )
+        able = (
+            p for p in receivers if p.phase is Phase.READY and not (p.terminating or p.plan.index)
+        )
+        turns = tuple(pod.uid for pod in able) if edge.dispatch == "RoundRobin" else None
         for pod, _ in senders:
             routes[pod.uid].outbound[edge.receiver] = Outbound(
-                parse_duration(edge.ttl), uids, announce
+                parse_duration(edge.ttl), uids, announce, turns
             )
+    for leader, members in replicas.items():
+        if leader:
+            _join(members, routes)
     return routes
+
+
+def _join(members: list[Pod], routes: dict[str, Routes]) -> None:
+    """Within a replica, the first pod and each other one send to each other."""
+    for pod in members:
+        others = [other for other in members if bool(other.plan.index) != bool(pod.plan.index)]
+        end = next(end for end in pod.plan.agent.edges if end.stage == REPLICA_EDGE)
+        senders = tuple(_sender(other, end) for other in others if other.host)
+        routes[pod.uid].inbound[REPLICA_EDGE] = senders
+        routes[pod.uid].outbound[REPLICA_EDGE] = Outbound(0, tuple(other.uid for other in others))
 
 
 def _sender(pod: Pod, end: EdgeEnd) -> Sender:

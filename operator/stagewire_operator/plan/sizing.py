@@ -9,9 +9,10 @@ import msgspec
 
 from stagewire.pool.layout import EdgeEnd, pool_size
 from stagewire.protocol.control import Transport
+from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.units import KiB, MiB, round_up
 from stagewire_operator.api.quantities import parse_duration, parse_size
-from stagewire_operator.api.spec import Edge, Pipeline, PipelineSpec, Stage
+from stagewire_operator.api.spec import SCRATCH_SIZE, Edge, Pipeline, PipelineSpec, Stage
 
 _AGENT_MEMORY = 64 * MiB
 _HEADROOM = 192 * MiB  # socket buffers, and the preStop hook's process
@@ -27,6 +28,12 @@ def edge_ends(spec: PipelineSpec, stage: Stage) -> tuple[EdgeEnd, ...]:
         ends = [
             msgspec.structs.replace(end, budget=max(1, end.budget * size // computed), share=True)
             for end in ends
+        ]
+    if stage.pods_per_replica > 1:
+        scratch = parse_size(stage.scratch_size)
+        ends += [
+            EdgeEnd("sender", REPLICA_EDGE, scratch, 1),
+            EdgeEnd("receiver", REPLICA_EDGE, scratch, 1),
         ]
     return tuple(sorted(ends, key=lambda end: (end.role, end.stage)))
 
@@ -66,6 +73,7 @@ def revision(pipeline: Pipeline, stage: Stage) -> str:
         "transport": msgspec.to_builtins(transport_of(spec)),
         "ranks": stage.ranks - 1,
         "podsPerReplica": stage.pods_per_replica - 1,
+        "scratch": parse_size(stage.scratch_size) - parse_size(SCRATCH_SIZE),
         "restart": pipeline.restarts.get(stage.name),
     }
     return digest(

@@ -12,7 +12,7 @@ from stagewire_operator.plan.replicas import Replica, Target, problem_of, repres
 from stagewire_operator.plan.sizing import edge_ends, revision
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
-STRAINS = _PRESSURE, _EXPIRY = "PoolPressure", "PayloadsExpiring"
+STRAINS = _PRESSURE, _WINDOW, _EXPIRY = "PoolPressure", "InFlightLimited", "PayloadsExpiring"
 
 
 def describe_ports(pod: PodPlan) -> str:
@@ -100,7 +100,9 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
         state = "Disconnected" if fault else "Connecting"
     ends = edge_ends(senders.pipeline.spec, senders.stage)
     end = next(end for end in ends if (end.role, end.stage) == ("sender", edge.receiver))
-    problem = Problem("EdgeDisconnected", fault) if fault else _strain(edge, senders, world)
+    problem = (
+        Problem("EdgeDisconnected", fault) if fault else _strain(edge, senders, receivers, world)
+    )
     return EdgeStatus(
         edge=str(edge),
         budget=format_size(end.budget),
@@ -112,7 +114,7 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
     )
 
 
-def _strain(edge: Edge, senders: StageView, world: World) -> Problem | None:
+def _strain(edge: Edge, senders: StageView, receivers: StageView, world: World) -> Problem | None:
     reports = [world.reports[pod.uid] for pod in senders.pods if pod.uid in world.reports]
     strains = {report.strains.get(edge.receiver) for report in reports}
     spec = senders.pipeline.spec
@@ -122,8 +124,12 @@ def _strain(edge: Edge, senders: StageView, world: World) -> Problem | None:
     if "expiry" in strains:
         what = f"payloads expire after {edge.ttl} with no receiver"
         return Problem(_EXPIRY, f"{what}; raise {path}.ttl or {more}, or discard them")
-    if "pressure" in strains:
-        own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
-        room = own if senders.stage.pool else f"{path}.inFlight"
+    own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
+    room = own if senders.stage.pool else f"{path}.inFlight"
+    leaders = [pod for pod in receivers.serving if not pod.plan.index and pod.uid in world.pulses]
+    if "window" in strains and not all(world.pulses[pod.uid].figures.load for pod in leaders):
+        what = f"requests in progress fill the budget while replicas of {edge.receiver} are idle"
+        return Problem(_WINDOW, f"{what}; raise {room}")
+    if strains & {"pressure", "window"}:
         return Problem(_PRESSURE, f"senders keep waiting for room; raise {more} or {room}")
     return None

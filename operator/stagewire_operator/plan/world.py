@@ -6,7 +6,9 @@ from enum import Enum, auto
 
 import msgspec
 
+from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.control import AgentConfig, Pulse, Report
+from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire_operator.api.status import PipelineStatus
 
 FIRST_SET = "0"
@@ -27,10 +29,21 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     host_network: bool = False
     pod_set: str = FIRST_SET
     # In a replica of several pods:
-    index: int = 0
-    size: int = 1
     leader: str = ""  # the first one's name
     leader_port: int = 0
+
+    @property
+    def index(self) -> int:
+        return self.agent.place.index
+
+    @property
+    def size(self) -> int:
+        return self.agent.place.pods
+
+    @property
+    def ends(self) -> list[EdgeEnd]:
+        """Of the edges that the spec declares."""
+        return [end for end in self.agent.edges if end.stage != REPLICA_EDGE]
 
     @property
     def replica_id(self) -> str:

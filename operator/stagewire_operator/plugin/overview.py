@@ -61,6 +61,7 @@ class EdgeView(_View):
     bytes_per_second: float
     mean_latency_seconds: float | None
     backlog: int
+    claimed: int  # those of them that a receiver is fetching, or working on
     blocked: int  # senders' calls that wait for room
     pool_use: float  # of the fullest sender, from 0 to 1
     expired: int
@@ -170,6 +171,7 @@ def _edge(edge: Edge, state: str, senders: Sequence[_Change]) -> EdgeView:
         bytes_per_second=sum(end.rate("delivered_bytes") for end in senders),
         mean_latency_seconds=waited / payloads if payloads else None,
         backlog=sum(end.after.backlog for end in senders),
+        claimed=sum(end.after.claimed for end in senders),
         blocked=sum(end.after.waiting for end in senders),
         pool_use=min(1.0, max((end.after.used / end.after.budget for end in senders), default=0.0)),
         expired=sum(end.after.expired for end in senders),
@@ -190,6 +192,9 @@ def _bottleneck(stages: list[StageView], congested: list[EdgeView]) -> Bottlenec
                 f" {blocked} senders wait for room; {stage.ready_replicas} of its"
                 f" {stage.replicas} replicas are ready"
             )
+            idle = sum(pod.state == "Ready" and not pod.executing for pod in stage.pods)
+            if blocked and idle and all(edge.claimed == edge.backlog for edge in inbound):
+                reason = f"its edge's inFlight keeps {idle} of its pods idle; raise that"
             weight = not held_up, bool(blocked), waiting / max(stage.ready_replicas, 0.5)
             found.append((weight, Bottleneck(stage=stage.name, reason=reason)))
     return max(found, key=lambda pair: pair[0])[1] if found else None

@@ -3,13 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
 from uuid import UUID
 
-from stagewire.ledger.ports import Abort, Call, SenderLink, Window
+from stagewire.ledger.ports import MOST_OWED, Abort, Call, SenderLink, Window
 from stagewire.pool.records import Record
-from stagewire.protocol.local import Failure
-from stagewire.protocol.peer import FromReceiver, GiveBack
+from stagewire.protocol.local import Failure, Notice, Receive
+from stagewire.protocol.peer import Fault, FromReceiver, GiveBack
 
 
 class Phase(Enum):
@@ -37,6 +36,7 @@ class Source:
     oldest_offer: float | None = None  # at the sender
     shelf: deque["Arrival"] = field(default_factory=deque)  # offers claimed for calls to come
     ask: "Asking | None" = None
+    owed: deque[Notice] = field(default_factory=lambda: deque(maxlen=MOST_OWED))
 
     def __post_init__(self) -> None:
         self.uid_bytes = UUID(self.uid).bytes
@@ -46,7 +46,10 @@ class Source:
         if self.link:
             self.link.send(message)
 
-    def give_back(self, arrival: "Arrival", fault: Literal["", "refused", "corrupt"] = "") -> None:
+    def notify(self, notice: Notice) -> None:
+        (self.link.send if self.link else self.owed.append)(notice)
+
+    def give_back(self, arrival: "Arrival", fault: Fault = "") -> None:
         """With an offer go all later ones, so that a program takes a sender's offers in order."""
         arrival.end()
         if not arrival.previewed:
@@ -83,6 +86,7 @@ class Arrival:
     since: float = 0.0
     data: bytes = b""  # what came with the claim, until it is in the pool
     last_try: bool = False
+    attempts: int = 0
     previewed: bool = False  # and not claimed yet, so no call may have it
     shareable: bool = False
     phase: Phase = Phase.CLAIMED
@@ -110,6 +114,7 @@ class Demand:
     asked: dict[Source, int] = field(default_factory=dict)  # the number of our Want at each
     loss: Failure | None = None  # for the next call
     watch: int | None = None  # while a client may be answering its own polls
+    pinned: Receive | None = None  # the call that named a sender, or a stream
 
     @property
     def coming(self) -> int:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from stagewire.errors import PoolFull
+from stagewire.errors import PoolFull, StreamAborted
 from stagewire.ledger.ports import Call, Outcome, Time
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Phase, Source
@@ -23,7 +23,8 @@ from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
 from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.local import Again, Failure, Loan
+from stagewire.protocol.keys import MARK, plain
+from stagewire.protocol.local import Again, Failure, Loan, Receive
 
 LAPSE_SECONDS = 3.0  # a demand that nobody renews for this long is given up
 # Shorter calls evict nothing, or a loop over two keys could keep evicting each for the other.
@@ -61,18 +62,23 @@ class Demands:
         return sum(len(demand.calls) for demand in self._by_key.values())
 
     def trace(self, key: str) -> Iterator[Sighting]:
-        if demand := self._by_key.get(key):
+        for demand in (d for name, d in self._by_key.items() if name and plain(name) == key):
             began = min((call.began for call in demand.calls), default=demand.renewed)
             since = began + self._unix_offset
             yield Sighting(self._stage, "awaited" if demand.calls else "polled", since)
             for arrival in demand.arrivals:
                 yield Sighting(self._stage, "arriving", since, arrival.size, arrival.source.uid)
 
-    def wait(self, call: Call, key: str | None) -> None:
-        demand = self._renew(key)
+    def wait(self, call: Call, request: Receive) -> None:
+        demand = self._renew(key := request.key)
+        if key is None:
+            call.ahead = request.ahead
+        elif request.sender:
+            demand.pinned = request
+        call.hold = request.hold
         demand.calls.append(call)
         call.withdraw = partial(self._withdraw, demand, call)
-        if key is None or demand.arrivals or demand.loss:
+        if key is None or demand.arrivals or demand.loss or demand.pinned:
             self._advance(demand)
         else:
             self._subscribe(demand, key)
@@ -140,6 +146,12 @@ class Demands:
                 demand.loss = failures.lost(arrival)
             self._advance(demand)
 
+    def ended(self, source: Source, message: peer.Ended) -> None:
+        if (demand := self._by_key.get(message.key)) and demand.asked.pop(source, None):
+            demand.loss = Failure.of(StreamAborted, message.reason)
+            if demand.calls:
+                self._advance(demand)
+
     def cut_off(self, source: Source) -> None:
         """The link to `source` is down. Its transfers start afresh on the next one."""
         self.shelves.clear(source)
@@ -190,6 +202,8 @@ class Demands:
                 continue
             if arrival.phase is Phase.CLAIMED and arrival.source.link:
                 self._find_room(arrival, demand)
+        if (pin := demand.pinned) and not demand.arrivals and pin.sender not in self._sources:
+            demand.loss = failures.SENDER_GONE
         if demand.loss and calls:
             calls.pop(0).answer(demand.loss)
             demand.loss = None
@@ -221,7 +235,9 @@ class Demands:
     def _hand_over(self, arrival: Arrival, demand: Demand) -> bool:
         """Give it to the first call, if all of it is here."""
         call, loan = demand.calls[0], None
-        if arrival.data:
+        if arrival.data and (call.hold or arrival.key.startswith(MARK)):
+            loan = self._express.lend_for_long(arrival, call)
+        elif arrival.data:
             loan = self._express.lend(arrival)
         elif arrival.phase is Phase.LANDED:
             loan = self._handover.lend(arrival, self._landing.detach(arrival), call)
@@ -247,12 +263,13 @@ class Demands:
         return loans
 
     def _subscribe(self, demand: Demand, key: str) -> None:
-        digest = hash(key)
-        for source in self._sources.values():
-            may_have = source.keys is None or digest in source.keys
+        digest, pin, everyone = hash(key), demand.pinned, key.startswith(MARK)
+        named = self._sources.get(pin.sender) if pin else None
+        for source in filter(None, [named]) if pin else self._sources.values():
+            may_have = everyone or source.keys is None or digest in source.keys
             if may_have and source.link and source not in demand.asked:
                 demand.asked[source] = number = next(self._want_numbers)
-                source.link.send(peer.Want(key, number))
+                source.link.send(peer.Want(key, number, *((pin.stream, pin.writer) if pin else ())))
 
     def _renew(self, key: str | None) -> Demand:
         if demand := self._by_key.get(key):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import cast
 
 from stagewire.ledger.loans import LOAN_SECONDS, Loans
-from stagewire.ledger.ports import Time
+from stagewire.ledger.ports import Call, Time
 from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
 from stagewire.ledger.receiving.handover import Handover
 from stagewire.pool.records import Record, State
@@ -48,6 +48,15 @@ class Express:
             self._time.later(_COLLECT_SECONDS, self._collect_on_time)
         quiet = arrival.size <= self._largest_quiet
         return Loan(token, record.slot.at, 0, 0, arrival.key, data, quiet, arrival.last_try)
+
+    def lend_for_long(self, arrival: Arrival, call: Call) -> Loan | None:
+        """To a client that will ring when it has done, so that there is nothing to collect."""
+        record = self._region.open_bare(arrival.id, arrival.source.uid_bytes, 0, self._time.now())
+        if record is None:
+            return None
+        loan = self._handover.lend(arrival, record, call)
+        loan.data, arrival.data = cast(bytearray, arrival.data), b""
+        return loan
 
     def collect(self, take_back_ahead: bool = False) -> None:
         now, consumed = self._time.now(), State.CONSUMED

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 
-from stagewire.errors import PayloadLost, Timeout
+from stagewire.errors import PayloadLost, StreamAborted, Timeout
 from stagewire.ledger.ports import Call
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Source
+from stagewire.protocol.keys import plain
 from stagewire.protocol.local import Failure
+
+SENDER_GONE = Failure.of(StreamAborted, "the pod that was sending it is gone")
 
 
 def lost(arrival: Arrival) -> Failure:
     fate = "expired, withdrew or lost it" if arrival.source.listed else "is gone"
-    reason = f"{arrival.source.pod} held the only copy of {arrival.key!r}, and {fate}"
+    reason = f"{arrival.source.pod} held the only copy of {plain(arrival.key)!r}, and {fate}"
     return Failure.of(PayloadLost, f"{reason}; send it again")
 
 

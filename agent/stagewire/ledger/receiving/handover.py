@@ -6,7 +6,6 @@ it, so neither a broken link nor a restart of either agent can repeat the payloa
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.ports import Call
@@ -16,11 +15,13 @@ from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
 from stagewire.protocol import peer
+from stagewire.protocol.keys import MARK
 from stagewire.protocol.local import Loan
 
-_FAULTS: dict[State, Literal["refused", "corrupt"]] = {
+_FAULTS: dict[State, peer.Fault] = {
     State.REFUSED: "refused",
     State.CORRUPT: "corrupt",
+    State.STARTED: "died",
 }
 
 
@@ -46,6 +47,8 @@ class Handover:
         token = self._loans.lend(record, partial(self.returned, arrival, record))
         loan = Loan(token, record.slot.at, record.offset, record.size, arrival.key)
         loan.last_try = arrival.last_try
+        if call.hold or arrival.key.startswith(MARK):
+            loan.sender, loan.attempts = arrival.source.uid, arrival.attempts
         if arrival.window:
             loan.extents, call.window, arrival.window = arrival.window.extents, arrival.window, None
         return loan
@@ -58,7 +61,8 @@ class Handover:
             self.delivered(arrival, record)
         else:
             self.mismatches += state is State.CORRUPT
-            self._region.close(record)
+            # A program that held it may still have views of it.
+            self._loans.after(record, Hold.VIEW, partial(self._region.close, record))
             arrival.source.give_back(arrival, _FAULTS.get(state, ""))
             self._given_back(arrival, state)
 

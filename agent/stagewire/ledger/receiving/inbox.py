@@ -16,6 +16,7 @@ from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
 from stagewire.protocol.control import MAX_ANNOUNCED, Sender
 from stagewire.protocol.figures import EdgeFigures
+from stagewire.protocol.local import Notice
 
 
 class Inbox:
@@ -72,6 +73,11 @@ class Inbox:
             self.demands.shelves.clear(source)
         self.demands.advance_offers()
 
+    def notify(self, notice: Notice, sender: str) -> None:
+        for source in self._sources.values():
+            if sender in ("", source.uid):
+                source.notify(notice)
+
     def tick(self) -> None:
         self.demands.lapse()
         self.demands.advance_offers()
@@ -81,6 +87,8 @@ class Inbox:
         source.link = link
         link.send(peer.Consumed(list(source.receipts)))
         link.send(peer.Holding(list(source.arrivals)))
+        while source.owed:
+            link.send(source.owed.popleft())
         self.demands.advance_all()
 
     def link_down(self, uid: str) -> None:
@@ -114,6 +122,8 @@ class Inbox:
                     self.hand_back_ahead()
                 if id_ in source.arrivals:
                     self.demands.recalled(source.arrivals[id_])
+            case peer.Ended():
+                self.demands.ended(source, message)
             case peer.Gone(id_) if id_ in source.arrivals:
                 self.demands.lost(source.arrivals[id_])
 
@@ -130,6 +140,7 @@ class Inbox:
             arrival = source.arrivals[id_] = Arrival(
                 source, id_, claim.key, size, offered, claim.since, claim.data, claim.last_try
             )
+            arrival.attempts = claim.attempts
             arrival.shareable = source.near and size >= SMALLEST_KEPT
         return arrival
 
@@ -186,3 +197,4 @@ class Inbox:
         for arrival in list(source.arrivals.values()):
             if arrival.phase is Phase.CLAIMED:
                 self.demands.lost(arrival)
+        self.demands.advance_all()

@@ -43,7 +43,7 @@ class Drafts:
     def begin(self, payload: Payload) -> int:
         """The token for the writer to ring, or 0 if nobody is likely to read along."""
         envelope = payload.envelope
-        if payload.size < _SMALLEST or envelope.offered or envelope.spans:
+        if payload.size < _SMALLEST or envelope.offered or envelope.spans or envelope.terms:
             return 0
         receiver = self._subscriptions.first_for(envelope.key)
         if receiver is None and not self._subscriptions.announcing:

@@ -71,14 +71,17 @@ class Intake:
         return len(self._waiters)
 
     @property
+    def used(self) -> int:
+        return self._region.used - self.credits.room
+
+    @property
     def writing(self) -> int:
         """How many payloads may yet be committed."""
         return self._writers + self.credits.count
 
-    def blocked(self, key: str) -> list[tuple[float, int]]:
-        """Since when each call with this key has waited, and for how much room."""
-        waiters = [w for w in self._waiters if w.envelope and w.envelope.key == key]
-        return [(waiter.call.began, waiter.size) for waiter in waiters]
+    def blocked(self) -> list[tuple[Call, str, int]]:
+        """The calls that wait for room, with their keys and sizes."""
+        return [(w.call, w.envelope.key, w.size) for w in self._waiters if w.envelope]
 
     def adopt(self) -> None:
         records = [(record.slot.state, record) for record in self._region.adopt()]
@@ -99,7 +102,9 @@ class Intake:
                 self.credits.adopt(record)
 
     def reserve(self, call: Call, request: local.Reserve) -> None:
-        envelope = Envelope(request.key, request.offered, request.size, request.spans)
+        envelope = Envelope(
+            request.key, request.offered, request.size, request.spans, request.terms
+        )
         whole = body_start(len(pack(envelope))) + envelope.payload_size
         if request.content > self._edge.budget or whole > self._edge.capacity:
             call.answer(self._too_large(request.content if whole <= self._edge.capacity else whole))
@@ -175,7 +180,8 @@ class Intake:
             f"{self._obstacle(waiter)}; have {self._edge.stage} consume faster,"
             f" or raise {self._edge.setting}",
         )
-        self.refused += 1
+        # A stream's batch is tried again, for as long as its timeout allows.
+        self.refused += bool(waiter.call.timeout) or not (waiter.envelope and waiter.envelope.terms)
         self._waiters.remove(waiter)
         self._buffers.stop_using(waiter.envelope.spans if waiter.envelope else ())
         self._grant_waiters()

@@ -6,6 +6,7 @@ later: the more receivers, the later, which keeps the cost the same for any numb
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import takewhile
 
 from stagewire.ledger.ports import Time
@@ -27,18 +28,17 @@ class OfferQueue:
     def is_awaited(self) -> bool:
         return self._in_use and bool(self._unaware)
 
-    @property
-    def oldest(self) -> Payload | None:
-        return next(iter(self._offers), None)
+    def __iter__(self) -> Iterator[Payload]:
+        return iter(self._offers)
 
-    def unix_time(self, payload: Payload) -> float:
-        return payload.queued + self._time.unix_offset
+    def oldest_for(self, receiver: Receiver) -> Payload | None:
+        return next(iter(self._offers), None)
 
     def add(self, payload: Payload) -> None:
         self._offers[payload], self._in_use = None, True
         self.changed()
 
-    def put_back(self, payload: Payload) -> None:
+    def put_back(self, payload: Payload, by: Receiver | None) -> None:
         """In its place, which is mostly near the front."""
         place = payload.queued, payload.record.id
         ahead = takewhile(lambda other: (other.queued, other.record.id) < place, self._offers)
@@ -51,7 +51,7 @@ class OfferQueue:
         """The caller says when it has `changed`, so that a batch is told of once."""
         self._offers.pop(payload, None)
 
-    def changed(self) -> None:
+    def changed(self, by: Receiver | None = None) -> None:
         if self._unaware and self._offers:
             receiver = next(iter(self._unaware))
             receiver.tell(Offering(self.since_for(receiver), turn=bool(self._unaware)))
@@ -73,8 +73,8 @@ class OfferQueue:
         self._unaware.pop(receiver, None)
 
     def _since(self) -> float | None:
-        oldest = self.oldest
-        return self.unix_time(oldest) if oldest else None
+        oldest = next(iter(self._offers), None)
+        return oldest.queued + self._time.unix_offset if oldest else None
 
     def _refresh(self) -> None:
         self._refresh_due = False

@@ -5,21 +5,23 @@
 - A withdrawn payload goes to no other receiver, and no payload is freed while it is being read.
 """
 
-import math
-from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import chain
 
 from msgspec.structs import replace
 
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.ports import ReceiverLink, Time
+from stagewire.ledger.mail import Mail
+from stagewire.ledger.ports import Call, ReceiverLink, Time
 from stagewire.ledger.sending.drafts import Drafts
+from stagewire.ledger.sending.holdings import Holdings
 from stagewire.ledger.sending.intake import Intake
 from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.pins import Pins
 from stagewire.ledger.sending.reads import Reads
+from stagewire.ledger.sending.rotation import Rotation
+from stagewire.ledger.sending.streams import Streams
 from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.ledger.sending.tally import Tally
 from stagewire.pool.layout import SMALL
@@ -29,26 +31,37 @@ from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import EdgeFigures, Fate, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
+from stagewire.protocol.keys import MARK, OFFER, offer_key, plain
+from stagewire.protocol.local import Notice, Reserve
 
 _CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
 MAX_TRIES = 3  # of a payload whose checksum is wrong
 
 
 class Outbox:
-    def __init__(self, region: Region, loans: Loans, time: Time) -> None:
+    def __init__(self, region: Region, loans: Loans, mail: Mail, time: Time) -> None:
         self.tally = Tally(region.layout.edge, time)
         self._region = region
         self._time = time
         self._clock = time.now
-        self._ttl = math.inf  # nothing expires before the first assignment
+        self._turns: tuple[str, ...] = ()
         self._receivers: dict[str, Receiver] = {}
-        self._current: OrderedDict[tuple[bool, str], Payload] = OrderedDict()  # oldest first
-        self._offers = OfferQueue(time)
+        self._current = Holdings()
+        self._offers: OfferQueue | Rotation = OfferQueue(time)
         self._subscriptions = Subscriptions(self._receivers)
         self._drafts = Drafts(loans, self._subscriptions)
         self._pins = Pins(region.layout, loans)
         self.intake = Intake(region, loans, time.now, self._pins, self._drafts.begin, self._written)
         self.reads = Reads(self._receivers, self.intake, self._drafts, self._pins)
+        self.streams = Streams(
+            region.layout.edge,
+            time.now,
+            loans,
+            mail,
+            self.intake,
+            self._subscriptions,
+            self._withdraw,
+        )
 
     @property
     def undelivered(self) -> int:
@@ -68,9 +81,10 @@ class Outbox:
         return replace(
             self.tally.figures(),
             backlog=len(self._current),
+            claimed=sum(len(receiver.claims) for receiver in self._receivers.values()),
             waits=self.intake.waits,
             refused=self.intake.refused,
-            used=self._region.used - self.intake.credits.room,
+            used=self.intake.used,
             records=self._region.records - self.intake.credits.count,
             peers=len(self.connected),
             waiting=self.intake.waiting,
@@ -81,44 +95,62 @@ class Outbox:
     def trace(self, key: str) -> Iterator[Sighting]:
         stage, offset = self._region.layout.edge.stage, self._time.unix_offset
         yield from self.tally.trace(key)
-        for payload in self._named(key):
+        for payload in (each for each in self._current.values() if plain(each.name[1]) == key):
             found = Sighting(stage, "put", payload.record.stamp + offset, payload.size)
             if payload.claimant:
                 found.state, found.peer = "claimed", payload.claimant.uid
             elif payload.envelope.offered:
                 found.state = "offered"
             yield found
-        for began, size in self.intake.blocked(key):
-            yield Sighting(stage, "blocked", began + offset, size)
+        paused = ((call, request.key, request.size) for call, request in self.streams.paused())
+        for call, name, size in chain(self.intake.blocked(), paused):
+            if plain(name) == key:
+                yield Sighting(stage, "blocked", call.began + offset, size)
 
     def assign(self, route: Outbound) -> None:
-        self._ttl = route.ttl
+        self._current.ttl = route.ttl
         for uid in self._receivers.keys() - route.receivers:
             self.link_down(uid)
             for payload in list(self._receivers.pop(uid).claims.values()):
                 self.tally.counts.repeated += 1
+                payload.attempts += 1
                 self._unclaim(payload)
         for uid in route.receivers:
             self._receiver(uid)
         self._subscriptions.limit_announcements(route.announce)
+        self._dispatch(route.turns)
 
     def admits(self, uid: str) -> bool:
         return uid in self._receivers
 
+    def reserve(self, call: Call, request: Reserve) -> None:
+        if request.terms and request.terms.stream:
+            self.streams.reserve(call, request, request.terms)
+        else:
+            self.intake.reserve(call, request)
+
+    def notify(self, notice: Notice) -> None:
+        for receiver in self._receivers.values():
+            receiver.notify(notice)
+
+    def cancel(self, notice: Notice) -> None:
+        """Drop all that is held for a request."""
+        self.discard(notice.key)
+        self.streams.refuse(notice)
+
     def discard(self, key: str) -> bool:
-        for payload in (found := self._named(key)):
+        names = (False, key), (True, key)
+        for payload in (found := [self._current[name] for name in names if name in self._current]):
             self._withdraw(payload, "discarded")
         return bool(found)
 
     def tick(self) -> list[str]:
         """Withdraw what has outlived the edge's TTL, and return its keys."""
         self.intake.tick()
-        cutoff = self._clock() - self._ttl
-        old = list(takewhile(lambda payload: payload.record.stamp < cutoff, self._current.values()))
-        for payload in old:
-            if self._current.get(payload.name) is payload:
-                self._withdraw(payload, "expired")
-        return [payload.envelope.key for payload in old]
+        self.streams.tick()
+        for payload in (old := self._current.expired(self._clock())):
+            self._withdraw(payload, "expired")
+        return [plain(payload.envelope.key) for payload in old]
 
     # From receivers
 
@@ -127,6 +159,9 @@ class Outbox:
         receiver.link = link
         link.send(peer.Offering(self._offers.since_for(receiver)))
         self._subscriptions.link_up(receiver)
+        self._seat()
+        while receiver.owed:
+            link.send(receiver.owed.popleft())
 
     def link_down(self, uid: str) -> None:
         receiver = self._receivers[uid]
@@ -141,21 +176,20 @@ class Outbox:
         receiver = self._receivers[uid]
         match message:
             case peer.Want():
-                self._want(receiver, message.key, message.number)
+                self._want(receiver, message)
             case peer.Consumed():
                 now = self._clock()
                 for id_ in message.ids:
                     if payload := receiver.claims.get(id_):
-                        self.tally.delivered(payload, uid, now)
-                        self._finish(payload)
+                        self._delivered(payload, uid, now)
                 receiver.tell(peer.Settled(message.ids))
                 self._pins.reclaim()
             case peer.Ask():
                 claims = list(self._claim_offers(receiver, message))
                 receiver.tell(peer.Offers(claims, self._offers.since_for(receiver)))
-                self._offers.changed()
+                self._offers.changed(receiver)
             case peer.Pass():
-                self._offers.changed()
+                self._offers.changed(receiver)
             case peer.Unwant(key):
                 self._subscriptions.unwant(receiver, key)
             case peer.GiveBack(id_, fault) if id_ in receiver.claims:
@@ -163,24 +197,28 @@ class Outbox:
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
 
-    def _want(self, receiver: Receiver, key: str, number: int) -> None:
-        payload = self._current.get((False, key))
+    def _want(self, receiver: Receiver, want: peer.Want) -> None:
+        key = want.key
+        offered = key.startswith(OFFER)
+        payload = self._current.get((True, key[len(OFFER) :]) if offered else (False, key))
         if payload and payload.claimant is None:
-            self._subscriptions.remove_key(key)
-            receiver.tell(self._claim(payload, receiver, number))
+            self._stop_advertising(payload)
+            receiver.tell(self._claim(payload, receiver, want.number, key))
         else:
-            self._subscriptions.want(receiver, key, number)
+            self._subscriptions.want(receiver, key, want.number)
             self._drafts.show(key, receiver)
+            if key.startswith(MARK):
+                self.streams.wanted(receiver, want)
 
     def _claim_offers(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
         batch = 0
         for index in range(ask.needed + ask.ahead):
-            payload = self._offers.oldest
+            payload = self._offers.oldest_for(receiver)
             if payload is None or (index >= ask.needed and payload.size > SMALL):
                 return
             self._offers.remove(payload)
             claim = self._claim(payload, receiver)
-            claim.since = self._offers.unix_time(payload)
+            claim.since = payload.queued + self._time.unix_offset
             yield claim
             if (batch := batch + payload.size) >= LARGEST_BATCH:
                 return
@@ -188,13 +226,15 @@ class Outbox:
     def _given_back(self, payload: Payload, fault: str) -> None:
         if fault == "refused":
             payload.queued = self._clock()
+        elif fault == "died":
+            payload.attempts += 1
         elif fault == "corrupt":
             payload.mismatches += 1
             self.tally.counts.mismatches += 1
         if payload.mismatches < MAX_TRIES:
-            self._unclaim(payload)
+            self._unclaim(payload, unwanted=fault in ("refused", "died"))
         else:
-            self.tally.dropped(payload, "corrupted")
+            self._dropped(payload, "corrupted")
             self._finish(payload)
 
     def _resume(self, receiver: Receiver, holding: set[int]) -> None:
@@ -203,9 +243,23 @@ class Outbox:
         for id_ in receiver.claims.keys() - holding:
             self._unclaim(receiver.claims[id_])
 
-    def _named(self, key: str) -> list[Payload]:
-        names = (False, key), (True, key)
-        return [self._current[name] for name in names if name in self._current]
+    def _dispatch(self, turns: tuple[str, ...] | None) -> None:
+        if (turns is None) != isinstance(earlier := self._offers, OfferQueue):
+            self._offers = OfferQueue(self._time) if turns is None else Rotation(self._time)
+            for payload in earlier:
+                self._offers.add(payload)
+            for receiver in self._receivers.values():
+                earlier.forget(receiver)
+                if receiver.link:
+                    receiver.tell(peer.Offering(self._offers.since_for(receiver)))
+        self._turns = turns or ()
+        self._seat()
+
+    def _seat(self) -> None:
+        if isinstance(self._offers, Rotation):
+            self._offers.seat(
+                r for r in self._receivers.values() if r.link and r.uid in self._turns
+            )
 
     def _receiver(self, uid: str) -> Receiver:
         if uid not in self._receivers:
@@ -235,13 +289,26 @@ class Outbox:
                 self._finish(payload)
                 return
             self._withdraw(earlier, "replaced")
+        if terms := payload.envelope.terms:
+            if terms.stream and not self.streams.published(payload, terms):
+                self._finish(payload)
+                return
+            self._current.note_ttl(payload, terms.ttl)
         self._current[name] = payload
         if payload.claimant:
-            return
-        if payload.envelope.offered:
-            self._offers.add(payload)
+            self._advanced(payload, delivered=False)
+        elif payload.envelope.offered:
+            if not (self._subscriptions and self._hand_to_asker(payload)):
+                self._offers.add(payload)
         else:
             self._advertise(payload)
+
+    def _hand_to_asker(self, offer: Payload) -> bool:
+        """To a receiver that has asked for this offer by name, if there is one."""
+        if receiver := self._subscriptions.first_for(key := offer_key(offer.envelope.key)):
+            receiver.tell(self._claim(offer, receiver, receiver.wants[key], key))
+            self._subscriptions.unwant(receiver, key)
+        return receiver is not None
 
     def _advertise(self, payload: Payload) -> None:
         key = payload.envelope.key
@@ -251,7 +318,9 @@ class Outbox:
         else:
             self._subscriptions.add_key(key)
 
-    def _claim(self, payload: Payload, receiver: Receiver, want: int = 0) -> peer.Claim:
+    def _claim(
+        self, payload: Payload, receiver: Receiver, want: int = 0, key: str = ""
+    ) -> peer.Claim:
         record = payload.record
         record.slot.set_peer(receiver.uid_bytes)
         record.slot.state = _CLAIMED
@@ -259,21 +328,44 @@ class Outbox:
         receiver.claims[record.id] = payload
         data = b"".join(self.intake.parts(payload)) if payload.size <= SMALL else b""
         last_try = payload.mismatches == MAX_TRIES - 1
-        return peer.Claim(record.id, payload.envelope.key, payload.size, data, want, 0.0, last_try)
+        if payload.envelope.terms:
+            self._advanced(payload, delivered=False)
+        key = key or payload.envelope.key
+        return peer.Claim(record.id, key, payload.size, data, want, 0.0, last_try, payload.attempts)
 
-    def _unclaim(self, payload: Payload) -> None:
+    def _unclaim(self, payload: Payload, unwanted: bool = False) -> None:
         if payload.record.slot.state is State.WITHDRAWN:
             self._finish(payload)
             return
+        claimant = payload.claimant
         _release(payload)
         payload.record.slot.state = State.READY
-        if payload.envelope.offered:
-            self._offers.put_back(payload)
-        else:
+        if not payload.envelope.offered:
             self._advertise(payload)
+        elif not self._hand_to_asker(payload):
+            self._offers.put_back(payload, None if unwanted else claimant)
+
+    def _delivered(self, payload: Payload, uid: str, now: float) -> None:
+        self.tally.delivered(payload, uid, now)
+        if terms := payload.envelope.terms:
+            self._advanced(payload, delivered=True)
+        self._finish(payload)
+        if terms:
+            self.streams.room_freed(terms.stream)
+
+    def _advanced(self, payload: Payload, delivered: bool) -> None:
+        if (terms := payload.envelope.terms) and terms.stream:
+            self.streams.advanced(payload, terms, delivered)
+
+    def _dropped(self, payload: Payload, fate: Fate) -> None:
+        self.tally.dropped(payload, fate)
+        if (terms := payload.envelope.terms) and terms.stream:
+            self.streams.dropped(payload, terms, fate)
 
     def _withdraw(self, payload: Payload, fate: Fate) -> None:
-        self.tally.dropped(payload, fate)
+        if self._current.get(payload.name) is not payload:  # withdrawing another has seen to it
+            return
+        self._dropped(payload, fate)
         if payload.claimant and payload.claimant.link:
             del self._current[payload.name]
             payload.record.slot.state = State.WITHDRAWN

@@ -1,11 +1,13 @@
 """What a sender knows: its payloads and its receivers."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from stagewire.ledger.ports import ReceiverLink
+from stagewire.ledger.ports import MOST_OWED, ReceiverLink
 from stagewire.pool.records import Record
 from stagewire.protocol.envelope import Envelope
+from stagewire.protocol.local import Notice
 from stagewire.protocol.peer import FromSender
 
 
@@ -19,6 +21,7 @@ class Payload:
     claimant: "Receiver | None" = None
     readers: int = 0
     mismatches: int = 0
+    attempts: int = 0
     finished: bool = False
 
     @classmethod
@@ -34,6 +37,7 @@ class Receiver:
     link: ReceiverLink | None = None
     claims: dict[int, Payload] = field(default_factory=dict)
     wants: dict[str, int] = field(default_factory=dict)  # the number of each key's Want
+    owed: deque[Notice] = field(default_factory=lambda: deque(maxlen=MOST_OWED))
 
     def __post_init__(self) -> None:
         self.uid_bytes = UUID(self.uid).bytes
@@ -41,3 +45,6 @@ class Receiver:
     def tell(self, message: FromSender) -> None:
         if self.link:
             self.link.send(message)
+
+    def notify(self, notice: Notice) -> None:
+        (self.link.send if self.link else self.owed.append)(notice)

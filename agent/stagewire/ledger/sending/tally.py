@@ -11,6 +11,7 @@ from stagewire.ledger.ports import Time
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.figures import LATENCY_BOUNDS, EdgeFigures, Fate, Sighting
+from stagewire.protocol.keys import plain
 
 # Apart, so that a flood of deliveries does not push out the few that went wrong.
 _DELIVERIES_KEPT, _OTHERS_KEPT = 8192, 1024
@@ -44,5 +45,5 @@ class Tally:
 
     def trace(self, key: str) -> Iterator[Sighting]:
         for found, fate, when, size, receiver in chain(self._others, self._deliveries):
-            if found == key:
+            if plain(found) == key:
                 yield Sighting(self._stage, fate, when + self._time.unix_offset, size, receiver)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 import sys
@@ -10,25 +9,31 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stagewire.client.connection import Connection, Connections
-from stagewire.client.grace import keep_grace_period
-from stagewire.client.receiving import Inlet
-from stagewire.client.sending import Outlet, allocate
-from stagewire.codec import libraries
-from stagewire.errors import (
-    AgentUnavailable,
-    StagewireError,
-    Timeout,
-    UnknownEdge,
-    UnsupportedValue,
+from stagewire.client.arguments import (
+    DEFAULT_TIMEOUT,
+    context_of,
+    named,
+    seconds,
+    stage_name,
+    user_key,
 )
-from stagewire.protocol import MAX_KEY_BYTES
+from stagewire.client.connection import Connection
+from stagewire.client.ends import Ends
+from stagewire.client.grace import keep_grace_period
+from stagewire.client.sending import allocate
+from stagewire.codec import libraries
+from stagewire.errors import AgentUnavailable, StagewireError, Timeout, UnsupportedValue
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Noted
+from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Noted, Terms
+from stagewire.ranks.queue import RankQueue
+from stagewire.ranks.signals import Signal
+from stagewire.streams.post import Post
+from stagewire.streams.reader import StreamReader
+from stagewire.streams.writer import StreamWriter
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 30.0
+CLOSE_SECONDS = 5.0
 
 
 def connect(
@@ -62,27 +67,39 @@ class Wire:
     def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
         self.rank = rank
         self._name = os.urandom(8).hex()
-        self._connections = Connections(socket)
-        self._outlets: dict[str, Outlet] = {}
-        self._inlets: dict[str, Inlet] = {}
+        self.ends = Ends(socket)
+        self.post = Post(self.ends)
         welcome = self._call("connect", timeout, lambda connection: connection.welcome)
         self.stage = welcome.stage
         keep_grace_period(welcome.stage_grace)
 
     def put(
-        self, stage: str, key: str, value: object, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        ttl: float | None = None,
     ) -> None:
         """Hold `value` for whichever replica of `stage` gets `key`, replacing any earlier one.
 
-        Returns once the value is in the pool. Raises PoolFull if there is no room in time.
+        Returns once the value is in the pool. Raises PoolFull if there is no room in time. `ttl`
+        takes the place of the edge's.
         """
-        self._send("put", stage, key, value, timeout)
+        self._send("put", stage, key, value, timeout, ttl)
 
     def offer(
-        self, stage: str, key: str, value: object, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        ttl: float | None = None,
     ) -> None:
         """Like `put`, but for the first replica of `stage` to `take`. `get` does not see it."""
-        self._send("offer", stage, key, value, timeout)
+        self._send("offer", stage, key, value, timeout, ttl)
 
     def get(self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout."""
@@ -97,10 +114,10 @@ class Wire:
 
         A receiver that is already reading it still gets the whole value.
         """
-        context = _context("discard", key, self.stage, stage)
+        context = context_of("discard", key, self.stage, stage)
 
         def discard(on: Connection) -> bool:
-            return on.expect(Discard(_stage(stage), _key(key)), Discarded).found
+            return on.expect(Discard(stage_name(stage), user_key(key)), Discarded).found
 
         return self._call(context, DEFAULT_TIMEOUT, discard)
 
@@ -116,7 +133,7 @@ class Wire:
         A torch dtype gives a tensor, and any other a numpy array. It counts against the edge's
         budget for as long as it lives. Do not write to it after sending it.
         """
-        context = _context("empty", None, self.stage, stage)
+        context = context_of("empty", None, self.stage, stage)
         try:
             lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
             if any(length < 0 for length in lengths):
@@ -125,8 +142,64 @@ class Wire:
         except (TypeError, ValueError, ImportError) as error:
             raise UnsupportedValue(f"{context}: {error}") from None
         size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
-        memory = self._call(context, timeout, lambda c: allocate(_stage(stage), size or 1, c))
+        memory = self._call(context, timeout, lambda c: allocate(stage_name(stage), size or 1, c))
         return library.view(memory[:size], dtype, lengths)
+
+    def open_stream(
+        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, merge: bool = False
+    ) -> StreamWriter:
+        """Ordered chunks for whichever replica of `stage` reads `key`.
+
+        Each must be delivered within `timeout`, or the stream is aborted. With `merge`, they are
+        merged here and sent as one, at the end of the stream or of each segment.
+        """
+        try:
+            return StreamWriter(
+                self.post, stage_name(stage), user_key(key), seconds(timeout), merge
+            )
+        except StagewireError as error:
+            raise named(context_of("open_stream", key, self.stage, stage), error) from None
+
+    def read_stream(
+        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> StreamReader:
+        """The chunks that any replica of `stage` streams under `key`, waiting `timeout` for
+        each.
+        """
+        try:
+            return StreamReader(self.post, stage_name(stage), user_key(key), seconds(timeout))
+        except StagewireError as error:
+            raise named(context_of("read_stream", key, stage, self.stage), error) from None
+
+    def rank_queue(
+        self,
+        name: str = "batches",
+        *,
+        depth: int = 64,
+        ranks: int | None = None,
+        reads: bool = True,
+    ) -> RankQueue:
+        """A queue from one process to every rank of this replica, which must all open it.
+
+        `ranks` is the number in each pod, and defaults to the stage's. A process that only puts
+        passes `reads=False`.
+        """
+        return RankQueue(self.post, name, depth, ranks, self.rank if reads else None)
+
+    def signal(
+        self,
+        name: str,
+        shape: int | Sequence[int] | None = None,
+        dtype: Any = None,
+        *,
+        create: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Signal:
+        """A numpy array that this pod's processes share by name. A new one is all zeros.
+
+        With `create=False`, or no shape, it waits up to `timeout` for another process to make it.
+        """
+        return Signal(self.ends.socket.parent, name, shape, dtype, create, seconds(timeout))
 
     def report_load(self, queued: int = 0, executing: int = 0) -> None:
         """Tell the operator how many requests this program has taken on and not finished.
@@ -143,11 +216,15 @@ class Wire:
         """The agent's pool use, peers and counts, for each edge."""
         return self._call("figures", DEFAULT_TIMEOUT, lambda c: c.expect(Inspect(), Figures))
 
-    def close(self) -> None:
-        """End the calls in progress with AgentUnavailable. Payloads and tensors are unaffected."""
-        self._connections.close()
-        self._outlets.clear()
-        self._inlets.clear()
+    def close(self, timeout: float | None = CLOSE_SECONDS) -> list[str]:
+        """Abort open streams, wait for ended ones to be delivered, and name those that were not.
+
+        What is in the pool stays there for its receiver, and tensors stay valid. Calls in progress
+        end with AgentUnavailable.
+        """
+        stuck = self.post.close(seconds(timeout))
+        self.ends.close()
+        return stuck
 
     def __enter__(self) -> Wire:
         return self
@@ -155,82 +232,42 @@ class Wire:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, verb: str, stage: str, key: str, value: object, timeout: float | None) -> None:
+    def _send(
+        self,
+        verb: str,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None,
+        ttl: float | None,
+    ) -> None:
+        terms = None if ttl is None else Terms(max(0.0, seconds(ttl)))
         try:
-            outlet = self._outlets.get(stage) if type(stage) is str else None
-            if outlet is None:
-                outlet = _end(self._outlets, Outlet, self._connections, stage)
-            outlet.send(_key(key), value, verb == "offer", _seconds(timeout))
+            outlet = self.ends.outlet(stage)
+            outlet.send(user_key(key), value, verb == "offer", seconds(timeout), terms)
         except StagewireError as error:
-            raise _named(_context(verb, key, self.stage, stage), error) from None
+            raise named(context_of(verb, key, self.stage, stage), error) from None
 
     def _receive(
         self, verb: str, stage: str, key: str | None, timeout: float | None
     ) -> tuple[str, Any]:
         try:
-            inlet = self._inlets.get(stage) if type(stage) is str else None
-            if inlet is None:
-                inlet = _end(self._inlets, Inlet, self._connections, stage)
-            key = None if verb == "take" else _key(key)
+            inlet = self.ends.inlet(stage)
+            key = None if verb == "take" else user_key(key)
             if timeout != 0 or (reason := inlet.known_miss(key)) is None:
-                return inlet.receive(key, _seconds(timeout))
+                return inlet.receive(key, seconds(timeout))
         except StagewireError as error:
-            raise _named(_context(verb, key, stage, self.stage), error) from None
-        raise Timeout(f"{_context(verb, key, stage, self.stage)}: {reason}")
+            raise named(context_of(verb, key, stage, self.stage), error) from None
+        raise Timeout(f"{context_of(verb, key, stage, self.stage)}: {reason}")
 
     def _call(self, context: str, timeout: float | None, step: Callable[[Connection], T]) -> T:
         try:
-            return self._connections.call(_seconds(timeout), step)
+            return self.ends.connections.call(seconds(timeout), step)
         except StagewireError as error:
-            raise _named(context, error) from None
-
-
-def _end(
-    ends: dict[str, T], make: Callable[[Connections, str], T], on: Connections, stage: str
-) -> T:
-    stage = _stage(stage)
-    return ends.get(stage) or ends.setdefault(stage, make(on, stage))
-
-
-def _seconds(timeout: float | None) -> float:
-    if timeout is DEFAULT_TIMEOUT:
-        return timeout
-    seconds = math.inf if timeout is None else float(timeout)
-    if math.isnan(seconds):
-        raise ValueError("the timeout is not a number")
-    return seconds
-
-
-def _stage(name: object) -> str:
-    """A plain str, also from a subclass such as numpy's or an enum's."""
-    if isinstance(name, str) and name.isascii():
-        return str.__str__(name)
-    raise UnknownEdge("there is no such edge: give the stage's name, as the manifest spells it")
-
-
-def _key(key: object) -> str:
-    if type(key) is str and len(key) <= MAX_KEY_BYTES and key.isascii():
-        return key
-    try:
-        if isinstance(key, str) and len(key.encode()) <= MAX_KEY_BYTES:
-            return str.__str__(key)
-    except UnicodeEncodeError:
-        pass
-    raise UnsupportedValue(f"a key is a str of at most {MAX_KEY_BYTES} UTF-8 bytes")
-
-
-def _context(verb: str, key: object, sender: object, receiver: object) -> str:
-    """How errors name this call."""
-    what = verb if verb in ("take", "empty") else f"{verb} {key!r:.200}"
-    return f"{what} on edge {sender} -> {receiver}"
-
-
-def _named(context: str, error: StagewireError) -> StagewireError:
-    return type(error)(f"{context}: {error}")
+            raise named(context, error) from None
 
 
 def _library_of(dtype: Any) -> tuple[Any, Any]:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(dtype, torch.dtype):
+    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
         return libraries.torch(), libraries.torch().parse_dtype(str(dtype).removeprefix("torch."))
     return libraries.numpy(), libraries.numpy().plain_dtype(dtype)

@@ -1,0 +1,212 @@
+"""A rank queue's shared memory, within one pod: one producer, and a cursor for each reader.
+
+A batch is written, and then counted. It is overwritten only when every cursor has passed it. One
+that does not fit a slot gets a file of its own, which readers map copy-on-write: the kernel frees
+it when the last of them has let go.
+
+Every seat has a lock while its process lives. Whoever finds a seat taken and its lock gone breaks
+the ring for all, and the next process to open the name makes a new one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from pathlib import Path
+
+from stagewire.client.presence import Lookout, Presence
+from stagewire.client.windows import map_extents
+from stagewire.codec.buffers import address_of
+from stagewire.errors import RankLost
+from stagewire.ranks.futex import NAP_SECONDS, Futex
+from stagewire.ranks.scratch import START, Shared, exclusively, make_file
+from stagewire.units import KiB, round_up
+
+SLOT = 64 * KiB
+_MOST_SEATS, _MOST_RANKS = 256, 4096
+_REASON = 1024
+_DEPTH, _READERS, _WRITTEN, _BROKEN = range(4)
+
+Write = Callable[[memoryview, int], object]  # given where to, and its address
+
+
+class Seat(IntEnum):
+    EMPTY = 0
+    TAKEN = 1
+    LEFT = 2
+
+
+class Ring:
+    def __init__(self, path: Path, depth: int, names: Sequence[str], seat: int | None) -> None:
+        """`names` are the readers', and last the producer's.
+
+        `seat` is the one that we will take.
+        """
+        self.depth, self.producer = depth, len(names) - 1
+        self._path = path
+        self._names = names
+        self._lookout = Lookout(path.parent)
+        self._presences: dict[int, Presence] = {}
+        self._next_look = 0.0
+        self._fence = threading.Lock()  # taking it keeps the processor from reordering our writes
+        head = START + 128 + 9 * _MOST_SEATS + _MOST_RANKS + _REASON + 8 * depth
+        self._first_slot = round_up(head, 4 * KiB)
+        self._files: set[int] = set()
+        with exclusively(path.parent):
+            if not self._attach(Shared.find(path), seat):
+                for stale in path.parent.glob(f"{path.name}@*"):
+                    stale.unlink()
+                self._map(Shared.create(path, self._first_slot - START + depth * SLOT))
+                self._words[_DEPTH], self._words[_READERS] = depth, self.producer
+            if seat is not None:
+                self._sit(seat)
+
+    @property
+    def written(self) -> int:
+        return self._words[_WRITTEN]
+
+    @property
+    def waiting(self) -> int:
+        """How many batches the slowest reader has yet to get."""
+        return self._words[_WRITTEN] - min(self.cursors)
+
+    def has_written(self, number: int) -> bool:
+        return number < self._words[_WRITTEN]
+
+    def sit(self, seat: int) -> None:
+        with exclusively(self._path.parent):
+            if self.seats[seat] != Seat.EMPTY:
+                raise ValueError(f"another process has been {self._names[seat]}")
+            self._sit(seat)
+
+    def leave(self) -> None:
+        for seat, presence in self._presences.items():
+            self.seats[seat] = Seat.LEFT
+            presence.leave()
+        self._presences.clear()
+        self._shared.presence.leave()
+        self.wake_all()
+
+    def is_connected(self, seat: int) -> bool:
+        return self.seats[seat] == Seat.TAKEN and self._lookout.sees(self._shared.id + 1 + seat)
+
+    def fail(self, reason: str) -> None:
+        if not self._words[_BROKEN]:
+            self._reason[:] = reason.encode(errors="replace")[:_REASON].ljust(_REASON, b"\0")
+            self._words[_BROKEN] = 1
+        self.wake_all()
+
+    def wake_all(self) -> None:
+        self.filled.wake()
+        self.emptied.wake()
+
+    def check(self) -> None:
+        """Raises RankLost once anyone has died."""
+        if (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + NAP_SECONDS
+            for seat, name in enumerate(self._names):
+                # In this order, as one that leaves says so before it lets go of its lock.
+                taken = self.seats[seat] == Seat.TAKEN
+                if taken and not self.is_connected(seat) and self.seats[seat] == Seat.TAKEN:
+                    self.fail(f"{name} has died, or exited without closing the queue")
+        if self._words[_BROKEN]:
+            raise RankLost(bytes(self._reason).rstrip(b"\0").decode(errors="replace"))
+
+    def write(self, size: int, write: Write) -> None:
+        """There must be a free slot. Raises PoolFull if it needs a file, and there is no room."""
+        number = self._words[_WRITTEN]
+        index = number % self.depth
+        if self._files:
+            self.free_files()
+        if size <= SLOT:
+            start = self._first_slot + index * SLOT
+            write(self._memory[start : start + size], self._address + start)
+        else:
+            memory = memoryview(make_file(self._file(number), size))
+            self._files.add(number)
+            write(memory, address_of(memory))
+        self._sizes[index] = size
+        with self._fence:
+            self._words[_WRITTEN] = number + 1
+        self.filled.wake()
+
+    def read(self, number: int) -> memoryview:
+        """A written batch, in memory that the caller may keep and change."""
+        with self._fence:
+            size = self._sizes[index := number % self.depth]
+        if size <= SLOT:
+            start = self._first_slot + index * SLOT
+            return memoryview(bytearray(self._memory[start : start + size]))
+        try:
+            descriptor = os.open(self._file(number), os.O_RDONLY)
+        except FileNotFoundError:
+            raise RankLost("the queue has been opened anew since a rank died") from None
+        try:
+            return map_extents(descriptor, [(0, size)])[0]
+        finally:
+            os.close(descriptor)
+
+    def advance(self, seat: int, cursor: int) -> None:
+        with self._fence:
+            self.cursors[seat] = cursor
+        self.emptied.wake()
+
+    def free_files(self) -> None:
+        slowest = min(self.cursors)
+        for number in [number for number in self._files if number < slowest]:
+            self._files.remove(number)
+            self._file(number).unlink(missing_ok=True)
+
+    def _file(self, number: int) -> Path:
+        return self._path.with_name(f"{self._path.name}@{self._shared.id:x}.{number}")
+
+    def _sit(self, seat: int) -> None:
+        self._presences[seat] = Presence(self._path.parent, self._shared.id + 1 + seat)
+        self.seats[seat] = Seat.TAKEN
+        self.wake_all()
+
+    def _attach(self, shared: Shared | None, seat: int | None) -> bool:
+        """False if there is none, or it is spent."""
+        if shared is None:
+            return False
+        words = memoryview(shared.memory)[START : START + 64].cast("Q")
+        if words[_BROKEN] == 0 and (words[_DEPTH], words[_READERS]) != (self.depth, self.producer):
+            shared.presence.leave()
+            raise ValueError(
+                f"another process has it open with depth {words[_DEPTH]}, or other ranks"
+            )
+        with contextlib.suppress(RankLost):
+            if words[_BROKEN] == 0:
+                self._map(shared)
+                self.check()
+                if seat is not None and self.seats[seat] == Seat.TAKEN:
+                    shared.presence.leave()
+                    raise ValueError(
+                        f"another process is {self._names[seat]}; give each its own rank"
+                    )
+                if Seat.LEFT not in self.seats:
+                    return True
+        shared.presence.leave()
+        return False
+
+    def _map(self, shared: Shared) -> None:
+        self._shared, self._memory = shared, memoryview(shared.memory)
+        self._address = address_of(self._memory)
+        rest = self._memory[START:]
+
+        def part(size: int) -> memoryview:
+            nonlocal rest
+            found, rest = rest[:size], rest[size:]
+            return found
+
+        self._words = part(64).cast("Q")
+        self.filled, self.emptied = Futex(part(32)), Futex(part(32))
+        self.cursors = part(8 * _MOST_SEATS).cast("Q")[: self.producer]
+        self.seats = part(_MOST_SEATS)[: self.producer + 1]
+        self.remote = part(_MOST_RANKS)  # by rank: 1 if it is connected, in another pod
+        self._reason = part(_REASON)
+        self._sizes = part(8 * self.depth).cast("Q")

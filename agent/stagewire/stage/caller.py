@@ -1,0 +1,129 @@
+"""Submitting requests, from threads or from asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterable, Iterable
+from concurrent import futures
+from functools import partial
+from typing import Any, ClassVar
+
+from stagewire.aio import Threads
+from stagewire.client.arguments import seconds
+from stagewire.stage.calls import AsyncCall, Call
+from stagewire.stage.front import Flight, Front
+
+DEFAULT_DEADLINE = 300.0
+
+
+class Caller(Front):
+    """Threads may share it."""
+
+    def submit(
+        self,
+        payload: Any = None,
+        *,
+        chunks: Iterable[Any] | None = None,
+        id: str | None = None,
+        timeout: float | None = DEFAULT_DEADLINE,
+        wait: float | None = None,
+        merge: bool = False,
+        to: str | None = None,
+    ) -> Call:
+        """Send `payload`, or stream `chunks` from a thread. `timeout` bounds the whole request.
+
+        While `max_requests` are in progress it waits, up to `wait`. With `merge`, results that
+        have gathered since the last was read come as one.
+        """
+        stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        place = self._admission.ask()
+        try:
+            if not place.done() and not futures.wait([place], self._patience(flight, wait)).done:
+                raise self._not_admitted(flight)
+        except BaseException:
+            self._admission.give_up(place)
+            raise
+        self._launch(flight)
+        if chunks is not None:
+            threading.Thread(target=self._feed, args=(flight, stage, chunks), daemon=True).start()
+        else:
+            try:
+                flight.outputs.whole(stage, payload)
+            except BaseException as error:
+                self._cancel(flight, error)
+                raise
+        return Call(flight.id, flight.results, partial(self._cancel, flight))
+
+    def close(self, timeout: float | None = 5.0) -> list[str]:
+        """Wait for the requests in progress, and cancel and name those that do not end in time."""
+        return self._close(timeout)
+
+    def __enter__(self) -> Caller:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncCaller(Front):
+    """The same for asyncio. Making one blocks until the agent answers, so do that at start-up."""
+
+    _threads = Threads()
+    _feeders: ClassVar[set[asyncio.Future[None]]] = set()
+
+    async def submit(
+        self,
+        payload: Any = None,
+        *,
+        chunks: AsyncIterable[Any] | None = None,
+        id: str | None = None,
+        timeout: float | None = DEFAULT_DEADLINE,
+        wait: float | None = None,
+        merge: bool = False,
+        to: str | None = None,
+    ) -> AsyncCall:
+        stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        place = self._admission.ask()
+        try:
+            if not place.done():
+                await asyncio.wait(
+                    [asyncio.wrap_future(place)], timeout=self._patience(flight, wait)
+                )
+            if not place.done():
+                raise self._not_admitted(flight)
+        except BaseException:
+            self._admission.give_up(place)
+            raise
+        self._launch(flight)
+        if chunks is not None:
+            self._feeders.add(
+                feeder := asyncio.ensure_future(self._feed_async(flight, stage, chunks))
+            )
+            feeder.add_done_callback(self._feeders.discard)
+        else:
+            try:
+                await self._threads(flight.outputs.whole, stage, payload)
+            except BaseException as error:
+                self._cancel(flight, error)
+                raise
+        return AsyncCall(flight.id, flight.results, partial(self._cancel, flight))
+
+    async def close(self, timeout: float | None = 5.0) -> list[str]:
+        return await self._threads(self._close, timeout)
+
+    async def __aenter__(self) -> AsyncCaller:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _feed_async(self, flight: Flight, stage: str, chunks: AsyncIterable[Any]) -> None:
+        try:
+            async for chunk in chunks:
+                if flight.results.ended:
+                    return
+                await self._threads(flight.outputs.chunk, stage, chunk)
+            await self._threads(self._end_input, flight, stage)
+        except Exception as error:  # noqa: BLE001  (the call raises it)
+            self._input_failed(flight, error)

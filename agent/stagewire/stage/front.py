@@ -1,0 +1,189 @@
+"""The requests that a caller has in progress, from their admission to their last result.
+
+Results are drained on a thread of the caller's own, whether or not anyone reads them. So a program
+that is stuck in `submit` never holds up the stage that would make room for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent import futures
+from typing import Any
+
+from stagewire.aio import AsyncStreamReader
+from stagewire.client.arguments import brief, seconds, user_key
+from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Timeout, UnknownEdge
+from stagewire.protocol.keys import REPLICA_EDGE, request_key
+from stagewire.protocol.local import Notice, Notify
+from stagewire.stage.admission import Admission
+from stagewire.stage.calls import Result, Results
+from stagewire.stage.notes import Timing, unpack
+from stagewire.stage.outputs import Outputs
+from stagewire.streams.reader import StreamReader
+from stagewire.wire import Wire, connect
+
+
+class Flight:
+    """One request in progress."""
+
+    def __init__(self, wire: Wire, id_: str | None, timeout: float, merge: bool) -> None:
+        self.id = os.urandom(8).hex() if id_ is None else user_key(id_)
+        self.key = request_key(self.id, os.urandom(8).hex())
+        self.timeout = timeout
+        deadline = time.time() + timeout if timeout < math.inf else None
+        self.outputs = Outputs(wire, self.key, wire.stage, deadline, tuple)
+        self.results = Results(merge)
+        self.draining: futures.Future[None] | None = None
+
+
+class Front:
+    def __init__(
+        self,
+        *,
+        to: str | None = None,
+        sources: Sequence[str] | None = None,
+        max_requests: int = 256,
+        wire: Wire | None = None,
+    ) -> None:
+        """Requests go `to` the one outbound edge, and results come from any of the `sources`."""
+        if max_requests < 1:
+            raise ValueError("max_requests must be 1 or more")
+        self._owns_wire = wire is None
+        self._wire = wire = wire or connect()
+        figures = wire.figures()
+        self._outbound = [stage for stage in figures.outbound if stage != REPLICA_EDGE]
+        inbound = [stage for stage in figures.inbound if stage != REPLICA_EDGE]
+        self._sources = [sources] if isinstance(sources, str) else list(sources or inbound)
+        if not self._sources or set(self._sources) - set(inbound):
+            raise UnknownEdge(
+                f"stage {wire.stage} receives from {inbound}; add an edge for results"
+                " to come back by"
+            )
+        self._to = to
+        self._max_requests = max_requests
+        self._admission = Admission(max_requests)
+        self._flights: dict[Flight, futures.Future[None]] = {}  # each done when it has ended
+        self._closed = False
+        wire.post.start()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._run_loop, name="stagewire-caller", daemon=True).start()
+
+    def _destination(self, to: str | None) -> str:
+        stages = [named] if (named := to or self._to) else self._outbound
+        if len(stages) != 1 or stages[0] not in self._outbound:
+            raise UnknownEdge(
+                f"stage {self._wire.stage} sends to {self._outbound}; name one as `to`"
+            )
+        return stages[0]
+
+    def _patience(self, flight: Flight, wait: float | None) -> float:
+        return min(flight.outputs.time_left, seconds(wait), threading.TIMEOUT_MAX)
+
+    def _not_admitted(self, flight: Flight) -> Timeout:
+        return Timeout(
+            f"request {flight.id!r} was not admitted, as {self._max_requests} are in progress;"
+            " raise max_requests, or add replicas"
+        )
+
+    def _launch(self, flight: Flight) -> None:
+        """It has a place."""
+        if self._closed:
+            self._admission.leave()
+            raise AgentUnavailable("the caller is closed")
+        self._flights[flight] = futures.Future()
+        flight.draining = asyncio.run_coroutine_threadsafe(self._drain(flight), self._loop)
+
+    def _feed(self, flight: Flight, stage: str, chunks: Iterable[Any]) -> None:
+        try:
+            for chunk in chunks:
+                if flight.results.ended:
+                    return
+                flight.outputs.chunk(stage, chunk)
+            self._end_input(flight, stage)
+        except Exception as error:  # noqa: BLE001  (the call raises it)
+            self._input_failed(flight, error)
+
+    def _end_input(self, flight: Flight, stage: str) -> None:
+        flight.outputs.end()
+        if not flight.outputs.sent_to:
+            flight.outputs.whole(stage, None, empty=True)
+
+    def _input_failed(self, flight: Flight, error: Exception) -> None:
+        if not isinstance(error, StreamAborted):  # or the stage wants no more, and will say why
+            self._cancel(flight, f"its input failed with {brief(error)}")
+
+    def _cancel(self, flight: Flight, reason: object) -> None:
+        self._end(flight, StreamAborted(f"request {flight.id!r} was cancelled: {brief(reason)}"))
+
+    def _end(self, flight: Flight, error: StagewireError | None) -> None:
+        if not flight.results.end(error):
+            return
+        flight.outputs.abort("the request has ended")
+        if error:
+            if flight.draining:
+                flight.draining.cancel()
+            notice = Notice(flight.key, brief(str(error)), request=True)
+            for stage in self._outbound:
+                self._wire.post.tell(Notify(stage, notice))
+            for stage in self._sources:
+                self._wire.post.tell(Notify(stage, notice, upstream=True))
+        self._admission.leave()
+        self._flights.pop(flight).set_result(None)
+
+    async def _drain(self, flight: Flight) -> None:
+        late = Timeout(f"request {flight.id!r} did not end within {flight.timeout:g}s")
+        left = min(flight.outputs.time_left, threading.TIMEOUT_MAX)
+        timer = self._loop.call_later(left, self._end, flight, late)
+        try:
+            async for pair in AsyncStreamReader(await self._first_to_answer(flight)):
+                note, value = unpack(pair, self._wire.stage)
+                if note.failure:
+                    raise note.failure.error(flight.id)
+                if not note.empty:
+                    back = Timing(self._wire.stage, 0.0, max(0.0, time.time() - note.sent), 0.0)
+                    flight.results.add(Result(value, (*note.timings, back)))
+        except StagewireError as error:
+            self._end(flight, error)
+        else:
+            self._end(flight, None)
+        finally:
+            timer.cancel()
+
+    async def _first_to_answer(self, flight: Flight) -> StreamReader:
+        readers = [StreamReader(self._wire.post, s, flight.key, math.inf) for s in self._sources]
+        if len(readers) == 1:
+            return readers[0]
+        tasks = {asyncio.ensure_future(reader.fill_async()): reader for reader in readers}
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        errors = [task.exception() for task in done]
+        if errors[0]:
+            raise errors[0]
+        return tasks[next(iter(done))]
+
+    def _close(self, timeout: float | None) -> list[str]:
+        self._closed = True
+        futures.wait(list(self._flights.values()), min(seconds(timeout), threading.TIMEOUT_MAX))
+        for flight in (stuck := list(self._flights)):
+            self._cancel(flight, "its caller was closed")
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._owns_wire:
+            self._wire.close(timeout=0)
+        return [flight.id for flight in stuck]
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        for task in (left := asyncio.all_tasks(self._loop)):
+            task.cancel()
+        if left:
+            self._loop.run_until_complete(asyncio.wait(left))
+        self._loop.close()

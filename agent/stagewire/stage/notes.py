@@ -1,0 +1,64 @@
+"""What travels beside each value of a request, as the first half of a pair."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stagewire.client.receiving import Undecodable
+from stagewire.errors import RequestFailed, UnsupportedValue
+from stagewire.protocol.local import Token
+
+
+class Timing(NamedTuple):
+    """The seconds that a request had spent at one stage, when the result left it."""
+
+    stage: str
+    queued: float
+    transfer: float  # of its input
+    computing: float
+
+
+class Failure(NamedTuple):
+    stage: str
+    message: str
+
+    def error(self, id_: str) -> RequestFailed:
+        return RequestFailed(
+            f"request {id_!r} failed in stage {self.stage}: {self.message}", self.stage
+        )
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    caller: str  # its stage
+    deadline: float | None  # these two are Unix times
+    sent: float
+    timings: tuple[Timing, ...] = ()
+    failure: Failure | None = None  # with these two, there is no value
+    empty: bool = False
+    passed: tuple[str, ...] = ()  # the stages that have only passed that on
+    stream: Token = 0  # the value is this stream's chunks
+    writer: Token = 0
+
+
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Note).decode
+
+
+def pack(note: Note, value: object) -> tuple[str, object]:
+    """The note is text, which can be read where the value cannot."""
+    return _encode(note).decode(), value
+
+
+def unpack(pair: Any, stage: str) -> tuple[Note, Any]:
+    """Raises UnsupportedValue if it is no such pair. A value that `stage` cannot decode fails."""
+    try:
+        if isinstance(pair, Undecodable):
+            failure = Failure(stage, str(pair.error))
+            return msgspec.structs.replace(_decode(pair.label), failure=failure), None
+        if type(pair) is not tuple:
+            raise TypeError(f"it is a {type(pair).__name__}")
+        text, value = pair
+        return _decode(text), value
+    except (TypeError, ValueError, msgspec.DecodeError) as error:
+        raise UnsupportedValue(f"it is not from a Caller or a Stage: {error}") from None

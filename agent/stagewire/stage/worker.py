@@ -1,0 +1,258 @@
+"""A stage that is just a function."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from functools import partial
+from queue import SimpleQueue
+
+from stagewire.client.connection import Connection
+from stagewire.errors import StagewireError, UnknownEdge, UnsupportedValue
+from stagewire.protocol.keys import REPLICA_EDGE, plain
+from stagewire.protocol.local import Load, Noted, Notice, Notify, Receive
+from stagewire.stage.job import Handler, Job, Setting
+from stagewire.wire import Wire, connect
+
+log = logging.getLogger("stagewire")
+
+_REPORT_SECONDS = 0.25
+_MOST_REMEMBERED = 16384
+
+
+class _Queue(Enum):
+    FETCHING = auto()  # it waits for data
+    ACCEPTED = auto()  # it waits for the handler
+    EXECUTING = auto()
+
+
+class Stage:
+    """Runs `handler` for each request on the stage's inbound edges.
+
+    The handler returns one output, or yields chunks, for the next stage; wrapped in `To`, for a
+    named one. `concurrency` requests execute at once, on threads, while `prefetch` more get their
+    data. With `join`, a request runs once its input from every edge is here. A request on which
+    `attempts` workers have died fails.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        *,
+        concurrency: int = 1,
+        prefetch: int = 1,
+        sources: Sequence[str] | None = None,
+        join: bool = False,
+        to: str | None = None,
+        attempts: int = 3,
+        wire: Wire | None = None,
+    ) -> None:
+        if not callable(handler):
+            raise TypeError(f"the handler must be a function, not {handler!r}")
+        if min(concurrency, prefetch + 1, attempts) < 1:
+            raise ValueError("concurrency and attempts must be 1 or more, and prefetch 0 or more")
+        self._owns_wire = wire is None
+        self._wire = wire = wire or connect()
+        figures = wire.figures()
+        budgets = {name: e.budget for name, e in figures.inbound.items() if name != REPLICA_EDGE}
+        outbound = tuple(name for name in figures.outbound if name != REPLICA_EDGE)
+        sources = [sources] if isinstance(sources, str) else list(sources or budgets)
+        if not sources or set(sources) - budgets.keys() or to not in (None, *outbound):
+            raise UnknownEdge(
+                f"stage {wire.stage} receives from {list(budgets)} and sends to"
+                f" {list(outbound)}; it"
+                f" cannot serve sources={sources}, to={to!r} until the pipeline has those edges"
+            )
+        self._sources = sources[:1] if join else sources
+        joined = tuple(sources[len(self._sources) :])
+        self._setting = Setting(wire, handler, budgets, joined, outbound, to, attempts)
+        self._concurrency, self._slots = concurrency, concurrency + prefetch
+        self._changed = threading.Condition()
+        self._jobs: dict[Job, _Queue] = {}
+        self._ready: SimpleQueue[Job | None] = SimpleQueue()
+        self._seen: OrderedDict[str, str | None] = OrderedDict()  # with why it was called off
+        self._stopping = False
+        self._fatal: BaseException | None = None
+
+    def run(self) -> None:
+        """Until SIGTERM, Ctrl-C or `stop`.
+
+        Then it finishes what executes, and hands back the rest.
+        """
+        wire = self._wire
+        wire.post.on_cancel = self._cancel
+        wire.post.start()
+        with self._stopped_by_signals():
+            for stage in self._sources:
+                self._spawn(self._accept, stage)
+            others = [self._spawn(self._execute) for _ in range(self._concurrency - 1)]
+            reporter = self._spawn(self._report)
+            try:
+                self._execute()
+            finally:
+                self.stop()
+                for thread in (*others, reporter):
+                    thread.join()
+                if self._owns_wire:
+                    wire.close(timeout=0)  # the agent delivers what is left
+        if self._fatal:
+            raise self._fatal
+
+    def stop(self) -> None:
+        """Safe in a signal handler, and on any thread."""
+        self._stopping = True
+        for _ in range(self._concurrency):
+            self._ready.put(None)
+
+    def _accept(self, stage: str) -> None:
+        inlet = self._wire.ends.inlet(stage)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._stopping or len(self._jobs) < self._slots)
+            if self._stopping:
+                return
+            asked = time.time()
+            try:
+                delivery = inlet.fetch(Receive(stage, None, 0, hold=True), _REPORT_SECONDS * 4)
+            except StagewireError as error:
+                self._note_miss(error)
+                continue
+            assert delivery.held is not None
+            try:
+                job = Job(self._setting, stage, delivery, asked)
+            except UnsupportedValue as error:
+                log.error("skipped %r from %s: %s", plain(delivery.key), stage, error)
+                delivery.held.settle(consumed=True)
+            else:
+                self._admit(job)
+
+    def _note_miss(self, error: StagewireError) -> None:
+        if self._wire.ends.connections.closed:
+            self.stop()
+        elif isinstance(error, UnknownEdge):  # it has been removed, and this pod will be too
+            with self._changed:
+                self._changed.wait_for(lambda: self._stopping, 1.0)
+        elif not isinstance(error, TimeoutError):
+            log.warning("%s", error)
+
+    def _admit(self, job: Job) -> None:
+        with self._changed:
+            job.request.reason = self._remember(job.key)
+            job.is_wanted_here = not self._stopping and len(self._jobs) < self._slots
+            if job.is_wanted_here and job.is_plain:
+                self._jobs[job] = _Queue.ACCEPTED
+                self._ready.put(job)
+                return
+            if job.is_wanted_here:
+                self._jobs[job] = _Queue.FETCHING
+        if job.is_wanted_here:
+            self._spawn(self._prepare, job)
+        else:
+            job.finish()
+
+    def _prepare(self, job: Job) -> None:
+        is_ready = job.prepare()
+        with self._changed:
+            if is_ready and not self._stopping:
+                self._jobs[job] = _Queue.ACCEPTED
+                self._ready.put(job)
+                return
+        job.is_wanted_here &= not is_ready
+        self._finish(job)
+
+    def _execute(self) -> None:
+        while (job := self._ready.get()) and not self._stopping:
+            with self._changed:
+                if self._jobs.get(job) is not _Queue.ACCEPTED:
+                    continue
+                self._jobs[job] = _Queue.EXECUTING
+            try:
+                job.run()
+            except BaseException:  # the handler is ending the process, which counts as dying on it
+                with self._changed:
+                    del self._jobs[job]
+                raise
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        job.finish()
+        with self._changed:
+            del self._jobs[job]
+            self._changed.notify_all()
+
+    def _withdraw(self, chosen: Callable[[Job], bool]) -> None:
+        """Take those that do not execute yet out of their queues."""
+        with self._changed:
+            waiting = [job for job, queue in self._jobs.items() if queue is not _Queue.EXECUTING]
+            accepted = [
+                job for job in waiting if chosen(job) and self._jobs[job] is _Queue.ACCEPTED
+            ]
+            for job in filter(chosen, waiting):
+                job.is_wanted_here, self._jobs[job] = False, _Queue.FETCHING
+        for job in accepted:
+            self._finish(job)
+
+    def _cancel(self, notice: Notice) -> None:
+        with self._changed:
+            has_been_here = self._seen.get(notice.key, "") is None
+            self._remember(notice.key)
+            self._seen[notice.key] = notice.reason
+            jobs = [job for job in self._jobs if job.key == notice.key]
+        for job in jobs:
+            job.cancel(notice.reason)
+        self._withdraw(jobs.__contains__)
+        for stage in self._setting.outbound if has_been_here else ():
+            self._wire.post.tell(Notify(stage, notice))
+
+    def _remember(self, key: str) -> str | None:
+        if len(self._seen) >= _MOST_REMEMBERED:
+            self._seen.popitem(last=False)
+        return self._seen.setdefault(key)
+
+    def _report(self) -> None:
+        """Tell the agent the queues' depths; and once stopping, hand back what has not begun."""
+        name, finished = os.urandom(8).hex(), False
+        while not finished:
+            time.sleep(_REPORT_SECONDS)
+            self._withdraw(lambda job: self._stopping or job.request.cancelled)
+            with self._changed:
+                self._changed.notify_all()
+                queues, kept = list(self._jobs.values()), sum(job.is_kept for job in self._jobs)
+            executing, finished = queues.count(_Queue.EXECUTING), self._stopping and not queues
+            load = Load(
+                name, len(queues) - executing, executing, queues.count(_Queue.FETCHING), kept
+            )
+            with contextlib.suppress(StagewireError):
+                self._wire.ends.connections.call(
+                    0.0, partial(Connection.expect, request=load, kind=Noted)
+                )
+
+    def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work(*arguments)
+            except BaseException as error:  # noqa: BLE001  (`run` raises it)
+                self._fatal = self._fatal or error
+                self.stop()
+
+        thread = threading.Thread(target=guarded, name="stagewire-stage", daemon=True)
+        thread.start()
+        return thread
+
+    @contextlib.contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        signums = signal.SIGTERM, signal.SIGINT
+        on_main = threading.current_thread() is threading.main_thread()
+        earlier = {n: signal.signal(n, lambda *_: self.stop()) for n in signums if on_main}
+        try:
+            yield
+        finally:
+            for signum, handler in earlier.items():
+                signal.signal(signum, handler)

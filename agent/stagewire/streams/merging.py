@@ -1,0 +1,162 @@
+"""Merging chunks into one value. Parts are kept apart until they are taken, so each is copied once.
+
+- Tensors and arrays join on their first axis, lists extend, and dicts merge by key, at any depth.
+- Anything else replaces, as does all under `meta` and each name in `meta["override_keys"]`.
+- A tensor `x` beside `x_start` and `x_end` is a span of rows. Rows that were seen before are
+  dropped, even if they have been taken since, and a gap is refused.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from stagewire.codec import libraries
+from stagewire.errors import UnsupportedValue
+
+Path = tuple[Any, ...]
+_Change = Callable[[], object]
+_SPAN_NAMES = ("{}_start", "{}_end"), ("{}_token_start", "{}_token_end")
+
+
+@dataclass
+class _Parts:
+    kind: tuple[Any, ...]  # parts join only if this is the same
+    items: list[Any] = field(default_factory=list)
+
+
+class _Branch(dict[Any, Any]):
+    """A dict that is being merged into, as against one that is a value."""
+
+
+class Merger:
+    def __init__(self, copy: bool = False) -> None:
+        """With `copy`, chunks may be changed once they are added."""
+        self._keep: Callable[[Any], Any] = _copy if copy else lambda value: value
+        self._root = _Branch()
+        self._overrides: set[Path] = set()
+        self._ends: dict[Path, int] = {}  # of each span so far
+
+    def __bool__(self) -> bool:
+        return bool(self._root)
+
+    def add(self, chunk: Any) -> None:
+        """Raises UnsupportedValue, and changes nothing, if it does not fit what came before."""
+        overrides = self._overrides | _overrides_in(chunk)
+        for change in list(self._merge(self._root, None, chunk, (), overrides)):
+            change()
+        self._overrides = overrides
+
+    def take(self) -> Any:
+        """All that was added since the last call, or None."""
+        root, self._root = self._root, _Branch()
+        return _joined(root.get(None))
+
+    def _merge(
+        self, branch: _Branch, name: Any, value: Any, path: Path, overrides: set[Path]
+    ) -> Iterator[_Change]:
+        held = branch.get(name)
+        replaces = path in overrides or (path[:1] == ("meta",) and len(path) > 1)
+        kind = None if replaces else _kind_of(value)
+        held_kind = (
+            held.kind
+            if isinstance(held, _Parts)
+            else (dict,)
+            if isinstance(held, _Branch)
+            else None
+        )
+        if held_kind and not replaces and kind != held_kind:
+            if value is None:
+                return
+            raise UnsupportedValue(
+                f"cannot merge {_show(path)}: {_tell(kind)} follows {_tell(held_kind)}"
+            )
+        if kind is None:
+            yield partial(branch.__setitem__, name, self._keep(value))
+            return
+        target: Any = held if held_kind else _Branch() if kind == (dict,) else _Parts(kind)
+        yield partial(branch.__setitem__, name, target)
+        if isinstance(target, _Parts):
+            yield partial(target.items.append, self._keep(value))
+            return
+        value = dict(value)
+        for key in list(value):
+            if (*path, key) not in overrides and path[:1] != ("meta",):
+                yield from self._trim_span(target, value, key, (*path, key))
+        for key, item in value.items():
+            yield from self._merge(target, key, item, (*path, key), overrides)
+
+    def _trim_span(
+        self, held: _Branch, chunk: dict[Any, Any], key: Any, path: Path
+    ) -> Iterator[_Change]:
+        """Make `chunk` hold only new rows, and the bounds of all the rows that are held."""
+        for names in _SPAN_NAMES if _is_array(rows := chunk[key]) else ():
+            first, last = (name.format(key) for name in names)
+            if first in chunk and last in chunk:
+                start, end = int(chunk[first]), int(chunk[last])
+                seen = self._ends.get(path, start)
+                if end - start != len(rows):
+                    raise UnsupportedValue(
+                        f"{_show(path)} has {len(rows)} rows, and spans {start} to {end}"
+                    )
+                if start > seen:
+                    raise UnsupportedValue(
+                        f"{_show(path)} has a gap: rows {seen} to {start} are missing"
+                    )
+                chunk[key] = rows[seen - start :]
+                chunk[first], chunk[last] = held.get(first, seen), max(seen, end)
+                yield partial(self._ends.__setitem__, path, chunk[last])
+                return
+
+
+def _overrides_in(chunk: Any) -> set[Path]:
+    meta = chunk.get("meta") if isinstance(chunk, dict) else None
+    names = meta.get("override_keys") or () if isinstance(meta, dict) else ()
+    return {tuple(name) if isinstance(name, (list, tuple)) else (name,) for name in names}
+
+
+def _is_array(value: Any) -> bool:
+    return (libraries.is_tensor(value) or libraries.is_array(value)) and value.ndim > 0
+
+
+def _kind_of(value: Any) -> tuple[Any, ...] | None:
+    """None for what replaces."""
+    if _is_array(value):
+        return value.dtype, tuple(value.shape[1:])
+    return (dict,) if isinstance(value, dict) else (list,) if isinstance(value, list) else None
+
+
+def _joined(node: Any) -> Any:
+    if isinstance(node, _Branch):
+        return {key: _joined(item) for key, item in node.items()}
+    if not isinstance(node, _Parts):
+        return node
+    if node.kind == (list,):
+        return list(chain.from_iterable(node.items))
+    if len(node.items) == 1:
+        return node.items[0]
+    is_numpy = libraries.is_array(node.items[0])
+    return sys.modules["numpy" if is_numpy else "torch"].concatenate(node.items)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_copy, value))
+    if libraries.is_tensor(value):
+        return value.detach().clone()  # a deep copy would take all of its storage
+    return copy.deepcopy(value)
+
+
+def _show(path: Path) -> str:
+    return "chunk" + "".join(f"[{step!r}]" for step in path)
+
+
+def _tell(kind: tuple[Any, ...] | None) -> str:
+    if kind is None:
+        return "a plain value"
+    return f"a {kind[0].__name__}" if len(kind) == 1 else f"{kind[0]} rows of shape {kind[1]}"
