@@ -46,8 +46,8 @@ generate: .venv/base  ## Rewrite the CRDs and the field reference from the spec'
 	@$(PIP) --editable .
 	@touch $@
 
-.venv/dev: .venv/base examples/chat/requirements.txt
+.venv/dev: .venv/base examples/requirements.txt
 	@echo "==> Installing torch, transformers and the test tools into .venv"
-	@$(PIP) --requirement examples/chat/requirements.txt
+	@$(PIP) --requirement examples/requirements.txt
 	@$(PIP) --editable '.[operator,dev]'
 	@touch $@

@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from bench import network, peers, plot, report, scale, small, transfers
+from bench import network, peers, plot, report, runtime, scale, small, transfers
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
@@ -17,7 +17,7 @@ from dev import ROOT, clusters, images
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
-PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "control"]
+PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", "control"]
 _ON_A_SLOWER_LINK = ["Stagewire", "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
@@ -76,6 +76,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                     small.measure(site, rounds, samples)
                 elif part == "scale":
                     scale.measure(site, rounds, samples)
+                elif part == "runtime":
+                    runtime.measure(site, rounds, samples)
                 elif part == "25gbit":
                     transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
                 else:

@@ -1,5 +1,6 @@
 """The two ends of a measurement. Each runs in a worker, and times its own calls."""
 
+import itertools
 import threading
 import time
 from pathlib import Path
@@ -52,6 +53,16 @@ class Sending:
         for number, value in zip(numbers, values, strict=True):
             offer("b", key_of(number), value)
 
+    def stream(self, case: Case, numbers: range, streams: int) -> None:
+        """Going round the streams, a chunk at a time."""
+        values = [self._pattern.value(case, number) for number in numbers]
+        self._starts.append(now())
+        writers = [self._sender.wire.open_stream("b", key_of(n)) for n in numbers[:streams]]
+        for value, writer in zip(values, itertools.cycle(writers), strict=False):
+            writer.send(value)
+        for writer in writers:
+            writer.end()
+
     def keep_busy(self, busy: bool) -> None:
         """Run Python on another thread, as a serving loop does."""
 
@@ -95,6 +106,18 @@ class Receiving:
         if [key for key, _ in taken] != list(map(key_of, numbers)):
             raise AssertionError("offers came out of order")
         self._received = dict(zip(numbers, (value for _, value in taken), strict=True))
+        return ended
+
+    def read_streams(self, numbers: range, streams: int) -> float:
+        """When the last chunk came."""
+        readers = [self._receiver.wire.read_stream("a", key_of(n)) for n in numbers[:streams]]
+        chunks = [
+            next(reader) for _, reader in zip(numbers, itertools.cycle(readers), strict=False)
+        ]
+        ended = now()
+        if any(list(reader) for reader in readers):
+            raise AssertionError("a stream had more chunks than were sent")
+        self._received = dict(zip(numbers, chunks, strict=True))
         return ended
 
     def discard_stream(self, case: Case, numbers: range) -> None:

@@ -1,5 +1,6 @@
 """Small payloads when the producer is busy, in a flood, behind large ones, and missing."""
 
+import random
 import time
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def measure(site: Site, count: int, samples: Samples) -> None:
     for _ in rounds(count, samples):
         with ours.running():
             _busy(ours, samples)
-            _flood(ours, samples)
+            for streams in random.sample([0, 1, 64], 3):
+                _flood(ours, streams, samples)
             with streaming.running():
                 _behind_large(ours, streaming, samples)
         with theirs.running():
@@ -45,14 +47,21 @@ def _busy(pair: Pair, samples: Samples) -> None:
         pair.receiver.call("check", SMALL)
 
 
-def _flood(pair: Pair, samples: Samples) -> None:
-    numbers = pair.numbers(_FLOOD)
-    pair.receiver.start("take", numbers)
-    pair.sender.start("offer", SMALL, numbers, reply=False)
+def _flood(pair: Pair, streams: int, samples: Samples) -> None:
+    """Of chunks; or with no streams, of offers."""
+    numbers, case = pair.numbers(_FLOOD), f"{streams} stream{'s' * (streams > 1)}"
+    if streams:
+        pair.receiver.start("read_streams", numbers, streams)
+        pair.sender.start("stream", SMALL, numbers, streams, reply=False)
+    else:
+        pair.receiver.start("take", numbers)
+        pair.sender.start("offer", SMALL, numbers, reply=False)
     ended = pair.receiver.result()
     (started,) = pair.sender.call("starts")
     pair.receiver.call("check", SMALL)
-    samples.add(("payloads/s", pair.name, "flood"), [len(numbers) / (ended - started)])
+    samples.add(
+        ("payloads/s", pair.name, case if streams else "flood"), [len(numbers) / (ended - started)]
+    )
 
 
 def _behind_large(pair: Pair, streaming: Pair, samples: Samples) -> None:

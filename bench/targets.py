@@ -52,6 +52,7 @@ def targets() -> Iterator[Target]:
     ]:
         above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
         yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
+    yield from _runtime()
     yield from _control()
 
 
@@ -118,6 +119,19 @@ def _small() -> Iterator[Target]:
             s.p99("put to get", OURS, "behind large ones") / s.median("get", OURS, "one large")
         ),
     )
+
+
+def _runtime() -> Iterator[Target]:
+    for streams in ("1 stream", "64 streams"):
+        what = f"4 KiB chunks per second, {streams}: ÷ `offer` → `take`"
+        yield _at_least(what, 1, ("payloads/s", OURS, streams), ("payloads/s", OURS, "flood"))
+    ours, theirs = (("batches/s", who, "4 ranks") for who in (OURS, "multiprocessing.managers"))
+    yield _at_least("Rank queue, 4 ranks: speed ÷ `multiprocessing.managers`", 10, ours, theirs)
+    ours, bare = (
+        ("send round a ring, for each hop", who, "4 KiB request")
+        for who in ("Stage", "offer and take")
+    )
+    yield _at_most("A hop with an empty handler: time ÷ a bare `offer` → `take`", 2, ours, bare)
 
 
 def _slowest(name: Name, samples: Samples) -> float:

@@ -168,6 +168,15 @@ spec:
                       minimum: 1
                       maximum: 64
                       default: 1
+                    scratchSize:
+                      pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
+                      minimum: 1
+                      title: a size in bytes, such as 64Mi, 1.5Gi or 500M
+                      description: Each pod's memory for rank queues and signals. It is charged to the
+                        containers that use it. With podsPerReplica, the pool also grows by twice this,
+                        to pass batches on. Changing it replaces the stage's pods.
+                      default: 64Mi
+                      x-kubernetes-int-or-string: true
                     autoscale:
                       type: object
                       properties:
@@ -259,6 +268,14 @@ spec:
                       x-kubernetes-validations:
                       - rule: duration(self) > duration('0s')
                         message: a ttl of zero would drop every payload
+                    dispatch:
+                      description: 'Who gets an offer: the first replica to take it, or each ready replica
+                        in turn. A change reaches running pods at once.'
+                      enum:
+                      - Pull
+                      - RoundRobin
+                      default: Pull
+                      type: string
                   required:
                   - from
                   - to
@@ -511,7 +528,7 @@ spec:
                       description: Connected, Connecting, Disconnected, or Idle with a stage at zero.
                       type: string
                     reason:
-                      description: EdgeDisconnected, PoolPressure or PayloadsExpiring.
+                      description: The problem in one word.
                       type: string
                     problem:
                       description: What is wrong, and what to change.

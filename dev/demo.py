@@ -27,20 +27,28 @@ def _run_locally(prompt: str) -> None:
     if sys.platform != "linux":
         raise Unavailable("`stagewire run` needs Linux; start Docker, and the demo will use kind")
     with step("Installing torch and transformers"):
-        run(sys.executable, "-m", "pip", "install", "--quiet", "-r", EXAMPLE / "requirements.txt")
+        run(
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "-r",
+            EXAMPLE.parent / "requirements.txt",
+        )
     with step(f"Asking: {prompt}"):
         stagewire = Path(sys.executable).with_name("stagewire")
         run(stagewire, "run", "pipeline.yaml", "--until=front", env={"PROMPT": prompt}, cwd=EXAMPLE)
 
 
 def _run_on(cluster: clusters.Cluster, prompt: str) -> None:
-    for image in (images.STAGEWIRE, images.CHAT):
+    for image in (images.STAGEWIRE, images.EXAMPLES):
         images.build(image)
     cluster.up()
     os.environ["KUBECONFIG"] = str(cluster.kubeconfig)
     os.environ.pop("HELM_KUBECONTEXT", None)
     os.environ.pop("HELM_NAMESPACE", None)
-    renewed = [cluster.load(image) for image in (images.STAGEWIRE, images.CHAT)]
+    renewed = [cluster.load(image) for image in (images.STAGEWIRE, images.EXAMPLES)]
 
     with step("helm install stagewire charts/stagewire"):
         run("helm", "upgrade", "--install", "stagewire", "charts/stagewire", "--wait")

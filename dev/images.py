@@ -45,7 +45,7 @@ class Image:
 
 
 STAGEWIRE = Image("stagewire", "Dockerfile", _PACKAGE)
-CHAT = Image("stagewire-chat", "examples/chat/Dockerfile", (*_PACKAGE, "examples/chat"))
+EXAMPLES = Image("stagewire-examples", "examples/Dockerfile", (*_PACKAGE, "examples"))
 
 
 def docker_works() -> bool:

@@ -29,6 +29,7 @@ FOR_NAMESPACES = FOR_BUILDAH | {
     "ip": "iproute2",
     "sysctl": "procps",
     "openssl": "openssl",
+    "curl": "curl",
 }
 _FROM_CONDA = [
     *(f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")),

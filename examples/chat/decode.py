@@ -8,11 +8,14 @@ import stagewire
 
 model = load_model()
 
-with stagewire.connect() as wire:
-    while True:
-        request, work = wire.take("prefill", timeout=None)
-        cache, tokens = DynamicCache(work["kv"]), [work["token"]]
-        while len(tokens) < MAX_NEW_TOKENS and tokens[-1] != model.config.eos_token_id:
-            output = model(torch.tensor([tokens[-1:]]), cache=cache)
-            tokens.append(int(output.logits[0, -1].argmax()))
-        wire.put("front", request, tokens)
+
+def decode(request):
+    cache, token = DynamicCache(request.payload["kv"]), request.payload["token"]
+    for _ in range(MAX_NEW_TOKENS):
+        if token == model.config.eos_token_id:
+            return
+        yield token
+        token = int(model(torch.tensor([[token]]), cache=cache).logits[0, -1].argmax())
+
+
+stagewire.Stage(decode).run()

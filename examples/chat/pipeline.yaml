@@ -7,19 +7,18 @@ spec:
       ports: [{name: http, port: 8000}]
       template:
         spec:
-          terminationGracePeriodSeconds: 5
           containers:
             - name: main
-              image: localhost/stagewire-chat:dev
+              image: localhost/stagewire-examples:dev
               command: [python, front.py]
-              readinessProbe: {tcpSocket: {port: 8000}, periodSeconds: 2}
+              readinessProbe: {tcpSocket: {port: http}, periodSeconds: 2}
+              lifecycle: {preStop: {sleep: {seconds: 3}}}  # until no node sends it new callers
     - name: prefill
       replicas: 2
       template:
         spec:
-          terminationGracePeriodSeconds: 5
           containers:
-            - {name: main, image: localhost/stagewire-chat:dev, command: [python, prefill.py]}
+            - {name: main, image: localhost/stagewire-examples:dev, command: [python, prefill.py]}
           affinity:  # only so that the demo's KV cache crosses nodes, where there are two
             podAffinity:
               preferredDuringSchedulingIgnoredDuringExecution:
@@ -31,9 +30,8 @@ spec:
     - name: decode
       template:
         spec:
-          terminationGracePeriodSeconds: 5
           containers:
-            - {name: main, image: localhost/stagewire-chat:dev, command: [python, decode.py]}
+            - {name: main, image: localhost/stagewire-examples:dev, command: [python, decode.py]}
           affinity:
             podAntiAffinity:
               preferredDuringSchedulingIgnoredDuringExecution: [*with-prefill]

@@ -34,6 +34,14 @@ def cluster():
             cluster.down()
 
 
+@pytest.fixture(scope="session")
+def examples_image(cluster):
+    """It has torch and numpy."""
+    images.build(images.EXAMPLES)
+    cluster.load(images.EXAMPLES)
+    return images.EXAMPLES.tag
+
+
 @pytest.fixture
 def system(cluster):
     return Kubectl(cluster, OPERATOR_NAMESPACE)

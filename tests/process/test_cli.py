@@ -13,7 +13,7 @@ import yaml
 
 from dev import ROOT
 from dev.rig import wait_until
-from tests.chat import PROMPT, reference_answer
+from tests.examples import PROMPT, reference_answer, reference_transcript
 
 STAGEWIRE = Path(sys.executable).with_name("stagewire")
 
@@ -174,16 +174,21 @@ def test_check_names_the_field(cli):
 
 
 @pytest.mark.timeout(600)
-def test_the_chat_example_answers_as_the_model_does_in_one_process():
-    expected = reference_answer(PROMPT)["text"]
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [("chat", lambda: reference_answer(PROMPT)), ("speech", reference_transcript)],
+)
+def test_the_examples_say_what_their_models_do_in_one_process(example, expected):
+    expected = expected()  # first, as it downloads the model
     output = subprocess.check_output(
         [STAGEWIRE, "run", "pipeline.yaml", "--until", "front"],
-        cwd=ROOT / "examples/chat",
-        env=os.environ | {"PROMPT": PROMPT},
+        cwd=ROOT / "examples" / example,
+        env=os.environ | {"PROMPT": PROMPT, "AUDIO": "sample.wav"},
         text=True,
     )
     said = [line.removeprefix("[front-0] ") for line in output.splitlines() if "[front-0]" in line]
-    assert expected in "\n".join(said)
+    assert "\n".join(said).endswith(expected)
 
 
 def test_run_starts_the_pods_of_a_replica_together_and_again_together(cli):

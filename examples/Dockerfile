@@ -3,23 +3,26 @@ ARG BASE=docker.io/library/python:3.11-slim
 FROM ${BASE}
 
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL HF_HUB_DISABLE_XET HF_HUB_DOWNLOAD_TIMEOUT HF_HUB_ETAG_TIMEOUT
-ENV PATH=/opt/chat/bin:$PATH PYTHONUNBUFFERED=1 HF_HOME=/opt/models
+ENV PATH=/opt/stages/bin:$PATH PYTHONUNBUFFERED=1 HF_HOME=/opt/models
 
-COPY examples/chat/requirements.txt /src/
-RUN python3 -m venv /opt/chat && pip install --quiet --no-cache-dir -r /src/requirements.txt \
- && rm -rf /opt/chat/lib/*/site-packages/torch/include /opt/chat/lib/*/site-packages/torch/test
+COPY examples/requirements.txt /src/
+RUN python3 -m venv /opt/stages && pip install --quiet --no-cache-dir -r /src/requirements.txt \
+ && rm -rf /opt/stages/lib/*/site-packages/torch/include /opt/stages/lib/*/site-packages/torch/test
 
-# The model is built in, so pods need no route out.
+# The models are built in, so pods need no route out.
 RUN hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet \
       config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json \
+ && hf download openai/whisper-tiny --quiet \
+      config.json generation_config.json model.safetensors preprocessor_config.json \
+      tokenizer.json tokenizer_config.json \
  && chmod -R a+rX /opt/models
-ENV HF_HUB_OFFLINE=1 USER=chat
+ENV HF_HUB_OFFLINE=1 USER=stage
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY agent /src/agent
 COPY operator /src/operator
 RUN pip install --quiet --no-cache-dir /src
 
-WORKDIR /app
-COPY examples/chat/*.py ./
+COPY examples /app
+WORKDIR /app/chat
 USER 65532:65532
