@@ -61,6 +61,12 @@ def eventually(condition, what="", seconds=120):
     return wait_until(condition, what, seconds)
 
 
+def _conditions(pipeline):
+    found = pipeline.get("status", {}).get("conditions", ())
+    generation = pipeline["metadata"]["generation"]
+    return {c["type"]: c for c in found if c["observedGeneration"] == generation}
+
+
 class Kubectl:
     def __init__(self, cluster, namespace):
         self.namespace = namespace
@@ -142,22 +148,17 @@ class Kubectl:
 
     def conditions(self, name="p"):
         """Those that describe the current spec."""
-        pipeline = self.get("stagepipeline", name)
-        found = pipeline.get("status", {}).get("conditions", ())
-        return {
-            c["type"]: c
-            for c in found
-            if c["observedGeneration"] == pipeline["metadata"]["generation"]
-        }
+        return _conditions(self.get("stagepipeline", name))
 
     def wait_settled(self, name="p"):
         """Until it is Ready with nothing under way, and its status names the pods that exist."""
 
         def settled():
-            reasons = [condition["reason"] for condition in self.conditions(name).values()]
+            pipeline = self.get("stagepipeline", name)  # once: both must be of the same status
+            reasons = [condition["reason"] for condition in _conditions(pipeline).values()]
             if reasons != ["Connected", "Settled", "Healthy"]:
                 return False
-            stages = self.get("stagepipeline", name)["status"]["stages"]
+            stages = pipeline["status"]["stages"]
             listed = {(pod["name"], pod.get("host")) for s in stages for pod in s.get("pods", ())}
             return listed == {
                 (name_of(p), p["status"].get("podIP"))

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 
-from tests.cluster.helpers import CHART, IDLE, Refused, edge, eventually, stage, template
+from tests.cluster.helpers import CHART, IDLE, Refused, edge, eventually, name_of, stage, template
 from tests.specs import manifest
 
 DATA = "bytes(range(256)) * 16384"
@@ -173,6 +173,10 @@ def test_a_restarted_agent_carries_on(kubectl):
 
 
 def test_pipelines_outlive_the_operator_and_a_settled_one_is_never_written_to(kubectl, system):
+    # Earlier tests' namespaces may still be ending, and writes for their pipelines would count.
+    for other in system.get("stagepipelines", "--all-namespaces")["items"]:
+        where = f"--namespace={other['metadata']['namespace']}"
+        system("delete", "stagepipeline", name_of(other), where, "--ignore-not-found")
     limits = {"limits": [{"type": "Container", "defaultRequest": {"ephemeral-storage": "1Mi"}}]}
     editor = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "edits-our-pods"}}
     kubectl.apply(editor | {"spec": limits})
@@ -201,6 +205,8 @@ def test_pipelines_outlive_the_operator_and_a_settled_one_is_never_written_to(ku
     finally:
         system.install_chart()
         system("rollout", "status", "deployment/stagewire", "--timeout=120s")
+    # The uninstall took away the old leader's right to release the Lease, so that must run out.
+    eventually(lambda: system.leader() in map(name_of, system.operators()), "a new leader")
     window_ends = time.monotonic() + 10  # well past its first look at the pipeline
     while time.monotonic() < window_ends:
         assert versions() == before

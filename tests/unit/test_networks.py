@@ -7,7 +7,7 @@ import pytest
 
 from stagewire_operator.cluster import fittings
 from stagewire_operator.cluster.hostports import HostPorts
-from stagewire_operator.cluster.kube import POLICY, SERVICE
+from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage, Settings
 from stagewire_operator.plan.world import Phase, SharedHost
@@ -121,6 +121,18 @@ def test_a_service_finds_ports_whose_names_are_too_long_for_a_container():
     assert offered == {port["name"]: port["containerPort"] for port in declared}
     assert len(offered) == 2
     assert max(map(len, offered)) <= 15
+
+
+def test_under_lockstep_the_service_and_the_disruption_budget_select_the_set_that_serves():
+    site = settled(manifest([stage("a", ports=HTTP)], [], rollout={"strategy": "Lockstep"}))
+    site.apply(
+        manifest([stage("a", ports=HTTP, template=NEW)], [], rollout={"strategy": "Lockstep"})
+    )
+    site.step()
+    (service,), (budget,) = fitted(site, SERVICE), fitted(site, BUDGET)
+    for selector in (service["spec"]["selector"], budget["spec"]["selector"]["matchLabels"]):
+        labels = [built(site, pod)["metadata"]["labels"] for pod in site.pods]
+        assert [selector.items() <= each.items() for each in labels] == [True, False]
 
 
 def test_a_gang_schedulers_own_label_can_name_the_replica():

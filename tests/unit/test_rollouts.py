@@ -165,7 +165,7 @@ def test_lockstep_waits_for_the_new_sets_links_and_not_only_its_pods():
     assert site.status().serving_set == site.pods[-1].plan.pod_set
 
 
-def test_a_broken_set_never_serves_and_a_revert_removes_it():
+def test_a_broken_set_never_serves_and_a_revert_removes_it_once_it_is_idle():
     site = settled(lockstep())
     old = list(site.pods)
     site.apply(lockstep(NEW))
@@ -175,6 +175,11 @@ def test_a_broken_set_never_serves_and_a_revert_removes_it():
     assert site.step() == []
     assert [c.reason for c in site.previous.conditions][:2] == ["Connected", "Stalled"]
     site.apply(lockstep())
+    site.busy[site.pods[2].uid] = figures("b", backlog=1)
+    assert site.step() == []
+    site.now += 100
+    assert site.step() == []
+    site.busy.clear()
     assert (site.step(), site.live()) == (["-a0", "-b0"], old)
 
 
@@ -190,3 +195,37 @@ def test_lockstep_with_no_surge_retires_the_old_set_first():
     site = settled(lockstep(maxSurge=0))
     site.apply(lockstep(NEW, maxSurge=0))
     assert site.settle() == [["-a0", "-b0"], ["+a0", "+b0"]]
+
+
+@pytest.mark.parametrize("surge", [0, 1])
+def test_an_unchanged_pod_that_is_slow_to_stop_does_not_bring_its_set_back(surge):
+    site = settled(lockstep(maxSurge=surge))
+    slow = site.pods[0].uid
+    site.apply(lockstep(NEW, maxSurge=surge))
+    steps = []
+    for _ in range(30):
+        site.now += 5
+        site.become_ready()
+        site.pods = [pod for pod in site.pods if not pod.terminating or pod.uid == slow]
+        steps += site.step()
+    assert sorted(steps) == ["+a0", "+b0", "-a0", "-b0"]
+
+
+def test_a_removed_stages_pods_keep_the_pipeline_unsettled():
+    site = settled(manifest([stage("old")], [], rollout={"strategy": "Lockstep"}))
+    site.busy[site.pods[0].uid] = figures(executing=1)
+    site.apply(manifest([stage("new")], [], rollout={"strategy": "Lockstep"}))
+    site.step()
+    site.become_ready()
+    site.now += 20
+    assert site.status().conditions[1].message == "stage old is being removed"
+
+
+def test_while_a_rollout_is_stalled_an_old_pod_outlives_a_failed_probe():
+    site = settled(rolling(replicas=2))
+    site.apply(rolling(NEW, replicas=2))
+    site.step()
+    site.change(site.pods[-1], problem=Problem("ImagePullFailed", ""))
+    for pod in site.pods[:2]:
+        site.change(pod, phase=Phase.STARTING, problem=Problem("Unhealthy", ""))
+    assert site.step() == []

@@ -13,9 +13,11 @@ CRASH = Problem("Crashed", "exit code 1")
 class Scaled:
     """a -> b, where b scales."""
 
-    def __init__(self, **limits):
+    def __init__(self, rollout=None, **limits):
         limits = {"min": 0, "max": 5, "targetBacklog": 4, "cooldown": "60s"} | limits
-        self.site = settled(manifest([stage("a", replicas=2), stage("b", autoscale=limits)]))
+        self.site = settled(
+            manifest([stage("a", replicas=2), stage("b", autoscale=limits)], rollout=rollout)
+        )
         self.autoscaler = Autoscaler()
 
     def after(self, seconds, **world):
@@ -55,6 +57,11 @@ def test_it_comes_down_only_after_the_cooldown_and_back_from_zero_at_once():
 def test_a_stage_that_keeps_up_with_steady_work_keeps_a_replica():
     scaled = Scaled()
     scaled.site.busy[scaled.site.pods[2].uid] = figures()
+    assert [scaled.after(0), scaled.after(1000)] == [1, 1]
+
+
+def test_under_lockstep_one_replica_stays():
+    scaled = Scaled({"strategy": "Lockstep"})
     assert [scaled.after(0), scaled.after(1000)] == [1, 1]
 
 

@@ -184,7 +184,7 @@ spec:
                       type: object
                       properties:
                         min:
-                          description: The fewest replicas; 0 is allowed.
+                          description: The fewest replicas. 0 is allowed, but under Lockstep one stays.
                           type: integer
                           minimum: 0
                           maximum: 1000
@@ -431,8 +431,11 @@ spec:
               servingSet:
                 description: Under Lockstep, the set that the Services lead to.
                 type: string
+              currentSet:
+                description: Under Lockstep, the set that follows the spec.
+                type: string
               switchedAt:
-                description: When they were last switched to another set.
+                description: When either of those last changed.
                 type: string
               stages:
                 description: What each stage was assigned.

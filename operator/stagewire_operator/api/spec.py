@@ -71,7 +71,9 @@ class Pool(Node, kw_only=True, frozen=True):
 
 
 class Autoscale(Node, kw_only=True, frozen=True):
-    min: Annotated[Replicas, doc("The fewest replicas; 0 is allowed.")] = 1
+    min: Annotated[
+        Replicas, doc("The fewest replicas. 0 is allowed, but under Lockstep one stays.")
+    ] = 1
     max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS), doc("The most replicas.")]
     target_backlog: Annotated[
         int,

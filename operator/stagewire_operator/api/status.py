@@ -65,7 +65,8 @@ class PipelineStatus(Node, kw_only=True, frozen=True):
     ready_replicas: Annotated[str, doc("Ready replicas, out of those wanted.")] = ""
     connected_edges: Annotated[str, doc("Connected edges, out of those that should be.")] = ""
     serving_set: Annotated[str, doc("Under Lockstep, the set that the Services lead to.")] = ""
-    switched_at: Annotated[str, doc("When they were last switched to another set.")] = ""
+    current_set: Annotated[str, doc("Under Lockstep, the set that follows the spec.")] = ""
+    switched_at: Annotated[str, doc("When either of those last changed.")] = ""
     stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
         default_factory=list
     )

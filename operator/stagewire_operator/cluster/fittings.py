@@ -23,6 +23,11 @@ class Site:
     planned: Sequence[PodPlan]  # of those, and of any that may come
     settings: Settings
 
+    @property
+    def serving(self) -> dict[str, str]:
+        """Under Lockstep, selects the set that serves."""
+        return {SET_LABEL: self.sets.serving} if self.sets.serving else {}
+
     def child(self, stage: Stage, owner: Object, spec: Object, name: str = "") -> Object:
         metadata = {
             "name": name or owner["metadata"]["name"],
@@ -39,8 +44,7 @@ def _services(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
             {"name": p.name, "protocol": "TCP", "port": p.port, "targetPort": port_name(p.name)}
             for p in stage.ports
         ]
-        of_set = {SET_LABEL: site.sets.serving} if site.sets.serving else {}
-        spec = {"selector": leaders(site.resource, stage.name) | of_set, "ports": ports}
+        spec = {"selector": leaders(site.resource, stage.name) | site.serving, "ports": ports}
         yield site.child(stage, owner, spec)
     if any(pod.stage == stage.name and pod.size > 1 for pod in site.planned):
         # It gives each pod a name in DNS, before any is ready.
@@ -53,7 +57,7 @@ def _budgets(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
     """One pod may go, which takes its replica with it. A count of replicas would not say that."""
     done = sum(pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in site.pods)
     spec = {
-        "selector": {"matchLabels": labels(site.resource, stage.name)},
+        "selector": {"matchLabels": labels(site.resource, stage.name) | site.serving},
         "minAvailable": max(0, owner["spec"]["replicas"] * stage.pods_per_replica - done - 1),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }

@@ -24,7 +24,7 @@ SWITCH_SECONDS = 5.0  # for every node to follow a Service's new selector
 class Sets:
     current: str  # which new pods join
     serving: str = ""  # empty under Rolling, where all do
-    switched_at: float = 0.0
+    switched_at: float = 0.0  # when either last changed, from which old sets are given time
 
     def among(self, replicas: list[Replica], name: str) -> list[Replica]:
         """Those of the named set; or all, where sets mean nothing."""
@@ -47,7 +47,9 @@ def find_sets(
 
     revisions = {stage: target.revision for stage, target in targets.items()}
     fresh = (digest([revisions, salt])[:8] for salt in count())
-    current = next((name for name in by_age if all(map(is_current, members[name]))), None)
+    # The serving set first: what is left of a retired one may happen to match the spec.
+    known = [*filter(None, [world.previous.serving_set]), *by_age]
+    current = next((name for name in known if all(map(is_current, members[name]))), None)
     current = current or next(name for name in fresh if name not in members)
 
     serving = world.previous.serving_set or next(iter(by_age), current)
@@ -56,7 +58,10 @@ def find_sets(
         new = Sets(current, current, world.now)
         if not alive or not surges(pipeline) or _is_whole(pipeline, targets, replicas, new, world):
             return new
-    return Sets(current, serving, parse_timestamp(world.previous.switched_at))
+    changed = world.previous.current_set not in ("", current)
+    return Sets(
+        current, serving, world.now if changed else parse_timestamp(world.previous.switched_at)
+    )
 
 
 def surges(pipeline: Pipeline) -> bool:

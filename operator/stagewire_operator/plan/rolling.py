@@ -56,13 +56,18 @@ def steps_toward(
     unused = (number for number in count() if number not in by_number)
     numbers = sorted([*by_number, *islice(unused, target.replicas - len(by_number))])
 
-    places = [_sort_out(target, n, by_number.get(n, []), world.now, steps) for n in numbers]
+    currents = (each for n in by_number for each in by_number[n] if target.is_current(each.first))
+    stalled = any(each.problem and each.problem.reason != "Unschedulable" for each in currents)
+    places = [
+        _sort_out(target, n, by_number.get(n, []), world.now, stalled, steps) for n in numbers
+    ]
     for place in places:
         if place.current:
             _tend(place.current, world.now, steps)
         elif not place.stand_in:
             steps.start.append(place.number)
-    _roll(places, rollout, world.now, may_go_dark, steps)
+    if not stalled:
+        _roll(places, rollout, world.now, may_go_dark, steps)
     return steps
 
 
@@ -83,14 +88,16 @@ def _value(replicas: Iterable[Replica], pulses: Mapping[str, Pulse]) -> tuple[in
 
 
 def _sort_out(
-    target: Target, number: int, replicas: list[Replica], now: float, steps: Steps
+    target: Target, number: int, replicas: list[Replica], now: float, stalled: bool, steps: Steps
 ) -> _Place:
     replicas = sorted(replicas, key=lambda replica: replica.worth, reverse=True)
     current = next((each for each in replicas if target.is_current(each.first)), None)
     stand_in = None
     if current is None or now < current.proven_at:
-        ready = (each for each in replicas if each.phase is Phase.READY and each is not current)
-        stand_in = next((each for each in ready if target.can_serve(each.first)), None)
+        # While the new revision is broken, an old replica that is unready is still the best hope.
+        fit = (Phase.READY, Phase.STARTING) if stalled else (Phase.READY,)
+        others = (each for each in replicas if each.phase in fit and each is not current)
+        stand_in = next((each for each in others if target.can_serve(each.first)), None)
     for replica in replicas:
         if replica is not current and replica is not stand_in:
             failed = replica.phase is Phase.FAILED
@@ -121,9 +128,6 @@ def _roll(
         return
     currents = [place.current for place in places if place.current]
     steps.retry_at += [each.proven_at for each in currents if now < each.proven_at < math.inf]
-    problems = {each.problem.reason for each in currents if each.problem}
-    if problems - {"Unschedulable"}:
-        return
 
     surge, unavailable = bounds(rollout, len(places))
     serving = len(old) + sum(now >= each.proven_at for each in currents)
@@ -131,6 +135,6 @@ def _roll(
     retired, old = old[:spare], old[spare:]
     steps.stop += [(place.stand_in, "it is replaced") for place in retired if place.stand_in]
     steps.goes_dark = spare >= serving
-    if not problems:
+    if not any(each.problem for each in currents):
         waiting = [place.number for place in old if place.current is None]
         steps.start += waiting[: max(0, surge - (len(old) - len(waiting)))]

@@ -37,14 +37,16 @@ def describe(
         ready_replicas=f"{sum(stage.ready_replicas for stage in stages)}/{wanted}",
         connected_edges=f"{states.count('Connected')}/{len(states) - states.count('Idle')}",
         serving_set=sets.serving,
+        current_set=sets.current if sets.serving else "",
         switched_at=timestamp(sets.switched_at) if sets.switched_at else "",
         stages=stages,
         edges=edges,
     )
     found = list(problems(status).values())
+    removed = sorted({pod.plan.stage for pod in world.pods} - views.keys())
     verdicts = {
         "Ready": _ready(list(views.values()), status, found),
-        "Progressing": _progressing(list(views.values()), status),
+        "Progressing": _progressing(list(views.values()), status, removed),
         "Degraded": (True, *_summary(found)) if found else (False, "Healthy", "Nothing is wrong"),
     }
     return replace(
@@ -65,6 +67,7 @@ def blocked(
         observed_generation=generation,
         conditions=conditions,
         serving_set=previous.serving_set,
+        current_set=previous.current_set,
         switched_at=previous.switched_at,
     )
 
@@ -110,8 +113,9 @@ def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem])
     return True, "Connected", message
 
 
-def _progressing(views: list[StageView], status: PipelineStatus) -> _Verdict:
+def _progressing(views: list[StageView], status: PipelineStatus, removed: list[str]) -> _Verdict:
     active = {view.stage.name: activity for view in views if (activity := view.activity)}
+    active |= {name: Problem("Draining", f"stage {name} is being removed") for name in removed}
     if not active:
         return False, "Settled", "Every stage has the pods that it should"
     busy = PipelineStatus(stages=[stage for stage in status.stages if stage.name in active])

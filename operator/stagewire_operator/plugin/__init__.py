@@ -1,12 +1,13 @@
 """The `kubectl stagewire` command."""
 
 import itertools
+import signal
 import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -17,28 +18,41 @@ from stagewire_operator.plugin import drawing, tracing
 from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
 from stagewire_operator.plugin.overview import overview
 
+F = TypeVar("F", bound=Callable[..., None])
+
 _SAMPLE_SECONDS = 2.0
+
+
+def _where(command: F) -> F:
+    """kubectl's own options, before or after the subcommand."""
+
+    def note(context: click.Context, option: click.Parameter, value: str | None) -> None:
+        context.ensure_object(list).extend([f"--{option.name}={value}"] if value else [])
+
+    for names in (["--kubeconfig"], ["--context"], ["-n", "--namespace"]):
+        option = click.option(*names, help="As for kubectl.", expose_value=False, callback=note)
+        command = option(command)
+    return command
+
+
+def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(Kubectl(click.get_current_context().obj), **arguments)
+        except KubectlFailed as error:
+            raise click.ClickException(str(error)) from None
+
+    return _where(run)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stagewire")
+@_where
 def main() -> None:
     """Look into a running StagePipeline, or restart it."""
-
-
-def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
-    @click.option("-n", "--namespace", help="As for kubectl.")
-    @click.option("--context", help="As for kubectl.")
-    @click.option("--kubeconfig", help="As for kubectl.")
-    @wraps(command)
-    def run(**arguments: Any) -> None:
-        where = {name: arguments.pop(name) for name in ("namespace", "context", "kubeconfig")}
-        try:
-            command(Kubectl([f"--{k}={v}" for k, v in where.items() if v]), **arguments)
-        except KubectlFailed as error:
-            raise click.ClickException(str(error)) from None
-
-    return run
+    for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
 
 
 @main.command()
@@ -53,7 +67,13 @@ def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None
         after = sample(pipeline)
         for _ in itertools.count() if watch else [0]:
             time.sleep(_SAMPLE_SECONDS)
-            pipeline = kubectl.pipeline(name)
+            try:
+                pipeline = kubectl.pipeline(name)
+            except KubectlFailed as error:
+                if not watch:
+                    raise
+                click.echo(error, err=True)
+                continue
             before, after = after, sample(pipeline)
             view = overview(pipeline, before, after)
             if output == "json":
