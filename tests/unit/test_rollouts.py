@@ -175,6 +175,7 @@ def test_a_broken_set_never_serves_and_a_revert_removes_it_once_it_is_idle():
     assert site.step() == []
     assert [c.reason for c in site.previous.conditions][:2] == ["Connected", "Stalled"]
     site.apply(lockstep())
+    site.change(site.pods[2], host="running")
     site.busy[site.pods[2].uid] = figures("b", backlog=1)
     assert site.step() == []
     site.now += 100

@@ -12,11 +12,12 @@ import msgspec
 
 from stagewire import codec
 from stagewire.errors import UnsupportedValue
-from stagewire.pool.layout import SMALL
+from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.local import Count, Token
 from stagewire.units import KiB
 
-FULL = SMALL - 3 * KiB  # bytes of small chunks: with the longest key, such a batch is still small
+LARGE = 64 * KiB  # a chunk that is not worth a second copy
+FULL = SMALLEST_KEPT - 8 * KiB  # bytes of the others, in one batch
 MOST_CHUNKS = 64
 SEGMENT_END = object()
 

@@ -32,7 +32,7 @@ from stagewire.errors import (
 )
 from stagewire.protocol.keys import batch_key, plain
 from stagewire.protocol.local import Abort, Notice, Progress, Terms
-from stagewire.streams.batches import FULL, MOST_CHUNKS, Batch
+from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Batch
 from stagewire.streams.merging import Merger
 from stagewire.streams.post import Post
 from stagewire.streams.tickets import Outcome, State, Ticket
@@ -197,7 +197,7 @@ class StreamWriter:
         entry = _Entry(self._due(), _NOTHING)
         encoded: codec.Encoded[None] = self._encode(chunk)
         with self._lock:
-            if encoded.size > FULL and all(earlier.ready for earlier in self._entries):
+            if encoded.size > LARGE and all(earlier.ready for earlier in self._entries):
                 entry.large = (chunk,)
             else:
                 entry.data = encoded.snapshot()
