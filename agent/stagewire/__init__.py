@@ -5,7 +5,9 @@ with stagewire.connect() as wire:
     reply = wire.get("decode", "req-1")
 """
 
-from stagewire.aio import AsyncWire, connect_async
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from stagewire.errors import (
     AgentUnavailable,
     PayloadLost,
@@ -21,8 +23,6 @@ from stagewire.errors import (
 )
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
-from stagewire.stage.caller import AsyncCaller, Caller
-from stagewire.stage.calls import AsyncCall, Call, Result
 from stagewire.stage.notes import Timing
 from stagewire.stage.outputs import To
 from stagewire.stage.request import Request
@@ -33,6 +33,11 @@ from stagewire.streams.tickets import Ticket
 from stagewire.streams.writer import StreamWriter
 from stagewire.version import __version__
 from stagewire.wire import Wire, connect
+
+if TYPE_CHECKING:
+    from stagewire.aio import AsyncWire, connect_async
+    from stagewire.stage.caller import AsyncCaller, Caller
+    from stagewire.stage.calls import AsyncCall, Call, Result
 
 __all__ = [
     "AgentUnavailable",
@@ -67,3 +72,11 @@ __all__ = [
     "connect",
     "connect_async",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names that need asyncio, which a program that has no use for them does not load."""
+    for module in ("aio", "stage.calls", "stage.caller") if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

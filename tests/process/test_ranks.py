@@ -168,3 +168,19 @@ def test_a_signal_is_shared_checked_and_waited_for(replica, background):
     with pytest.raises(stagewire.Timeout, match="no process in this pod made it"):
         pod.wire.signal("loaded", timeout=0)
     assert pod.wire.signal("loaded", (2, 2), "float32").array.tolist() == [[0, 0], [0, 0]]
+
+
+def test_ranks_end_when_the_first_leaves_without_ever_putting(replica):
+    first, second = queues(replica()[0], 2)
+    first.close()
+    assert list(second) == []
+
+
+def test_a_large_batch_outlives_a_reopening_and_goes_with_its_last_reader(replica):
+    (pod,) = replica()
+    first, second = queues(pod, 2)
+    first.put(bytes(MiB))
+    first.close()
+    with pod.wire.rank_queue(), second:
+        assert list(second) == [bytes(MiB)]
+    assert not list(pod.folder.glob("queue-*@*"))

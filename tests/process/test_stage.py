@@ -125,7 +125,10 @@ def test_a_cycle_does_not_deadlock_and_admission_is_bounded(pipeline):
 def test_branches_are_named_and_joined_by_request_at_one_replica(pipeline, dispatch):
     p = pipeline("front split left join front", "split right join", dispatch=dispatch)
     caller = p.caller()
-    p.serve("split", lambda r: [To("left", r.payload), To("right", r.payload)])
+    p.serve(
+        "split",
+        lambda r: None if r.payload is None else [To(s, r.payload) for s in ("left", "right")],
+    )
     p.serve("left", lambda r: 1 / r.payload, concurrency=2)
     p.serve("right", count_up)
     for _ in range(2):
@@ -135,6 +138,7 @@ def test_branches_are_named_and_joined_by_request_at_one_replica(pipeline, dispa
     for bad, stage in ((0, "left"), (0.5, "right")):
         with pytest.raises(RequestFailed, match=f"in stage {stage}"):
             caller.submit(bad).result()
+    assert values(caller.submit(None)) == []
     wait_empty(*p.rig.pods)
 
 
@@ -250,7 +254,7 @@ def test_after_the_first_output_a_death_aborts_the_call_and_nothing_is_spliced(p
     assert next(results).value == "begun"
     p.serve("a", ran.append)
     p.front.wire.put("a", "die", None)
-    with pytest.raises(StreamAborted, match=r"edge a -> b: the program .* has died"):
+    with pytest.raises(StreamAborted, match=r"in stage a: .* edge a -> b: the program .* has died"):
         next(results)
     assert ran == []
 
@@ -368,7 +372,9 @@ def test_the_asyncio_caller(pipeline):
 
 def test_mistakes_in_setting_up_are_named(pipeline):
     p = pipeline("front a b front", "a c front")
-    caller = p.caller()
+    with pytest.raises(ValueError, match="pass gather=True if all"):
+        p.caller()
+    caller = p.caller(gather=False)
     pod = p.serve("a", echo)
     p.serve("b", echo)
     with pytest.raises(RequestFailed, match=r"has edges to b, c; name one with To"):
@@ -378,3 +384,73 @@ def test_mistakes_in_setting_up_are_named(pipeline):
     with pytest.raises(stagewire.UnsupportedValue, match="type set"):
         caller.submit({1})
     assert caller.close() == []
+
+
+@pytest.mark.parametrize("with_its_pod", [False, True])
+def test_a_caller_that_dies_holds_up_no_worker(pipeline, with_its_pod):
+    p = pipeline("front a front")
+    caller, doomed = p.caller(), p.pod("front")
+    worker = p.serve("a", lambda r: (bytes(100 * KiB) for _ in range(r.payload)))
+    source = "for _ in stagewire.Caller().submit(10**9, timeout=None): print()"
+    with program(doomed, source) as process:
+        process.stdout.readline()
+    if with_its_pod:
+        p.rig.remove(doomed)
+    assert len(values(caller.submit(2, timeout=30))) == 2
+    wait_empty(worker)
+
+
+def test_whole_requests_cannot_starve_a_streamed_one_that_is_ahead_of_them(pipeline, background):
+    p, chunks = pipeline("front a front"), queue.Queue()
+    caller, worker = p.caller(), p.serve("a", lambda r: sum(map(len, r.chunks)))
+    streamed = caller.submit(chunks=iter(chunks.get, None), timeout=30)
+    chunks.put(b"x")
+    wait_until(lambda: worker.wire.figures().executing)
+    whole = [background(caller.submit, bytes(2 * MiB - KiB)) for _ in range(4)]
+    wait_until(lambda: outbound(p.front, "a").used > 3 * MiB)
+    with pytest.raises(stagewire.PoolFull):
+        caller.submit(bytes(2 * MiB), wait=0)
+    for chunk in (bytes(MiB), None):
+        chunks.put(chunk)
+    assert streamed.result().value == 1 + MiB
+    assert {each.result().result().value for each in whole} == {2 * MiB - KiB}
+
+
+@pytest.mark.parametrize("passes_on", [lambda r: (c for c in r.chunks), echo])
+def test_a_join_of_long_streams_from_one_source_does_not_deadlock(pipeline, passes_on):
+    p = pipeline("front s a j front", "s j")
+    caller = p.caller()
+    p.serve("s", lambda r: (To(to, [bytes(100 * KiB)]) for _ in range(60) for to in "aj"))
+    p.serve("a", passes_on)
+    p.serve(
+        "j", lambda r: [len(each) for each in r.payload.values()], join=True, sources=["s", "a"]
+    )
+    assert caller.submit(0, timeout=30).result().value == [60, 60]
+
+
+def test_a_caller_gathers_the_results_and_errors_of_several_return_paths(pipeline):
+    p = pipeline("front thinker talker front", "thinker front")
+    caller = p.caller(gather=True)
+    p.serve("thinker", lambda r: (To(to, n) for n in r.payload for to in ("front", "talker")))
+    p.serve("talker", lambda r: (1 / n for n in r.chunks))
+    results = sorted((result.stage, result.value) for result in caller.submit([1, 2]))
+    assert results == [("talker", 0.5), ("talker", 1), ("thinker", 1), ("thinker", 2)]
+    assert values(caller.submit([])) == []
+    with pytest.raises(RequestFailed, match="in stage talker: ZeroDivisionError"):
+        caller.submit([1, 0]).result()
+
+
+def test_a_cancellation_passes_a_stage_whose_worker_has_been_replaced(pipeline):
+    p, seen = pipeline("front a b c front"), queue.Queue()
+    caller, pod = p.caller(), p.pod("a")
+    first = p.process(pod, "handle = lambda r: r.payload")
+    p.serve("b", lambda r: seen.put(r) or wait_until(lambda: r.cancelled))
+    call = caller.submit(1)
+    request = seen.get(timeout=20)
+    first.terminate()
+    first.wait()
+    p.serve("a", lambda r: 1 / 0)
+    p.serve("c", echo)
+    wait_until(lambda: p.rig.pods[-2].wire.figures().inbound["front"].waiting)
+    call.cancel("bored")
+    assert "bored" in wait_until(lambda: request.reason)

@@ -16,6 +16,7 @@ from stagewire import StreamAborted
 from tests.process.helpers import (
     KiB,
     MiB,
+    inbound,
     is_payload,
     outbound,
     payload,
@@ -327,3 +328,13 @@ def test_the_asyncio_forms_and_a_cancelled_wait_that_consumes_nothing(edge):
         assert await sender.close() == []
 
     asyncio.run(scenario())
+
+
+def test_aborting_wakes_a_reader_that_waits_for_the_first_chunk(edge, background):
+    _, _, b = edge()
+    reader = b.wire.read_stream("a", "k", timeout=None)
+    reading = background(next, reader)
+    wait_until(lambda: inbound(b).waiting)
+    reader.abort("never mind")
+    with pytest.raises(StreamAborted, match="never mind"):
+        reading.result()

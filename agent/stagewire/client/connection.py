@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import socket
@@ -74,6 +73,8 @@ class Connection:
         return self._answer()
 
     async def ask_async(self, request: Request) -> Reply:
+        import asyncio  # only a program that uses it pays for loading it
+
         self._socket.sendall(frame(request), socket.MSG_NOSIGNAL)
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         readable: asyncio.Future[bool] = loop.create_future()
@@ -182,6 +183,8 @@ class Connections:
             self._closed.wait(delay)
 
     async def call_async(self, timeout: float, step: Callable[[Connection], Awaitable[T]]) -> T:
+        import asyncio
+
         deadline, delay = time.monotonic() + timeout, 0.0
         while True:
             reused = bool(self._idle)

@@ -13,7 +13,7 @@ registered: "weakref.WeakSet[Private]" = weakref.WeakSet()
 
 
 def _after_fork_in_child() -> None:
-    for each in registered:
+    for each in list(registered):  # some register others
         each.forget_parent()
 
 

@@ -63,6 +63,9 @@ class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
     stream: Token = 0  # it is this stream's batch `number`
     number: Count = 0
     writer: Token = 0  # the lock that the stream's process holds for as long as it lives
+    reader: Token = 0  # the same of the only process that can read it, if there is such a one
+    last: bool = False
+    modest: bool = False  # no batch, but it must leave room for its process's streams
 
 
 class Notice(Message):

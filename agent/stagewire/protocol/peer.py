@@ -149,6 +149,16 @@ class Ended(Message):
     reason: Reason
 
 
+class Probe(Message):
+    """Answer with Absent if no process in this pod holds the reader's lock."""
+
+    reader: Token
+
+
+class Absent(Message):
+    reader: Token
+
+
 class Settled(Message):
     ids: list[PayloadId]
 
@@ -161,7 +171,7 @@ class Shared(Message):
     extents: list[Extent]  # none, and no descriptor, if the payload has to be fetched instead
 
 
-FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack | Notice
+FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack | Absent | Notice
 FromSender = (
     Claim
     | Offers
@@ -173,6 +183,7 @@ FromSender = (
     | Recall
     | Gone
     | Ended
+    | Probe
     | Settled
     | Notice
 )

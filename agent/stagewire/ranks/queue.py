@@ -50,6 +50,8 @@ class RankQueue:
             self._ring = Ring(path, depth, [*self._names, "the producer"], rank)
         except (ValueError, PoolFull) as error:
             raise type(error)(f"rank queue {name!r}: {error}") from None
+        if rank is None and not place.index:
+            self._become_producer()
         self._relays: list[Leader | Follower] = []
         if rank == 0 and place.index:
             self._relays = [Follower(post, self._ring, name, place.index, self._local)]
@@ -172,7 +174,9 @@ class RankQueue:
     def _wait_for(self, cursor: int, timeout: float) -> None:
         ring, deadline = self._ring, time.monotonic() + timeout
         while True:
-            closed = ring.seats[ring.producer] == _LEFT
+            # Until the first put, any rank that leaves may be the one that would have put.
+            producer = ring.seats[ring.producer]
+            closed = producer == _LEFT or (producer != _TAKEN and _LEFT in ring.seats)
             if cursor < ring.written:
                 return
             ring.check()

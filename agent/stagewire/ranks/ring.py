@@ -58,8 +58,7 @@ class Ring:
         self._files: set[int] = set()
         with exclusively(path.parent):
             if not self._attach(Shared.find(path), seat):
-                for stale in path.parent.glob(f"{path.name}@*"):
-                    stale.unlink()
+                self._remove_unreadable()
                 self._map(Shared.create(path, self._first_slot - START + depth * SLOT))
                 self._words[_DEPTH], self._words[_READERS] = depth, self.producer
             if seat is not None:
@@ -90,6 +89,7 @@ class Ring:
         self._presences.clear()
         self._shared.presence.leave()
         self.wake_all()
+        self._remove_unreadable()
 
     def is_connected(self, seat: int) -> bool:
         return self.seats[seat] == Seat.TAKEN and self._lookout.sees(self._shared.id + 1 + seat)
@@ -141,10 +141,7 @@ class Ring:
         if size <= SLOT:
             start = self._first_slot + index * SLOT
             return memoryview(bytearray(self._memory[start : start + size]))
-        try:
-            descriptor = os.open(self._file(number), os.O_RDONLY)
-        except FileNotFoundError:
-            raise RankLost("the queue has been opened anew since a rank died") from None
+        descriptor = os.open(self._file(number), os.O_RDONLY)
         try:
             return map_extents(descriptor, [(0, size)])[0]
         finally:
@@ -163,6 +160,12 @@ class Ring:
 
     def _file(self, number: int) -> Path:
         return self._path.with_name(f"{self._path.name}@{self._shared.id:x}.{number}")
+
+    def _remove_unreadable(self) -> None:
+        """The files of this name's rings that no process has open any more."""
+        for file in self._path.parent.glob(f"{self._path.name}@*"):
+            if not self._lookout.sees(int(file.name.rpartition("@")[2].partition(".")[0], 16)):
+                file.unlink(missing_ok=True)
 
     def _sit(self, seat: int) -> None:
         self._presences[seat] = Presence(self._path.parent, self._shared.id + 1 + seat)

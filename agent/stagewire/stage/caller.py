@@ -33,8 +33,8 @@ class Caller(Front):
     ) -> Call:
         """Send `payload`, or stream `chunks` from a thread. `timeout` bounds the whole request.
 
-        While `max_requests` are in progress it waits, up to `wait`. With `merge`, results that
-        have gathered since the last was read come as one.
+        It waits up to `wait` for a place among `max_requests`, and for room. With `merge`, results
+        that have gathered since the last was read come as one.
         """
         stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
         place = self._admission.ask()
@@ -48,11 +48,7 @@ class Caller(Front):
         if chunks is not None:
             threading.Thread(target=self._feed, args=(flight, stage, chunks), daemon=True).start()
         else:
-            try:
-                flight.outputs.whole(stage, payload)
-            except BaseException as error:
-                self._cancel(flight, error)
-                raise
+            self._send(flight, stage, payload, wait)
         return Call(flight.id, flight.results, partial(self._cancel, flight))
 
     def close(self, timeout: float | None = 5.0) -> list[str]:
@@ -76,7 +72,7 @@ class AsyncCaller(Front):
         self,
         payload: Any = None,
         *,
-        chunks: AsyncIterable[Any] | None = None,
+        chunks: AsyncIterable[Any] | Iterable[Any] | None = None,
         id: str | None = None,
         timeout: float | None = DEFAULT_DEADLINE,
         wait: float | None = None,
@@ -96,15 +92,17 @@ class AsyncCaller(Front):
             self._admission.give_up(place)
             raise
         self._launch(flight)
-        if chunks is not None:
+        if isinstance(chunks, Iterable):
+            threading.Thread(target=self._feed, args=(flight, stage, chunks), daemon=True).start()
+        elif chunks is not None:
             self._feeders.add(
                 feeder := asyncio.ensure_future(self._feed_async(flight, stage, chunks))
             )
             feeder.add_done_callback(self._feeders.discard)
         else:
             try:
-                await self._threads(flight.outputs.whole, stage, payload)
-            except BaseException as error:
+                await self._threads(self._send, flight, stage, payload, wait)
+            except asyncio.CancelledError as error:
                 self._cancel(flight, error)
                 raise
         return AsyncCall(flight.id, flight.results, partial(self._cancel, flight))

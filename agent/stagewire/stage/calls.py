@@ -18,6 +18,11 @@ class Result(NamedTuple):
     value: Any
     timings: tuple[Timing, ...]  # at each stage that it passed, and last the way back
 
+    @property
+    def stage(self) -> str:
+        """The one that sent it to the caller."""
+        return self.timings[-2].stage if self.timings else ""
+
 
 class Results:
     """Filled by one thread, and read by another or by an event loop."""

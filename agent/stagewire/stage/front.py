@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -22,7 +22,7 @@ from stagewire.protocol.keys import REPLICA_EDGE, request_key
 from stagewire.protocol.local import Notice, Notify
 from stagewire.stage.admission import Admission
 from stagewire.stage.calls import Result, Results
-from stagewire.stage.notes import Timing, unpack
+from stagewire.stage.notes import Note, Timing, unpack
 from stagewire.stage.outputs import Outputs
 from stagewire.streams.reader import StreamReader
 from stagewire.wire import Wire, connect
@@ -36,7 +36,10 @@ class Flight:
         self.key = request_key(self.id, os.urandom(8).hex())
         self.timeout = timeout
         deadline = time.time() + timeout if timeout < math.inf else None
-        self.outputs = Outputs(wire, self.key, wire.stage, deadline, tuple)
+        origin = Note(wire.stage, wire.post.start(), deadline, 0.0)
+        self.outputs = Outputs(wire, self.key, origin, tuple)
+        self.began = time.monotonic()
+        self.has_strays = False  # another reply may be on its way, that nobody will read
         self.results = Results(merge)
         self.draining: futures.Future[None] | None = None
 
@@ -47,10 +50,14 @@ class Front:
         *,
         to: str | None = None,
         sources: Sequence[str] | None = None,
+        gather: bool | None = None,
         max_requests: int = 256,
         wire: Wire | None = None,
     ) -> None:
-        """Requests go `to` the one outbound edge, and results come from any of the `sources`."""
+        """Requests go `to` the one outbound edge, and results come from the `sources`.
+
+        With several, `gather` says whether all of them answer each request, or just one.
+        """
         if max_requests < 1:
             raise ValueError("max_requests must be 1 or more")
         self._owns_wire = wire is None
@@ -64,6 +71,12 @@ class Front:
                 f"stage {wire.stage} receives from {inbound}; add an edge for results"
                 " to come back by"
             )
+        if len(self._sources) > 1 and gather is None:
+            raise ValueError(
+                f"results can come from each of {self._sources}; pass gather=True if all of them"
+                " answer every request, or gather=False if only one does"
+            )
+        self._gather = gather
         self._to = to
         self._max_requests = max_requests
         self._admission = Admission(max_requests)
@@ -82,7 +95,8 @@ class Front:
         return stages[0]
 
     def _patience(self, flight: Flight, wait: float | None) -> float:
-        return min(flight.outputs.time_left, seconds(wait), threading.TIMEOUT_MAX)
+        left = max(0.0, flight.began + seconds(wait) - time.monotonic())
+        return min(flight.outputs.time_left, left, threading.TIMEOUT_MAX)
 
     def _not_admitted(self, flight: Flight) -> Timeout:
         return Timeout(
@@ -97,6 +111,14 @@ class Front:
             raise AgentUnavailable("the caller is closed")
         self._flights[flight] = futures.Future()
         flight.draining = asyncio.run_coroutine_threadsafe(self._drain(flight), self._loop)
+
+    def _send(self, flight: Flight, stage: str, payload: Any, wait: float | None) -> None:
+        flight.outputs.patience = self._patience(flight, wait)
+        try:
+            flight.outputs.whole(stage, payload)
+        except BaseException as error:
+            self._cancel(flight, error)
+            raise
 
     def _feed(self, flight: Flight, stage: str, chunks: Iterable[Any]) -> None:
         try:
@@ -124,11 +146,11 @@ class Front:
         if not flight.results.end(error):
             return
         flight.outputs.abort("the request has ended")
-        if error:
-            if flight.draining:
-                flight.draining.cancel()
-            notice = Notice(flight.key, brief(str(error)), request=True)
-            for stage in self._outbound:
+        if error and flight.draining:
+            flight.draining.cancel()
+        if error or flight.has_strays:
+            notice = Notice(flight.key, brief(str(error or "it has been answered")), request=True)
+            for stage in self._outbound if error else ():
                 self._wire.post.tell(Notify(stage, notice))
             for stage in self._sources:
                 self._wire.post.tell(Notify(stage, notice, upstream=True))
@@ -139,14 +161,20 @@ class Front:
         late = Timeout(f"request {flight.id!r} did not end within {flight.timeout:g}s")
         left = min(flight.outputs.time_left, threading.TIMEOUT_MAX)
         timer = self._loop.call_later(left, self._end, flight, late)
+        readers = [StreamReader(self._wire.post, s, flight.key, math.inf) for s in self._sources]
         try:
-            async for pair in AsyncStreamReader(await self._first_to_answer(flight)):
-                note, value = unpack(pair, self._wire.stage)
-                if note.failure:
-                    raise note.failure.error(flight.id)
-                if not note.empty:
-                    back = Timing(self._wire.stage, 0.0, max(0.0, time.time() - note.sent), 0.0)
-                    flight.results.add(Result(value, (*note.timings, back)))
+            if len(readers) == 1:
+                await self._collect(flight, readers[0])
+            elif self._gather:
+                await _race(
+                    [self._collect(flight, each) for each in readers], asyncio.FIRST_EXCEPTION
+                )
+            else:
+                flight.has_strays = True
+                first = await _race(
+                    [each.fill_async() for each in readers], asyncio.FIRST_COMPLETED
+                )
+                await self._collect(flight, readers[first])
         except StagewireError as error:
             self._end(flight, error)
         else:
@@ -154,20 +182,16 @@ class Front:
         finally:
             timer.cancel()
 
-    async def _first_to_answer(self, flight: Flight) -> StreamReader:
-        readers = [StreamReader(self._wire.post, s, flight.key, math.inf) for s in self._sources]
-        if len(readers) == 1:
-            return readers[0]
-        tasks = {asyncio.ensure_future(reader.fill_async()): reader for reader in readers}
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        errors = [task.exception() for task in done]
-        if errors[0]:
-            raise errors[0]
-        return tasks[next(iter(done))]
+    async def _collect(self, flight: Flight, reader: StreamReader) -> None:
+        async for pair in AsyncStreamReader(reader):
+            note, value = unpack(pair, self._wire.stage)
+            if note.failure:
+                raise note.failure.error(flight.id)
+            if note.empty:  # word of that takes every way
+                flight.has_strays = True
+            else:
+                back = Timing(self._wire.stage, 0.0, max(0.0, time.time() - note.sent), 0.0)
+                flight.results.add(Result(value, (*note.timings, back)))
 
     def _close(self, timeout: float | None) -> list[str]:
         self._closed = True
@@ -187,3 +211,17 @@ class Front:
         if left:
             self._loop.run_until_complete(asyncio.wait(left))
         self._loop.close()
+
+
+async def _race(work: Sequence[Awaitable[Any]], until: str) -> int:
+    """The index of one that has ended. Raises if any failed, and cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+    for error in [task.exception() for task in done]:
+        if error:
+            raise error
+    return tasks.index(done.pop())

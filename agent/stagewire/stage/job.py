@@ -15,9 +15,10 @@ from stagewire.client.receiving import Delivery
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import offer_key
 from stagewire.protocol.local import Receive
+from stagewire.stage.inputs import Input
 from stagewire.stage.notes import Failure, Timing
 from stagewire.stage.outputs import Outputs, To
-from stagewire.stage.request import Input, Request
+from stagewire.stage.request import Request
 from stagewire.wire import Wire
 
 log = logging.getLogger("stagewire")
@@ -54,7 +55,7 @@ class Job:
         self.is_wanted_here = True
         self._setting = setting
         self._note = note = first.note
-        self._outputs = Outputs(wire, self.key, note.caller, note.deadline, self._timings)
+        self._outputs = Outputs(wire, self.key, note, self._timings)
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
         self._queued, self._transfer = max(0.0, began - note.sent), self._ready_at - began
@@ -76,7 +77,7 @@ class Job:
                 return False
         except StagewireError as error:
             return self._fail(brief(error))
-        if any(each.note.failure for each in self.request.inputs.values()):
+        if self._has_failed_input():
             return self._fail("")
         if all(each.note.empty for each in self.request.inputs.values()):
             self._guarded(self._send_nothing)
@@ -112,7 +113,7 @@ class Job:
         request, wire = self.request, self._setting.wire
         missing, began = list(self._setting.joined), time.monotonic()
         while self.is_wanted_here and not request.cancelled:
-            if any(each.note.failure for each in request.inputs.values()):
+            if self._has_failed_input():
                 return True
             for stage in list(missing):
                 with contextlib.suppress(Timeout):
@@ -121,6 +122,10 @@ class Job:
                     budget = self._setting.budgets[stage]
                     request.inputs[stage] = Input(wire, stage, self.key, found, budget)
                     missing.remove(stage)
+            for each in request.inputs.values() if self._setting.joined else ():
+                each.peers = list(request.inputs.values())
+                if missing:  # what has not come may be waiting for this to be read
+                    each.read_ahead()
             if not missing and all(
                 each.has_data(_LOOK_SECONDS) for each in request.inputs.values()
             ):
@@ -128,6 +133,10 @@ class Job:
             if request.attempt > 1 and not missing and time.monotonic() > began + _REPLAY_SECONDS:
                 raise StreamAborted("a worker died after reading more chunks than could be kept")
         return False
+
+    def _has_failed_input(self) -> bool:
+        """With no chunk before the failure, for the handler to pass on first."""
+        return any(each.is_only_failure for each in self.request.inputs.values())
 
     def _handle(self) -> None:
         began = time.monotonic()
@@ -142,8 +151,11 @@ class Job:
             several = (
                 type(result) in (list, tuple) and result and all(type(r) is To for r in result)
             )
-            for each in result if several else [result]:
-                self._outputs.whole(*self._addressed(each))
+            outputs = dict(map(self._addressed, results := result if several else [result]))
+            if len(outputs) < len(results) or outputs.keys() - self._setting.outbound:
+                raise ValueError(f"return at most one output for each of {self._setting.outbound}")
+            for stage, value in outputs.items():
+                self._outputs.whole(stage, value)
         if not self.request.cancelled:
             self._outputs.end()
             if not self._outputs.sent_to:
@@ -183,8 +195,9 @@ class Job:
         return False
 
     def _send_nothing(self) -> None:
-        for stage in self._toward_caller()[:1]:
-            self._outputs.whole(stage, None, empty=True, passed=self._passed())
+        for stage in self._setting.outbound:
+            if stage not in self._passed():
+                self._outputs.whole(stage, None, empty=True, passed=self._passed())
 
     def _passed(self) -> tuple[str, ...]:
         return *self._note.passed, self._setting.wire.stage
@@ -194,8 +207,7 @@ class Job:
         setting = self._setting
         if self._note.caller in setting.outbound:
             return [self._note.caller]
-        stages = [stage for stage in setting.outbound if stage not in self._passed()]
-        return sorted(stages, key=lambda stage: stage != setting.to)
+        return [stage for stage in setting.outbound if stage not in self._passed()]
 
     def _addressed(self, result: Any) -> To:
         if type(result) is To:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -32,6 +34,7 @@ class Failure(NamedTuple):
 
 class Note(msgspec.Struct, omit_defaults=True):
     caller: str  # its stage
+    reader: Token  # the lock that its process holds
     deadline: float | None  # these two are Unix times
     sent: float
     timings: tuple[Timing, ...] = ()
@@ -40,6 +43,10 @@ class Note(msgspec.Struct, omit_defaults=True):
     passed: tuple[str, ...] = ()  # the stages that have only passed that on
     stream: Token = 0  # the value is this stream's chunks
     writer: Token = 0
+
+    @property
+    def time_left(self) -> float:
+        return math.inf if self.deadline is None else max(0.0, self.deadline - time.time())
 
 
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Note).decode

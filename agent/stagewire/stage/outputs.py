@@ -31,28 +31,28 @@ class Outputs:
         self,
         wire: Wire,
         key: str,
-        caller: str,
-        deadline: float | None,
+        origin: Note,
         timings: Callable[[], tuple[Timing, ...]],
     ) -> None:
         self.sent_to: set[str] = set()
+        self.patience = math.inf  # for room for a whole payload, if less than the deadline allows
         self._wire = wire
         self._key = key
-        self._caller = caller
-        self._deadline = deadline
+        self._origin = origin
         self._timings = timings
         self._streams: dict[str, StreamWriter] = {}  # that are open
 
     @property
     def time_left(self) -> float:
-        return math.inf if self._deadline is None else max(0.0, self._deadline - time.time())
+        return self._origin.time_left
 
     def whole(self, stage: str, value: object, **extra: Any) -> None:
         if stage in self._streams or self._is_reply(stage):
             self._stream(stage).send(pack(self._note(**extra), value), last=True)
             del self._streams[stage]
         else:
-            self._offer(stage, pack(self._note(**extra), value))
+            modest = self._wire.post.is_streaming_to(stage)
+            self._offer(stage, pack(self._note(**extra), value), self.patience, modest)
 
     def chunk(self, stage: str, value: object) -> None:
         self._stream(stage).send(pack(self._note(), value))
@@ -76,15 +76,22 @@ class Outputs:
             stream.abort(reason)
 
     def _is_reply(self, stage: str) -> bool:
-        return stage == self._caller != self._wire.stage
+        return stage == self._origin.caller != self._wire.stage
 
     def _note(self, **extra: Any) -> Note:
-        return Note(self._caller, self._deadline, time.time(), self._timings(), **extra)
+        origin = self._origin
+        return Note(
+            origin.caller, origin.reader, origin.deadline, time.time(), self._timings(), **extra
+        )
 
     def _stream(self, stage: str) -> StreamWriter:
         if (stream := self._streams.get(stage)) is None:
             deadline = time.monotonic() + self.time_left + _GRACE
-            stream = StreamWriter(self._wire.post, stage, self._key, math.inf, deadline=deadline)
+            reader = self._origin.reader if self._is_reply(stage) else 0
+            post = self._wire.post
+            stream = StreamWriter(
+                post, stage, self._key, math.inf, deadline=deadline, reader=reader
+            )
             if self._is_reply(stage):
                 self._first(stage)
                 self.sent_to.add(stage)
@@ -93,11 +100,14 @@ class Outputs:
             self._streams[stage] = stream
         return stream
 
-    def _offer(self, stage: str, pair: object) -> None:
+    def _offer(
+        self, stage: str, pair: object, patience: float = math.inf, modest: bool = False
+    ) -> None:
         self._first(stage)
         left = self.time_left
         try:
-            self._wire.ends.outlet(stage).send(self._key, pair, True, left, Terms(left + _GRACE))
+            outlet, terms = self._wire.ends.outlet(stage), Terms(left + _GRACE, modest=modest)
+            outlet.send(self._key, pair, True, min(left, patience), terms, by_credit=not modest)
         except StagewireError as error:
             raise named(
                 context_of("offer", plain(self._key), self._wire.stage, stage), error

@@ -201,14 +201,14 @@ class Stage:
 
     def _cancel(self, notice: Notice) -> None:
         with self._changed:
-            has_been_here = self._seen.get(notice.key, "") is None
-            self._remember(notice.key)
+            is_news = self._remember(notice.key) is None
             self._seen[notice.key] = notice.reason
             jobs = [job for job in self._jobs if job.key == notice.key]
         for job in jobs:
             job.cancel(notice.reason)
         self._withdraw(jobs.__contains__)
-        for stage in self._setting.outbound if has_been_here else ():
+        # From every replica, as the one that passed the request on may be gone.
+        for stage in self._setting.outbound if is_news else ():
             self._wire.post.tell(Notify(stage, notice))
 
     def _remember(self, key: str) -> str | None:

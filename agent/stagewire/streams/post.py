@@ -85,6 +85,10 @@ class Post:
         with self._lock:
             self._streams.pop(id_, None)
 
+    def is_streaming_to(self, stage: str) -> bool:
+        with self._lock:
+            return bool(self._streams) and any(s.stage == stage for s in self._streams.values())
+
     def tell(self, message: Abort | Notify) -> bool:
         """Without waiting for an agent that is away, which is told when it is back."""
         try:

@@ -92,9 +92,10 @@ class StreamReader:
         """Read this stream and no other under the key."""
         self._source = sender, stream, writer
 
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._chunks)
+    def unread(self) -> list[Any]:
+        """The chunks that `fill` has fetched."""
+        chunks, self._chunks = self._chunks, deque()
+        return [chunk for chunk in chunks if chunk is not SEGMENT_END]
 
     def let_be(self) -> None:
         """Dropping it is not to abort the stream."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections.abc import Callable, Generator
 from concurrent import futures
@@ -81,5 +80,7 @@ class Ticket:
         return state
 
     def __await__(self) -> Generator[Any, None, State]:
+        import asyncio
+
         yield from asyncio.wrap_future(self._outcome.when(self.done)).__await__()
         return self.state

@@ -66,11 +66,13 @@ class StreamWriter:
         timeout: float,
         merge: bool = False,
         deadline: float = float("inf"),
+        reader: int = 0,
     ) -> None:
         self.stage, self.key, self.id = stage, key, new_token()
         self.writer = post.start()
         self.written = self._claimed = 0  # batches
         self._post = post
+        self._reader = reader
         self._outlet = post.ends.outlet(stage)
         self._timeout, self._deadline = timeout, deadline
         self._merger = Merger(copy=True) if merge else None
@@ -287,7 +289,7 @@ class StreamWriter:
             self._undelivered[-1], keeps_up = note, self._claimed >= number
 
         left = max(0.0, taken[0].due - time.monotonic())
-        terms = Terms(left + _TTL_MARGIN, self.id, number, self.writer)
+        terms = Terms(left + _TTL_MARGIN, self.id, number, self.writer, self._reader, batch.last)
         name = batch_key(self.key, self.id, number)
         self._outlet.send(name, astuple(batch), False, left if wait else 0.0, terms, keeps_up)
         with self._lock:

@@ -152,6 +152,11 @@ class Demands:
             if demand.calls:
                 self._advance(demand)
 
+    def abort(self, key: str, reason: str) -> None:
+        if (demand := self._by_key.get(key)) and demand.calls:
+            demand.loss = Failure.of(StreamAborted, reason)
+            self._advance(demand)
+
     def cut_off(self, source: Source) -> None:
         """The link to `source` is down. Its transfers start afresh on the next one."""
         self.shelves.clear(source)

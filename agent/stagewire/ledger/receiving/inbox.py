@@ -12,16 +12,19 @@ from stagewire.ledger.receiving.handover import Handover
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.records import State
 from stagewire.pool.region import Region
+from stagewire.pool.tokens import Hold
 from stagewire.pool.watches import Watches
 from stagewire.protocol import peer
 from stagewire.protocol.control import MAX_ANNOUNCED, Sender
 from stagewire.protocol.figures import EdgeFigures
+from stagewire.protocol.keys import batch_key
 from stagewire.protocol.local import Notice
 
 
 class Inbox:
     def __init__(self, region: Region, loans: Loans, watches: Watches, time: Time) -> None:
         self._region = region
+        self._loans = loans
         self._sources: dict[str, Source] = {}
         self._handover = Handover(region, loans, self._given_back)
         self._express = Express(region, loans, self._handover, time)
@@ -77,6 +80,10 @@ class Inbox:
         for source in self._sources.values():
             if sender in ("", source.uid):
                 source.notify(notice)
+        if not (
+            notice.request or notice.stream
+        ):  # no sender knows yet that this reader waits for its stream
+            self.demands.abort(batch_key(notice.key, 0, 0), notice.reason)
 
     def tick(self) -> None:
         self.demands.lapse()
@@ -118,10 +125,9 @@ class Inbox:
                 else:
                     self.demands.previewed(arrival)
             case peer.Recall(id_) if id_ in source.arrivals:
-                if source.arrivals[id_].offered:
-                    self.hand_back_ahead()
-                if id_ in source.arrivals:
-                    self.demands.recalled(source.arrivals[id_])
+                self._recalled(source, id_)
+            case peer.Probe(reader) if not self._loans.is_held(reader, Hold.VIEW):
+                source.tell(peer.Absent(reader))
             case peer.Ended():
                 self.demands.ended(source, message)
             case peer.Gone(id_) if id_ in source.arrivals:
@@ -143,6 +149,12 @@ class Inbox:
             arrival.attempts = claim.attempts
             arrival.shareable = source.near and size >= SMALLEST_KEPT
         return arrival
+
+    def _recalled(self, source: Source, id_: int) -> None:
+        if source.arrivals[id_].offered:
+            self.hand_back_ahead()
+        if id_ in source.arrivals:
+            self.demands.recalled(source.arrivals[id_])
 
     def _offers(self, source: Source, message: peer.Offers) -> None:
         if source.ask is None or not all(c.data for c in message.claims[source.ask.needed :]):

@@ -21,6 +21,7 @@ from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.pins import Pins
 from stagewire.ledger.sending.reads import Reads
 from stagewire.ledger.sending.rotation import Rotation
+from stagewire.ledger.sending.search import Search
 from stagewire.ledger.sending.streams import Streams
 from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.ledger.sending.tally import Tally
@@ -53,6 +54,7 @@ class Outbox:
         self._pins = Pins(region.layout, loans)
         self.intake = Intake(region, loans, time.now, self._pins, self._drafts.begin, self._written)
         self.reads = Reads(self._receivers, self.intake, self._drafts, self._pins)
+        self._search = Search(self._receivers)
         self.streams = Streams(
             region.layout.edge,
             time.now,
@@ -60,6 +62,7 @@ class Outbox:
             mail,
             self.intake,
             self._subscriptions,
+            self._search,
             self._withdraw,
         )
 
@@ -124,7 +127,7 @@ class Outbox:
         return uid in self._receivers
 
     def reserve(self, call: Call, request: Reserve) -> None:
-        if request.terms and request.terms.stream:
+        if request.terms and (request.terms.stream or request.terms.modest):
             self.streams.reserve(call, request, request.terms)
         else:
             self.intake.reserve(call, request)
@@ -194,6 +197,8 @@ class Outbox:
                 self._subscriptions.unwant(receiver, key)
             case peer.GiveBack(id_, fault) if id_ in receiver.claims:
                 self._given_back(receiver.claims[id_], fault)
+            case peer.Absent(reader):
+                self._search.absent(reader, uid)
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
 

@@ -6,7 +6,9 @@ What is kept here is the rest: how far a writer may run ahead, what it is told o
 why a batch that is asked for will never come.
 
 Streams that nobody is waiting for may fill half the budget, and any one of them a quarter. So a
-stream whose reader is waiting always finds room, however many others have stalled.
+stream whose reader is waiting finds room, however many others have stalled. Requests that are
+offered while a stream is open keep to the same half, or they could starve the one that they are
+queued behind.
 """
 
 from collections import OrderedDict
@@ -22,6 +24,7 @@ from stagewire.ledger.mail import Mail
 from stagewire.ledger.ports import Call, Clock
 from stagewire.ledger.sending.intake import Intake
 from stagewire.ledger.sending.payloads import Payload, Receiver
+from stagewire.ledger.sending.search import PROBE_SECONDS, Search
 from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.pool.layout import SMALL, EdgeEnd
 from stagewire.pool.tokens import Hold
@@ -64,6 +67,7 @@ class Streams:
         mail: Mail,
         intake: Intake,
         subscriptions: Subscriptions,
+        search: Search,
         withdraw: Callable[[Payload, Fate], None],
     ) -> None:
         self._edge = edge
@@ -72,6 +76,7 @@ class Streams:
         self._mail = mail
         self._intake = intake
         self._subscriptions = subscriptions
+        self._search = search
         self._withdraw = withdraw
         self._held: dict[int, _Stream] = {}  # those with batches in the pool
         self._readers: dict[int, _Reader] = {}  # by stream
@@ -102,7 +107,22 @@ class Streams:
             held = self._held[id_].batches if id_ in self._held else ()
             here = any(payload.envelope.key == reader.want.key for payload in held)
             reader.orphaned = reader.want.writer in gone and not here
+        self._drop_unreadable()
         self._resume(list(self._paused))
+
+    def _drop_unreadable(self) -> None:
+        now = self._clock()
+        waiting = [(call.began, terms) for call, _, terms in self._paused.values()]
+        for oldest in (next(iter(each.batches)) for each in self._held.values() if each.batches):
+            if oldest.claimant is None and oldest.envelope.terms:
+                waiting.append((oldest.record.stamp, oldest.envelope.terms))
+        stalled = [
+            terms for since, terms in waiting if terms.reader and now - since > PROBE_SECONDS
+        ]
+        dead = self._search.dead({terms.reader for terms in stalled}, now)
+        for terms in stalled:
+            if terms.reader in dead:
+                self.abort(Notice("", "its caller is gone", terms.stream), by_reader=True)
 
     # From the writer
 
@@ -204,7 +224,7 @@ class Streams:
         if terms.number and not ahead and size <= SMALL:  # its reader is keeping up
             return True
         own = sum(payload.size for payload in stream.batches) if stream else 0
-        within_share = not own or (ahead < MOST_AHEAD and own + size <= budget // 4)
+        within_share = not own or terms.last or (ahead < MOST_AHEAD and own + size <= budget // 4)
         return within_share and (not used or used + size <= budget // 2)
 
     def _resume(self, keys: list[str]) -> None:

@@ -1,0 +1,145 @@
+"""What one stage sent for a request, and how much of it that stage still keeps."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from stagewire.client.receiving import Delivery
+from stagewire.errors import StagewireError, StreamAborted, Timeout
+from stagewire.protocol.keys import plain
+from stagewire.stage.notes import Failure, unpack
+from stagewire.streams.merging import Merger
+from stagewire.streams.reader import StreamReader
+from stagewire.wire import Wire
+
+_MOST_KEPT = 64  # batches
+_STALL_SECONDS = 1.0
+_TURN_SECONDS = 0.02  # in a join, how long one input is waited for before the others are read
+
+
+class Input:
+    """Read it as `payload` or as `chunks`, however it came."""
+
+    def __init__(self, wire: Wire, stage: str, key: str, delivery: Delivery, budget: int) -> None:
+        self.note, self._value = unpack(delivery.value, wire.stage)
+        self.waited = 0.0  # for chunks, while the handler ran
+        self.peers: Iterable[Input] = ()  # all the inputs of a join
+        self._stage, self._here, self._id = stage, wire.stage, plain(key)
+        self._budget = budget
+        self._held = delivery.held
+        self._pulling = threading.Lock()
+        self._ahead: deque[Any] = deque()
+        self._pulled_at = time.monotonic()
+        self._reader: StreamReader | None = None
+        if self.note.stream:
+            self._reader = StreamReader(wire.post, stage, key, math.inf)
+            self._reader.follow(delivery.sender, self.note.stream, self.note.writer)
+            self._reader.held = []
+
+    @cached_property
+    def payload(self) -> Any:
+        """If it came as chunks, all of them merged."""
+        if self._reader is None:
+            return self._value
+        merger = Merger()
+        for chunk in self.chunks:
+            merger.add(chunk)
+        return merger.take()
+
+    @cached_property
+    def chunks(self) -> Iterator[Any]:
+        """If it came whole, just that."""
+        return self._read() if self._reader else iter([] if self.note.empty else [self._value])
+
+    # For the worker
+
+    @property
+    def is_only_failure(self) -> bool:
+        return self.note.failure is not None and not self._ahead
+
+    def has_data(self, timeout: float) -> bool:
+        """Or will have no more. Meanwhile the join's other inputs are read ahead.
+
+        They may have one source, which cannot go on with this until they have made room.
+        """
+        if self._ahead or self._is_over or self._pull(_TURN_SECONDS if self.peers else timeout):
+            return True
+        for other in self.peers:
+            if other is not self:
+                other.read_ahead()
+        return False
+
+    def read_ahead(self) -> None:
+        for _ in range(_MOST_KEPT):
+            if self._is_over or self._pulling.locked() or not self._pull(_TURN_SECONDS):
+                return
+
+    def start(self) -> None:
+        if self._held:
+            self._held.start()
+
+    def settle(self, consumed: bool) -> None:
+        """Tell the sender that it need keep nothing more, or give it all back."""
+        if self._reader:
+            held, self._reader.held = self._reader.held or [], None
+            for batch in held:
+                batch.settle(consumed)
+            if not consumed:
+                self._reader.let_be()
+        if self._held:
+            self._held.settle(consumed)
+
+    def abort(self, reason: object) -> None:
+        if self._reader:
+            self._reader.abort(reason)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._reader is None or self._reader.ended or self.note.failure is not None
+
+    def _read(self) -> Iterator[Any]:
+        while True:
+            began = time.monotonic()
+            while not self.has_data(min(_STALL_SECONDS, self.note.time_left)):
+                if not self.note.time_left:
+                    raise Timeout(f"request {self._id!r} has passed its deadline")
+            self.waited += time.monotonic() - began
+            if self._ahead:
+                yield self._ahead.popleft()
+            elif self.note.failure:
+                raise self.note.failure.error(self._id)
+            elif self._is_over:
+                return
+
+    def _pull(self, timeout: float) -> bool:
+        """Fetch a batch. False if none came."""
+        assert self._reader is not None
+        with self._pulling:
+            self._make_room(self._reader)
+            try:
+                self._reader.fill(timeout)
+                for note, value in (unpack(pair, self._here) for pair in self._reader.unread()):
+                    self.note.timings, self.note.failure = note.timings, note.failure
+                    self._ahead += [] if note.failure else [value]
+            except Timeout:
+                return False
+            except StagewireError as error:
+                at = self._stage if isinstance(error, StreamAborted) else self._here
+                self.note.failure = Failure(at, str(error))
+            self._pulled_at = time.monotonic()
+        return True
+
+    def _make_room(self, reader: StreamReader) -> None:
+        """Batches stay with their sender, for another try, only while it has room for more."""
+        held = reader.held or []
+        stalled = time.monotonic() - self._pulled_at > _STALL_SECONDS
+        share = self._budget // (64 if stalled else 8)
+        if len(held) >= _MOST_KEPT or sum(batch.size for batch in held) >= share:
+            while held:
+                held.pop(0).settle(consumed=True)
