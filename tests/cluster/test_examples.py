@@ -36,14 +36,14 @@ def test_curl_streams_tokens_through_a_rollout_with_no_failed_request(kubectl, m
     address = kubectl.get("service", "chat-front")["spec"]["clusterIP"]
     curl = f"curl -sSfN --noproxy '*' -m 300 -d {shlex.quote(prompt)} {address}:8000"
     eventually(
-        lambda: machine("control", f"{curl} || true") == expected, "the Service's first answer"
+        lambda: machine("node1", f"{curl} || true") == expected, "the Service's first answer"
     )
-    assert len(machine("control", f"{curl} --raw").splitlines()) > 10  # a chunk for each token
+    assert len(machine("node1", f"{curl} --raw").splitlines()) > 10  # a chunk for each token
 
     def keep_asking():
         answers = []
         while not done.is_set():
-            answers.append(machine("control", curl))
+            answers.append(machine("node1", curl))
         return answers
 
     with ThreadPoolExecutor() as threads:
