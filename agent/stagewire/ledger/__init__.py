@@ -3,9 +3,10 @@
 The ledger does no I/O and reads no clock of its own: the agent feeds it messages and ticks, and it
 answers through the small interfaces in `ports`. So tests drive it on virtual time.
 
-    sending     Intake and Credits (room) ─► Outbox (claims) ─► Reads, Drafts, Pins (bytes)
-                OfferQueue and Subscriptions: what receivers want, and what they are told
+    sending     Intake and Credits (room) ─► Outbox, Custody (claims) ─► Reads, Drafts, Pins (bytes)
+                OfferQueue, Rotation, Subscriptions: what receivers want, and what they are told
+                Streams, Search: flow control and aborts; Tally: what became of it all
     receiving   Inbox (senders) ─► Demands and Shelves (who waits for what)
                 ─► Express, Landing or Bounce (bytes) ─► Handover (receipts)
-    both        Loans (what clients hold)
+    both        Loans (what clients hold), Mail (what they are told unasked)
 """

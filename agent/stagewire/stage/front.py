@@ -32,7 +32,7 @@ class Flight:
     """One request in progress."""
 
     def __init__(self, wire: Wire, id_: str | None, timeout: float, merge: bool) -> None:
-        self.id = os.urandom(8).hex() if id_ is None else user_key(id_)
+        self.id = user_key(id_) if id_ else os.urandom(8).hex()
         self.key = request_key(self.id, os.urandom(8).hex())
         self.timeout = timeout
         deadline = time.time() + timeout if timeout < math.inf else None

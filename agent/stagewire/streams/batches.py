@@ -5,7 +5,10 @@ Small chunks are encoded as they come, and joined; a large one goes alone.
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -44,3 +47,29 @@ class Batch(msgspec.Struct, array_like=True):
         for size in self.sizes:
             yield codec.decode(joined[start : start + size], True) if size else SEGMENT_END
             start += size
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A place in a writer's order, until it is in the pool."""
+
+    due: float
+    data: bytearray | None = None  # None while it is reserved; empty for the end of a segment
+    large: tuple[Any] | None = None  # a chunk that its caller is waiting to see written
+    skipped: bool = False
+
+    @property
+    def ready(self) -> bool:
+        return self.data is not None
+
+
+def next_batch(entries: deque[Entry]) -> list[Entry]:
+    """As many from the front as can go together. The first is ready."""
+    taken, size = [entries[0]], len(entries[0].data or b"")
+    for entry in itertools.islice(entries, 1, MOST_CHUNKS + 1):
+        size += len(entry.data or b"")
+        apart = taken[0].large or entry.large or size > FULL
+        if not entry.ready or (apart and not entry.skipped):
+            break
+        taken.append(entry)
+    return taken

@@ -8,14 +8,11 @@ no delay, and one that lags gets many at the cost of one.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
 import weakref
 from collections import deque
-from dataclasses import dataclass
 from types import TracebackType
-from typing import Any
 
 from msgspec.structs import astuple
 
@@ -32,7 +29,7 @@ from stagewire.errors import (
 )
 from stagewire.protocol.keys import batch_key, plain
 from stagewire.protocol.local import Abort, Notice, Progress, Terms
-from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Batch
+from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Batch, Entry, next_batch
 from stagewire.streams.merging import Merger
 from stagewire.streams.post import Post
 from stagewire.streams.tickets import Outcome, State, Ticket
@@ -41,18 +38,6 @@ from stagewire.units import MiB
 _MOST_BEHIND_A_PLACE = 16 * MiB
 _TTL_MARGIN = 1.0  # so that a writer that lives is the first to notice its timeout
 _NOTHING = bytearray()
-
-
-@dataclass(eq=False, slots=True)
-class _Entry:
-    due: float
-    data: bytearray | None = None  # None while it is reserved; empty for the end of a segment
-    large: tuple[Any] | None = None  # a chunk that its caller is waiting to see written
-    skipped: bool = False
-
-    @property
-    def ready(self) -> bool:
-        return self.data is not None
 
 
 class StreamWriter:
@@ -79,10 +64,10 @@ class StreamWriter:
         self._outcome = Outcome()
         self._lock = self._outcome.lock
         self._flushing = threading.Lock()
-        self._entries: deque[_Entry] = deque()  # not yet in the pool
+        self._entries: deque[Entry] = deque()  # not yet in the pool
         self._size = self._issued = 0  # their bytes; and how many entries there have been
         self._undelivered: deque[tuple[int, int, float]] = deque()  # batch, entries up to it, due
-        self._last: _Entry | None = None  # the end marker
+        self._last: Entry | None = None  # the end marker
         notice = Notice(key, "its writer was dropped before the end", self.id)
         self._forsaken = weakref.finalize(self, post.tell_later, Abort(stage, notice))
         self._forsaken.atexit = False
@@ -105,14 +90,14 @@ class StreamWriter:
         if self._merger is not None:
             raise ValueError("a stream that merges has no places to reserve")
         with self._lock:
-            ticket = self._append(entry := _Entry(self._due()))
+            ticket = self._append(entry := Entry(self._due()))
         return Place(self, entry, ticket)
 
     def end_segment(self) -> None:
         """Ends the reader's `segment` or `merged`. The stream goes on."""
         self._send_merged()
         with self._lock:
-            self._append(_Entry(self._due(), _NOTHING))
+            self._append(Entry(self._due(), _NOTHING))
         self._flush()
 
     def end(self) -> None:
@@ -185,7 +170,7 @@ class StreamWriter:
             self._fail("cancelled", "its writer's wire was closed")
         return stuck
 
-    def fill(self, entry: _Entry, data: bytearray, skipped: bool) -> None:
+    def fill(self, entry: Entry, data: bytearray, skipped: bool) -> None:
         """For a Place."""
         with self._lock:
             self._check_well()
@@ -196,7 +181,7 @@ class StreamWriter:
         self._flush()
 
     def _send(self, chunk: object, last: bool = False) -> Ticket:
-        entry = _Entry(self._due(), _NOTHING)
+        entry = Entry(self._due(), _NOTHING)
         encoded: codec.Encoded[None] = self._encode(chunk)
         with self._lock:
             if encoded.size > LARGE and all(earlier.ready for earlier in self._entries):
@@ -227,11 +212,11 @@ class StreamWriter:
             self._send(chunk)
 
     def _mark_end(self) -> None:
-        self._append(entry := _Entry(self._due(), _NOTHING, skipped=True))
+        self._append(entry := Entry(self._due(), _NOTHING, skipped=True))
         self._last = entry
         self._forsaken.detach()
 
-    def _append(self, entry: _Entry) -> Ticket:
+    def _append(self, entry: Entry) -> Ticket:
         self._check_open()
         self._entries.append(entry)
         self._issued += 1
@@ -275,7 +260,7 @@ class StreamWriter:
         with self._lock:
             if not (self._is_due() or any(entry.large for entry in self._entries)):
                 return False
-            taken, number = _next_batch(self._entries), self.written
+            taken, number = next_batch(self._entries), self.written
             parts = [entry.data or _NOTHING for entry in taken if not entry.skipped]
             batch = Batch(self.id, self.writer, taken[-1] is self._last, None, None)
             if large := taken[0].large:
@@ -356,7 +341,7 @@ class StreamWriter:
 class Place:
     """Fill it with `send`, or give it up with `cancel`. Either may come from any thread."""
 
-    def __init__(self, stream: StreamWriter, entry: _Entry, ticket: Ticket) -> None:
+    def __init__(self, stream: StreamWriter, entry: Entry, ticket: Ticket) -> None:
         self.ticket = ticket
         self._stream = stream
         self._entry = entry
@@ -369,14 +354,3 @@ class Place:
         if not self._entry.ready and not self.ticket.done():
             self.ticket.withdrawn = True
             self._stream.fill(self._entry, _NOTHING, skipped=True)
-
-
-def _next_batch(entries: deque[_Entry]) -> list[_Entry]:
-    taken, size = [entries[0]], len(entries[0].data or b"")
-    for entry in itertools.islice(entries, 1, MOST_CHUNKS + 1):
-        size += len(entry.data or b"")
-        apart = taken[0].large or entry.large or size > FULL
-        if not entry.ready or (apart and not entry.skipped):
-            break
-        taken.append(entry)
-    return taken

@@ -1,70 +1,27 @@
-"""A sender's payloads on one edge, from `put` until a receiving program has them.
-
-- A payload has at most one claimant, which is recorded in the pool before the claimant hears of it.
-- A claim ends only when the claimant consumes it, gives it back, or is no longer listed.
-- A withdrawn payload goes to no other receiver, and no payload is freed while it is being read.
-"""
+"""A sender's end of one edge: what its clients, its receivers and the operator ask of it."""
 
 from collections.abc import Iterator
 from itertools import chain
 
 from msgspec.structs import replace
 
-from stagewire.ledger.loans import Loans
-from stagewire.ledger.mail import Mail
-from stagewire.ledger.ports import Call, ReceiverLink, Time
-from stagewire.ledger.sending.drafts import Drafts
-from stagewire.ledger.sending.holdings import Holdings
-from stagewire.ledger.sending.intake import Intake
+from stagewire.ledger.ports import Call, ReceiverLink
+from stagewire.ledger.sending.custody import MAX_TRIES, Custody
 from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver
-from stagewire.ledger.sending.pins import Pins
-from stagewire.ledger.sending.reads import Reads
 from stagewire.ledger.sending.rotation import Rotation
-from stagewire.ledger.sending.search import Search
-from stagewire.ledger.sending.streams import Streams
-from stagewire.ledger.sending.subscriptions import Subscriptions
-from stagewire.ledger.sending.tally import Tally
 from stagewire.pool.layout import SMALL
 from stagewire.pool.records import State
-from stagewire.pool.region import Region
 from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
-from stagewire.protocol.figures import EdgeFigures, Fate, Sighting
+from stagewire.protocol.figures import EdgeFigures, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.keys import MARK, OFFER, offer_key, plain
+from stagewire.protocol.keys import MARK, OFFER, plain
 from stagewire.protocol.local import Notice, Reserve
 
-_CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
-MAX_TRIES = 3  # of a payload whose checksum is wrong
 
-
-class Outbox:
-    def __init__(self, region: Region, loans: Loans, mail: Mail, time: Time) -> None:
-        self.tally = Tally(region.layout.edge, time)
-        self._region = region
-        self._time = time
-        self._clock = time.now
-        self._turns: tuple[str, ...] = ()
-        self._receivers: dict[str, Receiver] = {}
-        self._current = Holdings()
-        self._offers: OfferQueue | Rotation = OfferQueue(time)
-        self._subscriptions = Subscriptions(self._receivers)
-        self._drafts = Drafts(loans, self._subscriptions)
-        self._pins = Pins(region.layout, loans)
-        self.intake = Intake(region, loans, time.now, self._pins, self._drafts.begin, self._written)
-        self.reads = Reads(self._receivers, self.intake, self._drafts, self._pins)
-        self._search = Search(self._receivers)
-        self.streams = Streams(
-            region.layout.edge,
-            time.now,
-            loans,
-            mail,
-            self.intake,
-            self._subscriptions,
-            self._search,
-            self._withdraw,
-        )
+class Outbox(Custody):
+    _turns: tuple[str, ...] = ()  # with RoundRobin, the receivers that may be dealt offers
 
     @property
     def undelivered(self) -> int:
@@ -265,137 +222,3 @@ class Outbox:
             self._offers.seat(
                 r for r in self._receivers.values() if r.link and r.uid in self._turns
             )
-
-    def _receiver(self, uid: str) -> Receiver:
-        if uid not in self._receivers:
-            self._receivers[uid] = Receiver(uid)
-        return self._receivers[uid]
-
-    # A payload's life
-
-    def _written(self, payload: Payload) -> None:
-        """Its writer has committed or given up, now or under an earlier agent."""
-        record = payload.record
-        state = record.slot.state
-        if state is _CLAIMED:
-            payload.claimant = self._receiver(str(record.slot.peer))
-            payload.claimant.claims[record.id] = payload
-        if state is _READY or state is _CLAIMED:
-            self._publish(payload)
-        else:
-            self._finish(payload)
-        if draft := self._drafts.by_id.get(record.id):
-            self._drafts.end(draft)
-
-    def _publish(self, payload: Payload) -> None:
-        name = payload.name
-        if earlier := self._current.get(name):
-            if earlier.record.stamp > payload.record.stamp:  # its ring was lost, or came late
-                self._finish(payload)
-                return
-            self._withdraw(earlier, "replaced")
-        if terms := payload.envelope.terms:
-            if terms.stream and not self.streams.published(payload, terms):
-                self._finish(payload)
-                return
-            self._current.note_ttl(payload, terms.ttl)
-        self._current[name] = payload
-        if payload.claimant:
-            self._advanced(payload, delivered=False)
-        elif payload.envelope.offered:
-            if not (self._subscriptions and self._hand_to_asker(payload)):
-                self._offers.add(payload)
-        else:
-            self._advertise(payload)
-
-    def _hand_to_asker(self, offer: Payload) -> bool:
-        """To a receiver that has asked for this offer by name, if there is one."""
-        if receiver := self._subscriptions.first_for(key := offer_key(offer.envelope.key)):
-            receiver.tell(self._claim(offer, receiver, receiver.wants[key], key))
-            self._subscriptions.unwant(receiver, key)
-        return receiver is not None
-
-    def _advertise(self, payload: Payload) -> None:
-        key = payload.envelope.key
-        if receiver := self._subscriptions.first_for(key):
-            receiver.tell(self._claim(payload, receiver, receiver.wants[key]))
-            self._subscriptions.unwant(receiver, key)
-        else:
-            self._subscriptions.add_key(key)
-
-    def _claim(
-        self, payload: Payload, receiver: Receiver, want: int = 0, key: str = ""
-    ) -> peer.Claim:
-        record = payload.record
-        record.slot.set_peer(receiver.uid_bytes)
-        record.slot.state = _CLAIMED
-        payload.claimant = receiver
-        receiver.claims[record.id] = payload
-        data = b"".join(self.intake.parts(payload)) if payload.size <= SMALL else b""
-        last_try = payload.mismatches == MAX_TRIES - 1
-        if payload.envelope.terms:
-            self._advanced(payload, delivered=False)
-        key = key or payload.envelope.key
-        return peer.Claim(record.id, key, payload.size, data, want, 0.0, last_try, payload.attempts)
-
-    def _unclaim(self, payload: Payload, unwanted: bool = False) -> None:
-        if payload.record.slot.state is State.WITHDRAWN:
-            self._finish(payload)
-            return
-        claimant = payload.claimant
-        _release(payload)
-        payload.record.slot.state = State.READY
-        if not payload.envelope.offered:
-            self._advertise(payload)
-        elif not self._hand_to_asker(payload):
-            self._offers.put_back(payload, None if unwanted else claimant)
-
-    def _delivered(self, payload: Payload, uid: str, now: float) -> None:
-        self.tally.delivered(payload, uid, now)
-        if terms := payload.envelope.terms:
-            self._advanced(payload, delivered=True)
-        self._finish(payload)
-        if terms:
-            self.streams.room_freed(terms.stream)
-
-    def _advanced(self, payload: Payload, delivered: bool) -> None:
-        if (terms := payload.envelope.terms) and terms.stream:
-            self.streams.advanced(payload, terms, delivered)
-
-    def _dropped(self, payload: Payload, fate: Fate) -> None:
-        self.tally.dropped(payload, fate)
-        if (terms := payload.envelope.terms) and terms.stream:
-            self.streams.dropped(payload, terms, fate)
-
-    def _withdraw(self, payload: Payload, fate: Fate) -> None:
-        if self._current.get(payload.name) is not payload:  # withdrawing another has seen to it
-            return
-        self._dropped(payload, fate)
-        if payload.claimant and payload.claimant.link:
-            del self._current[payload.name]
-            payload.record.slot.state = State.WITHDRAWN
-            payload.claimant.tell(peer.Recall(payload.record.id))
-        else:
-            self._finish(payload)
-
-    def _finish(self, payload: Payload) -> None:
-        name = payload.name
-        if self._current.get(name) is payload:
-            del self._current[name]
-            if payload.claimant is None:
-                self._stop_advertising(payload)
-        _release(payload)
-        self.reads.retire(payload)
-
-    def _stop_advertising(self, payload: Payload) -> None:
-        if payload.envelope.offered:
-            self._offers.remove(payload)
-            self._offers.changed()
-        else:
-            self._subscriptions.remove_key(payload.envelope.key)
-
-
-def _release(payload: Payload) -> None:
-    if payload.claimant:
-        del payload.claimant.claims[payload.record.id]
-        payload.claimant = None
