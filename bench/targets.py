@@ -145,6 +145,8 @@ def _control() -> Iterator[Target]:
     few, many, cpu = "100 simulated pods", "1,000 simulated pods", "operator's CPU seconds"
     known = "A new sender listens and has its address → every receiver knows it: ms"
     yield plain(known, 100, "new sender", "from address and agent", 0.001)
+    dead = "A node is cut off → `Degraded` names the edge: seconds"
+    yield plain(dead, 15, "seconds to Degraded", "a node is cut off")
     for case, bound in (("leader killed", 20), ("leader stopped", 3)):
         name = "seconds to the next pod", OURS, case
         what = f"{case.capitalize()} → its successor creates a pod: the most seconds"

@@ -11,6 +11,7 @@ from functools import partial
 
 from bench.control.site import Cluster, Object, cluster, pipeline, template
 from bench.samples import Samples
+from dev.nscluster import lifecycle
 from dev.rig import wait_until
 
 RECEIVERS = 3
@@ -73,6 +74,19 @@ def measure(count: int, samples: Samples) -> None:
         for way, method in (("annotation", "Pod annotation"), ("configmap", "ConfigMap volume")):
             delays = [_learnt(site, way, name) - at for name, at in written[way].items()]
             samples.add(("new sender", method, "from the write"), delays)
+        samples.add(("seconds to Degraded", "Stagewire", "a node is cut off"), [_cut_off(site)])
+
+
+def _cut_off(site: Cluster) -> float:
+    """The seconds until status names the edge, once the operator's other node is dead."""
+    (operator,) = site.get("pods", "--selector=app.kubernetes.io/name=stagewire")
+    (other,) = {"node1", "node2"} - {operator["spec"]["nodeName"]}
+    began = time.time()
+    cut = f"{lifecycle.inside(site.folder, 'control')} ip link set {other} down"
+    subprocess.run(cut.split(), check=True)
+    reason = '{.status.conditions[?(@.type=="Degraded")].reason}=EdgeDisconnected'
+    site.kubectl("wait", f"--for=jsonpath={reason}", "stagepipeline/p", "--timeout=120s")
+    return time.time() - began
 
 
 def _bystander(way: str) -> Object:

@@ -1,5 +1,7 @@
 """What the API server and Helm make of the CRDs and the chart."""
 
+import json
+
 import pytest
 
 from dev import ROOT
@@ -20,7 +22,8 @@ def test_the_api_server_refuses_what_check_refuses(system, case):
 
 def test_defaults_descriptions_and_short_names(system):
     applied = system.apply(manifest(), "--dry-run=server", "--output=jsonpath={.spec.edges[0]}")
-    assert applied == '{"from":"a","inFlight":4,"payloadSize":"64Mi","to":"b","ttl":"300s"}'
+    defaults = {"dispatch": "Pull", "inFlight": 4, "payloadSize": "64Mi", "ttl": "300s"}
+    assert json.loads(applied) == {"from": "a", "to": "b"} | defaults
     assert "before `put` waits" in " ".join(system("explain", "spl.spec.edges.inFlight").split())
     assert "kubectl scale" in " ".join(system("explain", "pst.spec.replicas").split())
 

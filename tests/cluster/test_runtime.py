@@ -1,6 +1,7 @@
 """Workers, callers and ranks in real pods."""
 
 import json
+from functools import partial
 
 from tests.cluster.helpers import edge, eventually, name_of, stage, template
 from tests.specs import manifest
@@ -129,3 +130,30 @@ def test_four_ranks_hand_each_requests_shards_to_one_of_two_replicas_of_two(
 
     answers = [each for (each,) in ask(kubectl, 20, "n")]
     assert sorted(answers) == [["0", 4, 4]] * 10 + [["1", 4, 4]] * 10
+
+
+IN_A_CONTAINER = """
+import signal, stagewire
+signal.signal(signal.SIGTERM, lambda *_: exit())
+queue = stagewire.connect().rank_queue()
+if queue.rank == 0:
+    queue.put("small")
+    queue.put(bytes(1 << 20))
+print(len(queue.get()), len(queue.get()), queue.connected)
+signal.pause()
+"""
+
+
+def test_ranks_in_containers_of_different_users_share_a_queue(kubectl):
+    def container(rank):
+        env = [{"name": "LOCAL_RANK", "value": str(rank)}]
+        (found,) = template(IN_A_CONTAINER, name=f"rank{rank}", env=env)["spec"]["containers"]
+        found["securityContext"]["runAsUser"] += rank
+        return found
+
+    pod = {"spec": {"containers": [container(0), container(1)]}}
+    kubectl.apply(manifest([stage("a", ranks=2, template=pod)], []))
+    kubectl.wait_settled()
+    for rank in range(2):
+        log = partial(kubectl, "logs", name_of(kubectl.pods()[0]), f"--container=rank{rank}")
+        assert eventually(lambda log=log: log().endswith("\n") and log()) == "5 1048576 [0, 1]\n"
