@@ -19,6 +19,8 @@ from stagewire.units import KiB, round_up
 # A smaller tensor is always copied, so that keeping it does not keep a whole payload's memory.
 _SMALLEST_VIEW = 4 * KiB
 _ARRAYS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_LIST = int(Tag.LIST)
 _unpack = msgspec.msgpack.Decoder().decode
 
 
@@ -112,20 +114,20 @@ class _Builder:
 
     def value(self, node: Any) -> Any:
         kind = type(node)
-        if kind is dict:
-            return {key: self.value(item) for key, item in node.items()}
-        if kind is list:
-            return self._tagged(node[0], node[1:])
-        if node is None or kind in (bool, int, float, str, bytes):
+        if kind in _SCALARS:
             return node
+        if kind is dict:
+            return {k: v if type(v) in _SCALARS else self.value(v) for k, v in node.items()}
+        if kind is list:
+            if node[0] == _LIST:
+                return [item if type(item) in _SCALARS else self.value(item) for item in node[1:]]
+            return self._tagged(node[0], node[1:])
         raise ValueError(f"its header holds a {kind.__name__}")
 
     def _tagged(self, tag: int, parts: list[Any]) -> Any:
         if tag in _ARRAYS:
             return self._array(tag, *parts)
         match tag, parts:
-            case Tag.LIST, _:
-                return [self.value(part) for part in parts]
             case Tag.TUPLE, _:
                 return tuple(self.value(part) for part in parts)
             case Tag.DICT, _:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -34,6 +35,9 @@ class Futex:
 
     def nap(self, unless: Callable[[], object], deadline: float) -> None:
         """Until a `wake`, the deadline or the end of a nap."""
+        os.sched_yield()  # often enough for the change to come, which then needs no waking
+        if unless():
+            return
         count, self._words[1] = self._words[0], 1
         seconds = min(deadline - time.monotonic(), NAP_SECONDS)
         if seconds <= 0 or unless():
