@@ -71,7 +71,7 @@ class Wire:
         self.post = Post(self.ends)
         welcome = self._call("connect", timeout, lambda connection: connection.welcome)
         self.stage = welcome.stage
-        keep_grace_period(welcome.stage_grace)
+        keep_grace_period(welcome.stage_grace, welcome.stopping)
 
     def put(
         self,

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.cluster.helpers import edge, eventually, name_of, stage, template
+from tests.cluster.helpers import edge, eventually, stage, template
 from tests.specs import manifest
 
 # Every pod posts its lines here before it goes on, so they outlive it.
@@ -22,10 +22,10 @@ class Book(http.server.BaseHTTPRequestHandler):
 http.server.ThreadingHTTPServer(("", 8000), Book).serve_forever()
 """
 COMMON = """
-import itertools, json, os, random, signal, socket, time, urllib.request, xxhash, stagewire
+import itertools, json, os, random, signal, time, urllib.request, xxhash, stagewire
 stopping = []
 signal.signal(signal.SIGTERM, lambda *_: stopping.append(1))
-wire, pod = stagewire.connect(), socket.gethostname()
+wire, pod = stagewire.connect(), os.environ["UID"]
 def note(what, key, data):
     line = json.dumps([what, key, len(data), xxhash.xxh3_64_hexdigest(data), pod, time.time()])
     urllib.request.urlopen(os.environ["BOOK"], line.encode()).close()
@@ -74,6 +74,8 @@ def test_every_payload_arrives_once_through_scaling_a_rollout_a_drain_and_a_dead
 
     def apply(mark):
         env = [{"name": "BOOK", "value": address}, {"name": "MARK", "value": mark}]
+        # Names come again after a scale-down, so only a UID shows that this very pod is at work.
+        env.append({"name": "UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
         spread = {
             "topologyKey": "kubernetes.io/hostname",
             "maxSkew": 1,
@@ -93,7 +95,7 @@ def test_every_payload_arrives_once_through_scaling_a_rollout_a_drain_and_a_dead
         """Until exactly these run, and each has sent or received."""
 
         def reached():
-            a, b = (set(map(name_of, kubectl.pods(name))) for name in "ab")
+            a, b = (kubectl.uids(name) for name in "ab")
             if (len(a), len(b)) != (senders, receivers) or kubectl.uids() & gone:
                 return False
             return not kubectl.pods(stopping=True) and a | b <= {

@@ -115,6 +115,21 @@ def test_a_stage_that_ignores_sigterm_is_drained_at_once_and_ends_with_its_own_g
     kubectl("wait", "--for=delete", f"pod/{old['metadata']['name']}", "--timeout=90s")
 
 
+def test_a_stage_that_was_still_loading_when_told_to_stop_hears_of_it_on_connecting(kubectl):
+    source = (
+        "import os, signal, time, stagewire\n"
+        "while not os.path.exists('/tmp/loaded'): time.sleep(0.1)\n"
+        "signal.signal(signal.SIGTERM, lambda *_: exit()); stagewire.connect(); signal.pause()"
+    )
+    started(kubectl, [stage("a"), stage("b", template=template(source))])
+    (old,) = kubectl.pods("b")
+    kubectl("delete", "pod", old["metadata"]["name"], "--wait=false")
+    eventually(lambda: kubectl.run(old, "print(wire.figures().draining)") == "True", seconds=30)
+    with contextlib.suppress(Refused):  # the container may end before this command does
+        kubectl.run(old, "open('/tmp/loaded', 'w')")
+    eventually(lambda: not kubectl.pods("b", stopping=True), "the pod to end", 90)
+
+
 def test_a_pod_that_the_kubelet_evicts_is_replaced(kubectl):
     mount = {"volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}]}
     pod = {"volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "1Mi"}}]}

@@ -13,6 +13,7 @@ import pytest
 import stagewire
 from dev.rig import wait_until
 from stagewire import StreamAborted
+from stagewire.engines.stream import FETCHES_AT_ONCE
 from tests.process.helpers import (
     KiB,
     MiB,
@@ -294,7 +295,9 @@ def test_walking_away_a_thousand_times_leaks_nothing(edge):
             before, threads = descriptors(), threading.active_count()
     wait_empty(a, b)
     gc.collect()
-    assert all(now <= then + 2 for now, then in zip(descriptors(), before, strict=True))
+    # Bulk connections are dialled as fetches come to overlap, which may first happen at any time.
+    grown = [now - then for now, then in zip(descriptors(), before, strict=True)]
+    assert max(grown) <= 2 * FETCHES_AT_ONCE + 8
     assert (threading.active_count() <= threads, outbound(a).expired) == (True, 0)
     assert sum(type(thing) is stagewire.StreamReader for thing in gc.get_objects()) < 10
 

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from stagewire.agent.channel import Channel
 from stagewire.agent.doorman import Doorman
 from stagewire.errors import AgentUnavailable, ProtocolError
@@ -60,7 +62,8 @@ class ClientChannel(Channel[local.Request]):
             case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
                 self._begin(message, 0.0)
             case local.Hello(version):
-                self.send(self._desk.welcome if version == VERSION else _mismatch(version))
+                welcome = replace(self._desk.welcome, stopping=self._desk.ledger.draining)
+                self.send(welcome if version == VERSION else _mismatch(version))
             case local.Drain():
                 self._desk.drain()
                 self.send(self._desk.figures())

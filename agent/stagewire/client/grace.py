@@ -5,6 +5,7 @@ grace period ends. But a pod has only one such period, and ours includes `drainT
 program would sit on its accelerator for minutes more.
 """
 
+import itertools
 import os
 import signal
 import threading
@@ -12,15 +13,19 @@ from functools import partial
 from types import FrameType
 
 _KILLED = 128 + signal.SIGKILL
+_connections = itertools.count()
 
 
-def keep_grace_period(seconds: float) -> None:
-    """Does nothing in a program that handles SIGTERM, or that SIGTERM would end anyway."""
-    first_process = os.getpid() == 1 and threading.current_thread() is threading.main_thread()
-    if first_process and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+def keep_grace_period(seconds: float, pod_is_stopping: bool) -> None:
+    """Does nothing in a program that SIGTERM would end anyway."""
+    if os.getpid() != 1 or threading.current_thread() is not threading.main_thread():
+        return
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         handler = partial(_exit_after, seconds)
         signal.signal(signal.SIGTERM, handler)
         os.register_at_fork(after_in_child=partial(_restore_default, handler))
+    if next(_connections) == 0 and pod_is_stopping:  # the signal may have come before any handler
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _exit_after(seconds: float, signum: int, frame: FrameType | None) -> None:

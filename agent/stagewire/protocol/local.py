@@ -185,6 +185,7 @@ class Welcome(Message):
     checksum: bool = False  # payloads that are put here get one
     descriptors: bool = False  # a Loan can come with one
     place: Place = Place()
+    stopping: bool = False
 
 
 class Loan(Message):
