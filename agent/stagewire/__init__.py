@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagewire.errors import (
     AgentUnavailable,
+    EngineUnavailable,
     PayloadLost,
     PoolFull,
     QueueClosed,
@@ -46,6 +47,7 @@ __all__ = [
     "AsyncWire",
     "Call",
     "Caller",
+    "EngineUnavailable",
     "Merger",
     "PayloadLost",
     "PoolFull",

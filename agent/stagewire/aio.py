@@ -75,8 +75,10 @@ class AsyncWire:
         timeout: float | None = DEFAULT_TIMEOUT,
         *,
         ttl: float | None = None,
+        in_place: bool = False,
     ) -> None:
-        await self._threads(self.blocking.put, stage, key, value, timeout, ttl=ttl)
+        put = partial(self.blocking.put, ttl=ttl, in_place=in_place)
+        await self._threads(put, stage, key, value, timeout)
 
     async def offer(
         self,
@@ -89,11 +91,15 @@ class AsyncWire:
     ) -> None:
         await self._threads(self.blocking.offer, stage, key, value, timeout, ttl=ttl)
 
-    async def get(self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        return (await self._receive("get", stage, key, timeout))[1]
+    async def get(
+        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+    ) -> Any:
+        return (await self._receive("get", stage, key, timeout, device))[1]
 
-    async def take(self, stage: str, timeout: float | None = DEFAULT_TIMEOUT) -> tuple[str, Any]:
-        return await self._receive("take", stage, None, timeout)
+    async def take(
+        self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+    ) -> tuple[str, Any]:
+        return await self._receive("take", stage, None, timeout, device)
 
     async def discard(self, stage: str, key: str) -> bool:
         return await self._threads(self.blocking.discard, stage, key)
@@ -121,19 +127,19 @@ class AsyncWire:
     async def report_load(self, queued: int = 0, executing: int = 0) -> None:
         await self._threads(self.blocking.report_load, queued, executing)
 
-    async def figures(self) -> Figures:
-        return await self._threads(self.blocking.figures)
+    async def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
+        return await self._threads(self.blocking.figures, timeout)
 
     async def close(self, timeout: float | None = CLOSE_SECONDS) -> list[str]:
         return await self._threads(self.blocking.close, timeout)
 
     async def _receive(
-        self, verb: str, stage: str, key: str | None, timeout: float | None
+        self, verb: str, stage: str, key: str | None, timeout: float | None, device: Any
     ) -> tuple[str, Any]:
         try:
             inlet = self.blocking.ends.inlet(stage)
             request = Receive(inlet.stage, None if verb == "take" else user_key(key), 0)
-            delivery = await inlet.fetch_async(request, seconds(timeout))
+            delivery = await inlet.fetch_async(request, seconds(timeout), inlet.placing(device))
         except StagewireError as error:
             raise named(context_of(verb, key, stage, self.stage), error) from None
         return delivery.key, delivery.value

@@ -49,5 +49,13 @@ class AgentUnavailable(StagewireError):
     """The pod's agent cannot be reached, or the wire is closed."""
 
 
+class EngineUnavailable(StagewireError):
+    """The edge's engine, or the device for its pool, does not work in this program."""
+
+
+class ReadFailed(StagewireError):
+    """An engine could not read from a peer. Callers never see it: the payload is fetched again."""
+
+
 class ProtocolError(StagewireError):
     """The other end of a connection broke the protocol. The connection is dropped."""

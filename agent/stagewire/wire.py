@@ -20,7 +20,6 @@ from stagewire.client.arguments import (
 from stagewire.client.connection import Connection
 from stagewire.client.ends import Ends
 from stagewire.client.grace import keep_grace_period
-from stagewire.client.sending import allocate
 from stagewire.codec import libraries
 from stagewire.errors import AgentUnavailable, StagewireError, Timeout, UnsupportedValue
 from stagewire.protocol.figures import Figures
@@ -67,7 +66,7 @@ class Wire:
     def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
         self.rank = rank
         self._name = os.urandom(8).hex()
-        self.ends = Ends(socket)
+        self.ends = Ends(socket, rank)
         self.post = Post(self.ends)
         welcome = self._call("connect", timeout, lambda connection: connection.welcome)
         self.stage = welcome.stage
@@ -81,13 +80,15 @@ class Wire:
         timeout: float | None = DEFAULT_TIMEOUT,
         *,
         ttl: float | None = None,
+        in_place: bool = False,
     ) -> None:
         """Hold `value` for whichever replica of `stage` gets `key`, replacing any earlier one.
 
         Returns once the value is in the pool. Raises PoolFull if there is no room in time. `ttl`
-        takes the place of the edge's.
+        takes the place of the edge's. With `in_place`, large tensors that this program received
+        are sent on without a copy, and must not be written to any more.
         """
-        self._send("put", stage, key, value, timeout, ttl)
+        self._send("put", stage, key, value, timeout, ttl, in_place)
 
     def offer(
         self,
@@ -99,15 +100,22 @@ class Wire:
         ttl: float | None = None,
     ) -> None:
         """Like `put`, but for the first replica of `stage` to `take`. `get` does not see it."""
-        self._send("offer", stage, key, value, timeout, ttl)
+        self._send("offer", stage, key, value, timeout, ttl, False)
 
-    def get(self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """Consume the value that any replica of `stage` put under `key`, or raise Timeout."""
-        return self._receive("get", stage, key, timeout)[1]
+    def get(
+        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+    ) -> Any:
+        """Consume the value that any replica of `stage` put under `key`, or raise Timeout.
 
-    def take(self, stage: str, timeout: float | None = DEFAULT_TIMEOUT) -> tuple[str, Any]:
+        Its tensors are on `device`; by default on the host, or with an engine on the pool's device.
+        """
+        return self._receive("get", stage, key, timeout, device)[1]
+
+    def take(
+        self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+    ) -> tuple[str, Any]:
         """Consume the oldest offer from `stage` and return its key and value, or raise Timeout."""
-        return self._receive("take", stage, None, timeout)
+        return self._receive("take", stage, None, timeout, device)
 
     def discard(self, stage: str, key: str) -> bool:
         """Withdraw what this pod put or offered under `key`. False if there was nothing.
@@ -131,7 +139,8 @@ class Wire:
         """An uninitialised tensor inside the pool, so that sending it to `stage` copies nothing.
 
         A torch dtype gives a tensor, and any other a numpy array. It counts against the edge's
-        budget for as long as it lives. Do not write to it after sending it.
+        budget for as long as it lives. Do not write to it after sending it. With an engine, it is
+        on the pool's device.
         """
         context = context_of("empty", None, self.stage, stage)
         try:
@@ -142,8 +151,10 @@ class Wire:
         except (TypeError, ValueError, ImportError) as error:
             raise UnsupportedValue(f"{context}: {error}") from None
         size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
-        memory = self._call(context, timeout, lambda c: allocate(stage_name(stage), size or 1, c))
-        return library.view(memory[:size], dtype, lengths)
+        try:
+            return self.ends.outlet(stage).empty(library, dtype, lengths, size, seconds(timeout))
+        except StagewireError as error:
+            raise named(context, error) from None
 
     def open_stream(
         self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, merge: bool = False
@@ -212,9 +223,9 @@ class Wire:
         load = Load(f"{self._name}-{os.getpid()}", *counts)
         self._call("report_load", DEFAULT_TIMEOUT, lambda c: c.expect(load, Noted))
 
-    def figures(self) -> Figures:
+    def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
         """The agent's pool use, peers and counts, for each edge."""
-        return self._call("figures", DEFAULT_TIMEOUT, lambda c: c.expect(Inspect(), Figures))
+        return self._call("figures", timeout, lambda c: c.expect(Inspect(), Figures))
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> list[str]:
         """Abort open streams, wait for ended ones to be delivered, and name those that were not.
@@ -240,22 +251,25 @@ class Wire:
         value: object,
         timeout: float | None,
         ttl: float | None,
+        in_place: bool,
     ) -> None:
         terms = None if ttl is None else Terms(max(0.0, seconds(ttl)))
         try:
             outlet = self.ends.outlet(stage)
-            outlet.send(user_key(key), value, verb == "offer", seconds(timeout), terms)
+            outlet.send(
+                user_key(key), value, verb == "offer", seconds(timeout), terms, True, in_place
+            )
         except StagewireError as error:
             raise named(context_of(verb, key, self.stage, stage), error) from None
 
     def _receive(
-        self, verb: str, stage: str, key: str | None, timeout: float | None
+        self, verb: str, stage: str, key: str | None, timeout: float | None, device: Any
     ) -> tuple[str, Any]:
         try:
             inlet = self.ends.inlet(stage)
             key = None if verb == "take" else user_key(key)
             if timeout != 0 or (reason := inlet.known_miss(key)) is None:
-                return inlet.receive(key, seconds(timeout))
+                return inlet.receive(key, seconds(timeout), inlet.placing(device))
         except StagewireError as error:
             raise named(context_of(verb, key, stage, self.stage), error) from None
         raise Timeout(f"{context_of(verb, key, stage, self.stage)}: {reason}")
@@ -268,6 +282,6 @@ class Wire:
 
 
 def _library_of(dtype: Any) -> tuple[Any, Any]:
-    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+    if libraries.is_torch_dtype(dtype):
         return libraries.torch(), libraries.torch().parse_dtype(str(dtype).removeprefix("torch."))
     return libraries.numpy(), libraries.numpy().plain_dtype(dtype)

@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 import zmq
 
-from stagewire.agent.addresses import PortInUse
+from stagewire.addresses import PortInUse
 from stagewire.agent.service import Agent
 from stagewire.agent.settings import Settings
 from stagewire.client.connection import Connections

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stagewire.agent.channel import Channel
 from stagewire.agent.doorman import Doorman
+from stagewire.agent.standalone import Steward
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.ledger.mail import Mailbox
 from stagewire.ledger.pod import Ledger
@@ -28,6 +29,7 @@ class Desk:
     welcome: local.Welcome
     drain: Callable[[], None]
     figures: Callable[[], Figures]
+    steward: Steward | None
 
 
 class ClientChannel(Channel[local.Request]):
@@ -55,15 +57,28 @@ class ClientChannel(Channel[local.Request]):
             raise ProtocolError("a client made a second call on one connection")
         self._desk.doorman.catch_up()
         match message:
-            case local.Receive() | local.Reserve() | local.Allocate():
+            case local.Receive() | local.Reserve() | local.Allocate() | local.AwaitRoom():
                 self._begin(message, message.timeout)
-            case local.Listen():
-                self._listen(message)
             case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
                 self._begin(message, 0.0)
             case local.Hello(version):
                 welcome = replace(self._desk.welcome, stopping=self._desk.ledger.draining)
                 self.send(welcome if version == VERSION else _mismatch(version))
+            case _:
+                self._serve(message)
+
+    def _serve(self, message: local.PodRequest) -> None:
+        match message:
+            case local.Listen():
+                self._listen(message)
+            case local.AwaitStir(seen, timeout):
+                self._call = Call(self._reply, time.monotonic(), timeout)
+                self._desk.ledger.await_stir(self._call, seen)
+                self._keep_deadline()
+            case local.Meet(host, port):
+                if self._desk.steward:
+                    self._desk.steward.meet(host, port)
+                self.send(local.Noted())
             case local.Drain():
                 self._desk.drain()
                 self.send(self._desk.figures())

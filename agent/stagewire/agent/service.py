@@ -12,8 +12,8 @@ from functools import partial
 
 from msgspec.structs import astuple, replace
 
+from stagewire.addresses import address_on, family_of, require_free
 from stagewire.agent import web
-from stagewire.agent.addresses import address_on, family_of, require_free
 from stagewire.agent.clients import ClientChannel, Desk
 from stagewire.agent.control import ControlServer
 from stagewire.agent.doorman import Doorman
@@ -21,6 +21,7 @@ from stagewire.agent.node import listen_on_node
 from stagewire.agent.receivers import Receivers
 from stagewire.agent.senders import Senders
 from stagewire.agent.settings import Settings
+from stagewire.agent.standalone import Steward
 from stagewire.errors import StagewireError
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Time
@@ -52,7 +53,7 @@ class Agent:
             raise StagewireError(f"another agent is serving {folder}")
         interface = config.transport.interface
         self._data_host = address_on(interface, settings.host) if interface else settings.host
-        require_free(settings.host, astuple(config.ports))
+        require_free(settings.host, filter(None, astuple(config.ports)))
         require_free(self._data_host, [config.ports.data])
         if not settings.socket.exists():  # after a restart, it is the stage that holds these
             require_free(settings.host, config.stage_ports)
@@ -70,6 +71,7 @@ class Agent:
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
 
+        alone = config.standalone
         welcome = Welcome(
             config.stage,
             config.stage_grace,
@@ -77,14 +79,21 @@ class Agent:
             config.transport.checksum,
             config.transport.shared_memory,
             config.place,
+            uid="" if alone else settings.uid,
+            address=(alone.advertised if alone else self._data_host, config.ports.data),
+            drain_timeout=config.drain_timeout,
+            edges=config.edges,
+            engines=config.engines,
+            ids=config.ids,
         )
+        steward = Steward(settings, alone, self._accept, self._report) if alone else None
         self._doorman = Doorman(Bell.install(folder), ledger)
-        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain, self._figures)
-        self._control = ControlServer(
+        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain, self._figures, steward)
+        self._control = steward or ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
-        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed)
+        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed, steward)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
         self._vitals = Vitals(time.monotonic())
@@ -104,8 +113,9 @@ class Agent:
         path = self._settings.socket
         await loop.create_unix_server(lambda: ClientChannel(self._desk), str(path), backlog=1024)
         path.chmod(0o666)
-        answer = partial(web.answer, self._settings.config, self._figures)
-        await asyncio.start_server(answer, host, ports.metrics)  # last: it means "serving"
+        if ports.metrics:  # last: it means "serving"
+            answer = partial(web.answer, self._settings.config, self._figures)
+            await asyncio.start_server(answer, host, ports.metrics)
 
         async with contextlib.AsyncExitStack() as stack:
             if self._settings.node_folder and self._ledger.outboxes:

@@ -3,11 +3,12 @@
 import asyncio
 import os
 import socket
+import uuid
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stagewire.agent.addresses import family_of
+from stagewire.addresses import family_of
 from stagewire.agent.settings import Settings
 from stagewire.agent.tls import Session
 from stagewire.engines.sockets import read_exactly, read_message
@@ -56,14 +57,19 @@ async def dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str)
 
 async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str) -> Opened:
     near = purpose == "share"
-    greeting = Greeting(settings.uid, stage, purpose, sender.tls and not near)
+    uid, expected = settings.uid, sender.uid
+    if settings.config.standalone:
+        # It knows a sender only by an address, of which one may have several: so by each, it is
+        # another receiver.
+        uid, expected = str(uuid.uuid5(uuid.UUID(uid), sender.uid)), ""
+    greeting = Greeting(uid, stage, purpose, sender.tls and not near)
     address = str(settings.node_socket(sender.uid)) if near else (sender.host, sender.port)
     connection = socket.socket(socket.AF_UNIX if near else family_of(sender.host))
     try:
         prepare(connection)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await asyncio.get_running_loop().sock_connect(connection, address)
-            transcript = await _introduce(connection, sender, settings.secret, greeting)
+            transcript = await _introduce(connection, expected, settings.secret, greeting)
         name = transcript.tls_name(frame(greeting))
         tls = Session.for_receiver(settings.identity, name) if greeting.tls else None
     except BaseException:
@@ -73,14 +79,14 @@ async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str
 
 
 async def _introduce(
-    connection: socket.socket, sender: Sender, secret: bytes, greeting: Greeting
+    connection: socket.socket, sender_uid: str, secret: bytes, greeting: Greeting
 ) -> handshake.Transcript:
     loop = asyncio.get_running_loop()
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
     await loop.sock_sendall(connection, ours)
     theirs = await read_exactly(connection, handshake.OPENING_SIZE)
     handshake.check_opening(theirs)
-    transcript = handshake.Transcript(secret, sender.uid, ours, theirs)
+    transcript = handshake.Transcript(secret, sender_uid, ours, theirs)
     transcript.check("sender", await read_exactly(connection, handshake.PROOF_SIZE))
     await loop.sock_sendall(connection, transcript.proof("receiver") + frame(greeting))
     verdict = await read_message(connection, Verdict)
@@ -96,7 +102,8 @@ async def identify(connection: socket.socket, settings: Settings) -> Opened:
     loop = asyncio.get_running_loop()
     theirs = await read_exactly(connection, handshake.OPENING_SIZE)
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
-    transcript = handshake.Transcript(settings.secret, settings.uid, theirs, ours)
+    uid = "" if settings.config.standalone else settings.uid
+    transcript = handshake.Transcript(settings.secret, uid, theirs, ours)
     await loop.sock_sendall(connection, ours)  # first, so that a peer can name a version mismatch
     handshake.check_opening(theirs)
     await loop.sock_sendall(connection, transcript.proof("sender"))

@@ -156,7 +156,7 @@ class Connections:
     pool: Mapping
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._closed = threading.Event()
         self._all: set[Connection] = set()
         self._idle: list[Connection] = []
@@ -224,7 +224,7 @@ class Connections:
             return 0.0
         if (left := deadline - time.monotonic()) <= 0:
             raise AgentUnavailable(
-                f"no agent at {self._path} ({str(error) or 'it restarted'});"
+                f"no agent at {self.path} ({str(error) or 'it restarted'});"
                 " see the log of the pod's stagewire-agent container"
             ) from None
         return min(max(2 * last, _RETRY_DELAYS[0]), _RETRY_DELAYS[1], left)
@@ -237,7 +237,7 @@ class Connections:
             try:
                 if self._closed.is_set():
                     raise Interrupted
-                connection.open(self._path)
+                connection.open(self.path)
             except BaseException:
                 self._drop(connection)
                 raise

@@ -11,8 +11,8 @@ from stagewire.client.sending import Outlet
 
 
 class Ends:
-    def __init__(self, socket: Path) -> None:
-        self.socket = socket
+    def __init__(self, socket: Path, rank: int) -> None:
+        self.socket, self._rank = socket, rank
         self.connections = Connections(socket)
         self._outlets: dict[str, Outlet] = {}
         self._inlets: dict[str, Inlet] = {}
@@ -21,13 +21,13 @@ class Ends:
         if type(stage) is str and (known := self._outlets.get(stage)):
             return known
         stage = stage_name(stage)
-        return self._outlets.setdefault(stage, Outlet(self.connections, stage))
+        return self._outlets.setdefault(stage, Outlet(self.connections, stage, self._rank))
 
     def inlet(self, stage: str) -> Inlet:
         if type(stage) is str and (known := self._inlets.get(stage)):
             return known
         stage = stage_name(stage)
-        return self._inlets.setdefault(stage, Inlet(self.connections, stage))
+        return self._inlets.setdefault(stage, Inlet(self.connections, stage, self._rank))
 
     def close(self) -> None:
         self.connections.close()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from stagewire.codec.buffers import address_of
 from stagewire.pool.records import Slot
 from stagewire.pool.tokens import Hold
-from stagewire.pool.watches import counters
+from stagewire.pool.watches import counters, stirs
 from stagewire.protocol.local import Loan, Span
 from stagewire.shared.bell import Bell
 from stagewire.shared.locks import Locks
@@ -45,7 +45,7 @@ class Mapping:
         self._window_type = ctypes.c_ubyte * len(self._map)
         self._locks = Locks(folder)
         self.ring = Bell(folder).ring
-        self.watches = counters(self.memory)
+        self.watches, self.stirs = counters(self.memory), stirs(self.memory)
         self._views: dict[int, _View] = {}
         self._has_buffers = False
         self._child_locks: tuple[Locks, list[int]] | None = None
@@ -87,16 +87,18 @@ class Mapping:
         self._locks.acquire(loan.token, Hold.VIEW)
         return memoryview(window).cast("B")[loan.offset : loan.offset + loan.size]
 
-    def locator(self, stage: str) -> Callable[[int, int], Span | None] | None:
-        return partial(self._locate, stage) if self._has_buffers else None
+    def locator(self, stage: str, received_too: bool) -> Callable[[int, int], Span | None] | None:
+        if received_too:
+            return partial(self._locate, (stage, None))
+        return partial(self._locate, (stage,)) if self._has_buffers else None
 
-    def _locate(self, stage: str, address: int, size: int) -> Span | None:
-        """Where these bytes lie in a tensor that `empty` made for `stage`, if they do."""
+    def _locate(self, bound_for: tuple[str | None, ...], address: int, size: int) -> Span | None:
+        """Where these bytes lie in a view of one of these kinds, if they do."""
         offset = address - self.address
         if 0 <= offset < len(self.memory):
             for token, view in self._views.copy().items():
                 inside = view.offset <= offset and offset + size <= view.offset + view.size
-                if inside and view.bound_for == stage:
+                if inside and view.bound_for in bound_for:
                     return Span(token, offset, size)
         return None
 

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from stagewire import codec
 from stagewire.client import forks
 from stagewire.client.connection import Connection, Connections, Refused, expected
 from stagewire.client.mapping import Interrupted, Mapping
+from stagewire.client.onesided.edges import EngineEnd
+from stagewire.client.opening import Held, Opener, Retry, Undecodable, staying
+from stagewire.client.pinning import pin_for
 from stagewire.client.windows import map_extents
-from stagewire.codec import checksum
-from stagewire.errors import PayloadLost, UnsupportedValue
+from stagewire.codec import Place
+from stagewire.devices.placing import place_in_pool, place_on
+from stagewire.errors import PayloadLost, StreamAborted, Timeout
 from stagewire.pool.layout import SMALLEST_KEPT
-from stagewire.pool.records import Slot, State
-from stagewire.protocol.keys import OFFER, plain
 from stagewire.protocol.local import (
     AHEAD_SECONDS,
     MAX_AHEAD,
     Again,
+    Failure,
     Loan,
     NextPiece,
     Piece,
@@ -31,33 +31,11 @@ from stagewire.protocol.local import (
     Reply,
 )
 
-_CONSUMED = State.CONSUMED  # looking up an enum's member costs as much as a call
+AS_ARRIVED = object()  # in place of a device: move no tensor
+
 _MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
 _QUICK_TAKE = 0.002  # a program that spends longer on each offer leaves the rest to other replicas
-
-
-class _Mismatch(Exception):
-    """The checksum is wrong, and the payload will be fetched again."""
-
-
-class Held:
-    """A payload that its sender keeps until this program has done with it, or dies."""
-
-    def __init__(self, pool: Mapping, token: int, slot: Slot, size: int) -> None:
-        self.size = size
-        self._loan = [(pool, token, slot)]  # emptied by whichever thread comes first
-
-    def start(self) -> None:
-        """From now on, the program's death counts against the payload."""
-        for _, _, slot in self._loan:
-            slot.state = State.STARTED
-
-    def settle(self, consumed: bool) -> None:
-        """Consume it, or hand it back for any replica."""
-        with contextlib.suppress(IndexError):
-            pool, token, slot = self._loan.pop()
-            slot.state = _CONSUMED if consumed else State.ARRIVING
-            pool.let_go(token)
+_RETRY_SECONDS = 0.1  # after an engine's read has failed
 
 
 class Delivery(NamedTuple):
@@ -68,17 +46,16 @@ class Delivery(NamedTuple):
     held: Held | None
 
 
-class Undecodable(NamedTuple):
-    label: str  # the text that it begins with, if it is a tuple that does
-    error: UnsupportedValue
-
-
 class Inlet:
     """One wire's end of an inbound edge."""
 
-    def __init__(self, connections: Connections, stage: str) -> None:
+    def __init__(self, connections: Connections, stage: str, rank: int) -> None:
         self._connections = connections
         self.stage = stage
+        self._engine = engine = EngineEnd.find(connections, "receiver", stage, rank)
+        self._open = Opener(stage, engine).open
+        on_device = engine and engine.device != "cpu"
+        self.place = place_in_pool(engine.device, rank) if engine and on_device else None
         # By key: the counters to look at, which one, its value at the last miss, and the reason.
         self._misses: dict[str | None, tuple[memoryview, int, int, str]] = {}
         self._misses_until = 0.0
@@ -94,32 +71,52 @@ class Inlet:
                 return reason
         return None
 
-    def receive(self, key: str | None, timeout: float) -> tuple[str, Any]:
+    def placing(self, device: Any) -> Place | None:
+        if device is None:
+            return self.place
+        if device is AS_ARRIVED:
+            return None
+        return place_on(device, partial(pin_for, self._connections.pool))
+
+    def receive(self, key: str | None, timeout: float, place: Place | None) -> tuple[str, Any]:
+        asked = time.monotonic()
         while key is None and self._ahead:
             try:
                 pool, loan = self._ahead.popleft()
-                return loan.key, _consume(pool, loan)[0]
-            except (IndexError, Interrupted, _Mismatch):
+                return loan.key, self._open(pool, loan, None, place, asked)[0]
+            except (IndexError, Interrupted, Retry):
                 self._ahead.clear()  # it comes again, and none behind it may come first
-        return self._connections.call(timeout, partial(self._ask, key))
+        return self._connections.call(timeout, partial(self._ask, key, place, asked))
 
     def fetch(self, request: Receive, timeout: float) -> Delivery:
         """The general form of `receive`, which fetches nothing ahead."""
+        asked = time.monotonic()
 
         def step(on: Connection) -> Delivery:
             while True:
                 request.timeout = on.time_left
-                with contextlib.suppress(_Mismatch):
-                    return _deliver(on, request, on.ask(request))
+                try:
+                    return self._deliver(on, request, on.ask(request), self.place, asked)
+                except Retry as retry:
+                    time.sleep(_pause(retry, on))
 
         return self._connections.call(timeout, step)
 
-    async def fetch_async(self, request: Receive, timeout: float) -> Delivery:
+    async def fetch_async(self, request: Receive, timeout: float, place: Place | None) -> Delivery:
+        import asyncio
+
+        asked = time.monotonic()
+
         async def step(on: Connection) -> Delivery:
             while True:
                 request.timeout = on.time_left
-                with contextlib.suppress(_Mismatch):
-                    return _deliver(on, request, await on.ask_async(request))
+                try:
+                    reply = await on.ask_async(request)
+                    if self._engine:
+                        return await self._deliver_aside(on, request, reply, place, asked)
+                    return self._deliver(on, request, reply, place, asked)
+                except Retry as retry:
+                    await asyncio.sleep(_pause(retry, on))
 
         return await self._connections.call_async(timeout, step)
 
@@ -127,9 +124,13 @@ class Inlet:
         self._ahead.clear()
         self._misses.clear()
 
-    def _ask(self, key: str | None, on: Connection) -> tuple[str, Any]:
+    def _ask(
+        self, key: str | None, place: Place | None, asked: float, on: Connection
+    ) -> tuple[str, Any]:
+        holder = ""  # once a read from it has failed, so that we hear if it is gone
         while True:
-            request = Receive(self.stage, key, on.time_left, self._appetite() if key is None else 0)
+            ahead = self._appetite() if key is None else 0
+            request = Receive(self.stage, key, on.time_left, ahead, False, holder)
             try:
                 loan, parts = on.ask(request), None
                 if type(loan) is not Loan or loan.extents:
@@ -137,15 +138,54 @@ class Inlet:
             except Refused as refused:
                 if watch := refused.failure.watch:
                     self._note_miss(key, (on.pool.watches, *watch, refused.failure.reason))
+                if holder and isinstance(refused.failure.error(), StreamAborted):
+                    raise PayloadLost("the pod with the only copy is gone; send it again") from None
                 raise
             if key is None:
                 self._ahead += [(on.pool, each) for each in loan.ahead]
                 self._batch = 1 + len(loan.ahead), time.monotonic()
             try:
-                return loan.key, _consume(on.pool, loan, parts)[0]
-            except _Mismatch:
+                return loan.key, self._open(on.pool, loan, parts, place, asked)[0]
+            except Retry as retry:
                 if key is None:
                     self._ahead.clear()
+                else:
+                    holder = retry.sender
+                time.sleep(_pause(retry, on))
+
+    def _deliver(
+        self, on: Connection, request: Receive, reply: Reply, place: Place | None, asked: float
+    ) -> Delivery:
+        loan, parts = _gather(on, request, reply)
+        value, held = self._open(on.pool, loan, parts, place, asked, request.hold)
+        return Delivery(loan.key, value, loan.sender, loan.attempts, held)
+
+    async def _deliver_aside(
+        self, on: Connection, request: Receive, reply: Reply, place: Place | None, asked: float
+    ) -> Delivery:
+        """An engine's read blocks, so it runs on a thread. Cancelling it consumes nothing."""
+        import asyncio
+
+        def hand_back(done: asyncio.Future[tuple[Any, Held | None]]) -> None:
+            if not done.exception() and (held := done.result()[1]):
+                held.settle(consumed=False)
+
+        loan, parts = _gather(on, request, reply)
+        work = partial(self._open, on.pool, loan, parts, place, asked, True)
+        reading = asyncio.get_running_loop().run_in_executor(None, work)
+        try:
+            value, held = await asyncio.shield(reading)
+        except asyncio.CancelledError:
+            reading.add_done_callback(hand_back)
+            raise
+        delivery = Delivery(loan.key, value, loan.sender, loan.attempts, held)
+        if request.hold or held is None:
+            return delivery
+        if isinstance(value, Undecodable):
+            held.refuse()
+            raise staying(value.error, loan.key)
+        held.settle(consumed=True)
+        return delivery._replace(held=None)
 
     def _appetite(self) -> int:
         """How many offers to fetch ahead: what the program takes in a third of the time allowed."""
@@ -181,55 +221,12 @@ def _gather(on: Connection, request: Receive, reply: Reply) -> tuple[Loan, list[
     return loan, None if private is None else [private]
 
 
-def _deliver(on: Connection, request: Receive, reply: Reply) -> Delivery:
-    loan, parts = _gather(on, request, reply)
-    value, held = _consume(on.pool, loan, parts, request.hold)
-    return Delivery(loan.key, value, loan.sender, loan.attempts, held)
-
-
-def _consume(
-    pool: Mapping, loan: Loan, parts: list[memoryview] | None = None, hold: bool = False
-) -> tuple[Any, Held | None]:
-    if loan.data:
-        parts = [memoryview(loan.data)]
-    share: Callable[[], memoryview] | bool = True  # memory that is already this program's own
-    if parts is None:
-        parts = [pool.memory[loan.offset : loan.offset + loan.size]]
-        share = loan.size >= SMALLEST_KEPT and partial(pool.keep, loan)
-    quietly, held = False, None
-    try:
-        if (slot := pool.hold(loan.token, loan.slot)) is None:
-            raise Interrupted
-        try:
-            if not checksum.is_intact(loan.key.removeprefix(OFFER), parts):
-                slot.state = State.CORRUPT
-                raise _corrupt(loan)
-            value = codec.decode(parts[0], share, parts[1:])
-        except UnsupportedValue as error:
-            if not hold:
-                slot.state = State.REFUSED
-                raise UnsupportedValue(
-                    f"{error}; {plain(loan.key)!r} stays with its sender"
-                ) from error
-            value = Undecodable(codec.label(parts[0]), error)
-        if hold:
-            held = Held(pool, loan.token, slot, sum(map(len, parts)))
-        else:
-            slot.state, quietly = _CONSUMED, loan.quiet
-    finally:
-        if held is None:
-            pool.let_go(loan.token, quietly)
-    return value, held
-
-
-def _corrupt(loan: Loan) -> Exception:
-    if not loan.last_try:
-        return _Mismatch()
-    return PayloadLost(
-        f"the checksum of {plain(loan.key)!r} was wrong each time it was fetched; send"
-        " it again, and"
-        " check that nothing writes to a tensor from `empty` after it is put"
-    )
+def _pause(retry: Retry, on: Connection) -> float:
+    """How long to wait before asking again. Raises if the time is up."""
+    if retry.failure and not on.time_left:
+        advice = "call again, and check that the engine's ports are open"
+        raise Refused(Failure.of(Timeout, f"{retry.failure}; {advice}"))
+    return min(_RETRY_SECONDS, on.time_left) if retry.failure else 0.0
 
 
 def _private_memory(size: int) -> memoryview:

@@ -7,19 +7,24 @@ import itertools
 import time
 from collections import deque
 from functools import partial
+from typing import Any
 
 from stagewire import codec
 from stagewire.client import forks
 from stagewire.client.connection import Connection, Connections
 from stagewire.client.mapping import Mapping
-from stagewire.codec import Encoded, checksum
-from stagewire.errors import StagewireError
+from stagewire.client.onesided.edges import EngineEnd
+from stagewire.client.pinning import pin_for
+from stagewire.codec import Encoded, checksum, libraries
+from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.pool.layout import SMALL
-from stagewire.pool.records import State
+from stagewire.pool.records import Record, State
 from stagewire.protocol import local
 from stagewire.protocol.envelope import Envelope, body_start, pack
-from stagewire.protocol.local import MAX_AHEAD, Loan, Span, Terms, progress_mark
+from stagewire.protocol.local import MAX_AHEAD, Loan, Remote, Span, Terms, progress_mark
+from stagewire.units import KiB
 
+LARGEST_INLINE = 64 * KiB  # up to this, a payload goes through the agents whatever the engine
 _FEWEST_CREDITS = 4
 _PUTS_AFTER_REFUSAL = 32  # before asking for credits again
 
@@ -31,7 +36,8 @@ class Outlet:
     never lets go of the GIL, so a busy program's payloads leave as quickly as an idle one's.
     """
 
-    def __init__(self, connections: Connections, stage: str) -> None:
+    def __init__(self, connections: Connections, stage: str, rank: int) -> None:
+        self.engine = EngineEnd.find(connections, "sender", stage, rank)
         self._connections = connections
         self._stage = stage
         self._credits: deque[tuple[Mapping, int, int, int, int]] = deque()  # pool, size, and loan
@@ -48,18 +54,41 @@ class Outlet:
         timeout: float,
         terms: Terms | None = None,
         by_credit: bool = True,
+        in_place: bool = False,
+        by_engine: bool = True,
     ) -> None:
         """Without `by_credit`, the agent decides when it may be written."""
-        pool = self._connections.pool
-        encoded = codec.encode(value, pool.locator(self._stage))
+        pool, engine = self._connections.pool, self.engine
+        encoded = codec.encode(value, None if engine else pool.locator(self._stage, in_place))
+        if engine and by_engine and encoded.content > LARGEST_INLINE:
+            publish = partial(self._publish, key, offered, terms, time.monotonic() + timeout)
+            engine.exports.send(encoded, publish, self._connections, timeout, in_place)
+            return
         packed = pack(Envelope(key, offered, encoded.size, [], terms))
         size = body_start(len(packed)) + encoded.size
         small = by_credit and size <= SMALL and not encoded.in_place
         if not (small and self._spend_credit(key, packed, encoded, size)):
-            self._connections.call(timeout, partial(self._reserve, key, offered, encoded, terms))
+            self._connections.call(
+                timeout, partial(self._reserve, key, offered, encoded, terms, None)
+            )
         if small and not self._credits:
             self._size = max(self._size, size)
             self._borrow()
+
+    def empty(
+        self, library: Any, dtype: Any, shape: tuple[int, ...], size: int, timeout: float
+    ) -> Any:
+        if self.engine is None:
+            block = self._connections.call(timeout, partial(_allocate, self._stage, size or 1))
+        elif self.engine.device == "cpu" or libraries.is_torch_dtype(dtype):
+            block = self.engine.exports.allocate(size or 1, self._connections, timeout)
+        else:
+            raise UnsupportedValue(
+                f"this edge's pool is on {self.engine.device}; give a torch dtype"
+            )
+        if isinstance(block, memoryview):
+            return library.view(block[:size], dtype, shape)
+        return block[:size].view(dtype).view(shape)
 
     def forget_parent(self) -> None:
         self._credits.clear()
@@ -80,9 +109,30 @@ class Outlet:
             self._return_credits()
         return slot is not None
 
+    def _publish(
+        self,
+        key: str,
+        offered: bool,
+        terms: Terms | None,
+        deadline: float,
+        descriptor: Encoded[Span],
+        remote: Remote,
+    ) -> Record:
+        reserve = partial(self._reserve, key, offered, descriptor, terms, remote)
+        return self._connections.call(deadline - time.monotonic(), reserve)
+
     def _reserve(
-        self, key: str, offered: bool, encoded: Encoded[Span], terms: Terms | None, on: Connection
-    ) -> None:
+        self,
+        key: str,
+        offered: bool,
+        encoded: Encoded[Span],
+        terms: Terms | None,
+        remote: Remote | None,
+        on: Connection,
+    ) -> Record:
+        for _, buffer in encoded.copies:
+            if buffer.on_device is not None:
+                pin_for(on.pool, buffer.on_device)
         request = local.Reserve(
             self._stage,
             key,
@@ -93,11 +143,14 @@ class Outlet:
             encoded.in_place,
             previewable=not on.welcome.checksum,  # which comes first, and is written last
             terms=terms,
+            remote=remote,
         )
         loan = on.expect(request, Loan)
         with on.pool.borrow(loan) as slot:
             self._write(on.pool, key, encoded, loan.offset, loan.progress)
+            record = slot.read()
             slot.state = State.READY
+        return record
 
     def _write(
         self, pool: Mapping, key: str, encoded: Encoded[Span], offset: int, progress: int = 0
@@ -136,7 +189,7 @@ class Outlet:
                 pool.ring(token)
 
 
-def allocate(stage: str, size: int, on: Connection) -> memoryview:
+def _allocate(stage: str, size: int, on: Connection) -> memoryview:
     loan = on.expect(local.Allocate(stage, size, on.time_left), Loan)
     with on.pool.borrow(loan):
         return on.pool.keep(loan, bound_for=stage)

@@ -7,7 +7,16 @@ node is a list that starts with a `Tag`. Tensors, arrays and long byte strings a
 the header locates by offset and size. Decoding builds only the types named by the tags.
 """
 
-from stagewire.codec.decoding import decode, label
-from stagewire.codec.encoding import Encoded, encode
+from stagewire.codec.decoding import Place, decode, decode_apart, decode_remote, label
+from stagewire.codec.encoding import Encoded, encode, encode_remote
 
-__all__ = ["Encoded", "decode", "encode", "label"]
+__all__ = [
+    "Encoded",
+    "Place",
+    "decode",
+    "decode_apart",
+    "decode_remote",
+    "encode",
+    "encode_remote",
+    "label",
+]

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from stagewire.units import MiB
 
@@ -18,6 +19,7 @@ class Buffer:
     size: int
     address: int | None  # where its bytes lie, if they lie there in the order they are sent in
     copy_to: Callable[[memoryview], None]  # one copy, whatever its strides; keeps the value alive
+    on_device: Any = None  # the tensor, if it lies in an accelerator's memory
 
 
 def address_of(memory: memoryview) -> int:

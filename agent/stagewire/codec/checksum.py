@@ -4,6 +4,7 @@ A payload comes in parts when some of it lies elsewhere. Each counts as padded t
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from stagewire.codec.format import CHECKSUM, PREFIX
 from stagewire.errors import UnsupportedValue
@@ -22,15 +23,19 @@ def is_intact(key: str, parts: Sequence[memoryview]) -> bool:
     return found == _NONE or found == _digest(key, parts)
 
 
-def _digest(key: str, parts: Sequence[memoryview]) -> bytes:
+def new_hasher(key: str = "") -> Any:
     try:
         import xxhash
     except ImportError:
         raise UnsupportedValue("transport.checksum is on; install xxhash in this stage") from None
-    hasher = xxhash.xxh3_64(key.encode())
+    return xxhash.xxh3_64(key.encode())
+
+
+def _digest(key: str, parts: Sequence[memoryview]) -> bytes:
+    hasher = new_hasher(key)
     hasher.update(parts[0][: CHECKSUM.start])
     hasher.update(parts[0][PREFIX.size :])
     for part in parts[1:]:
         hasher.update(part)
         hasher.update(bytes(-len(part) % ALIGNMENT))
-    return (hasher.intdigest() or 1).to_bytes(len(_NONE), "little")
+    return int(hasher.intdigest() or 1).to_bytes(len(_NONE), "little")

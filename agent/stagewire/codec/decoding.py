@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,8 @@ from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import KiB, round_up
 
+D = TypeVar("D")
+
 # A smaller tensor is always copied, so that keeping it does not keep a whole payload's memory.
 _SMALLEST_VIEW = 4 * KiB
 _ARRAYS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})
@@ -24,10 +26,26 @@ _LIST = int(Tag.LIST)
 _unpack = msgspec.msgpack.Decoder().decode
 
 
+Place = Callable[[Any], Any]  # moves a tensor to where it is wanted
+
+_FAULTS = (
+    ImportError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    RuntimeError,
+    SyntaxError,  # numpy's answer to some dtype strings
+    msgspec.DecodeError,
+)
+_REMOTE = msgspec.msgpack.encode((Tag.REMOTE, None, None))[:2]  # how such a header begins
+
+
 def decode(
     payload: memoryview,
     share: Callable[[], memoryview] | bool = False,
     rest: Sequence[memoryview] = (),
+    place: Place | None = None,
 ) -> Any:
     """Rebuild a value.
 
@@ -36,32 +54,53 @@ def decode(
     holds the buffers that were left in place, if they have not been joined to `payload`.
     """
     try:
-        if len(payload) < PREFIX.size:
-            raise ValueError("it has no header")
-        header_end = PREFIX.size + PREFIX.unpack_from(payload)[0]
-        if header_end > len(payload):
-            raise ValueError("its header runs past its end")
-        header = payload[PREFIX.size : header_end]
-        if share is True and header_end <= ALIGNMENT and (lone := _lone_array(bytes(header))):
+        header = _header(payload)
+        header_end = PREFIX.size + len(header)
+        plain = share is True and place is None and header_end <= ALIGNMENT
+        if plain and (lone := _lone_array(bytes(header))):
             view, dtype, shape, size = lone
             if len(payload) >= ALIGNMENT + size:
                 return view(payload[ALIGNMENT : ALIGNMENT + size], dtype, shape)
-        builder = _Builder(payload, round_up(header_end, ALIGNMENT), share, rest)
+        builder = _Builder(payload, round_up(header_end, ALIGNMENT), share, rest, place)
         return builder.value(_unpack(header))
-    except ImportError as error:
-        raise UnsupportedValue(
-            f"the payload holds {error.name} values; install {error.name} in this stage"
-        ) from error
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        RuntimeError,
-        SyntaxError,  # numpy's answer to some dtype strings
-        msgspec.DecodeError,
-    ) as error:
-        raise UnsupportedValue(f"the payload cannot be decoded: {error}") from error
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+
+
+def decode_remote(payload: memoryview, descriptor: type[D]) -> tuple[D, bytes] | None:
+    """The descriptor and the real header, if this payload only says where its buffers are."""
+    if payload[PREFIX.size : PREFIX.size + len(_REMOTE)] != _REMOTE:
+        return None
+    try:
+        _, where, header = _unpack(_header(payload))
+        return msgspec.convert(where, descriptor), msgspec.convert(header, bytes)
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+
+
+def decode_apart(header: bytes, buffers: Any, place: Place | None) -> Any:
+    """Rebuild a value from buffers that it may keep: a memoryview, or a tensor of bytes."""
+    builder = _Builder if isinstance(buffers, memoryview) else _DeviceBuilder
+    try:
+        return builder(buffers, 0, True, (), place).value(_unpack(header))
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+
+
+def _header(payload: memoryview) -> memoryview:
+    if len(payload) < PREFIX.size:
+        raise ValueError("it has no header")
+    end = PREFIX.size + PREFIX.unpack_from(payload)[0]
+    if end > len(payload):
+        raise ValueError("its header runs past its end")
+    return payload[PREFIX.size : end]
+
+
+def _undecodable(error: Exception) -> UnsupportedValue:
+    if isinstance(error, ImportError):
+        name = error.name
+        return UnsupportedValue(f"the payload holds {name} values; install {name} in this stage")
+    return UnsupportedValue(f"the payload cannot be decoded: {error}")
 
 
 def label(payload: memoryview) -> str:
@@ -70,6 +109,8 @@ def label(payload: memoryview) -> str:
         match _unpack(payload[PREFIX.size : PREFIX.size + PREFIX.unpack_from(payload)[0]]):
             case [Tag.TUPLE, str(text), *_]:
                 return text
+            case [Tag.REMOTE, _, bytes(header)]:
+                return label(memoryview(PREFIX.pack(len(header), 0) + header))
     return ""
 
 
@@ -100,7 +141,9 @@ class _Builder:
         first_buffer: int,
         share: Callable[[], memoryview] | bool,
         rest: Sequence[memoryview],
+        place: Place | None,
     ) -> None:
+        self._place = place
         self._payload = payload
         self._first_buffer = first_buffer
         self._share = share
@@ -147,17 +190,24 @@ class _Builder:
                 return bytes(self._memory(extent))
             case Tag.BYTEARRAY, [extent]:
                 return bytearray(self._memory(extent))
+            case Tag.REMOTE, _:
+                raise ValueError("its sender used an engine that this pod's edge does not have")
         raise ValueError(f"its header holds a malformed {Tag(tag).name}")
 
     def _array(self, tag: int, extent: Any, dtype: Any, shape: Any) -> Any:
         _, size = extent
         library, dtype = _library_and_dtype(tag, self.value(dtype), shape, size)
-        keep = bool(self._share) and size >= _SMALLEST_VIEW
-        memory = self._memory(extent, keep)
-        array = library.view(memory if keep else memoryview(bytearray(memory)), dtype, shape)
+        array = self._view(library, extent, dtype, shape)
+        if tag == Tag.TENSOR and self._place:
+            return self._place(array)
         return array[()] if tag == Tag.SCALAR else array
 
-    def _memory(self, extent: Any, keep: bool = False) -> memoryview:
+    def _view(self, library: Any, extent: Any, dtype: Any, shape: Any) -> Any:
+        keep = bool(self._share) and extent[1] >= _SMALLEST_VIEW
+        memory = self._memory(extent, keep)
+        return library.view(memory if keep else memoryview(bytearray(memory)), dtype, shape)
+
+    def _memory(self, extent: Any, keep: bool = False) -> Any:
         offset, size = extent
         if type(offset) is type(size) is int and min(offset, size) >= 0 and not offset % ALIGNMENT:
             start = self._first_buffer + offset
@@ -172,3 +222,19 @@ class _Builder:
         if self._shared is None:
             self._shared = self._share() if callable(self._share) else self._payload
         return self._shared
+
+
+class _DeviceBuilder(_Builder):
+    """Its payload is a tensor of bytes. Only tensors can stay on its device."""
+
+    def _view(self, library: Any, extent: Any, dtype: Any, shape: Any) -> Any:
+        if library is not libraries.torch():
+            return super()._view(library, extent, dtype, shape)
+        flat = super()._memory(extent)
+        return (flat if len(flat) >= _SMALLEST_VIEW else flat.clone()).view(dtype).view(shape)
+
+    def _memory(self, extent: Any, keep: bool = False) -> memoryview:
+        flat = super()._memory(extent)
+        copy = memoryview(bytearray(len(flat)))
+        libraries.torch().view(copy, flat.dtype, flat.shape).copy_(flat)
+        return copy

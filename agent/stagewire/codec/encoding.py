@@ -103,6 +103,12 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
     return Encoded(header, copies, size, in_place, content)
 
 
+def encode_remote(descriptor: object, header: bytes) -> Encoded[Any]:
+    """A payload that only says where the buffers of another are."""
+    header = _pack((Tag.REMOTE, descriptor, header))
+    return Encoded(header, [], round_up(PREFIX.size + len(header), ALIGNMENT), [], 0)
+
+
 def _lone_array(value: object) -> Encoded[Any] | None:
     """The same result, sooner, for the commonest small payload: just one tensor or array."""
     if (lone := _LONE_TYPES.get(type(value))) is None:

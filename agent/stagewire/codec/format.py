@@ -22,3 +22,4 @@ class Tag(IntEnum):
     ARRAY = 10  # buffer, dtype, shape
     SCALAR = 11  # buffer, dtype, shape
     TENSOR = 12  # buffer, dtype, shape
+    REMOTE = 13  # only at the top: a descriptor of where the buffers lie, and the real header

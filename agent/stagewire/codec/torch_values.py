@@ -30,7 +30,8 @@ def describe(tensor: torch.Tensor) -> tuple[Buffer, str, tuple[int, ...]]:
         raise TypeError("is a meta tensor, which has no data")
     as_stored = on_cpu and not tensor.is_neg() and not (name in _COMPLEX and tensor.is_conj())
     address = (tensor.data_ptr() or None) if as_stored and tensor.is_contiguous() else None
-    return Buffer(tensor.nbytes, address, partial(_copy, tensor, as_stored)), name, (*tensor.shape,)
+    copy = partial(_copy, tensor, as_stored)
+    return Buffer(tensor.nbytes, address, copy, None if on_cpu else tensor), name, (*tensor.shape,)
 
 
 def _copy(tensor: torch.Tensor, as_stored: bool, target: memoryview) -> None:

@@ -6,6 +6,7 @@ answers through the small interfaces in `ports`. So tests drive it on virtual ti
     sending     Intake and Credits (room) ─► Outbox, Custody (claims) ─► Reads, Drafts, Pins (bytes)
                 OfferQueue, Rotation, Subscriptions: what receivers want, and what they are told
                 Streams, Search: flow control and aborts; Tally: what became of it all
+                Remotes: payloads that lie in workers' own pools
     receiving   Inbox (senders) ─► Demands and Shelves (who waits for what)
                 ─► Express, Landing or Bounce (bytes) ─► Handover (receipts)
     both        Loans (what clients hold), Mail (what they are told unasked)

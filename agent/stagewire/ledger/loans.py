@@ -6,7 +6,7 @@ agent never reuses memory that a client is touching, and a slow client never tou
 Revoking is therefore always safe: at worst the client starts its call again.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 
 from stagewire.ledger.ports import Clock
@@ -30,6 +30,7 @@ class Loans:
         self.is_held = is_held
         self._clock = clock
         self._held: OrderedDict[int, _Held] = OrderedDict()
+        self._retained: Counter[int] = Counter()  # views that payloads hold, as a client would
 
     def lend(self, record: Record, returned: Callable[[], None]) -> int:
         """Lend a record under a new token. `returned` runs once the client is done with it."""
@@ -44,7 +45,7 @@ class Loans:
         slot.revoke()
         if slot.state in _COMMITTED and hold is Hold.RECORD:
             then()
-        elif (token := slot.token) and self.is_held(token, hold):
+        elif (token := slot.token) and (self.is_held(token, hold) or token in self._retained):
             self._held[token] = record, hold, 0.0, then
         else:
             then()
@@ -56,6 +57,22 @@ class Loans:
             self.after(record, hold, then)
         elif listener := self.listeners.get(token):
             listener(token)
+
+    def received(self, token: int) -> Record | None:
+        """The delivered payload of which a client holds a view under this token."""
+        self.recall(token)
+        record, hold, _, _ = self._held.get(token) or (None, None, None, None)
+        is_view = record and hold is Hold.VIEW and record.slot.state is State.CONSUMED
+        return record if is_view else None
+
+    def retain(self, token: int) -> None:
+        self._retained[token] += 1
+
+    def release(self, token: int) -> None:
+        self._retained[token] -= 1
+        if not self._retained[token]:
+            del self._retained[token]
+            self.recall(token)
 
     def sweep(self) -> None:
         """Find what was let go without a word, as when a client dies."""

@@ -32,7 +32,8 @@ class Ledger:
         """Carry on from whatever the pool holds."""
         self.loans = Loans(is_held, tokens, time.now)
         self.mail = Mail()
-        watches = Watches(pool)
+        self._sleepers: set[Call] = set()  # until a stir
+        self._watches = Watches(pool, self._wake_sleepers)
         self.outboxes: dict[str, Outbox] = {}
         self.inboxes: dict[str, Inbox] = {}
         self.draining = False
@@ -43,8 +44,9 @@ class Ledger:
                 self.outboxes[stage] = Outbox(region, self.loans, self.mail, time)
                 self.outboxes[stage].intake.adopt()
             else:
-                self.inboxes[stage] = Inbox(region, self.loans, watches, time)
-                self.inboxes[stage].adopt()
+                self.inboxes[stage] = Inbox(region, self.loans, self._watches, time)
+        for inbox in self.inboxes.values():  # last, as outbound payloads may lie in their room
+            inbox.adopt()
         # The stages with which there is an edge now, which is all until the first assignment.
         self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
 
@@ -76,11 +78,27 @@ class Ledger:
             call.answer(local.Credits([]) if self.draining else intake.borrow(request))
         elif isinstance(request, local.Allocate):
             self.outboxes[request.stage].intake.allocate(call, request)
+        elif isinstance(request, local.AwaitRoom):
+            self.outboxes[request.stage].await_room(call, request)
         elif isinstance(request, local.Abort):
             self.outboxes[request.stage].streams.abort(request.notice, request.unwritten)
             call.answer(local.Noted())
         else:
             call.answer(local.Discarded(self.outboxes[request.stage].discard(request.key)))
+
+    def await_stir(self, call: Call, seen: int) -> None:
+        def wake() -> local.Noted:
+            self._sleepers.remove(call)
+            return local.Noted()
+
+        call.withdraw = wake
+        self._sleepers.add(call)
+        if self._watches.stirs != seen:
+            call.give_up()
+
+    def _wake_sleepers(self) -> None:
+        for call in list(self._sleepers):
+            call.give_up()
 
     def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
         news = local.News({}, [], whole=True)
@@ -113,7 +131,8 @@ class Ledger:
         self.loans.sweep()
         for inbox in self.inboxes.values():
             inbox.tick()
-        return {stage: keys for stage, outbox in self.outboxes.items() if (keys := outbox.tick())}
+        expired = {stage: outbox.tick(self.draining) for stage, outbox in self.outboxes.items()}
+        return {stage: keys for stage, keys in expired.items() if keys}
 
     def recall_unused(self) -> None:
         """Take back what was lent ahead of need. Any client that is left will ask again."""
@@ -136,16 +155,14 @@ class Ledger:
     @property
     def drained(self) -> bool:
         """Whether stopping now would neither lose nor repeat a payload."""
-        undelivered = any(
-            self.outboxes[s].undelivered for s in self._receivers if s != REPLICA_EDGE
-        )
-        return not undelivered and not any(inbox.unsettled for inbox in self.inboxes.values())
+        sent = all(self.outboxes[s].is_drained for s in self._receivers if s != REPLICA_EDGE)
+        return sent and not any(inbox.unsettled for inbox in self.inboxes.values())
 
     def losses(self, stopping: bool = False) -> dict[str, Losses]:
         return {
             stage: Losses(
                 expired=outbox.tally.counts.expired,
-                abandoned=outbox.undelivered if stopping else 0,
+                abandoned=outbox.tally.counts.abandoned + stopping * outbox.undelivered,
                 repeated=outbox.tally.counts.repeated,
                 corrupted=outbox.tally.counts.corrupted,
             )

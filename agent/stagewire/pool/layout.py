@@ -17,15 +17,17 @@ from stagewire.units import KiB, MiB, round_up
 
 PAGE = 4 * KiB
 HEADER_SIZE = PAGE
-WATCHES_AT = 64  # the rest of the header
+STIRS_AT, WATCHES_AT = 60, 64  # counters, which fill the rest of the header
 ALIGNMENT = 64
 SMALL = 68 * KiB  # 64 KiB and its header: a payload that uses the lane, and travels on the link
 SMALLEST_KEPT = 256 * KiB  # less is copied out, so a program that keeps thousands holds no locks
 PIECE_SIZE = 1 * MiB
 BOUNCE_PIECES = 4
+PEERS_EDGE = "~peers"  # in place of a stage's name: between standalone agents
+_BESIDE_AN_ENGINE = 32 * MiB
 
 
-class EdgeEnd(msgspec.Struct, frozen=True):
+class EdgeEnd(msgspec.Struct, frozen=True, omit_defaults=True):
     """This pod's end of one edge."""
 
     role: Literal["sender", "receiver"]
@@ -33,10 +35,20 @@ class EdgeEnd(msgspec.Struct, frozen=True):
     budget: int
     in_flight: int
     share: bool = False  # the budget is a share of the stage's pool.size
+    # With a one-sided engine, large payloads lie in the workers' own pools and have this budget.
+    engine: str = ""
+    engine_budget: int = 0
+
+    @property
+    def stated_budget(self) -> int:
+        """The one that follows from the spec."""
+        return self.engine_budget or self.budget
 
     @property
     def setting(self) -> str:
         """What to raise for a larger budget."""
+        if self.stage == PEERS_EDGE:
+            return "memory_pool_size"
         return "the stage's pool.size" if self.share else "the edge's inFlight or payloadSize"
 
     @property
@@ -59,6 +71,15 @@ class EdgeEnd(msgspec.Struct, frozen=True):
         """How many payloads can be outstanding at once, however small they are."""
         by_budget = min(max(self.budget // (2 * KiB), 4096), 262_144)
         return round_up(max(by_budget, 2 * self.in_flight), PAGE // RECORD_SIZE)
+
+
+def with_engine(end: EdgeEnd, engine: str) -> EdgeEnd:
+    """The agent then needs room only for descriptors and small payloads."""
+    if engine == "Stream":
+        return end
+    return msgspec.structs.replace(
+        end, budget=min(end.budget, _BESIDE_AN_ENGINE), engine=engine, engine_budget=end.budget
+    )
 
 
 @dataclass(frozen=True)

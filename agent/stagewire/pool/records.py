@@ -124,3 +124,8 @@ class Record:
     size: int  # with the envelope
     stamp: float  # on the monotonic clock, which outlives a process
     envelope_size: int = 0
+
+    @property
+    def is_freed(self) -> bool:
+        """For a client that has kept it: whether the agent has since let it go."""
+        return self.slot.state is State.FREE or self.slot.read().id != self.id

@@ -7,11 +7,13 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Place
+from stagewire.protocol.local import EngineSetup, Place
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
 PULSE_SECONDS = 4.0  # the longest that an agent says nothing
+ORPHAN_SECONDS = 60.0  # vLLM-Omni never withdraws what it put for a request that is then aborted
+MEMBERS_FILE = "members"  # locked by each program that uses a standalone agent
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
 
 
@@ -28,7 +30,15 @@ class Transport(msgspec.Struct, frozen=True, omit_defaults=True):
     interface: str = ""  # for data, if not the one with the pod's address
 
 
-class AgentConfig(msgspec.Struct, frozen=True):
+class Standalone(msgspec.Struct, frozen=True):
+    """For an agent that a program has started for itself, with no operator."""
+
+    advertised: str  # its address for others, as it may listen on all
+    ttl: float
+    evict_after: float
+
+
+class AgentConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is fixed for a pod's life. The agent reads it as JSON from STAGEWIRE_AGENT_CONFIG."""
 
     pipeline: str
@@ -40,6 +50,9 @@ class AgentConfig(msgspec.Struct, frozen=True):
     transport: Transport = Transport()
     stage_ports: tuple[int, ...] = ()  # on the host's network, where others may have taken them
     place: Place = Place()
+    engines: EngineSetup = EngineSetup()
+    ids: dict[str, int] = msgspec.field(default_factory=dict)  # of this stage and its neighbours
+    standalone: Standalone | None = None
 
 
 class Sender(msgspec.Struct, frozen=True):
@@ -57,6 +70,7 @@ class Outbound(msgspec.Struct, frozen=True):
     receivers: tuple[str, ...]  # UIDs
     announce: int = 0  # tell receivers of each key, while there are at most this many
     turns: tuple[str, ...] | None = None  # with RoundRobin, the receivers that are dealt offers
+    evict_after: float = 0.0  # unasked for this long, a payload yields its room; 0 is never
 
 
 class Routes(msgspec.Struct, frozen=True):

@@ -3,7 +3,7 @@
 import msgspec
 
 from stagewire.pool.layout import ALIGNMENT
-from stagewire.protocol.local import Span, Terms
+from stagewire.protocol.local import Remote, Span, Terms
 from stagewire.units import round_up
 
 
@@ -13,6 +13,7 @@ class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     size: int  # of what follows in this record
     spans: list[Span]  # the payload goes on with these, each padded to the alignment
     terms: Terms | None = None
+    remote: Remote | None = None
 
     @property
     def payload_size(self) -> int:

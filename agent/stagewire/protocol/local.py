@@ -9,7 +9,8 @@
     Inspect  ─► Figures
     Drain    ─► Figures
     Trace    ─► Sightings
-    Load, Abort, Notify ─► Noted
+    Load, Abort, Notify, Meet ─► Noted
+    AwaitRoom, AwaitStir ─► Noted    when it has happened, or the time is up
     Listen   ─► News
 
 Any call can end in a Failure instead.
@@ -21,7 +22,7 @@ from typing import Annotated
 import msgspec
 
 from stagewire import errors
-from stagewire.pool.layout import ALIGNMENT, SMALL
+from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
 from stagewire.protocol import MAX_KEY_BYTES, Message
 from stagewire.protocol.figures import Figures, Sightings
 from stagewire.protocol.keys import ALLOWANCE
@@ -68,6 +69,14 @@ class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
     modest: bool = False  # no batch, but it must leave room for its process's streams
 
 
+class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The bulk of a payload that lies in a worker's own pool, for an engine to read."""
+
+    worker: Token  # the lock that its process holds for as long as it lives
+    size: Count
+    share: Annotated[float, msgspec.Meta(ge=0)]  # of the room that the worker has for this edge
+
+
 class Notice(Message):
     """A stream or a request is off. It may be lost, and then a timeout has the same effect."""
 
@@ -92,6 +101,31 @@ class Reserve(Message):
     spans: list[Span] = msgspec.field(default_factory=list)
     previewable: bool = False  # it can be written from start to end, with a ring at each mark
     terms: Terms | None = None
+    remote: Remote | None = None
+
+
+class AwaitRoom(Message):
+    """Until the agent keeps fewer than `count` of this worker's remote payloads."""
+
+    stage: str
+    worker: Token
+    count: Count
+    timeout: Seconds
+    leaving: bool = False  # it waits in order to exit, and not to put
+
+
+class AwaitStir(Message):
+    """Until the pool's count of stirs is no longer `seen`."""
+
+    seen: int
+    timeout: Seconds
+
+
+class Meet(Message):
+    """For an agent with no operator: here is another, which may have payloads for us."""
+
+    host: Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
 class Borrow(Message):
@@ -178,6 +212,15 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
     pods: int = 1
 
 
+class EngineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a pod's workers start the one-sided engines of its edges."""
+
+    device: str = "cpu"  # the kind: each rank has its own
+    protocol: str = ""  # by default, the engine's
+    ports: tuple[int, ...] = ()  # by rank
+    nics: str = ""  # for RDMA; by default, all
+
+
 class Welcome(Message):
     stage: str
     stage_grace: float
@@ -186,6 +229,12 @@ class Welcome(Message):
     descriptors: bool = False  # a Loan can come with one
     place: Place = Place()
     stopping: bool = False
+    uid: str = ""  # by which receivers know this pod
+    address: tuple[str, int] = ("", 0)  # where receivers reach this agent
+    drain_timeout: float = 0.0
+    edges: tuple[EdgeEnd, ...] = ()
+    engines: EngineSetup = EngineSetup()
+    ids: dict[str, int] = msgspec.field(default_factory=dict)  # of this stage and its neighbours
 
 
 class Loan(Message):
@@ -198,10 +247,11 @@ class Loan(Message):
     key: str = ""
     data: bytearray | None = None
     quiet: bool = False  # no ring is needed for consuming it
-    last_try: bool = False  # if its checksum is wrong, it is not fetched again
+    last_try: bool = False  # if it cannot be had whole, it is not fetched again
     progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
     sender: str = ""  # its UID, unless this is a plain `get` or `take`
     attempts: int = 0  # how many programs have died while working on it
+    phases: tuple[float, float] | None = None  # the seconds to find it room, and to fetch it
     # In the sender's pool, whose descriptor comes with this message.
     extents: list[Extent] = msgspec.field(default_factory=list)
     # The next offers, which the agent takes back after AHEAD_SECONDS.
@@ -263,8 +313,9 @@ class Failure(Message):
         return kinds.get(self.kind, errors.StagewireError)(self.reason)
 
 
-EdgeRequest = Reserve | Borrow | Allocate | Receive | Discard | Abort | Notify
-Request = Hello | EdgeRequest | NextPiece | Inspect | Trace | Load | Listen | Drain
+EdgeRequest = Reserve | Borrow | Allocate | AwaitRoom | Receive | Discard | Abort | Notify
+PodRequest = Inspect | Trace | Load | Listen | AwaitStir | Meet | Drain
+Request = Hello | EdgeRequest | NextPiece | PodRequest
 Reply = (
     Welcome
     | Loan

@@ -90,7 +90,7 @@ class Claim(Message):
     data: Annotated[bytes, msgspec.Meta(max_length=SMALL)] = b""
     want: Count = 0  # the number of the Want that this ends; a later one for the key still stands
     since: float = 0.0  # when an offer was made, in Unix time
-    last_try: bool = False  # if its checksum is wrong again, the sender drops it
+    last_try: bool = False  # if it cannot be had whole this time, the sender drops it
     attempts: Count = 0
 
 

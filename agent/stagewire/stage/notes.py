@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stagewire.client.receiving import Undecodable
+from stagewire.client.opening import Undecodable
 from stagewire.errors import RequestFailed, UnsupportedValue
 from stagewire.protocol.local import Token
 

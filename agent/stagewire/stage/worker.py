@@ -15,7 +15,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from stagewire.client.connection import Connection
-from stagewire.errors import StagewireError, UnknownEdge, UnsupportedValue
+from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
 from stagewire.protocol.keys import REPLICA_EDGE, plain
 from stagewire.protocol.local import Load, Noted, Notice, Notify, Receive
 from stagewire.stage.job import Handler, Job, Setting
@@ -136,11 +136,11 @@ class Stage:
     def _note_miss(self, error: StagewireError) -> None:
         if self._wire.ends.connections.closed:
             self.stop()
-        elif isinstance(error, UnknownEdge):  # it has been removed, and this pod will be too
+        elif not isinstance(error, (TimeoutError, UnknownEdge)):  # a removed edge's pods follow
+            log.warning("%s", error)
+        if isinstance(error, (UnknownEdge, EngineUnavailable)):  # the next try would end alike
             with self._changed:
                 self._changed.wait_for(lambda: self._stopping, 1.0)
-        elif not isinstance(error, TimeoutError):
-            log.warning("%s", error)
 
     def _admit(self, job: Job) -> None:
         with self._changed:

@@ -39,13 +39,14 @@ class Batch(msgspec.Struct, array_like=True):
         except msgspec.ValidationError as error:
             raise UnsupportedValue(f"it is not a stream's batch: {error}") from None
 
-    def chunks(self) -> Iterator[Any]:
+    def chunks(self, place: codec.Place | None) -> Iterator[Any]:
         if self.sizes is None:
             yield self.content
             return
         start, joined = 0, memoryview(self.content)
         for size in self.sizes:
-            yield codec.decode(joined[start : start + size], True) if size else SEGMENT_END
+            chunk = joined[start : start + size]
+            yield codec.decode(chunk, True, (), place) if size else SEGMENT_END
             start += size
 
 

@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import Any
 
 from stagewire.client.arguments import brief, context_of, named
-from stagewire.client.receiving import Delivery, Held, Undecodable
+from stagewire.client.opening import Held, Undecodable
+from stagewire.client.receiving import Delivery
 from stagewire.errors import PayloadLost, StagewireError, StreamAborted, UnsupportedValue
 from stagewire.protocol.keys import batch_key, plain
 from stagewire.protocol.local import Notice, Notify, Receive
@@ -117,10 +118,11 @@ class StreamReader:
         return bool(self._chunks)
 
     async def fill_async(self) -> bool:
+        inlet = self._inlet
         while self._needs_batch():
             try:
                 try:
-                    delivery = await self._inlet.fetch_async(self._request(), self.timeout)
+                    delivery = await inlet.fetch_async(self._request(), self.timeout, inlet.place)
                 except PayloadLost as lost:
                     delivery = self._ask_again(lost)
                 self._accept(delivery)
@@ -156,7 +158,7 @@ class StreamReader:
             raise delivery.value.error
         batch = Batch.read(delivery.value)
         self._source, self._number = (delivery.sender, batch.stream, batch.writer), self._number + 1
-        self._chunks += list(batch.chunks())
+        self._chunks += list(batch.chunks(self._inlet.place))
         self._complete = batch.last
         if batch.last:
             self.let_be()

@@ -276,7 +276,8 @@ class StreamWriter:
         left = max(0.0, taken[0].due - time.monotonic())
         terms = Terms(left + _TTL_MARGIN, self.id, number, self.writer, self._reader, batch.last)
         name = batch_key(self.key, self.id, number)
-        self._outlet.send(name, astuple(batch), False, left if wait else 0.0, terms, keeps_up)
+        patience, value = left if wait else 0.0, astuple(batch)
+        self._outlet.send(name, value, False, patience, terms, keeps_up, by_engine=bool(large))
         with self._lock:
             self.written += 1
             if self._outcome.rest == "pending":

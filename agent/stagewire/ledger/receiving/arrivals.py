@@ -87,6 +87,8 @@ class Arrival:
     data: bytes = b""  # what came with the claim, until it is in the pool
     last_try: bool = False
     attempts: int = 0
+    began: float = 0.0  # when it first asked for room
+    phases: tuple[float, float] | None = None  # as in a Loan
     previewed: bool = False  # and not claimed yet, so no call may have it
     shareable: bool = False
     phase: Phase = Phase.CLAIMED

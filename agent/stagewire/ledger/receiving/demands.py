@@ -217,8 +217,9 @@ class Demands:
             return
         if demand.key is not None and demand.coming < max(len(calls), 1):
             self._subscribe(demand, demand.key)
-        if demand.watch is not None and self._has_news(demand):
+        if (demand.watch is not None or not calls) and self._has_news(demand):
             self._alert(demand)
+            self._watches.stir()
 
     def _find_room(self, arrival: Arrival, demand: Demand) -> None:
         if self._landing.start(arrival):

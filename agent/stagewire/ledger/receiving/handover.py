@@ -46,7 +46,7 @@ class Handover:
         arrival.phase = Phase.LENT
         token = self._loans.lend(record, partial(self.returned, arrival, record))
         loan = Loan(token, record.slot.at, record.offset, record.size, arrival.key)
-        loan.last_try = arrival.last_try
+        loan.last_try, loan.phases = arrival.last_try, arrival.phases
         if call.hold or arrival.key.startswith(MARK):
             loan.sender, loan.attempts = arrival.source.uid, arrival.attempts
         if arrival.window:

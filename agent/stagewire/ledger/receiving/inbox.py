@@ -42,7 +42,7 @@ class Inbox:
     def figures(self) -> EdgeFigures:
         self._express.collect()
         return EdgeFigures(
-            budget=self._region.layout.edge.budget,
+            budget=self._region.layout.edge.stated_budget,
             used=self._region.used,
             records=self._region.records,
             peers=len(self.connected),

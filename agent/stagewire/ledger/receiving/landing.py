@@ -30,6 +30,7 @@ class Landing:
     def start(self, arrival: Arrival) -> bool:
         """Land the payload, or begin to. False if there is no room."""
         link, size = arrival.source.link, 0 if arrival.shareable else arrival.size
+        arrival.began = arrival.began or self._clock()
         record = self.open_record(arrival, size) if link else None
         data, arrival.data = arrival.data, b""
         if link is None or record is None:
@@ -82,6 +83,7 @@ class Landing:
             self._fetch(arrival, record, link, end)
             return
         arrival.phase, arrival.abort = Phase.LANDED, None
+        arrival.phases = record.stamp - arrival.began, self._clock() - record.stamp
         if outcome is not Outcome.DONE:
             self.vacate(arrival)
         self._ended(arrival, outcome)

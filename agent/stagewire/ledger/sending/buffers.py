@@ -1,4 +1,7 @@
-"""Tensors from `empty`. Each stays while the program has it, or a payload has a span of it."""
+"""Tensors that are sent from where they lie: those from `empty`, and received ones passed on.
+
+Each stays while the program has it, or a payload has a span of it.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -34,22 +37,28 @@ class Buffers:
         for record in records:
             self._loans.after(record, Hold.RECORD, partial(self._watch, record))
 
-    def record_of(self, span: Span) -> Record:
-        return self._by_token[span.buffer].record
+    def records_of(self, spans: Iterable[Span]) -> list[Record]:
+        """Those in this edge's own room."""
+        return [self._by_token[s.buffer].record for s in spans if s.buffer in self._by_token]
 
     def contains(self, span: Span) -> bool:
-        if span.buffer not in self._by_token:
-            return False
-        record = self.record_of(span)
-        return 0 <= span.offset - record.offset <= record.size - span.size
+        own = self._by_token.get(span.buffer)
+        record = own.record if own else self._loans.received(span.buffer)
+        return record is not None and 0 <= span.offset - record.offset <= record.size - span.size
 
     def use(self, spans: Iterable[Span]) -> None:
         for span in spans:
-            self._by_token[span.buffer].users += 1
+            if own := self._by_token.get(span.buffer):
+                own.users += 1
+            else:
+                self._loans.retain(span.buffer)
 
     def stop_using(self, spans: Iterable[Span]) -> None:
         for span in spans:
-            self._let_go(span.buffer)
+            if span.buffer in self._by_token:
+                self._let_go(span.buffer)
+            else:
+                self._loans.release(span.buffer)
 
     def _watch(self, record: Record) -> None:
         self._loans.after(record, Hold.VIEW, partial(self._let_go, record.slot.token))

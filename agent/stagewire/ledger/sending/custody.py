@@ -15,6 +15,7 @@ from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.pins import Pins
 from stagewire.ledger.sending.reads import Reads
+from stagewire.ledger.sending.remotes import LEASE_SECONDS
 from stagewire.ledger.sending.rotation import Rotation
 from stagewire.ledger.sending.search import Search
 from stagewire.ledger.sending.streams import Streams
@@ -72,6 +73,8 @@ class Custody:
         if state is _READY or state is _CLAIMED:
             self._publish(payload)
         else:
+            if state is State.WITHDRAWN:
+                self._outlast_read(payload)
             self._finish(payload)
         if draft := self._drafts.by_id.get(record.id):
             self._drafts.end(draft)
@@ -121,17 +124,19 @@ class Custody:
         payload.claimant = receiver
         receiver.claims[record.id] = payload
         data = b"".join(self.intake.parts(payload)) if payload.size <= SMALL else b""
-        last_try = payload.mismatches == MAX_TRIES - 1
+        if payload.envelope.remote:
+            payload.orphaned = self.intake.remotes.is_orphan(payload)
         if payload.envelope.terms:
             self._advanced(payload, delivered=False)
         key = key or payload.envelope.key
+        last_try = payload.orphaned or payload.mismatches == MAX_TRIES - 1
         return peer.Claim(record.id, key, payload.size, data, want, 0.0, last_try, payload.attempts)
 
     def _unclaim(self, payload: Payload, unwanted: bool = False) -> None:
         if payload.record.slot.state is State.WITHDRAWN:
             self._finish(payload)
             return
-        claimant = payload.claimant
+        claimant, payload.asked = payload.claimant, self._clock()
         _release(payload)
         payload.record.slot.state = State.READY
         if not payload.envelope.offered:
@@ -164,8 +169,15 @@ class Custody:
             del self._current[payload.name]
             payload.record.slot.state = State.WITHDRAWN
             payload.claimant.tell(peer.Recall(payload.record.id))
-        else:
-            self._finish(payload)
+            return
+        if payload.claimant:
+            self._outlast_read(payload)
+        self._finish(payload)
+
+    def _outlast_read(self, payload: Payload) -> None:
+        """Its claim is ended from this side, and an engine reads without the agent's knowledge."""
+        if payload.envelope.remote:
+            self._time.later(LEASE_SECONDS, self.reads.keep(payload))
 
     def _finish(self, payload: Payload) -> None:
         name = payload.name

@@ -16,6 +16,7 @@ from stagewire.ledger.sending.buffers import Buffers
 from stagewire.ledger.sending.credits import Credits
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.ledger.sending.pins import Pins
+from stagewire.ledger.sending.remotes import Remotes
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region
@@ -54,6 +55,7 @@ class Intake:
         """`begun` returns the token for the writer to ring as it goes, or 0."""
         self.waits = self.refused = 0
         self.credits = Credits(region, loans, written)
+        self.remotes = Remotes(loans, region.layout.edge.budget)
         self._region = region
         self._edge = region.layout.edge
         self._loans = loans
@@ -68,7 +70,11 @@ class Intake:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiters)
+        return len(self._waiters) + self.remotes.waiting
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._waiters)
 
     @property
     def used(self) -> int:
@@ -95,7 +101,7 @@ class Intake:
             [span for payload in payloads for span in payload.envelope.spans],
         )
         for payload in payloads:
-            self._writers += 1
+            self._count_in(payload)
             self._loans.after(payload.record, Hold.RECORD, partial(self._returned, payload))
         for state, record in records:
             if state is State.CREDIT:
@@ -103,7 +109,7 @@ class Intake:
 
     def reserve(self, call: Call, request: local.Reserve) -> None:
         envelope = Envelope(
-            request.key, request.offered, request.size, request.spans, request.terms
+            request.key, request.offered, request.size, request.spans, request.terms, request.remote
         )
         whole = body_start(len(pack(envelope))) + envelope.payload_size
         if request.content > self._edge.budget or whole > self._edge.capacity:
@@ -142,13 +148,15 @@ class Intake:
 
     def room(self, payload: Payload) -> list[Extent]:
         """All that stays in use for as long as the payload does."""
-        records = payload.record, *map(self._buffers.record_of, payload.envelope.spans)
+        records = payload.record, *self._buffers.records_of(payload.envelope.spans)
         return [(record.offset, record.size) for record in records]
 
     def free(self, payload: Payload) -> None:
         self._close(payload.record)
         if payload.envelope.spans:
             self._buffers.stop_using(payload.envelope.spans)
+        if payload.envelope.remote:
+            self.remotes.remove(payload.envelope.remote)
 
     def tick(self) -> None:
         self.credits.sweep()
@@ -229,14 +237,18 @@ class Intake:
         if waiter.envelope:
             self._region.view(record)[: len(packed)] = packed
             record.slot.state = State.WRITING
-            self._writers += 1
-            payload = Payload.of(record, waiter.envelope)
+            self._count_in(payload := Payload.of(record, waiter.envelope))
             loan.token = self._loans.lend(record, partial(self._returned, payload))
             loan.progress = self._begun(payload) if waiter.previewable else 0
         else:
             loan.token = self._buffers.lend(record)
         waiter.call.answer(loan)
         return record
+
+    def _count_in(self, payload: Payload) -> None:
+        self._writers += 1
+        if payload.envelope.remote:
+            self.remotes.add(payload.envelope.remote)
 
     def _returned(self, payload: Payload) -> None:
         self._writers -= 1
@@ -252,6 +264,9 @@ class Intake:
     def _too_large(self, size: int) -> Failure:
         self.refused += 1
         edge = self._edge
+        if edge.engine:
+            what = f"{format_size(size)} of it is not tensors, arrays or bytes"
+            return Failure.of(PoolFull, f"{what}, and only {format_size(edge.budget)} may be")
         needed = format_size(round_up(-(-size // edge.in_flight), KiB))
         fix = f"with inFlight: {edge.in_flight} it needs payloadSize: {needed} or more"
         return Failure.of(

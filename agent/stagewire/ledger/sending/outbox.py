@@ -1,7 +1,7 @@
 """A sender's end of one edge: what its clients, its receivers and the operator ask of it."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 from msgspec.structs import replace
 
@@ -17,15 +17,23 @@ from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import EdgeFigures, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.keys import MARK, OFFER, plain
-from stagewire.protocol.local import Notice, Reserve
+from stagewire.protocol.local import AwaitRoom, Notice, Reserve
 
 
 class Outbox(Custody):
     _turns: tuple[str, ...] = ()  # with RoundRobin, the receivers that may be dealt offers
+    _evict_after = 0.0
 
     @property
     def undelivered(self) -> int:
         return len(self._current) + self.intake.writing
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether nothing is left that could yet be delivered."""
+        return not self.intake.writing and all(
+            map(self.intake.remotes.is_orphan, self._current.values())
+        )
 
     @property
     def is_awaited(self) -> bool:
@@ -44,7 +52,7 @@ class Outbox(Custody):
             claimed=sum(len(receiver.claims) for receiver in self._receivers.values()),
             waits=self.intake.waits,
             refused=self.intake.refused,
-            used=self.intake.used,
+            used=self.intake.used + self.intake.remotes.used,
             records=self._region.records - self.intake.credits.count,
             peers=len(self.connected),
             waiting=self.intake.waiting,
@@ -68,12 +76,13 @@ class Outbox(Custody):
                 yield Sighting(stage, "blocked", call.began + offset, size)
 
     def assign(self, route: Outbound) -> None:
-        self._current.ttl = route.ttl
+        self._current.ttl, self._evict_after = route.ttl, route.evict_after
         for uid in self._receivers.keys() - route.receivers:
             self.link_down(uid)
             for payload in list(self._receivers.pop(uid).claims.values()):
                 self.tally.counts.repeated += 1
                 payload.attempts += 1
+                self._outlast_read(payload)
                 self._unclaim(payload)
         for uid in route.receivers:
             self._receiver(uid)
@@ -88,6 +97,10 @@ class Outbox(Custody):
             self.streams.reserve(call, request, request.terms)
         else:
             self.intake.reserve(call, request)
+
+    def await_room(self, call: Call, request: AwaitRoom) -> None:
+        self.intake.remotes.wait(call, request)
+        self._evict(draining=False)
 
     def notify(self, notice: Notice) -> None:
         for receiver in self._receivers.values():
@@ -104,13 +117,26 @@ class Outbox(Custody):
             self._withdraw(payload, "discarded")
         return bool(found)
 
-    def tick(self) -> list[str]:
+    def tick(self, draining: bool) -> list[str]:
         """Withdraw what has outlived the edge's TTL, and return its keys."""
         self.intake.tick()
         self.streams.tick()
         for payload in (old := self._current.expired(self._clock())):
             self._withdraw(payload, "expired")
-        return [plain(payload.envelope.key) for payload in old]
+        return [plain(payload.envelope.key) for payload in old + self._evict(draining)]
+
+    def _evict(self, draining: bool) -> list[Payload]:
+        """Withdraw the oldest that nobody has asked for lately, while they hold something up."""
+        intake, evicted = self.intake, list[Payload]()
+        if not self._evict_after or not (draining or intake.is_full or intake.remotes):
+            return evicted
+        cutoff = self._clock() - self._evict_after
+        for payload in list(takewhile(lambda p: p.record.stamp < cutoff, self._current.values())):
+            unwanted = payload.claimant is None and payload.asked < cutoff
+            if unwanted and (draining or intake.is_full or intake.remotes.is_in_the_way(payload)):
+                self._withdraw(payload, "expired")
+                evicted.append(payload)
+        return evicted
 
     # From receivers
 
@@ -130,6 +156,7 @@ class Outbox(Custody):
         self._subscriptions.link_down(receiver)
         for payload in list(receiver.claims.values()):
             if payload.record.slot.state is State.WITHDRAWN:
+                self._outlast_read(payload)
                 self._finish(payload)
 
     def receive(self, uid: str, message: peer.FromReceiver) -> None:
@@ -193,10 +220,10 @@ class Outbox(Custody):
         elif fault == "corrupt":
             payload.mismatches += 1
             self.tally.counts.mismatches += 1
-        if payload.mismatches < MAX_TRIES:
+        if payload.mismatches < MAX_TRIES and not payload.orphaned:
             self._unclaim(payload, unwanted=fault in ("refused", "died"))
         else:
-            self._dropped(payload, "corrupted")
+            self._dropped(payload, "abandoned" if payload.orphaned else "corrupted")
             self._finish(payload)
 
     def _resume(self, receiver: Receiver, holding: set[int]) -> None:

@@ -23,6 +23,8 @@ class Payload:
     mismatches: int = 0
     attempts: int = 0
     finished: bool = False
+    asked: float = 0.0  # when a receiver last gave it back
+    orphaned: bool = False  # its claimant has been told that its worker is dead
 
     @classmethod
     def of(cls, record: Record, envelope: Envelope) -> "Payload":

@@ -35,9 +35,8 @@ class Reads:
         elif previewed and end > previewed.written:
             previewed.stalled.append(partial(self.read, uid, id_, start, length, answer))
         else:
-            payload.readers += 1
             parts = list(_between(self._intake.parts(payload), start, end))
-            answer(Read(parts, partial(self._release, payload)))
+            answer(Read(parts, self.keep(payload)))
 
     def share(self, uid: str, id_: int) -> tuple[int, list[Extent]] | None:
         """Where a claimed payload lies, and the token to lock at once. None: it must be fetched."""
@@ -49,6 +48,11 @@ class Reads:
             return None
         self.shared += 1
         return payload.record.slot.token, self._intake.extents(payload)
+
+    def keep(self, payload: Payload) -> Callable[[], None]:
+        """As for a read, which the result ends."""
+        payload.readers += 1
+        return partial(self._release, payload)
 
     def retire(self, payload: Payload) -> None:
         """No new read may begin."""

@@ -216,14 +216,19 @@ class Streams:
             self.abort(Notice(stream.key, reason, terms.stream), unwritten=unread)
 
     def _may_write(self, request: Reserve, terms: Terms) -> bool:
-        budget, size, used = self._edge.budget, request.content, self._intake.used
+        budget, remotes = self._edge.budget, self._intake.remotes
+        size = request.content + remotes.weight_of(request.remote)
+        used = self._intake.used + remotes.weight
         if size > budget or self._subscriptions.first_for(request.key):
             return True
         stream = self._held.get(terms.stream)
         ahead = terms.number - stream.progress.claimed if stream else 0
-        if terms.number and not ahead and size <= SMALL:  # its reader is keeping up
+        if (
+            terms.number and not ahead and size <= SMALL and not request.remote
+        ):  # its reader is keeping up
             return True
-        own = sum(payload.size for payload in stream.batches) if stream else 0
+        batches = stream.batches if stream else ()
+        own = sum(each.size + remotes.weight_of(each.envelope.remote) for each in batches)
         within_share = not own or terms.last or (ahead < MOST_AHEAD and own + size <= budget // 4)
         return within_share and (not used or used + size <= budget // 2)
 

@@ -20,7 +20,7 @@ _Entry = tuple[str, Fate, float, int, str]  # key, fate, when, size, receiver
 
 class Tally:
     def __init__(self, edge: EdgeEnd, time: Time) -> None:
-        self.counts = EdgeFigures(edge.budget)
+        self.counts = EdgeFigures(edge.stated_budget)
         self._stage = edge.stage
         self._time = time
         self._latencies = [0] * (len(LATENCY_BOUNDS) + 1)
@@ -32,15 +32,17 @@ class Tally:
 
     def delivered(self, payload: Payload, receiver: str, now: float) -> None:
         counts, latency = self.counts, now - payload.record.stamp
+        size = payload.size + (remote.size if (remote := payload.envelope.remote) else 0)
         counts.delivered += 1
-        counts.delivered_bytes += payload.size
+        counts.delivered_bytes += size
         counts.latency_sum += latency
         self._latencies[bisect_left(LATENCY_BOUNDS, latency)] += 1
-        self._deliveries.append((payload.name[1], "delivered", now, payload.size, receiver))
+        self._deliveries.append((payload.name[1], "delivered", now, size, receiver))
 
     def dropped(self, payload: Payload, fate: Fate) -> None:
         self.counts.expired += fate == "expired"
         self.counts.corrupted += fate == "corrupted"
+        self.counts.abandoned += fate == "abandoned"
         self._others.append((payload.name[1], fate, self._time.now(), payload.size, ""))
 
     def trace(self, key: str) -> Iterator[Sighting]:

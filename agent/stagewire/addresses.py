@@ -1,4 +1,4 @@
-"""Where the agent listens: the address of a named interface, and whether its ports are free."""
+"""Where to listen: this host's addresses, and whether ports are free. Nothing is dialled."""
 
 import errno
 import fcntl
@@ -26,11 +26,40 @@ def family_of(host: str) -> socket.AddressFamily:
 def require_free(host: str, ports: Iterable[int]) -> None:
     for port in ports:
         try:
-            socket.create_server((host, port), family=family_of(host)).close()
+            free_port(host, port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             raise PortInUse(f"another process on this host holds port {port}") from None
+
+
+def free_port(host: str, wanted: int = 0) -> int:
+    """`wanted`, or with 0 any. Raises OSError."""
+    with socket.create_server((host, wanted), family=family_of(host)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_local(host: str) -> bool:
+    try:
+        return bool(free_port(host))
+    except OSError:
+        return False
+
+
+def main_address() -> str:
+    """On the interface of the default route, or else on any other; loopback if there is none."""
+    rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    routed = [row[0] for row in sorted(rows, key=lambda row: (row[1] != "0" * 8, int(row[6])))]
+    names = [*routed, *(name for _, name in socket.if_nameindex())]
+    found = (address for lookup in (_ipv4, _ipv6) for name in names for address in lookup(name))
+    return next((address for address in found if not is_loopback(address)), "127.0.0.1")
 
 
 def address_on(interface: str, pod_host: str) -> str:

@@ -1,0 +1,1 @@
+"""Memory for an engine to register, on the host or an accelerator, and moving tensors there."""

@@ -1,0 +1,89 @@
+"""A worker's own pool, in host memory or on a device."""
+
+import ctypes
+import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from stagewire.codec.buffers import Buffer, address_of, move
+from stagewire.errors import EngineUnavailable
+from stagewire.units import format_size
+
+Block = Any  # bytes that can be sliced and assigned to: a memoryview, or a device's uint8 tensor
+
+
+class Memory(Protocol):
+    device: str
+    address: int
+
+    def write(self, offset: int, buffer: Buffer) -> None: ...
+
+    def read(self, block: Block) -> memoryview:
+        """Its bytes, for the host to look at."""
+
+    def block(self, offset: int, size: int) -> Block: ...
+
+    def lend(self, offset: int, size: int, returned: Callable[[], None]) -> Block:
+        """`returned` is called, on any thread, once no view of the block is left."""
+
+    def private(self, size: int) -> Block:
+        """Memory of the same kind, outside the pool."""
+
+    def address_of(self, buffer: Buffer) -> int | None:
+        """If it is in memory of this kind, in the order in which it is sent."""
+
+    def synchronize(self, every_stream: bool = False) -> None:
+        """Wait for work that is queued on the device, which an engine would not."""
+
+
+def open_memory(kind: str, rank: int, size: int) -> Memory:
+    if kind == "cpu":
+        return HostMemory(size)
+    try:
+        from stagewire.devices.accelerator import DeviceMemory
+    except ImportError as error:
+        raise EngineUnavailable(f"a pool on {kind} needs torch ({error})") from None
+    return DeviceMemory(kind, rank, size)
+
+
+class HostMemory:
+    device = "cpu"
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        except OSError as error:
+            raise EngineUnavailable(
+                f"no memory for a pool of {format_size(size)}: {error}"
+            ) from None
+        self._bytes = memoryview(self._map)
+        self._window_type = ctypes.c_ubyte * size
+        self.address = address_of(self._bytes)
+
+    def write(self, offset: int, buffer: Buffer) -> None:
+        if buffer.address:
+            move(self.address + offset, buffer.address, buffer.size)
+        else:
+            buffer.copy_to(self.block(offset, buffer.size))
+
+    def read(self, block: memoryview) -> memoryview:
+        return block
+
+    def block(self, offset: int, size: int) -> memoryview:
+        return self._bytes[offset : offset + size]
+
+    def lend(self, offset: int, size: int, returned: Callable[[], None]) -> memoryview:
+        window = self._window_type.from_buffer(self._map)  # every view of it keeps it alive
+        weakref.finalize(window, returned).atexit = False
+        return memoryview(window).cast("B")[offset : offset + size]
+
+    def private(self, size: int) -> memoryview:
+        """Not populated: the size is a peer's word, until the bytes have come."""
+        return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+    def address_of(self, buffer: Buffer) -> int | None:
+        return buffer.address
+
+    def synchronize(self, every_stream: bool = False) -> None:
+        """Nothing is ever queued."""

@@ -1,0 +1,33 @@
+"""Moving received tensors to a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stagewire.codec import Place
+
+
+def place_on(device: Any, arrived: Callable[[Any], None]) -> Place:
+    """`device` is anything that torch takes for one. `arrived` is told of each tensor."""
+
+    def place(tensor: Any) -> Any:
+        try:
+            placed = tensor.to(device)
+        except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"its tensors cannot be put on the device {device!r} ({error})"
+            ) from None
+        arrived(placed)
+        return placed
+
+    return place
+
+
+def place_in_pool(kind: str, rank: int) -> Place:
+    """On the device of this rank's pool, where large tensors arrive anyway."""
+
+    def place(tensor: Any) -> Any:
+        from stagewire.devices.accelerator import find_device
+
+        return tensor.to(find_device(kind, rank)[0])
+
+    return place

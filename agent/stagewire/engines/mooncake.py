@@ -1,0 +1,65 @@
+"""Mooncake's transfer engine, over TCP or RDMA. It chooses its own ports, on every interface."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stagewire.engines.one_sided import Copy, Site, columns, join
+from stagewire.errors import EngineUnavailable, ReadFailed
+from stagewire.units import MiB
+
+_FORCE_TCP = "MC_FORCE_TCP"
+_LARGEST_BATCH = 1024  # its TCP transport queues only so many reads for one peer
+
+
+def load() -> Any:
+    os.environ.setdefault("MC_LOG_LEVEL", "WARNING")
+    os.environ.setdefault("MC_TCP_SLICE_SIZE", str(4 * MiB))  # its 64 KiB cost a call each
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        raise EngineUnavailable(
+            f"Mooncake cannot be loaded ({error}); install mooncake-transfer-engine and"
+            " libibverbs in the stage's image"
+        ) from None
+    return TransferEngine
+
+
+class Mooncake:
+    may_refuse_itself = False
+
+    def __init__(self, site: Site) -> None:
+        protocol = site.protocol or "tcp"
+        if ":" in site.host:
+            os.environ.setdefault("MC_USE_IPV6", "1")
+        self._engine = engine = load()()
+        host = join(site.host, 0).removesuffix(":0")
+        with _tcp_only() if protocol == "tcp" else contextlib.nullcontext():
+            code = engine.initialize(host, "P2PHANDSHAKE", protocol, site.nics)
+        if code:
+            raise EngineUnavailable(f"Mooncake did not start with {protocol} (error {code})")
+        if code := engine.register_memory(site.address, site.size):
+            raise EngineUnavailable(f"Mooncake cannot register {site.device} memory (error {code})")
+        self.name = join(site.host, engine.get_rpc_port())
+
+    def read(self, peer: str, copies: Sequence[Copy]) -> None:
+        for first in range(0, len(copies), _LARGEST_BATCH):
+            batch = columns(copies[first : first + _LARGEST_BATCH])
+            if code := self._engine.batch_transfer_sync_read(peer, *batch):
+                raise ReadFailed(f"Mooncake could not read from {peer} (error {code})")
+
+
+start = Mooncake
+
+
+@contextlib.contextmanager
+def _tcp_only() -> Iterator[None]:
+    """Or it uses RDMA wherever it finds a card. The program may have other engines that should."""
+    was_set = _FORCE_TCP in os.environ
+    os.environ.setdefault(_FORCE_TCP, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_FORCE_TCP]

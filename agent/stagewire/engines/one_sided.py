@@ -1,0 +1,64 @@
+"""What a one-sided engine must do: let peers read this process's memory, and read theirs.
+
+Keys, leases, budgets and retries are not its concern.
+"""
+
+import importlib
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+# By name. In the order to load them: the other way round, their libraries crash the process.
+_MODULES = {"Mooncake": "mooncake", "Yuanrong": "yuanrong"}
+
+
+class Site(NamedTuple):
+    """Where an engine is to run, and the memory that it is to register."""
+
+    host: str
+    port: int  # 0 for any; an engine may also choose its own
+    protocol: str  # empty for its default
+    device: str  # "cpu", or such as "npu:3"
+    nics: str
+    address: int
+    size: int
+
+
+class Copy(NamedTuple):
+    here: int  # two addresses, each in registered memory
+    there: int
+    size: int
+
+
+class Engine(Protocol):
+    """Its module has `load()`, which imports its library, and `start(site)`, which returns one.
+
+    Both raise EngineUnavailable.
+    """
+
+    name: str  # what peers pass to `read`
+    may_refuse_itself: bool  # a failure to read from its own name proves nothing
+
+    def read(self, peer: str, copies: Sequence[Copy]) -> None:
+        """All of them, in one batch, from any thread.
+
+        Raises ReadFailed, after which bytes may still arrive; or EngineUnavailable, if no read from
+        any peer can work.
+        """
+
+
+def start(kind: str, site: Site, others: Collection[str] = ()) -> Engine:
+    """`others` are the kinds that this process may start later."""
+    modules = {name: importlib.import_module(f"{__package__}.{m}") for name, m in _MODULES.items()}
+    for name, module in modules.items():
+        if name == kind or name in others:
+            module.load()
+    engine: Engine = modules[kind].start(site)
+    return engine
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def columns(copies: Sequence[Copy]) -> list[list[int]]:
+    return [list(column) for column in zip(*copies, strict=True)]

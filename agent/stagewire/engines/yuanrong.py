@@ -1,0 +1,72 @@
+"""Yuanrong's transfer engine, between Ascend NPUs.
+
+It starts and registers memory with no NPU at all. Only a read shows whether it works.
+"""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from stagewire.addresses import free_port
+from stagewire.engines.one_sided import Copy, Site, columns, join
+from stagewire.errors import EngineUnavailable, ReadFailed
+
+log = logging.getLogger(__name__)
+
+_NO_RUNTIME = "library not loaded"  # its code, kNotReady, also stands for a peer that is not
+
+
+def load() -> Any:
+    try:
+        from yr.datasystem import TransferEngine
+    except ImportError as error:
+        raise EngineUnavailable(
+            f"Yuanrong cannot be loaded ({error}); install openyuanrong-datasystem in the stage's"
+            " image"
+        ) from None
+    return TransferEngine
+
+
+class Yuanrong:
+    may_refuse_itself = True  # its links join two devices
+
+    def __init__(self, site: Site) -> None:
+        self._engine = engine = load()()
+        self._turns: dict[str, threading.Lock] = {}  # reads from one peer must not overlap
+        self.name = join(site.host, _port(site))
+        # A pipeline has one protocol, which may be meant for its Mooncake edges.
+        protocol = "ascend" if site.protocol in ("", "tcp", "rdma") else site.protocol
+        _require(engine.initialize(self.name, protocol, site.device), "start")
+        _require(engine.register_memory(site.address, site.size), "register its pool")
+
+    def read(self, peer: str, copies: Sequence[Copy]) -> None:
+        with self._turns.setdefault(peer, threading.Lock()):
+            result = self._engine.batch_transfer_sync_read(peer, *columns(copies))
+        if result.is_error() and _NO_RUNTIME in result.to_string():
+            raise EngineUnavailable(f"Yuanrong has no NPU runtime (CANN): {_reason(result)}")
+        if result.is_error():
+            raise ReadFailed(f"Yuanrong could not read from {peer}: {_reason(result)}")
+
+
+start = Yuanrong
+
+
+def _require(result: Any, action: str) -> None:
+    if result.is_error():
+        raise EngineUnavailable(f"Yuanrong could not {action}: {_reason(result)}")
+
+
+def _reason(result: Any) -> str:
+    return str(result.to_string()).partition(", file=")[0]
+
+
+def _port(site: Site) -> int:
+    """It refuses port 0. A rank's own is taken when a second process runs as that rank."""
+    try:
+        return free_port(site.host, site.port)
+    except OSError as error:
+        if not site.port:
+            raise EngineUnavailable(f"Yuanrong cannot listen on {site.host}: {error}") from None
+    log.info("port %d is taken, so Yuanrong listens on another", site.port)
+    return _port(site._replace(port=0))

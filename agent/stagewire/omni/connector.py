@@ -1,0 +1,210 @@
+"""The class that vLLM-Omni calls."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from stagewire.client.receiving import AS_ARRIVED
+from stagewire.errors import AgentUnavailable, PoolFull, StagewireError, Timeout
+from stagewire.omni.buffers import RawBuffer, as_flat_bytes
+from stagewire.omni.routes import InPod, OnHost
+from stagewire.omni.settings import Settings
+from stagewire.omni.values import Flattener, rebuild
+from stagewire.protocol.local import AwaitStir, Noted
+
+log = logging.getLogger(__name__)
+
+_COUNTS = "puts", "gets", "bytes_transferred", "errors", "timeouts"
+_FIND_SECONDS, _SLOWEST_LINK = 5.0, 20e6  # the wait for a payload that is known to have been put
+_LONGEST_SLEEP = 1.0  # polls must renew their subscriptions
+_REPEAT_SECONDS = 10.0  # callers poll every millisecond, and an error would fill the log
+
+
+class StagewireConnector:
+    supports_raw_data = True
+
+    _route: InPod | OnHost | None = None  # as it is once closed, or if the constructor has failed
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._lock = threading.Lock()
+        self._settings = settings = Settings(config)
+        self.config, self.stage_id = settings.config, settings.stage_id
+        self.sender_host, self.sender_zmq_port = settings.sender_host, settings.sender_port or None
+        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
+        self._last_error = "", 0.0
+        route = InPod(settings) if os.environ.get("STAGEWIRE_SOCKET") else OnHost(settings)
+        self._route, self._welcome = route, route.wire.ends.connections.welcome
+        self.host, self.zmq_port = self._welcome.address
+        ports = self._welcome.engines.ports
+        self.rpc_port = ports[route.wire.rank] if route.wire.rank < len(ports) else self.zmq_port
+        self.can_put = True  # a middle stage's role is receiver
+        if self.stage_id < 0:
+            self.stage_id = self._welcome.ids.get(self._welcome.stage, -1)
+
+    def put(
+        self, from_stage: str, to_stage: str, put_key: str, data: Any
+    ) -> tuple[bool, int, dict[str, Any] | None]:
+        """Waits for room, as a failure would end the request or the whole stage."""
+        route = self._open()
+        try:
+            flattener, flat = Flattener(), as_flat_bytes(data)
+            body = flattener.flatten(data) if flat is None else flat
+            size, is_raw = flattener.size if flat is None else len(flat), flat is not None
+            stage, key = route.outbound(from_stage, to_stage, put_key)
+            value, timeout = (is_raw, size, body), self._settings.put_timeout
+            in_place = isinstance(data, RawBuffer)
+            route.wire.put(stage, key, value, timeout, in_place=in_place)
+        except StagewireError as error:
+            self._failed(error, timed_out=isinstance(error, PoolFull))
+            return False, 0, None
+        self._count(puts=1, bytes_transferred=size)
+        where = {"source_host": self.host, "source_port": self.zmq_port}
+        return True, size, {**where, "data_size": size, "is_fast_path": is_raw}
+
+    def get(
+        self,
+        from_stage: str,
+        to_stage: str,
+        get_key: str,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> tuple[Any, int] | None:
+        """Waits if `metadata` is what `put` returned. Otherwise it is a poll, and does not."""
+        size = metadata.get("data_size") if metadata else None
+        timeout = _FIND_SECONDS + size / _SLOWEST_LINK if isinstance(size, int) else 0.0
+        return self._get(from_stage, to_stage, get_key, metadata, timeout)
+
+    def get_with_deadline(
+        self,
+        from_stage: str,
+        to_stage: str,
+        get_key: str,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        deadline: float,
+    ) -> tuple[Any, int] | None:
+        timeout = max(0.0, deadline - time.monotonic())
+        return self._get(from_stage, to_stage, get_key, metadata, timeout)
+
+    def cleanup(
+        self, request_id: str, from_stage: str | None = None, to_stage: str | None = None
+    ) -> None:
+        """Withdraw what was put under this key."""
+        if (from_stage is None) != (to_stage is None):
+            raise ValueError("cleanup takes both from_stage and to_stage, or neither")
+        if (route := self._route) is None:
+            return
+        try:
+            if from_stage is None or to_stage is None:
+                places = list(route.everywhere(request_id))
+            else:
+                places = [route.outbound(from_stage, to_stage, request_id)]
+            for stage, key in places:
+                route.wire.discard(stage, key)
+        except StagewireError as error:
+            if self._route:
+                self._failed(error)
+
+    def abandon_get(self, get_key: str) -> None:
+        """A key that is no longer polled lapses unasked; its payload stays with its sender."""
+
+    def reap_consumed(self) -> None:
+        """A payload's room is freed on delivery, unasked."""
+
+    def get_wakeup_generation(self) -> int:
+        """It changes when a key that was polled may have arrived."""
+        return self._route.wire.ends.connections.pool.stirs[0] if self._route else 0
+
+    def wait_for_change(self, generation: int, *, timeout: float | None) -> bool:
+        """Whether it is time to poll again, which it also is after a second."""
+        wait = _LONGEST_SLEEP if timeout is None else min(max(timeout, 0.0), _LONGEST_SLEEP)
+        if (route := self._route) and self.get_wakeup_generation() == generation:
+            request = AwaitStir(generation, wait)
+            try:
+                route.wire.ends.connections.call(wait, lambda on: on.expect(request, Noted))
+            except AgentUnavailable:
+                return True
+        return self.get_wakeup_generation() != generation or wait != timeout
+
+    def update_sender_info(self, sender_host: str, sender_zmq_port: int) -> None:
+        """Senders add up, so a poll finds a key at whichever of them has it."""
+        route = self._open()
+        self.sender_host, self.sender_zmq_port = sender_host, sender_zmq_port
+        route.meet(sender_host, sender_zmq_port)
+
+    def get_connection_info(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("host", "zmq_port", "rpc_port", "can_put")}
+
+    def health(self) -> dict[str, Any]:
+        welcome, route = self._welcome, self._route
+        facts = {
+            **self.get_connection_info(),
+            **self._counts,
+            "protocol": welcome.engines.protocol or "tcp",
+            "engines": sorted({end.engine or "Stream" for end in welcome.edges}),
+            "pool_device": welcome.engines.device,
+            "pool_size": sum(end.stated_budget for end in welcome.edges),
+        }
+        try:
+            if route is None:
+                raise AgentUnavailable("the connector is closed")
+            figures = route.wire.figures(timeout=1.0)
+        except StagewireError as error:
+            return {"status": "unhealthy", "error": str(error), **facts}
+        ends = *figures.inbound.values(), *figures.outbound.values()
+        return {"status": "healthy", "pool_used": sum(end.used for end in ends), **facts}
+
+    def close(self) -> None:
+        if (route := vars(self).pop("_route", None)) is not None:  # one thread wins
+            route.close()
+
+    def __enter__(self) -> StagewireConnector:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _get(
+        self, source: str, target: str, key: str, metadata: Mapping[str, Any] | None, timeout: float
+    ) -> tuple[Any, int] | None:
+        route = self._open()
+        try:
+            if metadata:
+                route.meet(metadata.get("source_host"), metadata.get("source_port"))
+            value = route.wire.get(*route.inbound(source, target, key), timeout, device=AS_ARRIVED)
+        except Timeout:
+            if timeout:
+                self._count(timeouts=1)
+            return None
+        except StagewireError as error:
+            self._failed(error)
+            return None
+        match value:
+            case tuple((bool(is_raw), int(size), body)):
+                value = RawBuffer(body) if is_raw else rebuild(body)
+            case _:  # from a stage that uses the wire itself
+                (flattener := Flattener()).flatten(value)
+                size = flattener.size
+        self._count(gets=1, bytes_transferred=size)
+        return value, size
+
+    def _open(self) -> InPod | OnHost:
+        if (route := self._route) is None:
+            raise RuntimeError("the StagewireConnector is closed")
+        return route
+
+    def _count(self, **counts: int) -> None:
+        with self._lock:
+            self._counts.update(counts)
+
+    def _failed(self, error: StagewireError, timed_out: bool = False) -> None:
+        self._count(errors=1, timeouts=timed_out)
+        kind, now = type(error).__name__, time.monotonic()
+        if self._route and (kind != self._last_error[0] or now >= self._last_error[1]):
+            self._last_error = kind, now + _REPEAT_SECONDS
+            log.error("%s", error)

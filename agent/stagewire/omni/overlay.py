@@ -1,0 +1,129 @@
+"""The deploy config for a pipeline's pods, as an overlay on the model's own.
+
+vLLM-Omni merges `stages` by id and, within each, replaces whole whatever the overlay names. It then
+applies the section for its platform over that, so what must hold is written there too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stagewire.protocol.omni import CONNECTOR_NAME, Layout, StageLayout
+
+Config = dict[str, Any]
+
+# For other connectors, and wrong in a pod. The rest of `extra` is the model's own settings.
+_ADDRESSING = frozenset(
+    {
+        *("role", "host", "zmq_port", "rpc_port", "sender_host", "sender_zmq_port"),
+        *("protocol", "device_name", "memory_pool_size", "memory_pool_device"),
+    }
+)
+# The head adds 1024 for each replica that has ever joined, and fails past 65535. Nothing listens.
+_LOW_PORT = 1024
+_PLATFORMS = "cuda", "npu"
+
+
+def inherit(chain: Sequence[Config]) -> Config:
+    """What matters here of a config and its bases, the last base first."""
+    merged: Config = {"connectors": {}, "stages": {}, "platforms": {}}
+    for config in chain:
+        for name, connector in (config.get("connectors") or {}).items():
+            extra = merged["connectors"].setdefault(name, {})
+            extra.update(connector.get("extra") or {})
+        _merge_stages(merged["stages"], config)
+        for platform, section in (config.get("platforms") or {}).items():
+            _merge_stages(merged["platforms"].setdefault(platform, {}), section or {})
+    return merged
+
+
+def _merge_stages(by_id: Config, config: Config) -> None:
+    for stage in config.get("stages") or ():
+        by_id[stage["stage_id"]] = {**by_id.get(stage["stage_id"], {}), **stage}
+
+
+def mismatches(layout: Layout, base: Config) -> Iterator[str]:
+    """The head would wait for ever for a stage that has no pods, or an edge that has no route."""
+    ids = {stage.id for stage in layout.stages}
+    for missing in sorted(base["stages"].keys() - ids):
+        yield f"the base config has a stage {missing}, and spec.stages has none with that id"
+    for extra in sorted(ids - base["stages"].keys()) if base["stages"] else ():
+        yield f"spec.stages has a stage with id {extra}, and the base config has none"
+    for sender, receiver in sorted(_connectors_of(base).keys() - set(layout.edges)):
+        yield f"the base config has an edge from stage {sender} to {receiver}; add it to spec.edges"
+
+
+def overlay(layout: Layout, base: Config, base_path: str | None) -> Config:
+    extras, ranks = _connectors_of(base), {stage.id: stage.ranks for stage in layout.stages}
+    connectors: Config = {}
+    for edge in layout.edges:
+        extra = {k: v for k, v in extras.get(edge, {}).items() if k not in _ADDRESSING}
+        extra |= {"host": "auto", "zmq_port": _LOW_PORT, "sender_zmq_port": _LOW_PORT}
+        if (from_tp := ranks[edge[0]]) != (to_tp := ranks[edge[1]]):
+            extra["rank_mapping"] = {"from_tp": from_tp, "to_tp": to_tp}
+        connectors[_name(edge)] = {"name": CONNECTOR_NAME, "extra": extra}
+
+    stages = []
+    for stage in layout.stages:
+        own = base["stages"].get(stage.id, {})
+        inbound = [edge for edge in layout.edges if edge[1] == stage.id]
+        outbound = [edge for edge in layout.edges if edge[0] == stage.id]
+        entry = _placement(stage, own) | {
+            "input_connectors": {f"from_stage_{edge[0]}": _name(edge) for edge in inbound},
+            "output_connectors": {f"to_stage_{edge[1]}": _name(edge) for edge in outbound},
+        }
+        if kv := own.get("omni_kv_config"):
+            kv_edges = (outbound if kv.get("need_send_cache") else inbound)[:1]
+            for mapping in (connectors[_name(e)]["extra"].get("rank_mapping") for e in kv_edges):
+                entry |= {"omni_kv_config": kv | {"rank_mapping": mapping}} if mapping else {}
+        stages.append(entry)
+
+    platforms = {
+        name: {
+            "stages": [
+                _placement(
+                    stage,
+                    base["platforms"].get(name, {}).get(stage.id, {}),
+                    base["stages"].get(stage.id, {}),
+                )
+                for stage in layout.stages
+            ]
+        }
+        for name in sorted({*_PLATFORMS, *base["platforms"]})
+    }
+    inherited = {"base_config": base_path} if base_path else {}
+    return {**inherited, "connectors": connectors, "stages": stages, "platforms": platforms}
+
+
+def _placement(stage: StageLayout, own: Config, beneath: Config | None = None) -> Config:
+    """A stage's devices and sizes, in whichever of the forms its entry in the base has."""
+    runtime: Config = {"num_replicas": stage.replicas}
+    if stage.devices:
+        runtime["devices"] = ",".join(map(str, range(stage.devices)))
+    # A diffusion stage divides its devices in several ways, and only its own config says how.
+    divided = any("parallel_config" in (e.get("engine_args") or e) for e in (own, beneath or {}))
+    sizes = {} if divided else {"tensor_parallel_size": stage.ranks}
+    entry = {"stage_id": stage.id, **runtime, **sizes}
+    if "engine_args" in own:
+        entry["engine_args"] = sizes
+    if "runtime" in own or (beneath is not None and "engine_args" in own):
+        entry["runtime"] = own.get("runtime", {}) | runtime
+    return entry
+
+
+def _connectors_of(base: Config) -> dict[tuple[int, int], Config]:
+    """By edge, the `extra` that the base gives it."""
+    found: dict[tuple[int, int], Config] = {}
+    for id_, stage in base["stages"].items():
+        named = {**(stage.get("input_connectors") or {}), **(stage.get("output_connectors") or {})}
+        for end, connector in named.items():
+            other = int(end.rpartition("_")[2])
+            inline = isinstance(connector, dict)
+            extra = connector.get("extra") if inline else base["connectors"].get(connector)
+            found.setdefault((other, id_) if end.startswith("from") else (id_, other), extra or {})
+    return found
+
+
+def _name(edge: tuple[int, int]) -> str:
+    return f"stagewire_{edge[0]}_to_{edge[1]}"

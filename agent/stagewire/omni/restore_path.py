@@ -1,0 +1,37 @@
+"""The `sitecustomize` of an injected folder: it gives back the image's own PYTHONPATH.
+
+A pod can only replace that variable, and Ascend images need theirs to find CANN.
+"""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+
+def _restore(folder: Path) -> None:
+    saved = folder / "image-pythonpath"
+    current = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    wanted = saved.read_text().split(os.pathsep) if saved.exists() else []
+    if missing := [entry for entry in wanted if entry and entry not in current]:
+        os.environ["PYTHONPATH"] = os.pathsep.join([*current, *missing])
+        after = sys.path.index(str(folder)) + 1
+        sys.path[after:after] = missing
+
+
+def _run_the_images_own(folder: Path) -> None:
+    ours, at = sys.modules.pop(__name__), sys.path.index(str(folder))
+    del sys.path[at]
+    try:
+        importlib.import_module(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.path.insert(at, str(folder))
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _restore(Path(__file__).parent)
+    _run_the_images_own(Path(__file__).parent)

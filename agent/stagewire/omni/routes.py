@@ -1,0 +1,108 @@
+"""How a connector reaches its peers: through its pod's agent, or through one of its own."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from stagewire.addresses import is_local, is_loopback
+from stagewire.errors import UnknownEdge
+from stagewire.omni.settings import TOKEN_ADVICE, Settings, host_or_none
+from stagewire.pool.layout import PEERS_EDGE
+from stagewire.protocol.local import Meet, Noted
+from stagewire.standalone import OwnAgent
+from stagewire.wire import connect
+
+_REMIND_SECONDS = 30.0  # the agent forgets a sender that it neither reaches nor hears of
+
+
+class InPod:
+    """The operator has told the agent of every sender, so addresses are of no use."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.wire = connect(rank=settings.rank)
+        self._welcome = self.wire.ends.connections.welcome
+        self._names = {str(number): name for name, number in self._welcome.ids.items()}
+
+    def outbound(self, from_stage: str, to_stage: str, key: str) -> tuple[str, str]:
+        """The stage and the key for the wire."""
+        return self._name(to_stage), key
+
+    def inbound(self, from_stage: str, to_stage: str, key: str) -> tuple[str, str]:
+        return self._name(from_stage), key
+
+    def everywhere(self, key: str) -> Iterator[tuple[str, str]]:
+        return ((end.stage, key) for end in self._welcome.edges if end.role == "sender")
+
+    def meet(self, host: object, port: object) -> None:
+        """Only a hint."""
+
+    def close(self) -> None:
+        self.wire.close(0)
+
+    def _name(self, stage: str) -> str:
+        if (name := self._names.get(stage := str(stage), stage)) not in self._welcome.ids:
+            known = ", ".join(f"{name} ({number})" for number, name in self._names.items())
+            raise UnknownEdge(
+                f"this pod has no edge with stage {stage}, and knows only {known}; check the"
+                " pipeline's edges, and each stage's id"
+            )
+        return name
+
+
+class OnHost:
+    """All stages share one edge, so each key says which two it is between."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._pairs: set[tuple[str, str]] = set()
+        self._met: dict[tuple[str, int], float] = {}
+        wish = settings.wish()
+        self._agent = OwnAgent(wish)
+        try:
+            self.wire = connect(rank=settings.rank, socket=self._agent.socket)
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(wish.host, wish.host)
+            port = self.wire.ends.connections.welcome.address[1]
+            self._dial(host, port)  # for the other stages of this host
+            self.meet(settings.sender_host, settings.sender_port or settings.port)
+        except BaseException:
+            self._agent.close()
+            raise
+
+    def outbound(self, from_stage: str, to_stage: str, key: str) -> tuple[str, str]:
+        self._pairs.add((from_stage, to_stage))
+        return self.inbound(from_stage, to_stage, key)
+
+    def inbound(self, from_stage: str, to_stage: str, key: str) -> tuple[str, str]:
+        return PEERS_EDGE, f"{key}@{from_stage}_{to_stage}"
+
+    def everywhere(self, key: str) -> Iterator[tuple[str, str]]:
+        return (self.inbound(*pair, key) for pair in list(self._pairs))
+
+    def meet(self, host: object, port: object) -> None:
+        """vLLM-Omni works out ports by a formula that only its own connectors follow.
+
+        So the host's configured port is tried as well as the one that is named.
+        """
+        if (name := host_or_none(host)) is None or not port:
+            return
+        address, now = (name, int(str(port))), time.monotonic()
+        if now < self._met.get(address, 0.0):
+            return
+        if not 0 < address[1] <= 0xFFFF:
+            raise ValueError(f"the sender's port is {port}; a port is from 1 to 65535")
+        if not self._settings.may_leave_host and not is_loopback(name):
+            if not is_local(name):
+                raise ValueError(f"the sender is on another machine, {name}; {TOKEN_ADVICE}")
+            name = "127.0.0.1"
+        for each in {address[1], self._settings.sender_port, self._settings.port} - {0}:
+            self._dial(name, each)
+        self._met = {known: until for known, until in self._met.items() if now < until}
+        self._met[address] = now + _REMIND_SECONDS
+
+    def close(self) -> None:
+        self.wire.close(0)
+        self._agent.close()
+
+    def _dial(self, host: str, port: int) -> None:
+        self.wire.ends.connections.call(10.0, lambda on: on.expect(Meet(host, port), Noted))

@@ -1,0 +1,137 @@
+"""A connector's config, with the keys and the rules of vLLM-Omni's Yuanrong connector."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from stagewire.addresses import is_loopback, main_address
+from stagewire.protocol.control import ORPHAN_SECONDS
+from stagewire.protocol.local import EngineSetup
+from stagewire.standalone import Wish
+from stagewire.units import GiB
+
+DEFAULT_PORT = 50051  # vLLM-Omni's, for its own connectors
+_CHOOSE = frozenset({"", "auto", "*", "0.0.0.0", "::"})
+_LOOPBACK = "127.0.0.1"
+_NO_TOKEN = b"stagewire, with no token"
+_UNSET = re.compile(r"\$\{?(\w+)")
+_ENGINES = "Stream", "Mooncake", "Yuanrong"
+TOKEN_ADVICE = "give every stage's connector the same `token`, or set `insecure: true`"
+
+
+class Settings:
+    """Raises ValueError, naming the key."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = {k: os.path.expandvars(v) if type(v) is str else v for k, v in config.items()}
+        if (role := self._text("role", "sender").lower()) not in ("sender", "receiver"):
+            raise ValueError(f"role is {role!r}; it must be sender or receiver")
+        self.stage_id = self.whole("stage_id", -1, least=-1)
+        self.port = self.port_at("zmq_port") if "zmq_port" in config else DEFAULT_PORT
+        self.rpc_port, self.sender_port = self.port_at("rpc_port"), self.port_at("sender_zmq_port")
+        self.sender_host = host_or_none(self.config.get("sender_host"))
+        self.put_timeout = self._seconds("put_timeout", 20.0)  # its callers give up at 30 s
+
+    @property
+    def may_leave_host(self) -> bool:
+        return bool(self._token()) or self._text("insecure").lower() == "true"
+
+    @property
+    def rank(self) -> int:
+        """vLLM's rank in its tensor-parallel group, unless a device is named."""
+        for key in ("memory_pool_device", "device_name"):
+            if named := re.fullmatch(r"(?:npu|cuda):(\d+)", self._text(key)):
+                return int(named[1])
+        try:
+            return int(
+                sys.modules["vllm.distributed.parallel_state"].get_tensor_model_parallel_rank()
+            )
+        except (KeyError, AssertionError, AttributeError, RuntimeError):  # there is no group
+            return int(os.environ.get("LOCAL_RANK") or 0)
+
+    def wish(self) -> Wish:
+        """For an agent of its own."""
+        listening, advertised = self._addresses()
+        device = self._text("memory_pool_device", "cpu").lower().partition(":")[0]
+        device = "npu" if device == "auto" else device
+        if device not in ("cpu", "cuda", "npu"):
+            raise ValueError(f"memory_pool_device is {device!r}; it must be cpu, cuda or npu")
+        protocol = self._text("protocol")
+        usual = "Yuanrong" if device == "npu" else "Mooncake" if protocol == "rdma" else "Stream"
+        if (engine := self._text("engine", usual)) not in _ENGINES:
+            raise ValueError(f"engine is {engine!r}; it must be {' or '.join(_ENGINES)}")
+        if engine == "Mooncake" and not self.may_leave_host:
+            raise ValueError(f"Mooncake listens on every interface; {TOKEN_ADVICE}")
+        nics = self._text("device_name") if engine == "Mooncake" else ""
+        ports = (self.rpc_port,) * (self.rank + 1) if self.rpc_port else ()
+        setup = EngineSetup(device, protocol, ports, "" if nics == "auto" or ":" in nics else nics)
+        return Wish(
+            listening,
+            advertised,
+            self.port,
+            self._token().encode() or _NO_TOKEN,
+            self.whole("memory_pool_size", GiB, least=1),
+            engine,
+            setup,
+            self._seconds("ttl", 300.0),
+            self._seconds("orphan_timeout", ORPHAN_SECONDS),
+        )
+
+    def port_at(self, key: str) -> int:
+        """0 for any."""
+        port = 0 if self._text(key).lower() in ("", "auto") else self.whole(key, 0, least=0)
+        if port > 0xFFFF:
+            raise ValueError(f"{key} is {port}; a port is at most 65535")
+        return port
+
+    def whole(self, key: str, default: int, least: int) -> int:
+        text = self._resolved(key, str(default))
+        if not re.fullmatch(r"-?\d+(\.0)?", text) or int(float(text)) < least:
+            raise ValueError(f"{key} is {text!r}; it must be a whole number, {least} or more")
+        return int(text.removesuffix(".0"))
+
+    def _addresses(self) -> tuple[str, str]:
+        """Where to listen, and what to tell others."""
+        if host := host_or_none(self._resolved("host")):
+            if not is_loopback(host) and not self.may_leave_host:
+                raise ValueError(
+                    f"host is {host}, where other machines could connect; {TOKEN_ADVICE}"
+                )
+            return host, host
+        if not self.may_leave_host:
+            return _LOOPBACK, _LOOPBACK
+        advertised = os.environ.get("VLLM_HOST_IP") or main_address()
+        return "::" if ":" in advertised else "0.0.0.0", advertised
+
+    def _token(self) -> str:
+        token = self._text("token")
+        if _UNSET.match(token):  # or its name would be the secret
+            raise ValueError("token refers to an environment variable that is not set")
+        return token
+
+    def _seconds(self, key: str, default: float) -> float:
+        text = self._resolved(key, str(default))
+        if not re.fullmatch(r"\d+(\.\d*)?", text):
+            raise ValueError(f"{key} is {text!r}; it must be a number of seconds")
+        return float(text)
+
+    def _resolved(self, key: str, default: str = "") -> str:
+        if unset := _UNSET.search(text := self._text(key, default)):
+            raise ValueError(
+                f"{key} refers to the environment variable {unset[1]}, which is not set"
+            )
+        return text
+
+    def _text(self, key: str, default: str = "") -> str:
+        value = self.config.get(key)
+        return default if value is None else str(value).strip() or default
+
+
+def host_or_none(value: object) -> str | None:
+    """None for the spellings that mean "choose"."""
+    host = "" if value is None else str(value).strip()
+    return None if host.lower() in _CHOOSE else host

@@ -1,0 +1,23 @@
+"""What the operator tells a vLLM-Omni pod, from which the pod writes its deploy config."""
+
+import msgspec
+
+CONNECTOR_NAME = "StagewireConnector"
+LAYOUT_VARIABLE = "STAGEWIRE_OMNI_LAYOUT"
+CONFIG_FILE = "deploy.yaml"
+IMAGE_PATH_FILE = "image-pythonpath"  # the value that the image gives PYTHONPATH
+
+
+class StageLayout(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    replicas: int
+    ranks: int
+    devices: int  # in each pod; 0 leaves them as the base config has them
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    model: str
+    stages: tuple[StageLayout, ...]
+    edges: tuple[tuple[int, int], ...]
+    base_config: str = ""  # by default, the model's own
+    trust_remote_code: bool = False
