@@ -8,12 +8,12 @@ import sys
 
 import click
 
-from bench import network, peers, plot, report, runtime, scale, small, transfers
+from bench import network, plot, report, runtime, scale, small, transfers
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.samples import Samples
-from dev import ROOT, clusters, images
+from dev import ROOT, clusters, images, peers
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
@@ -39,7 +39,7 @@ def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
         raise click.UsageError("--docs needs a whole run")
     use_cached_tools()
     try:
-        peers.install()
+        peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
         if not parts or "control" in parts:
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)

@@ -12,7 +12,7 @@ from bench.ends import Receiving, Sending
 from bench.methods import bare, mooncake, nixl, omni, ours, query
 from bench.network import RECEIVER_HOST, SENDER_HOST
 from bench.payloads import Case
-from bench.remote import Remote
+from dev.remote import Remote
 from dev.rig import Rig, RigPod
 
 
@@ -24,6 +24,7 @@ class Method:
     receiver_arguments: tuple[Any, ...] = ()
     one_host: bool = False  # both ends in one network namespace
     transport: Mapping[str, Any] = field(default_factory=dict)  # Stagewire's
+    engine: str = "Stream"
 
 
 # A rig sees only which ports are busy in this namespace, so each has a stretch of its own.
@@ -33,6 +34,7 @@ METHODS = {
     "Stagewire": Method(ours),
     "Stagewire, checksum": Method(ours, transport={"checksum": True}),
     "Stagewire, TLS": Method(ours, transport={"tls": True}),
+    "Stagewire over Mooncake": Method(ours, mooncake.QUIET, engine="Mooncake"),
     "One socket": Method(bare, receiver_arguments=(1,)),
     "Two sockets": Method(bare, receiver_arguments=(2,)),
     "Two sockets, tuned": Method(bare, sender_arguments=(True,), receiver_arguments=(2,)),
@@ -60,10 +62,17 @@ class Site:
         receivers: int = 1,
         payload_size: str = "256Mi",
         operator: bool = True,
+        engine: str = "Stream",
         **spec: Any,
     ) -> list[RigPod]:
         """The agents of an edge a -> b, senders first."""
-        edge = {"from": "a", "to": "b", "payloadSize": payload_size, "inFlight": 3}
+        edge = {
+            "from": "a",
+            "to": "b",
+            "payloadSize": payload_size,
+            "inFlight": 3,
+            "engine": engine,
+        }
         rig = self.stack.enter_context(
             contextlib.closing(Rig([edge], first_port=next(_FIRST_PORTS), **spec))
         )
@@ -82,9 +91,10 @@ class Pair:
         """`pods` has a Stagewire sender first and a receiver last. By default they are new."""
         method = METHODS[name]
         if pods is None:
-            pods = site.rig(transport=method.transport) if method.module is ours else []
+            has_agents = method.module is ours
+            pods = site.rig(transport=method.transport, engine=method.engine) if has_agents else []
         self.name, self.pods = name, pods
-        envs = [{"STAGEWIRE_SOCKET": str(pod.socket)} for pod in pods] or [dict(method.env)]
+        envs = [{**method.env, "STAGEWIRE_SOCKET": str(p.socket)} for p in pods] or [{**method.env}]
         self.sender = Remote([] if method.one_host else site.there, envs[0])
         self.receiver = Remote([], envs[-1])
         site.stack.callback(self.sender.close)

@@ -11,9 +11,9 @@ from typing import Any
 
 import stagewire
 from bench.pairs import Site
-from bench.remote import Remote
 from bench.samples import Samples
 from bench.transfers import rounds
+from dev.remote import Remote
 from dev.rig import Rig, RigPod
 
 STAGES = 3

@@ -52,6 +52,9 @@ def targets() -> Iterator[Target]:
     ]:
         above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
         yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
+    for size, peer, bound in ((SMALL.name, QUERY, 2), (LARGE.name, "Mooncake", 0.95)):
+        what = f"`get` over Mooncake, {size}: speed ÷ {peer}"
+        yield _at_least(what, bound, ("get", peer, size), ("get", f"{OURS} over Mooncake", size))
     yield from _runtime()
     yield from _control()
 

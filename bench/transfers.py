@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bench.pairs import Pair, Site
 from bench.payloads import CASES, Case
-from bench.remote import cpu_seconds
 from bench.samples import Samples
+from dev.remote import cpu_seconds
 from stagewire.units import KiB
 
 _MOST_HANDOVERS = 20

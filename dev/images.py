@@ -46,6 +46,7 @@ class Image:
 
 STAGEWIRE = Image("stagewire", "Dockerfile", _PACKAGE)
 EXAMPLES = Image("stagewire-examples", "examples/Dockerfile", (*_PACKAGE, "examples"))
+OMNI = Image("stagewire-test-omni", "tests/omni/Dockerfile", ("examples", "tests/omni"))
 
 
 def docker_works() -> bool:

@@ -1,4 +1,4 @@
-"""Installing what Stagewire is compared with, apart from the project's own packages."""
+"""Installing what Stagewire works with or is compared with, apart from its own packages."""
 
 import sys
 
@@ -6,19 +6,19 @@ from dev import CACHE, tools
 from dev.shell import run, step
 
 FOLDER = CACHE / "peers"
-PACKAGES = [
-    "mooncake-transfer-engine-non-cuda==0.3.13",
-    "nixl==1.5.1",
-    "nixl-cu12==1.5.1",
-    "vllm-omni==0.30.0",
-]
+MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13"
+YUANRONG = "openyuanrong-datasystem==0.8.1"
+VLLM_OMNI = "vllm-omni==0.30.0"
+NIXL = "nixl==1.5.1", "nixl-cu12==1.5.1"
 
 
-def install() -> None:
-    tools.install_system_packages({"ip": "iproute2", "ibv_devices": "ibverbs-utils"})
-    stamp = FOLDER / "installed"
-    if not stamp.exists() or stamp.read_text().split() != PACKAGES:
-        with step(f"Installing {', '.join(PACKAGES)}"):
+def install(*packages: str) -> None:
+    """Into FOLDER, without their dependencies."""
+    if MOONCAKE in packages:
+        tools.install_system_packages({"ip": "iproute2", "ibv_devices": "ibverbs-utils"})
+    if missing := [package for package in packages if not (FOLDER / package).exists()]:
+        with step(f"Installing {', '.join(missing)}"):
             pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"
-            run(*pip, "--target", FOLDER, *PACKAGES)
-        stamp.write_text("\n".join(PACKAGES))
+            run(*pip, "--target", FOLDER, *missing)
+        for package in missing:
+            (FOLDER / package).touch()

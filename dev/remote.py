@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench.peers import FOLDER
+from dev.peers import FOLDER
 
 # Keeping a burst in order to check it must not cost page faults that a real stage would not have.
 _STEADY = {
@@ -36,14 +36,16 @@ class Remote:
         self._connection = Connection(ours.detach())
 
     def create(self, make: Callable[..., object], *arguments: object) -> None:
-        self._connection.send((make, arguments, True))
+        self.start(make, *arguments)
         self.result()
 
     def call(self, method: str, *arguments: object) -> Any:
         self.start(method, *arguments)
         return self.result()
 
-    def start(self, method: str, *arguments: object, reply: bool = True) -> None:
+    def start(
+        self, method: str | Callable[..., object], *arguments: object, reply: bool = True
+    ) -> None:
         """With no reply, this process is not woken while something is being timed."""
         with self._alive():
             self._connection.send((method, arguments, reply))

@@ -50,6 +50,16 @@ ACCEPTED = {
     "percentages": manifest(rollout={"maxSurge": "0%", "maxUnavailable": "25%"}),
     "lockstep": manifest(rollout={"strategy": "Lockstep", "maxUnavailable": 0}, networkPolicy=True),
     "interface": manifest(transport={"interface": "ens5f0.100"}),
+    "engines": manifest(
+        [stage("a", pool={"device": "npu"}), stage("b", pool={"size": "1Gi"}), stage("c")],
+        [edge(engine="Yuanrong"), edge("b", "c", engine="Mooncake")],
+        transport={"protocol": "rdma"},
+    ),
+    "accelerator": with_stage(accelerator={"type": "Ascend", "resourceName": "huawei.com/a-1"}),
+    "ids": manifest([stage("a", id=7), stage("b")]),
+    "vllmOmni": manifest(
+        [stage("a", replicas=2), stage("b")], [], vllmOmni={"model": "org/m", "head": "b"}
+    ),
     "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
     "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
 }
@@ -98,6 +108,32 @@ REFUSED = {
     "negative surge": (manifest(rollout={"maxSurge": -1}), "maxSurge: expected an amount"),
     "unknown strategy": (manifest(rollout={"strategy": "Recreate"}), "Lockstep or Rolling"),
     "interface with a space": (manifest(transport={"interface": "eth 0"}), "transport.interface"),
+    "unknown engine": (with_edge(engine="NIXL"), "engine: expected Mooncake or Stream or Yuanrong"),
+    "tls with an engine": (
+        manifest(edges=[edge(engine="Mooncake")], transport={"tls": True}),
+        "spec.edges[0].engine: Mooncake and Yuanrong cannot encrypt",
+    ),
+    "Yuanrong on a GPU": (
+        manifest([stage("a"), stage("b", pool={"device": "cuda"})], [edge(engine="Yuanrong")]),
+        "spec.stages[1].pool.device: Yuanrong moves only NPU memory",
+    ),
+    "unknown accelerator": (with_stage(accelerator={"type": "TPU"}), "expected Ascend or NVIDIA"),
+    "resource with no domain": (
+        with_stage(accelerator={"type": "NVIDIA", "resourceName": "gpu"}),
+        "resourceName: expected a resource with its domain",
+    ),
+    "same id": (manifest([stage("a", id=1), stage("b", id=1)]), "two stages have the same id"),
+    "no model": (manifest(vllmOmni={}), "spec.vllmOmni.model: this field is required"),
+    "a flag for a model": (manifest(vllmOmni={"model": "--help"}), "spec.vllmOmni.model"),
+    "unknown head": (manifest(vllmOmni={"model": "m", "head": "z"}), "head: unknown stage 'z'"),
+    "two heads": (
+        manifest([stage("a", replicas=2), stage("b")], vllmOmni={"model": "m"}),
+        "spec.stages[0].replicas: vLLM-Omni's head can have only one",
+    ),
+    "vllmOmni with autoscale": (
+        manifest([stage("a"), stage("b", autoscale={"max": 2})], vllmOmni={"model": "m"}),
+        "spec.stages[1]: vllmOmni goes with neither autoscale",
+    ),
     "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
     "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
     "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),

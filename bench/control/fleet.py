@@ -10,8 +10,8 @@ from pathlib import Path
 
 from bench.control.simulated import NODE
 from bench.control.site import OPERATOR_ACCOUNT, Cluster, Object, cluster, pipeline, template
-from bench.remote import cpu_seconds
 from bench.samples import Samples
+from dev.remote import cpu_seconds
 from dev.rig import wait_until
 from stagewire.units import KiB
 

@@ -7,8 +7,9 @@ import types
 from multiprocessing import resource_tracker
 from typing import Any
 
-from bench import methods, peers
+from bench import methods
 from bench.payloads import Value
+from dev import peers
 
 _CONNECTORS = "vllm_omni.distributed.omni_connectors"
 # Their __init__ files import all of vLLM, none of which the connector uses.

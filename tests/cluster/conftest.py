@@ -42,6 +42,13 @@ def examples_image(cluster):
     return images.EXAMPLES.tag
 
 
+@pytest.fixture(scope="session")
+def omni_image(cluster, examples_image):
+    images.build(images.OMNI)
+    cluster.load(images.OMNI)
+    return images.OMNI.tag
+
+
 @pytest.fixture
 def system(cluster):
     return Kubectl(cluster, OPERATOR_NAMESPACE)

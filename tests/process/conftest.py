@@ -1,7 +1,12 @@
+import ctypes
+import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from dev import peers
 from dev.rig import Rig
 
 
@@ -39,3 +44,27 @@ def background():
     pool = ThreadPoolExecutor(64)
     yield pool.submit
     pool.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture
+def own_network():
+    """Puts this thread, and all that it starts, where there is only loopback.
+
+    Mooncake listens on every interface, with no authentication.
+    """
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    with Path("/proc/thread-self/ns/net").open() as original:
+        if libc.unshare(new_network):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs a network namespace")
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert libc.setns(original.fileno(), new_network) == 0
+
+
+@pytest.fixture(scope="session")
+def peers_folder():
+    """With the real packages of vLLM-Omni, Mooncake and Yuanrong."""
+    peers.install(peers.MOONCAKE, peers.YUANRONG, peers.VLLM_OMNI)
+    return peers.FOLDER

@@ -21,7 +21,7 @@ TEMPLATE = {
         "containers": [{"name": "main", "env": [{"name": "OWN", "value": "1"}]}],
     },
 }
-OWNER = {"metadata": {"name": "p", "uid": "12345678-uid"}}
+OWNER = {"metadata": {"name": "p", "namespace": "n", "uid": "12345678-uid"}}
 (PLAN, _) = (
     pod.plan for pod in settled(manifest([stage("a", template=TEMPLATE), stage("b")])).pods
 )

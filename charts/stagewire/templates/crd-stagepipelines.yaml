@@ -149,16 +149,57 @@ spec:
                           pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
                           minimum: 1
                           title: a size in bytes, such as 64Mi, 1.5Gi or 500M
+                          x-kubernetes-int-or-string: true
                           description: The sum of this stage's budgets, in place of the one computed from
                             its edges. Each edge keeps its share. Changing it replaces the stage's pods.
-                          x-kubernetes-int-or-string: true
+                        device:
+                          enum:
+                          - cpu
+                          - cuda
+                          - npu
+                          type: string
+                          description: Where each rank keeps the pool for edges with Mooncake or Yuanrong;
+                            the ranks divide those budgets. If it is left out it is npu with Yuanrong,
+                            else that of the stage's accelerator, else cpu. Changing it replaces the pods
+                            of a stage with such an edge.
+                      description: Overrides the size and the place of each pod's pool.
+                    accelerator:
+                      type: object
+                      properties:
+                        type:
+                          description: Decides the resource, the environment and the mounts of the first
+                            container.
+                          enum:
+                          - Ascend
+                          - NVIDIA
+                          type: string
+                        count:
+                          type: integer
+                          minimum: 1
+                          maximum: 64
+                          description: How many devices each pod gets. If it is left out, one for each
+                            rank.
+                        resourceName:
+                          title: a resource with its domain, such as huawei.com/ascend-1980
+                          description: As the nodes advertise it, if not nvidia.com/gpu or huawei.com/Ascend910.
+                          type: string
+                          maxLength: 253
+                          pattern: ^([a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)?$
                       required:
-                      - size
-                      description: Overrides the size of each pod's shared memory.
+                      - type
+                      description: The devices for each pod. Changing it replaces the stage's pods.
+                    id:
+                      type: integer
+                      minimum: 0
+                      maximum: 1023
+                      description: Its number, for callers that number stages, as vLLM-Omni does. If it
+                        is left out, its position from 0. Changing it replaces the pods of this stage
+                        and its neighbours.
                     ranks:
                       description: How many worker processes your command starts in each pod. With more
-                        than one, each is assigned a port, in STAGEWIRE_RANK_PORTS. Changing it replaces
-                        the stage's pods.
+                        than one, or with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS.
+                        With vllmOmni it is the tensor-parallel size, and 1 stands for accelerator.count.
+                        Changing it replaces the stage's pods.
                       type: integer
                       minimum: 1
                       maximum: 64
@@ -221,6 +262,9 @@ spec:
                   - template
                 maxItems: 32
                 minItems: 1
+                x-kubernetes-validations:
+                - rule: self.all(s, !has(s.id) || self.exists_one(t, has(t.id) && t.id == s.id))
+                  message: two stages have the same id
               edges:
                 description: Who may send to whom. Edges may fan in, fan out and form cycles. Adding or
                   removing one replaces the pods of both stages.
@@ -279,6 +323,17 @@ spec:
                       - RoundRobin
                       default: Pull
                       type: string
+                    engine:
+                      description: What moves payloads of more than 64Ki. Stream runs in the agents and
+                        needs nothing installed. The others run in the stages, can reach device memory,
+                        and have ports that are not authenticated. Changing it replaces the pods of both
+                        stages.
+                      enum:
+                      - Mooncake
+                      - Stream
+                      - Yuanrong
+                      default: Stream
+                      type: string
                   required:
                   - from
                   - to
@@ -321,7 +376,15 @@ spec:
                     type: string
                     maxLength: 15
                     pattern: ^[-A-Za-z0-9_.:]*$
-                description: How payloads travel. Changing any of it replaces every pod.
+                  protocol:
+                    enum:
+                    - ascend
+                    - rdma
+                    - tcp
+                    type: string
+                    description: 'The engines'' protocol. If it is left out: tcp for Mooncake, and ascend
+                      for Yuanrong.'
+                description: How payloads travel. Changing it replaces every pod that it concerns.
               rollout:
                 type: object
                 properties:
@@ -360,6 +423,39 @@ spec:
                   and anyone at its own and its metrics ports. Changing it replaces no pod.
                 type: boolean
                 default: false
+              vllmOmni:
+                type: object
+                properties:
+                  model:
+                    title: a name or a path, with no spaces
+                    description: 'What `vllm serve` is given: a name on the hub, or a path in the pods.'
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[^-\s]\S*$
+                  baseConfig:
+                    description: 'The deploy config to build on: a path in the stages'' image, or the
+                      name of a file in its vllm_omni/deploy. If it is left out, the one that vLLM-Omni
+                      has for the model.'
+                    type: string
+                    maxLength: 1024
+                  head:
+                    title: a name of lower-case letters, digits and hyphens that starts with a letter
+                    type: string
+                    maxLength: 61
+                    pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                    description: The stage that serves the API, on its port `http`, which is 8000 unless
+                      it declares one. It has one replica. If it is left out, the first stage.
+                  args:
+                    description: More arguments for `vllm serve`, in every stage.
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 256
+                required:
+                - model
+                description: Run the stages as vLLM-Omni's, from an unmodified image. With no edges, each
+                  stage sends to the next. An edge with the default payloadSize and inFlight gets a budget
+                  of 2Gi. Changing it replaces every pod.
             required:
             - stages
             x-kubernetes-validations:
@@ -375,6 +471,23 @@ spec:
                 the edge'
               messageExpression: '''an edge leads to unknown stage "%s": add that stage to spec.stages,
                 or correct the edge''.format([self.edges.filter(e, !self.stages.exists(s, s.name == e.to))[0].to])'
+            - rule: '!has(self.edges) || !has(self.transport) || !self.transport.tls || self.edges.all(e,
+                e.engine == ''Stream'')'
+              message: 'Mooncake and Yuanrong cannot encrypt; use engine: Stream, or turn tls off'
+            - rule: '!has(self.edges) || self.stages.all(s, !has(s.pool) || !has(s.pool.device) || s.pool.device
+                == ''npu'' || self.edges.all(e, e.engine != ''Yuanrong'' || (e.from != s.name && e.to
+                != s.name)))'
+              message: 'Yuanrong moves only NPU memory; set pool.device: npu at both ends, or leave it
+                out'
+            - rule: '!has(self.vllmOmni) || self.stages.exists(s, s.name == (has(self.vllmOmni.head) ?
+                self.vllmOmni.head : self.stages[0].name))'
+              message: vllmOmni.head names an unknown stage
+            - rule: '!has(self.vllmOmni) || self.stages.all(s, s.replicas < 2 || s.name != (has(self.vllmOmni.head)
+                ? self.vllmOmni.head : self.stages[0].name))'
+              message: vLLM-Omni's head can have only one replica
+            - rule: '!has(self.vllmOmni) || self.stages.all(s, !has(s.autoscale) && s.podsPerReplica ==
+                1)'
+              message: vllmOmni goes with neither autoscale, as its head routes requests itself, nor podsPerReplica
           status:
             description: What the operator last saw.
             type: object
@@ -502,6 +615,9 @@ spec:
                           pool:
                             description: The size of its shared memory.
                             type: string
+                          enginePool:
+                            description: The budget that each rank registers with engines.
+                            type: string
                         required:
                         - name
                         - state
@@ -523,6 +639,9 @@ spec:
                       type: string
                     budget:
                       description: The room for payloads at each sender.
+                      type: string
+                    engine:
+                      description: Its engine, unless that is Stream.
                       type: string
                     connected:
                       description: The sender-receiver pairs in which both agents report a link.

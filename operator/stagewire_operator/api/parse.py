@@ -6,7 +6,8 @@ import msgspec
 
 from stagewire_operator.api import RESTART_PREFIX, InvalidSpec
 from stagewire_operator.api.conform import violations, without_nulls
-from stagewire_operator.api.rules import broken_rules, excesses
+from stagewire_operator.api.omni import with_omni_defaults
+from stagewire_operator.api.rules import broken_rules, clashes, excesses
 from stagewire_operator.api.schema import schema_of
 from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.api.template import Template
@@ -40,7 +41,9 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
     _refuse([fault.removeprefix(".") for fault in violations(document, _SCHEMA, "")])
     metadata = document["metadata"]
     spec = msgspec.convert(document["spec"], PipelineSpec)
-    _refuse([*broken_rules(metadata["name"], spec), *excesses(spec)])
+    _refuse([*broken_rules(metadata["name"], spec)])
+    spec = with_omni_defaults(spec)
+    _refuse([*excesses(spec), *clashes(spec)])
     template_faults = {}
     for index, stage in enumerate(spec.stages):
         try:

@@ -20,6 +20,15 @@ _ZERO_TTL = "a ttl of zero would drop every payload"
 _SAME_PORT = "two ports of a stage have the same number"
 _MIN_OVER_MAX = "min is more than max"
 _NO_MOVE = "with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one"
+_SAME_ID = "two stages have the same id"
+_TLS_AND_ENGINE = "Mooncake and Yuanrong cannot encrypt; use engine: Stream, or turn tls off"
+_NOT_ON_NPU = "Yuanrong moves only NPU memory; set pool.device: npu at both ends, or leave it out"
+_NO_HEAD = "vllmOmni.head names an unknown stage"
+_ONE_HEAD = "vLLM-Omni's head can have only one replica"
+_NOT_WITH_OMNI = (
+    "vllmOmni goes with neither autoscale, as its head routes requests itself, nor podsPerReplica"
+)
+_HEAD = "(has(self.vllmOmni.head) ? self.vllmOmni.head : self.stages[0].name)"
 
 
 def _unknown_stage(end: str) -> dict[str, str]:
@@ -50,7 +59,41 @@ CEL: dict[str, list[dict[str, str]]] = {
             "message": _LONG_NAME,
         },
     ],
-    "spec": [_unknown_stage("from"), _unknown_stage("to")],
+    "spec": [
+        _unknown_stage("from"),
+        _unknown_stage("to"),
+        {
+            "rule": "!has(self.edges) || !has(self.transport) || !self.transport.tls"
+            " || self.edges.all(e, e.engine == 'Stream')",
+            "message": _TLS_AND_ENGINE,
+        },
+        {
+            "rule": "!has(self.edges) || self.stages.all(s,"
+            " !has(s.pool) || !has(s.pool.device) || s.pool.device == 'npu' || self.edges.all(e,"
+            " e.engine != 'Yuanrong' || (e.from != s.name && e.to != s.name)))",
+            "message": _NOT_ON_NPU,
+        },
+        {
+            "rule": f"!has(self.vllmOmni) || self.stages.exists(s, s.name == {_HEAD})",
+            "message": _NO_HEAD,
+        },
+        {
+            "rule": "!has(self.vllmOmni)"
+            f" || self.stages.all(s, s.replicas < 2 || s.name != {_HEAD})",
+            "message": _ONE_HEAD,
+        },
+        {
+            "rule": "!has(self.vllmOmni)"
+            " || self.stages.all(s, !has(s.autoscale) && s.podsPerReplica == 1)",
+            "message": _NOT_WITH_OMNI,
+        },
+    ],
+    "spec.stages": [
+        {
+            "rule": "self.all(s, !has(s.id) || self.exists_one(t, has(t.id) && t.id == s.id))",
+            "message": _SAME_ID,
+        }
+    ],
     "spec.edges.ttl": [{"rule": "duration(self) > duration('0s')", "message": _ZERO_TTL}],
     "spec.stages.autoscale": [{"rule": "self.min <= self.max", "message": _MIN_OVER_MAX}],
     "spec.rollout": [
@@ -89,6 +132,40 @@ def broken_rules(name: str, spec: PipelineSpec) -> Iterator[str]:
                 yield f"spec.edges[{index}].{end}: unknown stage {stage_name!r}; {hint}"
         if not parse_duration(edge.ttl):
             yield f"spec.edges[{index}].ttl: {_ZERO_TTL}"
+    yield from _engine_rules(spec)
+    yield from _omni_rules(spec)
+
+
+def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
+    for index, edge in enumerate(spec.edges):
+        if edge.engine != "Stream" and spec.transport and spec.transport.tls:
+            yield f"spec.edges[{index}].engine: {_TLS_AND_ENGINE}"
+    on_npu = {end for e in spec.edges if e.engine == "Yuanrong" for end in (e.sender, e.receiver)}
+    for index, stage in enumerate(spec.stages):
+        if stage.name in on_npu and stage.pool and stage.pool.device not in (None, "npu"):
+            yield f"spec.stages[{index}].pool.device: {_NOT_ON_NPU}"
+
+
+def _omni_rules(spec: PipelineSpec) -> Iterator[str]:
+    if spec.head is None:
+        return
+    if spec.head not in spec.ids:
+        yield f"spec.vllmOmni.head: unknown stage {spec.head!r}; there are {', '.join(spec.ids)}"
+    for index, stage in enumerate(spec.stages):
+        if stage.name == spec.head and stage.replicas > 1:
+            yield f"spec.stages[{index}].replicas: {_ONE_HEAD}"
+        if stage.autoscale or stage.pods_per_replica > 1:
+            yield f"spec.stages[{index}]: {_NOT_WITH_OMNI}"
+
+
+def clashes(spec: PipelineSpec) -> Iterator[str]:
+    """With defaults that CEL cannot see, such as a stage's position. Conditions report these."""
+    ids = list(spec.ids.values())
+    for index, stage in enumerate(spec.stages):
+        if stage.id is not None and ids.count(stage.id) > 1:
+            yield f"spec.stages[{index}].id: {_SAME_ID}; one with no id has its position"
+        if stage.name == spec.head and len({port.port for port in stage.ports}) < len(stage.ports):
+            yield f"spec.stages[{index}].ports: 8000 is the API's, unless a port is named http"
 
 
 def excesses(spec: PipelineSpec) -> Iterator[str]:
@@ -100,5 +177,5 @@ def excesses(spec: PipelineSpec) -> Iterator[str]:
     for index, stage in enumerate(spec.stages):
         if parse_size(stage.scratch_size) > _MAX_BUDGET:
             yield f"spec.stages[{index}].scratchSize: it {limit}"
-        if stage.pool and parse_size(stage.pool.size) > _MAX_BUDGET:
+        if stage.pool and stage.pool.size and parse_size(stage.pool.size) > _MAX_BUDGET:
             yield f"spec.stages[{index}].pool.size: it {limit}"

@@ -62,12 +62,40 @@ class Port(Node, kw_only=True, frozen=True):
 
 class Pool(Node, kw_only=True, frozen=True):
     size: Annotated[
-        Size,
+        Size | None,
         doc(
             "The sum of this stage's budgets, in place of the one computed from its edges. Each"
             " edge keeps its share. Changing it replaces the stage's pods."
         ),
+    ] = None
+    device: Annotated[
+        Literal["cpu", "cuda", "npu"] | None,
+        doc(
+            "Where each rank keeps the pool for edges with Mooncake or Yuanrong; the ranks divide"
+            " those budgets. If it is left out it is npu with Yuanrong, else that of the stage's"
+            " accelerator, else cpu. Changing it replaces the pods of a stage with such an edge."
+        ),
+    ] = None
+
+
+class Accelerator(Node, kw_only=True, frozen=True):
+    type: Annotated[
+        Literal["Ascend", "NVIDIA"],
+        doc("Decides the resource, the environment and the mounts of the first container."),
     ]
+    count: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        doc("How many devices each pod gets. If it is left out, one for each rank."),
+    ] = None
+    resource_name: Annotated[
+        str,
+        Meta(
+            pattern="^([a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)?$",
+            max_length=253,
+            title="a resource with its domain, such as huawei.com/ascend-1980",
+        ),
+        doc("As the nodes advertise it, if not nvidia.com/gpu or huawei.com/Ascend910."),
+    ] = ""
 
 
 class Autoscale(Node, kw_only=True, frozen=True):
@@ -115,13 +143,25 @@ class Stage(Node, kw_only=True, frozen=True):
             **keyed_by("name"),
         ),
     ] = field(default_factory=list)
-    pool: Annotated[Pool | None, doc("Overrides the size of each pod's shared memory.")] = None
+    pool: Annotated[Pool | None, doc("Overrides the size and the place of each pod's pool.")] = None
+    accelerator: Annotated[
+        Accelerator | None, doc("The devices for each pod. Changing it replaces the stage's pods.")
+    ] = None
+    id: Annotated[
+        Annotated[int, Meta(ge=0, le=1023)] | None,
+        doc(
+            "Its number, for callers that number stages, as vLLM-Omni does. If it is left out, its"
+            " position from 0. Changing it replaces the pods of this stage and its neighbours."
+        ),
+    ] = None
     ranks: Annotated[
         int,
         Meta(ge=1, le=64),
         doc(
-            "How many worker processes your command starts in each pod. With more than one, each"
-            " is assigned a port, in STAGEWIRE_RANK_PORTS. Changing it replaces the stage's pods."
+            "How many worker processes your command starts in each pod. With more than one, or"
+            " with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS. With vllmOmni it is"
+            " the tensor-parallel size, and 1 stands for accelerator.count. Changing it replaces"
+            " the stage's pods."
         ),
     ] = 1
     pods_per_replica: Annotated[
@@ -179,6 +219,14 @@ class Edge(Node, kw_only=True, frozen=True):
             " change reaches running pods at once."
         ),
     ] = "Pull"
+    engine: Annotated[
+        Literal["Stream", "Mooncake", "Yuanrong"],
+        doc(
+            "What moves payloads of more than 64Ki. Stream runs in the agents and needs nothing"
+            " installed. The others run in the stages, can reach device memory, and have ports that"
+            " are not authenticated. Changing it replaces the pods of both stages."
+        ),
+    ] = "Stream"
 
     def __str__(self) -> str:
         return f"{self.sender} -> {self.receiver}"
@@ -212,6 +260,36 @@ class Transport(Node, kw_only=True, frozen=True):
             " Every pod must have it."
         ),
     ] = ""
+    protocol: Annotated[
+        Literal["tcp", "rdma", "ascend"] | None,
+        doc("The engines' protocol. If it is left out: tcp for Mooncake, and ascend for Yuanrong."),
+    ] = None
+
+
+class VllmOmni(Node, kw_only=True, frozen=True):
+    model: Annotated[
+        str,
+        Meta(pattern="^[^-\\s]\\S*$", max_length=1024, title="a name or a path, with no spaces"),
+        doc("What `vllm serve` is given: a name on the hub, or a path in the pods."),
+    ]
+    base_config: Annotated[
+        str,
+        Meta(max_length=1024),
+        doc(
+            "The deploy config to build on: a path in the stages' image, or the name of a file in"
+            " its vllm_omni/deploy. If it is left out, the one that vLLM-Omni has for the model."
+        ),
+    ] = ""
+    head: Annotated[
+        Name | None,
+        doc(
+            "The stage that serves the API, on its port `http`, which is 8000 unless it declares"
+            " one. It has one replica. If it is left out, the first stage."
+        ),
+    ] = None
+    args: Annotated[
+        list[str], Meta(max_length=256), doc("More arguments for `vllm serve`, in every stage.")
+    ] = field(default_factory=list)
 
 
 class Rollout(Node, kw_only=True, frozen=True):
@@ -262,7 +340,8 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
         ),
     ] = "300s"
     transport: Annotated[
-        Transport | None, doc("How payloads travel. Changing any of it replaces every pod.")
+        Transport | None,
+        doc("How payloads travel. Changing it replaces every pod that it concerns."),
     ] = None
     rollout: Annotated[Rollout | None, doc("How pods are replaced. Changing it replaces none.")] = (
         None
@@ -274,6 +353,23 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
             " anyone at its own and its metrics ports. Changing it replaces no pod."
         ),
     ] = False
+    vllm_omni: Annotated[
+        VllmOmni | None,
+        doc(
+            "Run the stages as vLLM-Omni's, from an unmodified image. With no edges, each stage"
+            " sends to the next. An edge with the default payloadSize and inFlight gets a budget of"
+            " 2Gi. Changing it replaces every pod."
+        ),
+    ] = None
+
+    @property
+    def ids(self) -> dict[str, int]:
+        return {s.name: at if s.id is None else s.id for at, s in enumerate(self.stages)}
+
+    @property
+    def head(self) -> str | None:
+        """The stage that vLLM-Omni's others register with."""
+        return (self.vllm_omni.head or self.stages[0].name) if self.vllm_omni else None
 
 
 class PipelineStageSpec(Node, kw_only=True, frozen=True):

@@ -29,6 +29,7 @@ class PodStatus(Node, kw_only=True, frozen=True):
     agent_version: Annotated[str, doc("The release of Stagewire that its agent runs.")] = ""
     ports: Annotated[str, doc("Its agent's ports, and the stage's own.")]
     pool: Annotated[str, doc("The size of its shared memory.")]
+    engine_pool: Annotated[str, doc("The budget that each rank registers with engines.")] = ""
 
 
 class StageStatus(Node, kw_only=True, frozen=True):
@@ -45,6 +46,7 @@ class StageStatus(Node, kw_only=True, frozen=True):
 class EdgeStatus(Node, kw_only=True, frozen=True):
     edge: Annotated[str, doc("The sending and the receiving stage.")]
     budget: Annotated[str, doc("The room for payloads at each sender.")]
+    engine: Annotated[str, doc("Its engine, unless that is Stream.")] = ""
     connected: Annotated[int, doc("The sender-receiver pairs in which both agents report a link.")]
     pairs: Annotated[int, doc("The pairs that there should be.")]
     state: Annotated[str, doc("Connected, Connecting, Disconnected, or Idle with a stage at zero.")]

@@ -28,6 +28,15 @@ class Named(_Part):
     name: str
 
 
+class Mount(Named):
+    mount_path: str = ""
+
+
+class Resources(_Part):
+    limits: dict[str, Any] = field(default_factory=dict)
+    requests: dict[str, Any] = field(default_factory=dict)
+
+
 class Container(_Part):
     name: str
     image: str = ""
@@ -35,7 +44,8 @@ class Container(_Part):
     args: list[str] = field(default_factory=list)
     env: list[Variable] = field(default_factory=list)
     ports: list[ContainerPort] = field(default_factory=list)
-    volume_mounts: list[Named] = field(default_factory=list)
+    volume_mounts: list[Mount] = field(default_factory=list)
+    resources: Resources = field(default_factory=Resources)
 
 
 class PodSpec(_Part):
@@ -44,6 +54,7 @@ class PodSpec(_Part):
     volumes: list[Named] = field(default_factory=list)
     image_pull_secrets: list[Named] = field(default_factory=list)
     readiness_gates: list[dict[str, Any]] = field(default_factory=list)
+    tolerations: list[dict[str, Any]] = field(default_factory=list)
     host_network: bool = False
     restart_policy: Literal["Always", "OnFailure", "Never"] = "Always"
     termination_grace_period_seconds: Annotated[int, Meta(ge=0)] = 30

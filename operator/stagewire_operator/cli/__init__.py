@@ -1,5 +1,6 @@
 """The `stagewire` command."""
 
+import os
 import sys
 from typing import BinaryIO
 
@@ -16,7 +17,7 @@ from stagewire_operator.local.command import fixed_count
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stagewire")
 def main() -> None:
-    """Check a StagePipeline manifest, or run it on this machine."""
+    """Check a StagePipeline manifest, run it on this machine, or try an engine here."""
 
 
 @main.command()
@@ -49,6 +50,31 @@ def run(file: BinaryIO, until: str | None) -> None:
         sys.exit(runner.run(pipeline, until))
     except (InvalidSpec, runner.RunFailed) as error:
         raise click.ClickException(str(error)) from None
+
+
+@main.command()
+@click.option(
+    "--engine",
+    type=click.Choice(["Stream", "Mooncake", "Yuanrong"], case_sensitive=False),
+    default="Stream",
+    show_default=True,
+)
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda", "npu"]),
+    help="Where tensors lie.  [default: npu for Yuanrong, else cpu]",
+)
+@click.option("--protocol", default="", help="The engine's, such as rdma.  [default: its own]")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+def doctor(engine: str, device: str | None, protocol: str, host: str) -> None:
+    """Run the conformance suite on this machine's hardware, and measure a transfer rate.
+
+    Two processes take part, on a device each if there are two. It needs torch. While it runs, an
+    engine's own ports are open to anyone who can reach them, and Mooncake's are on every interface.
+    """
+    device = device or ("npu" if engine == "Yuanrong" else "cpu")
+    argv = [sys.executable, "-P", "-m", "stagewire.doctor", engine, device, protocol, host]
+    os.execv(argv[0], argv)
 
 
 def _read(file: BinaryIO) -> list[Pipeline]:

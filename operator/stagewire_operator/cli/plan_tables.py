@@ -10,7 +10,7 @@ from stagewire.units import format_size
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.plan.pods import child_name, first_pods
 from stagewire_operator.plan.sizing import memory_request
-from stagewire_operator.plan.views import describe_ports
+from stagewire_operator.plan.views import describe_engine_pool, describe_ports
 
 
 def print_plan(pipeline: Pipeline) -> None:
@@ -28,8 +28,12 @@ def print_plan(pipeline: Pipeline) -> None:
             child_name(pipeline.name, stage.name) if stage.ports else "-",
         )
 
-    budgets = {(name, e.role, e.stage): e.budget for name, p in pods.items() for e in p.agent.edges}
-    edges = _table("EDGE", "PAYLOAD SIZE", "IN FLIGHT", "SENDER BUDGET", "RECEIVER BUDGET", "TTL")
+    budgets = {
+        (name, e.role, e.stage): e.stated_budget for name, p in pods.items() for e in p.agent.edges
+    }
+    edges = _table(
+        "EDGE", "PAYLOAD SIZE", "IN FLIGHT", "SENDER BUDGET", "RECEIVER BUDGET", "TTL", "ENGINE"
+    )
     for edge in spec.edges:
         edges.add_row(
             str(edge),
@@ -38,6 +42,7 @@ def print_plan(pipeline: Pipeline) -> None:
             format_size(budgets[edge.sender, "sender", edge.receiver]),
             format_size(budgets[edge.receiver, "receiver", edge.sender]),
             edge.ttl,
+            edge.engine,
         )
 
     console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 1000)
@@ -46,6 +51,9 @@ def print_plan(pipeline: Pipeline) -> None:
     if spec.edges:
         console.print()
         console.print(edges)
+    for name, pod in pods.items():
+        if pool := describe_engine_pool(pod):
+            console.print(f"\nStage {name}'s own containers also need {pool}, for engines.")
     if any(pod.host_network for pod in pods.values()):
         console.print("\nWith hostNetwork each pod gets other ports; these are an example.")
     console.print(

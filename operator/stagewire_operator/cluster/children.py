@@ -9,7 +9,7 @@ from stagewire_operator.api.spec import Stage
 from stagewire_operator.cluster.kube import PIPELINE, Kind, Object
 from stagewire_operator.control.identity import secret_files
 from stagewire_operator.plan.events import Event
-from stagewire_operator.plan.pods import child_name
+from stagewire_operator.plan.pods import child_name, peers_name
 
 # A pipeline's name can be reused while its predecessor's pods are still stopping.
 PIPELINE_UID_LABEL = f"{GROUP}/pipeline-uid"
@@ -49,9 +49,8 @@ def pipeline_uid(child: Object) -> str:
     return str(child["metadata"]["labels"].get(PIPELINE_UID_LABEL, ""))
 
 
-def peers_name(stage: Object) -> str:
-    """Of the Service that names the pods of a PipelineStage in DNS."""
-    return f"{stage['metadata']['name'][:54].rstrip('-')}-{stage['metadata']['uid'][:8]}"
+def peers_service(stage: Object) -> str:
+    return peers_name(stage["metadata"]["name"], stage["metadata"]["uid"])
 
 
 def secret_name(pipeline: Object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stagewire_operator.api import SET_LABEL
 from stagewire_operator.api.spec import Pipeline, Stage
-from stagewire_operator.cluster.children import labels, leaders, owned_by, peers_name, selector
+from stagewire_operator.cluster.children import labels, leaders, owned_by, peers_service, selector
 from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE, STAGE, Kind, Object
 from stagewire_operator.cluster.podports import port_name
 from stagewire_operator.cluster.settings import Settings
@@ -46,11 +46,11 @@ def _services(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
         ]
         spec = {"selector": leaders(site.resource, stage.name) | site.serving, "ports": ports}
         yield site.child(stage, owner, spec)
-    if any(pod.stage == stage.name and pod.size > 1 for pod in site.planned):
+    if any(pod.stage == stage.name and (pod.size > 1 or pod.is_head) for pod in site.planned):
         # It gives each pod a name in DNS, before any is ready.
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
         everyone = {"selector": selector(site.resource, stage.name), **headless}
-        yield site.child(stage, owner, everyone, peers_name(owner))
+        yield site.child(stage, owner, everyone, peers_service(owner))
 
 
 def _budgets(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import msgspec
 
 from stagewire.protocol.control import PORT_IN_USE
-from stagewire_operator.api import AGENT_CONTAINER, PLAN_ANNOTATION
+from stagewire_operator.api import (
+    AGENT_CONTAINER,
+    CONFIG_CONTAINER,
+    ENGINE_CONTAINER,
+    PLAN_ANNOTATION,
+)
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.children import owner_uid
 from stagewire_operator.cluster.kube import Object
@@ -22,6 +27,7 @@ _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Inva
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
 _PULL_PREFIX = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
 _STOPPED_BY_SIGNAL = {0, 137, 143}  # exit codes; 0 from a program that handles SIGTERM
+_STEPS = {ENGINE_CONTAINER: "EngineUnavailable", CONFIG_CONTAINER: "InvalidBaseConfig"}
 _LONGEST_DETAIL = 400
 _OVERDUE_SECONDS = 60.0  # past its grace period, by when any kubelet would have ended a pod
 _decode_plan = msgspec.json.Decoder(PodPlan).decode
@@ -71,6 +77,7 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
         crash=_crash(status),
         gate=_holds(conditions, READY_GATE) if plan.leader else None,
         lost=bool(deadline) and (_is_cut_off(conditions) or now > deadline + _OVERDUE_SECONDS),
+        starts=_starts(pod),
     )
 
 
@@ -109,6 +116,11 @@ def _crash(status: Object) -> Problem | None:
         if ended and (ended["exitCode"] or container.get("restartCount")):
             return Problem("Crashed", f"container {name} exited: {_exit(name, ended)}")
     return None
+
+
+def _starts(pod: Object) -> int:
+    first, found = pod["spec"]["containers"][0]["name"], _containers(pod.get("status", {}))
+    return sum(each.get("restartCount", 0) for each in found if each["name"] == first)
 
 
 def _last_end(container: Object) -> Object:
@@ -156,6 +168,8 @@ def _container_problem(
 
     if not (ended := _last_end(container)):
         return None
+    if name in _STEPS and ended["exitCode"] == 1 and ended.get("message", "").strip():
+        return Problem(_STEPS[name], _brief(ended["message"].strip().splitlines()[-1]))
     restarts = container.get("restartCount", 0)
     if "running" in state:
         last_run = parse_timestamp(ended.get("finishedAt")) - parse_timestamp(

@@ -31,6 +31,8 @@ def follow_plan(spec: Object, stage: Stage, plan: PodPlan) -> None:
     ours = [declare(f"sw-rank-{rank}", port, plan) for rank, port in enumerate(plan.rank_ports)]
     if plan.leader == plan.name:
         ours.append(declare("sw-leader", plan.leader_port, plan))
+    if plan.omni and plan.is_head:
+        ours.append(declare("sw-master", plan.omni.master_port, plan))
     for port in stage.ports:
         assigned, name = plan.ports[port.name], port_name(port.name)
         numbers |= dict.fromkeys([port.name, port.port, f"$({port_variable(port.name)})"], assigned)

@@ -9,6 +9,7 @@ from stagewire.protocol.local import SOCKET_NAME
 from stagewire.units import MiB, format_size
 from stagewire_operator.api import (
     AGENT_CONTAINER,
+    ENGINE_CONTAINER,
     GROUP,
     HOST_NETWORK_LABEL,
     NODE_CONTAINER,
@@ -22,14 +23,17 @@ from stagewire_operator.api import (
     SET_LABEL,
 )
 from stagewire_operator.api.quantities import parse_size
-from stagewire_operator.api.spec import Stage
-from stagewire_operator.cluster.children import labels, owned_by, peers_name, secret_name
+from stagewire_operator.api.spec import Stage, VllmOmni
+from stagewire_operator.cluster import omni
+from stagewire_operator.cluster.accelerators import equip
+from stagewire_operator.cluster.children import labels, owned_by, peers_service, secret_name
+from stagewire_operator.cluster.containers import CONFINED, like, ours, variables
 from stagewire_operator.cluster.kube import STAGE, Object
 from stagewire_operator.cluster.podports import declare, follow_plan
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.environment import agent_environment, stage_environment
-from stagewire_operator.plan.sizing import grace_period, memory_limit, memory_request
+from stagewire_operator.plan.sizing import device_count, grace_period, memory_limit, memory_request
 from stagewire_operator.plan.world import PodPlan
 
 READY_GATE = f"{GROUP}/replica-ready"
@@ -38,22 +42,22 @@ _POOL_FOLDER = "/run/stagewire"
 _SECRET_FOLDER = "/etc/stagewire"
 _NODE_FOLDER = "/run/stagewire-node"  # the same on the host and in the agent
 _NODE_MOUNT = {"name": NODE_VOLUME, "mountPath": _NODE_FOLDER}
-_CONFINED = {
-    "allowPrivilegeEscalation": False,
-    "readOnlyRootFilesystem": True,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 _SOCKET = f"{_POOL_FOLDER}/{SOCKET_NAME}"
 _POOL_MOUNT = {"name": POOL_VOLUME, "mountPath": _POOL_FOLDER}
 _HOST = {"name": "STAGEWIRE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _UID = {"name": "STAGEWIRE_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
 _AGENT = ["python", "-m", "stagewire.agent"]
+_TRY_ENGINES = ["-m", "stagewire.doctor.readiness"]
 _SAVED_STATE = 8 * MiB  # beside the pool: the assignment, and its next draft
 
 
 def build_pod(
-    pipeline: Object, owner: Object, stage: Stage, plan: PodPlan, image: AgentImage
+    pipeline: Object,
+    owner: Object,
+    stage: Stage,
+    plan: PodPlan,
+    image: AgentImage,
+    vllm_omni: VllmOmni | None = None,
 ) -> Object:
     template = copy.deepcopy(stage.template)
     metadata, spec = template.get("metadata", {}), template["spec"]
@@ -76,14 +80,21 @@ def build_pod(
     follow_plan(spec, stage, plan)
     if plan.host_network and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # or it would fall back to the node's
-    leader = ""
+    leader, domain = "", f"{pipeline['metadata']['namespace']}.svc"
+    if plan.leader or plan.is_head:
+        spec |= {"hostname": plan.name, "subdomain": peers_service(owner)}
     if plan.leader:
-        spec |= {"hostname": plan.name, "subdomain": peers_name(owner)}
         spec["readinessGates"] = [*spec.get("readinessGates", ()), {"conditionType": READY_GATE}]
-        leader = f"{plan.leader}.{peers_name(owner)}.{pipeline['metadata']['namespace']}.svc"
+        leader = f"{plan.leader}.{peers_service(owner)}.{domain}"
+    if stage.accelerator:
+        equip(spec, stage.accelerator, device_count(stage))
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         _connect_container(container, plan, leader)
+    if vllm_omni:
+        omni.serve(spec, vllm_omni, plan, image, domain)
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
+    if any(end.engine for end in plan.ends):
+        spec["initContainers"].append(like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES))
     spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, stage, plan)]
     agent = plan.agent
     if agent.transport.shared_memory:
@@ -104,8 +115,8 @@ def _with_replica_id(values: dict[str, str], plan: PodPlan) -> dict[str, str]:
 
 def _connect_container(container: Object, plan: PodPlan, leader: str) -> None:
     # Ours come first, so that the template's own variables can refer to them.
-    ours = [*_variables(stage_environment(plan, _SOCKET, leader)), _HOST]
-    container["env"] = [*ours, *container.get("env", ())]
+    added = [*variables(stage_environment(plan, _SOCKET, leader)), _HOST]
+    container["env"] = [*added, *container.get("env", ())]
     container["volumeMounts"] = [*container.get("volumeMounts", ()), _POOL_MOUNT]
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
 
@@ -116,16 +127,14 @@ def _share_node_folder(spec: Object, image: AgentImage) -> None:
     agent["volumeMounts"].append(_NODE_MOUNT)
     folder = {"path": _NODE_FOLDER, "type": "DirectoryOrCreate"}
     spec["volumes"].append({"name": NODE_VOLUME, "hostPath": folder})
-    opener = {
-        "name": NODE_CONTAINER,
-        "image": image.name,
-        "imagePullPolicy": image.pull_policy,
-        "command": ["python", "-c", f"import os; os.chmod('{_NODE_FOLDER}', 0o1777)"],
-        "volumeMounts": [_NODE_MOUNT],
-        "resources": agent["resources"],  # a quota may demand some, and these add nothing
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"runAsNonRoot": False, "runAsUser": 0, **_CONFINED},
-    }
+    opener = ours(
+        NODE_CONTAINER,
+        image,
+        ["python", "-c", f"import os; os.chmod('{_NODE_FOLDER}', 0o1777)"],
+        volumeMounts=[_NODE_MOUNT],
+        resources=agent["resources"],  # a quota may demand some, and these add nothing
+        securityContext={"runAsNonRoot": False, "runAsUser": 0, **CONFINED},
+    )
     spec["initContainers"].insert(0, opener)
 
 
@@ -133,13 +142,9 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
     ports, edges = plan.agent.ports, plan.agent.edges
     environment = agent_environment(plan, _SOCKET, f"{_SECRET_FOLDER}/{SECRET_FILE}", _NODE_FOLDER)
     probe = {"httpGet": {"path": "/healthz", "port": ports.metrics}, "timeoutSeconds": 5}
-    return {
-        "name": AGENT_CONTAINER,
-        "image": image.name,
-        "imagePullPolicy": image.pull_policy,
-        "command": _AGENT,
+    return ours(AGENT_CONTAINER, image, _AGENT) | {
         "restartPolicy": "Always",  # a native sidecar: it starts first and stops last
-        "env": [*_variables(environment), _HOST, _UID],
+        "env": [*variables(environment), _HOST, _UID],
         "ports": [
             declare(f"sw-{name}", port, plan)
             for name, port in msgspec.structs.asdict(ports).items()
@@ -156,8 +161,6 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
         "livenessProbe": probe | {"failureThreshold": 6, "terminationGracePeriodSeconds": 1},
         # A sidecar gets SIGTERM only once the stage has exited; this runs when the stop begins.
         "lifecycle": {"preStop": {"exec": {"command": [*_AGENT, "drain"]}}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, **_CONFINED},
     }
 
 
@@ -167,7 +170,3 @@ def _volumes(pipeline: Object, stage: Stage, plan: PodPlan) -> list[Object]:
         {"name": POOL_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": size}},
         {"name": SECRET_VOLUME, "secret": {"secretName": secret_name(pipeline)}},
     ]
-
-
-def _variables(values: dict[str, str]) -> list[Object]:
-    return [{"name": name, "value": value} for name, value in values.items()]

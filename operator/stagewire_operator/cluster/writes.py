@@ -146,7 +146,8 @@ class Writer:
 
     async def _create_pod(self, pod: PodPlan) -> bool:
         stage, owner = self._declared[pod.stage], self._stages[pod.stage]
-        body = build_pod(self._resource, owner, stage, pod, self._settings.image)
+        image, omni = self._settings.image, self._pipeline.spec.vllm_omni
+        body = build_pod(self._resource, owner, stage, pod, image, omni)
         with self._noting_refusal(pod.stage, "its pod"):
             self._reader.wrote(await self._api.create(POD, body))
             self.created.append(pod)

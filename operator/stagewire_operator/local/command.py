@@ -22,7 +22,7 @@ def first_containers(pipeline: Pipeline) -> dict[str, Container]:
     containers = {}
     for index, stage in enumerate(pipeline.spec.stages):
         container = containers[stage.name] = Template.read(stage.template).spec.containers[0]
-        if fixed_count(stage) and not container.command:
+        if fixed_count(stage) and not container.command and not pipeline.spec.vllm_omni:
             raise InvalidSpec(
                 f"spec.stages[{index}].template.spec.containers[0].command: `stagewire run` does"
                 " not open images, so it needs the command spelt out"

@@ -3,16 +3,21 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stagewire.protocol.local import SOCKET_NAME
+from stagewire_operator.api.spec import VllmOmni
 from stagewire_operator.api.template import Container
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.supervisor import Supervisor
+from stagewire_operator.plan import omni
 from stagewire_operator.plan.environment import agent_environment, stage_environment
 from stagewire_operator.plan.replicas import member_name
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
@@ -63,6 +68,17 @@ class LocalPod:
         argv = [sys.executable, "-P", "-m", "stagewire.agent"]
         self._agent.start(argv, env, lambda _: self._has_served, ended)
 
+    def for_omni(self, container: Container, settings: VllmOmni) -> Container:
+        """Write its deploy config, and return what to run with that."""
+        assert self.plan.omni is not None
+        argv = [sys.executable, "-P", "-m", "stagewire.omni.configure", str(self._folder)]
+        env = {**os.environ, **resolve(container, {})[1], **omni.layout_variable(self.plan.omni)}
+        if (done := subprocess.run(argv, env=env, capture_output=True, text=True)).returncode:
+            self.fault = done.stderr.strip().rpartition("\n")[2]
+        arguments = omni.arguments(settings, self.plan, str(self._folder), HOST)
+        command = container.command or omni.COMMAND
+        return replace(container, command=command, args=[*arguments, *container.args])
+
     def start_program(self, container: Container, restart: bool, mates: "list[LocalPod]") -> None:
         """With `restart`, a program that fails runs again, and so do the others of its replica."""
         ours = stage_environment(self.plan, self._socket, HOST) | {"STAGEWIRE_HOST": HOST}
@@ -70,8 +86,9 @@ class LocalPod:
         # So that `python` is the one that has Stagewire, whether or not its venv is active.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": path, **variables}
-        if shutil.which(argv[0], path=env["PATH"]) is None:
+        if not self.fault and shutil.which(argv[0], path=env["PATH"]) is None:
             self.fault = f"stage {self.plan.stage}: cannot run {argv[0]!r}: no such program here"
+        if self.fault:
             self._changed()
             return
 

@@ -124,7 +124,10 @@ class _Run:
             for pod in self._pods:
                 if pod.plan.stage == stage.name:
                     mates = [p for p in self._pods if p.plan.replica_id == pod.plan.replica_id]
-                    pod.start_program(self._containers[stage.name], restart, mates)
+                    container = self._containers[stage.name]
+                    if settings := self._pipeline.spec.vllm_omni:
+                        container = pod.for_omni(container, settings)
+                    pod.start_program(container, restart, mates)
         self._changed.set()
 
     def _outcome(self) -> int | None:

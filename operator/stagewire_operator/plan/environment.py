@@ -22,6 +22,7 @@ def stage_environment(pod: PodPlan, socket: str, leader_address: str) -> dict[st
         "STAGEWIRE_STAGE": pod.stage,
         "STAGEWIRE_REPLICA": str(pod.replica),
         "STAGEWIRE_REPLICA_ID": pod.replica_id,
+        "STAGEWIRE_STAGE_ID": str(pod.agent.ids[pod.stage]),
         "STAGEWIRE_POD_INDEX": str(pod.index),
         "STAGEWIRE_PODS_PER_REPLICA": str(pod.size),
         "STAGEWIRE_RANKS": str(len(pod.rank_ports) or 1),

@@ -21,7 +21,10 @@ _LOSSES = {
         "PayloadsExpired",
         "expired with no receiver; raise the edge's ttl, or discard them",
     ),
-    "abandoned": ("PayloadsAbandoned", "had no receiver when it stopped; see drainTimeout"),
+    "abandoned": (
+        "PayloadsAbandoned",
+        "had no receiver when it stopped, or the worker holding them ended; see drainTimeout",
+    ),
     "repeated": (
         "PayloadsReassigned",
         "had been claimed by a receiver that is gone, and may repeat",

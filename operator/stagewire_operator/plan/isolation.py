@@ -36,6 +36,17 @@ def openings(stage: Stage, pods: Sequence[PodPlan]) -> dict[Party | str, list[Po
                 party = Party.ANYONE if end.stage in on_host else end.stage
                 found[party] |= {("TCP", port) for port in (ports.data, *pod.rank_ports)}
     result = {party: sorted(ports) for party, ports in found.items() if ports}
-    if any(pod.size > 1 for pod in own):  # collective libraries choose their own ports
-        result[stage.name] = []
+    for pod in own:
+        for other in _close_peers(pod, pods):
+            result[Party.ANYONE if other in on_host else other] = []
     return result
+
+
+def _close_peers(pod: PodPlan, pods: Sequence[PodPlan]) -> set[str]:
+    """The stages with which it talks through something that chooses its own ports."""
+    stages = {end.stage for end in pod.ends if end.engine}
+    if pod.size > 1:  # collective libraries
+        stages.add(pod.stage)
+    if pod.omni:
+        stages |= {other.stage for other in pods if other.omni and other.is_head != pod.is_head}
+    return stages

@@ -4,17 +4,21 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from stagewire.protocol.control import Routes
-from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.api.spec import Pipeline, Rollout, Stage
 from stagewire_operator.plan.lockstep import SWITCH_SECONDS, Sets, find_sets, retirements, surges
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
-from stagewire_operator.plan.replicas import Replica, Target, replicas_by_stage
+from stagewire_operator.plan.replicas import Replica, Target, live_heads, replicas_by_stage
 from stagewire_operator.plan.rolling import Steps, steps_toward
 from stagewire_operator.plan.routes import routes_for
 from stagewire_operator.plan.sizing import revision
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
 MOST_STARTS = 128  # pods of one stage in one plan, so that a huge stage holds up nothing else
+
+# A head is ready only once workers have registered, and they cannot serve two.
+_ONE_HEAD_AT_A_TIME = Rollout(max_surge=0)
+_SECOND_HEAD = Problem("OneHead", "vLLM-Omni's head can have only one replica; scale it back")
 
 
 @dataclass
@@ -59,23 +63,40 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     # Two stages with nothing serving could each be draining to the other, and holding the
     # accelerators that its successor needs. So only one at a time is taken down.
     dark = any(map(_is_dark, replicas.values()))
-    planner = PodPlanner(pipeline, world, sets.current)
+    head = _head(pipeline, by_stage, sets, world)
+    planner = PodPlanner(pipeline, world, sets.current, head)
     for stage in planner.buildable:
         if target := by_stage.get(stage.name):
             own = sets.among(replicas[stage.name], sets.current)
-            steps = steps_toward(target, pipeline.rollout, own, world, may_go_dark=not dark)
+            is_head = stage.name == pipeline.spec.head
+            rollout = _ONE_HEAD_AT_A_TIME if is_head else pipeline.rollout
+            steps = steps_toward(target, rollout, own, world, may_go_dark=not dark)
             dark |= steps.goes_dark
+            if is_head and world.stages[stage.name].replicas > 1:
+                result.obstacles[stage.name] = _SECOND_HEAD
+            elif pipeline.spec.head and not (is_head or head):
+                steps.start.clear()
             _take_steps(stage, target, steps, planner, result)
     return result
 
 
 def targets(pipeline: Pipeline, world: World) -> dict[str, Target]:
     """For each stage that exists so far."""
-    return {
-        stage.name: Target(scale.uid, scale.replicas, revision(pipeline, stage), world.secret)
-        for stage in pipeline.spec.stages
-        if (scale := world.stages.get(stage.name))
-    }
+    found = {}
+    for stage in pipeline.spec.stages:
+        if scale := world.stages.get(stage.name):
+            count = min(scale.replicas, 1) if stage.name == pipeline.spec.head else scale.replicas
+            found[stage.name] = Target(scale.uid, count, revision(pipeline, stage), world.secret)
+    return found
+
+
+def _head(pipeline: Pipeline, by_stage: dict[str, Target], sets: Sets, world: World) -> Pod | None:
+    """The one for new workers of vLLM-Omni."""
+    target = by_stage.get(pipeline.spec.head or "")
+    heads = (pod for pod in live_heads(world) if target and target.is_current(pod))
+    return next(
+        (pod for pod in heads if not sets.serving or pod.plan.pod_set == sets.current), None
+    )
 
 
 def _routes(pipeline: Pipeline, sets: Sets, world: World) -> dict[str, Routes]:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from stagewire.protocol.control import AgentConfig
 from stagewire.protocol.local import Place
 from stagewire_operator.api.quantities import parse_duration
@@ -10,13 +12,26 @@ from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
 from stagewire_operator.plan.ports import Ports
 from stagewire_operator.plan.replicas import Replica, Target, member_name
-from stagewire_operator.plan.sizing import digest, edge_ends, transport_of
-from stagewire_operator.plan.world import FIRST_SET, PodPlan, World
+from stagewire_operator.plan.sizing import (
+    digest,
+    edge_ends,
+    engine_setup,
+    engines_of,
+    known_ids,
+    omni_layout,
+    transport_of,
+)
+from stagewire_operator.plan.world import FIRST_SET, OmniPlan, Pod, PodPlan, World
 
 
 def child_name(pipeline: str, stage: str) -> str:
     """The name of a stage's PipelineStage and Service."""
     return f"{pipeline}-{stage}"
+
+
+def peers_name(child: str, owner: str) -> str:
+    """Of the Service that names the pods of a PipelineStage in DNS."""
+    return f"{child[:54].rstrip('-')}-{owner[:8]}"
 
 
 def first_pods(pipeline: Pipeline) -> dict[str, PodPlan]:
@@ -27,7 +42,12 @@ def first_pods(pipeline: Pipeline) -> dict[str, PodPlan]:
 
 
 class PodPlanner:
-    def __init__(self, pipeline: Pipeline, world: World, pod_set: str) -> None:
+    def __init__(
+        self, pipeline: Pipeline, world: World, pod_set: str, head: Pod | None = None
+    ) -> None:
+        """`head` is the one that vLLM-Omni's workers are to register with."""
+        self._head = head
+        self._scales = {name: scale.replicas for name, scale in world.stages.items()}
         stages = pipeline.spec.stages
         self.buildable = [stage for stage in stages if stage.name not in pipeline.template_faults]
         self._pipeline = pipeline
@@ -65,9 +85,13 @@ class PodPlanner:
         (leader, number, attempt), size = replica, stage.pods_per_replica
         spec, pod = self._pipeline.spec, self._templates[stage.name].spec
         name, on_host = member_name(leader, index), pod.host_network and not self._local
-        block = self._ports.assign(stage, name, on_host, leads=size > 1 and not port)
-        leader_port = port or block.leader
-        own = [*block.own.values(), *block.ranks, *([leader_port] * (size > 1 and not index))]
+        leads = (size > 1 and not port) or stage.name == spec.head
+        ported = stage.ranks > 1 or "Yuanrong" in engines_of(spec, stage)
+        block = self._ports.assign(stage, name, on_host, leads, stage.ranks if ported else 0)
+        leader_port = port or block.leader if size > 1 else 0
+        joined_at = 0 if index else port or block.leader
+        own = [*block.own.values(), *block.ranks, *filter(None, [joined_at])]
+        engines = engine_setup(spec, stage)
         agent = AgentConfig(
             pipeline=self._pipeline.name,
             stage=stage.name,
@@ -78,6 +102,8 @@ class PodPlanner:
             transport=transport_of(spec, self._local),
             stage_ports=tuple(own) if on_host else (),
             place=Place(stage.ranks, index, size),
+            engines=replace(engines, ports=block.ranks) if engines_of(spec, stage) else engines,
+            ids=known_ids(spec, stage),
         )
         return PodPlan(
             name=name,
@@ -92,4 +118,16 @@ class PodPlanner:
             pod_set=self._pod_set,
             leader=leader if size > 1 else "",
             leader_port=leader_port,
+            omni=self._omni(stage, block.leader) if spec.vllm_omni else None,
         )
+
+    def _omni(self, stage: Stage, master_port: int) -> OmniPlan:
+        spec, head = self._pipeline.spec, self._head
+        scales = self._scales | {str(spec.head): 1}
+        layout = omni_layout(spec, scales, own_devices=not self._local)
+        if stage.name == spec.head:
+            return OmniPlan(layout, master_port)
+        if head is None or head.plan.omni is None:  # only to show what such a pod would get
+            return OmniPlan(layout, 0, "none")
+        service = peers_name(child_name(self._pipeline.name, head.plan.stage), head.owner)
+        return OmniPlan(layout, head.plan.omni.master_port, head.run, f"{head.plan.name}.{service}")

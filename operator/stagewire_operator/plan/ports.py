@@ -19,7 +19,7 @@ class Block(NamedTuple):
     agent: AgentPorts
     own: dict[str, int]
     ranks: tuple[int, ...]
-    leader: int  # 0 unless it was asked for
+    leader: int  # where others join it; 0 unless it was asked for
 
 
 class Ports:
@@ -34,7 +34,7 @@ class Ports:
         sharing = (pod for pod in world.pods if pod.plan.host_network or self._host.by_all)
         self._taken = {port for pod in sharing for _, port in pod.plan.all_ports}
 
-    def assign(self, stage: Stage, pod: str, host_network: bool, leads: bool) -> Block:
+    def assign(self, stage: Stage, pod: str, host_network: bool, leads: bool, ranks: int) -> Block:
         if self._host.by_all or host_network:
             free = self._free_on_host(pod)
             own = {port.name: self._preferred(port.port) or next(free) for port in stage.ports}
@@ -42,8 +42,9 @@ class Ports:
             free = (port for port in PORT_RANGE if port not in self._declared[stage.name])
             own = {port.name: port.port for port in stage.ports}
         agent = AgentPorts(next(free), next(free), next(free))
-        ranks = tuple(next(free) for _ in range(stage.ranks if stage.ranks > 1 else 0))
-        return Block(agent, own, ranks, next(free) if leads else 0)
+        return Block(
+            agent, own, tuple(next(free) for _ in range(ranks)), next(free) if leads else 0
+        )
 
     def _preferred(self, port: int) -> int | None:
         """On one's own machine, a server is best found where the manifest says."""

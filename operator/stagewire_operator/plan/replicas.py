@@ -31,7 +31,7 @@ class Replica:
     """The pods that were started together under one number. Mostly there is just one."""
 
     pods: tuple[Pod, ...]
-    stopping: bool  # one of them is, or has vanished; so all must
+    stopping: str  # why it must, if it must; as when one of its pods is, or has vanished
 
     @property
     def first(self) -> Pod:
@@ -87,12 +87,21 @@ def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
     for pod in sorted(world.pods, key=lambda p: (p.plan.replica, p.plan.attempt, p.plan.index)):
         members[pod.plan.stage, pod.plan.replica_id].append(pod)
     found: dict[str, list[Replica]] = defaultdict(list)
+    heads = {"", *(pod.run for pod in live_heads(world))}
     for (stage, leader), pods in members.items():
         absent = {member_name(leader, index) for index in range(pods[0].plan.size)}
         absent -= {pod.plan.name for pod in pods}
-        stopping = any(pod.terminating for pod in pods) or not absent.isdisjoint(seen)
+        stopping, omni = "", pods[0].plan.omni
+        if any(pod.terminating for pod in pods) or not absent.isdisjoint(seen):
+            stopping = "another pod of its replica was stopped"
+        elif omni and omni.head_run not in heads:
+            stopping = "the head that it registered with has gone"
         found[stage].append(Replica(tuple(pods), stopping))
     return found
+
+
+def live_heads(world: World) -> list[Pod]:
+    return [pod for pod in world.pods if pod.plan.is_head and pod.running and not pod.terminating]
 
 
 def member_name(leader: str, index: int) -> str:

@@ -46,7 +46,7 @@ def steps_toward(
     by_number: dict[int, list[Replica]] = defaultdict(list)
     for replica in replicas:
         if replica.stopping:
-            steps.stop.append((replica, "another pod of its replica was stopped"))
+            steps.stop.append((replica, replica.stopping))
         else:
             by_number[replica.number].append(replica)
 

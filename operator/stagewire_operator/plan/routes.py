@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from stagewire.pool.layout import EdgeEnd
-from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
+from stagewire.protocol.control import MAX_ANNOUNCED, ORPHAN_SECONDS, Outbound, Routes, Sender
 from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge
@@ -62,7 +62,11 @@ def routes_for(
         turns = tuple(pod.uid for pod in able) if edge.dispatch == "RoundRobin" else None
         for pod, _ in senders:
             routes[pod.uid].outbound[edge.receiver] = Outbound(
-                parse_duration(edge.ttl), uids, announce, turns
+                parse_duration(edge.ttl),
+                uids,
+                announce,
+                turns,
+                ORPHAN_SECONDS if pod.plan.omni else 0.0,
             )
     for leader, members in replicas.items():
         if leader:

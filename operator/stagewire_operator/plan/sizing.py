@@ -2,18 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import msgspec
 
-from stagewire.pool.layout import EdgeEnd, pool_size
+from stagewire.pool.layout import EdgeEnd, pool_size, with_engine
 from stagewire.protocol.control import Transport
 from stagewire.protocol.keys import REPLICA_EDGE
+from stagewire.protocol.local import EngineSetup
+from stagewire.protocol.omni import Layout, StageLayout
 from stagewire.units import KiB, MiB, round_up
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import SCRATCH_SIZE, Edge, Pipeline, PipelineSpec, Stage
 
+_DEVICES = {"NVIDIA": "cuda", "Ascend": "npu"}
 _AGENT_MEMORY = 64 * MiB
 _HEADROOM = 192 * MiB  # socket buffers, and the preStop hook's process
 _PER_RECORD = 2 * KiB  # the ledger's objects for one payload, with a long key
@@ -21,14 +24,14 @@ _PER_RECORD = 2 * KiB  # the ledger's objects for one payload, with a long key
 
 def edge_ends(spec: PipelineSpec, stage: Stage) -> tuple[EdgeEnd, ...]:
     """This stage's end of each of its edges, in an order that the manifest's does not affect."""
-    ends = [_end("sender", e.receiver, e) for e in spec.edges if e.sender == stage.name]
-    ends += [_end("receiver", e.sender, e) for e in spec.edges if e.receiver == stage.name]
-    if stage.pool:
-        size, computed = parse_size(stage.pool.size), sum(end.budget for end in ends)
-        ends = [
-            msgspec.structs.replace(end, budget=max(1, end.budget * size // computed), share=True)
-            for end in ends
-        ]
+    sent = [(_end("sender", e.receiver, e), e) for e in spec.edges if e.sender == stage.name]
+    got = [(_end("receiver", e.sender, e), e) for e in spec.edges if e.receiver == stage.name]
+    ends, computed = [], sum(end.budget for end, _ in sent + got)
+    for end, edge in sent + got:
+        if stage.pool and stage.pool.size:
+            budget = max(1, end.budget * parse_size(stage.pool.size) // computed)
+            end = msgspec.structs.replace(end, budget=budget, share=True)
+        ends.append(with_engine(end, edge.engine))
     if stage.pods_per_replica > 1:
         scratch = parse_size(stage.scratch_size)
         ends += [
@@ -40,6 +43,45 @@ def edge_ends(spec: PipelineSpec, stage: Stage) -> tuple[EdgeEnd, ...]:
 
 def _end(role: Literal["sender", "receiver"], other: str, edge: Edge) -> EdgeEnd:
     return EdgeEnd(role, other, parse_size(edge.payload_size) * edge.in_flight, edge.in_flight)
+
+
+def engines_of(spec: PipelineSpec, stage: Stage) -> set[str]:
+    """The one-sided ones."""
+    own = (edge for edge in spec.edges if stage.name in (edge.sender, edge.receiver))
+    return {edge.engine for edge in own if edge.engine != "Stream"}
+
+
+def engine_setup(spec: PipelineSpec, stage: Stage) -> EngineSetup:
+    if not (engines := engines_of(spec, stage)):
+        return EngineSetup()
+    own = _DEVICES[stage.accelerator.type] if stage.accelerator else "cpu"
+    device = (stage.pool and stage.pool.device) or ("npu" if "Yuanrong" in engines else own)
+    return EngineSetup(device, (spec.transport and spec.transport.protocol) or "")
+
+
+def device_count(stage: Stage) -> int:
+    return (stage.accelerator and stage.accelerator.count) or stage.ranks
+
+
+def known_ids(spec: PipelineSpec, stage: Stage) -> dict[str, int]:
+    """Its own, and those of the stages that it has an edge with."""
+    near = {stage.name, *(end.stage for end in edge_ends(spec, stage))}
+    return {name: number for name, number in spec.ids.items() if name in near}
+
+
+def omni_layout(
+    spec: PipelineSpec, replicas: Mapping[str, int], own_devices: bool = True
+) -> Layout:
+    """Without `own_devices`, pods share a machine, and the base config shares out its devices."""
+    assert spec.vllm_omni is not None
+    ids, omni = spec.ids, spec.vllm_omni
+    stages = (
+        StageLayout(ids[s.name], replicas.get(s.name, 1), s.ranks, device_count(s) * own_devices)
+        for s in sorted(spec.stages, key=lambda stage: ids[stage.name])
+    )
+    edges = sorted((ids[edge.sender], ids[edge.receiver]) for edge in spec.edges)
+    trusting = "--trust-remote-code" in omni.args
+    return Layout(omni.model, tuple(stages), tuple(edges), omni.base_config, trusting)
 
 
 def transport_of(spec: PipelineSpec, on_loopback: bool = False) -> Transport:
@@ -68,19 +110,25 @@ def revision(pipeline: Pipeline, stage: Stage) -> str:
 
     A change to this function replaces every pod when the operator is upgraded.
     """
-    spec = pipeline.spec
+    spec, ends = pipeline.spec, edge_ends(pipeline.spec, stage)
+    numbered = {each.name: each.id for each in spec.stages if each.id is not None}
     if_set = {
         "transport": msgspec.to_builtins(transport_of(spec)),
         "ranks": stage.ranks - 1,
         "podsPerReplica": stage.pods_per_replica - 1,
         "scratch": parse_size(stage.scratch_size) - parse_size(SCRATCH_SIZE),
         "restart": pipeline.restarts.get(stage.name),
+        "engines": [(end.role, end.stage, end.engine) for end in ends if end.engine],
+        "engineSetup": msgspec.to_builtins(engine_setup(spec, stage)),
+        "accelerator": stage.accelerator,
+        "ids": {name: numbered[name] for name in known_ids(spec, stage) if name in numbered},
+        "vllmOmni": spec.vllm_omni and (spec.vllm_omni, spec.head, omni_layout(spec, {})),
     }
     return digest(
         {
             "template": stage.template,
             "ports": sorted((port.name, port.port) for port in stage.ports),
-            "edges": [(e.role, e.stage, e.budget, e.in_flight) for e in edge_ends(spec, stage)],
+            "edges": [(e.role, e.stage, e.stated_budget, e.in_flight) for e in ends],
             "drainTimeout": parse_duration(spec.drain_timeout),
             **{name: value for name, value in if_set.items() if value},
         }

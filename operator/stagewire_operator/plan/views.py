@@ -19,6 +19,13 @@ def describe_ports(pod: PodPlan) -> str:
     return ", ".join(f"{name} {port}" for name, port in pod.all_ports)
 
 
+def describe_engine_pool(pod: PodPlan) -> str:
+    agent = pod.agent
+    size = sum(end.engine_budget // agent.place.ranks for end in agent.edges)
+    ranks = f" for each of {agent.place.ranks} ranks" if agent.place.ranks > 1 else ""
+    return f"{format_size(size)} of {agent.engines.device} memory{ranks}" if size else ""
+
+
 class StageView:
     def __init__(
         self,
@@ -86,6 +93,7 @@ def _pod(pod: Pod, report: Report | None, making_room: bool) -> PodStatus:
         agent_version=report.version if report else "",
         ports=describe_ports(pod.plan),
         pool=format_size(pool_size(pod.plan.agent.edges)),
+        engine_pool=describe_engine_pool(pod.plan),
     )
 
 
@@ -105,7 +113,8 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
     )
     return EdgeStatus(
         edge=str(edge),
-        budget=format_size(end.budget),
+        budget=format_size(end.stated_budget),
+        engine=end.engine,
         connected=connected,
         pairs=pairs,
         state=state,
@@ -125,7 +134,7 @@ def _strain(edge: Edge, senders: StageView, receivers: StageView, world: World) 
         what = f"payloads expire after {edge.ttl} with no receiver"
         return Problem(_EXPIRY, f"{what}; raise {path}.ttl or {more}, or discard them")
     own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
-    room = own if senders.stage.pool else f"{path}.inFlight"
+    room = own if senders.stage.pool and senders.stage.pool.size else f"{path}.inFlight"
     leaders = [pod for pod in receivers.serving if not pod.plan.index and pod.uid in world.pulses]
     if "window" in strains and not all(world.pulses[pod.uid].figures.load for pod in leaders):
         what = f"requests in progress fill the budget while replicas of {edge.receiver} are idle"

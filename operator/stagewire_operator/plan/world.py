@@ -9,10 +9,21 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.control import AgentConfig, Pulse, Report
 from stagewire.protocol.keys import REPLICA_EDGE
+from stagewire.protocol.omni import Layout
 from stagewire_operator.api.status import PipelineStatus
 
 FIRST_SET = "0"
 PORT_RANGE = range(20000, 30000)  # clear of NodePorts and of ephemeral ports
+
+
+class OmniPlan(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A pod's part in vLLM-Omni."""
+
+    layout: Layout
+    master_port: int  # the head's, at which workers register
+    # For a worker, which registers only once:
+    head_run: str = ""  # as in Pod.run
+    head_name: str = ""  # in DNS, within the namespace
 
 
 class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,6 +42,11 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     # In a replica of several pods:
     leader: str = ""  # the first one's name
     leader_port: int = 0
+    omni: OmniPlan | None = None
+
+    @property
+    def is_head(self) -> bool:
+        return self.omni is not None and not self.omni.head_run
 
     @property
     def index(self) -> int:
@@ -61,6 +77,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
             *self.ports.items(),
             *((f"rank{rank}", port) for rank, port in enumerate(self.rank_ports)),
             *([("leader", self.leader_port)] if self.leader == self.name else []),
+            *([("master", self.omni.master_port)] if self.omni and self.is_head else []),
         ]
 
 
@@ -93,6 +110,12 @@ class Pod:
     crash: Problem | None = None  # how a stage's container last failed, though it may run again
     gate: bool | None = None  # whether it is marked as of a ready replica; None if it needs no mark
     lost: bool = False  # terminating on a node that does not answer, which may be for ever
+    starts: int = 0  # how often its first container has been started again
+
+    @property
+    def run(self) -> str:
+        """Differs for each process that has been its program."""
+        return f"{self.uid}/{self.starts}"
 
     @property
     def running(self) -> bool:

@@ -1,0 +1,46 @@
+"""What a stage's first container needs in order to use its accelerators."""
+
+from stagewire_operator.api.spec import Accelerator
+from stagewire_operator.cluster.kube import Object
+
+_RESOURCES = {"NVIDIA": "nvidia.com/gpu", "Ascend": "huawei.com/Ascend910"}
+_POD_ADDRESS = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+# Never ASCEND_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES, which are the device plug-in's to set.
+_VARIABLES: dict[str, dict[str, Object]] = {
+    "NVIDIA": {"NVIDIA_DRIVER_CAPABILITIES": {"value": "compute,utility"}},
+    "Ascend": {"HCCL_IF_IP": _POD_ADDRESS},
+}
+_ASCEND_FILES = {
+    "hccn": ("/etc/hccn.conf", "File"),
+    "install": ("/etc/ascend_install.info", "File"),
+    "driver": ("/usr/local/Ascend/driver", "Directory"),
+}
+
+
+def equip(spec: Object, accelerator: Accelerator, count: int) -> None:
+    """Whatever the template already has is left as it is."""
+    container = spec["containers"][0]
+    resource = accelerator.resource_name or _RESOURCES[accelerator.type]
+    resources = container.setdefault("resources", {})
+    amount = resources.setdefault("limits", {}).setdefault(resource, str(count))
+    resources.setdefault("requests", {}).setdefault(resource, amount)
+    if all(each.get("key") != resource for each in spec.setdefault("tolerations", [])):
+        spec["tolerations"].append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
+
+    own = {variable["name"] for variable in container.setdefault("env", [])}
+    wanted = _VARIABLES[accelerator.type].items()
+    container["env"][:0] = [{"name": name, **value} for name, value in wanted if name not in own]
+
+    # Collective libraries need more than the 64 MB that a container has there.
+    _mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+    for name, (path, kind) in _ASCEND_FILES.items() if accelerator.type == "Ascend" else ():
+        _mount(spec, name, path, {"hostPath": {"path": path, "type": kind}})
+
+
+def _mount(spec: Object, name: str, path: str, source: Object) -> None:
+    mounts = spec["containers"][0].setdefault("volumeMounts", [])
+    shared = path == "/dev/shm" and spec.get("hostIPC")
+    if not shared and all(mount.get("mountPath", "").rstrip("/") != path for mount in mounts):
+        read_only = {"readOnly": True} if "hostPath" in source else {}
+        mounts.append({"name": f"stagewire-{name}", "mountPath": path, **read_only})
+        spec.setdefault("volumes", []).append({"name": f"stagewire-{name}", **source})

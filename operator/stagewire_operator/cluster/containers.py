@@ -1,0 +1,44 @@
+"""What the containers that we add to a pod have in common."""
+
+import copy
+import re
+
+from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.settings import AgentImage
+
+CONFINED = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_SURROUNDINGS = (
+    *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
+    *("volumeMounts", "volumeDevices", "resources", "securityContext"),
+)
+
+
+def ours(name: str, image: AgentImage, command: list[str], **fields: object) -> Object:
+    """One that runs Stagewire's image."""
+    return {
+        "name": name,
+        "image": image.name,
+        "imagePullPolicy": image.pull_policy,
+        "command": command,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, **CONFINED},
+        **fields,
+    }
+
+
+def like(container: Object, name: str, arguments: list[str]) -> Object:
+    """An init step that runs Python as `container` would. It takes no resources beyond its."""
+    program = next(iter(container.get("command", ())), "")
+    python = program if re.search(r"(^|/)python[\d.]*$", program) else "python3"
+    same = {field: copy.deepcopy(container[field]) for field in _SURROUNDINGS if field in container}
+    ending = {"terminationMessagePolicy": "FallbackToLogsOnError"}
+    return {"name": name, "command": [python, *arguments], **same, **ending}
+
+
+def variables(values: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]

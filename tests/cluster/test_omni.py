@@ -1,0 +1,114 @@
+"""vllmOmni, engines and accelerators on real nodes."""
+
+import json
+
+import pytest
+
+from tests.cluster.helpers import Refused, edge, eventually, name_of, on_node, stage, template
+from tests.specs import manifest
+
+OMNI = {"model": "Qwen/Qwen3-Omni-30B-A3B-Instruct", "baseConfig": "qwen3_omni_moe.yaml"}
+LAYERS, TOKENS = 24, 4096  # 402,653,184 bytes
+
+
+def ask(kubectl, *calls):
+    """Through the head's Service, from one of the workers."""
+    source = (
+        "import sys; from urllib.request import urlopen;"
+        " print(urlopen('http://p-a:8000', sys.argv[1].encode()).read().decode())"
+    )
+    worker = name_of(kubectl.pods("c")[0])
+    return json.loads(kubectl("exec", worker, "--", "python3", "-c", source, json.dumps(calls)))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("engine", ["Stream", "Mooncake"])
+def test_upstreams_callers_move_a_kv_cache_and_chunks_between_nodes(kubectl, omni_image, engine):
+    one, two = kubectl.nodes()[:2]
+    serve = {"image": omni_image, "command": ["python3", "-m", "tests.omni.serve"]}
+    stages = [
+        stage(name, template=template(pod=on_node(node), **serve))
+        for name, node in zip("abc", (one, two, one), strict=True)
+    ]
+    edges = [edge(engine=engine, payloadSize="128Mi"), edge("b", "c", engine=engine)]
+    kubectl.apply(manifest(stages, edges, vllmOmni=OMNI))
+    kubectl.wait_settled()
+    with pytest.raises(Refused, match="No module named 'stagewire'"):
+        kubectl(
+            "exec", name_of(kubectl.pods("a")[0]), "--", "python3", "-E", "-c", "import stagewire"
+        )
+
+    kv = [0, "send_kv", "r", LAYERS, TOKENS], [1, "receive_kv", "r", LAYERS, TOKENS]
+    assert ask(kubectl, *kv) == [None, 402_653_184]
+    for caller in ("adapter", "plane"):
+        calls = (
+            [0, "send_chunks", caller, caller, 25],
+            [1, "receive_chunks", caller, caller, None, True],
+            [2, "receive_chunks", caller, caller],
+        )
+        assert ask(kubectl, *calls) == [None, 25, 25]
+    ((_, config, health),) = ask(kubectl, [1, "connector", "plane"])
+    assert (config["codec_chunk_frames"], health["engines"]) == (25, [engine])
+
+    if engine == "Stream":
+        workers = kubectl.uids("b") | kubectl.uids("c")
+        kubectl.kill(name_of(kubectl.pods("a")[0]), "main")
+        eventually(lambda: not kubectl.uids() & workers, "the workers to be replaced")
+        kubectl.wait_settled()
+        calls = [0, "send_chunks", "plane", "again", 2], [1, "receive_chunks", "plane", "again"]
+        assert ask(kubectl, *calls) == [None, 2]
+        assert any("the head that it registered with" in e for e in kubectl.events("PodDeleted"))
+
+
+def test_describe_says_why_an_engine_or_a_base_config_does_not_work(kubectl, omni_image):
+    kubectl.apply(manifest([stage("a"), stage("b")], [edge(engine="Yuanrong")], name="npu"))
+    stages = [stage(name, template=template(image=omni_image)) for name in "ab"]
+    kubectl.apply(manifest(stages, [edge()], vllmOmni=OMNI))
+    eventually(lambda: kubectl.degraded("npu").startswith("EngineUnavailable"))
+    said = " ".join(kubectl("describe", "stagepipeline", "npu").split())
+    assert "engine Yuanrong does not work: a pool on npu needs torch" in said
+    assert kubectl.conditions("npu")["Ready"]["status"] == "False"
+    eventually(lambda: "baseConfig: the base config has a stage 2" in kubectl.degraded())
+
+
+@pytest.fixture
+def devices(kubectl, machine):
+    """The second node advertises accelerators, and has what an Ascend driver leaves on a host."""
+    node, resources = kubectl.nodes()[1], ("nvidia.com/gpu", "huawei.com/ascend-1980")
+
+    def advertise(count):
+        capacity = json.dumps({"status": {"capacity": dict.fromkeys(resources, count)}})
+        kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", capacity)
+
+    # Over the node's own view of these folders, which leaves the machine's as they are.
+    layer = (
+        "at=/run/ascend$d; mkdir -p $at/upper $at/work;"
+        " mount -t overlay none $d -o lowerdir=$d,upperdir=$at/upper,workdir=$at/work"
+    )
+    machine(node, f"for d in /etc /usr/local; do {layer}; done")
+    try:
+        machine(node, "mkdir -p /usr/local/Ascend/driver")
+        machine(node, "echo hccn > /etc/hccn.conf; touch /etc/ascend_install.info")
+        advertise("4")
+        yield node
+    finally:
+        advertise(None)
+        machine(node, "umount --lazy /etc /usr/local")
+
+
+def test_accelerators_are_requested_and_set_up(namespaces, devices):
+    kubectl = namespaces("privileged")
+    npu = {"type": "Ascend", "count": 3, "resourceName": "huawei.com/ascend-1980"}
+    stages = [stage("a", accelerator={"type": "NVIDIA"}, ranks=2), stage("b", accelerator=npu)]
+    kubectl.apply(manifest(stages, [edge()]))
+    kubectl.wait_settled()
+    a, b = (kubectl.pods(name)[0] for name in "ab")
+    assert {pod["spec"]["nodeName"] for pod in (a, b)} == {devices}
+    assert a["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert (
+        int(kubectl.run(a, "import shutil; print(shutil.disk_usage('/dev/shm').total)")) > 1 << 27
+    )
+    seen = "import os; print(os.environ['HCCL_IF_IP'], open('/etc/hccn.conf').read())"
+    assert kubectl.run(b, seen) == f"{b['status']['podIP']} hccn"
+    kubectl("scale", "pipelinestage/p-b", "--replicas=2")
+    eventually(lambda: "Insufficient huawei.com/ascend-1980" in kubectl.degraded())

@@ -1,0 +1,99 @@
+"""One conformance suite against every engine, run as a user runs it; and Yuanrong's binding."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dev import ROOT
+from stagewire.doctor.conformance import CHECKS
+
+DOUBLES = ROOT / "tests/doubles"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+def doctor(*arguments, path=""):
+    argv = [Path(sys.executable).with_name("stagewire"), "doctor", *arguments]
+    env = os.environ | {"PYTHONPATH": f"{path}:{os.environ.get('PYTHONPATH', '')}"}
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
+    return done.returncode, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("engine", "device"),
+    [
+        ("Stream", "cpu"),
+        ("Mooncake", "cpu"),
+        ("Yuanrong", "npu"),
+        pytest.param("Stream", "cuda", marks=needs_gpu),
+    ],
+)
+def test_every_engine_conforms(engine, device, own_network, peers_folder):
+    """Yuanrong and its NPU are doubles."""
+    path = DOUBLES if engine == "Yuanrong" else peers_folder
+    status, said = doctor("--engine", engine, "--device", device, path=path)
+    assert (status, said.count("\nok ")) == (0, len(CHECKS) + 1), said
+    assert said.endswith(f" GB/s\n{engine} conforms here.\n")
+
+
+def test_an_engine_that_corrupts_does_not_conform(tmp_path):
+    (tmp_path / "yr").mkdir()
+    source = (DOUBLES / "yr/datasystem/__init__.py").read_text()
+    flawed = source.replace("_ASK.pack(there, size)", "_ASK.pack(there + (size > 1e6), size)")
+    (tmp_path / "yr/datasystem.py").write_text(flawed)
+    (tmp_path / "yr/__init__.py").touch()
+    status, said = doctor("--engine", "Yuanrong", path=f"{tmp_path}:{DOUBLES}")
+    assert (status, "FAILED  Every kind of value" in said) == (1, True), said
+
+
+def test_the_real_yuanrong_starts_without_an_npu_and_fails_its_first_read(
+    own_network, peers_folder, tmp_path
+):
+    (tmp_path / "torch_npu.py").symlink_to(DOUBLES / "torch_npu.py")
+    status, said = doctor("--engine", "Yuanrong", path=f"{tmp_path}:{peers_folder}")
+    assert (status, "has no NPU runtime (CANN): code=8" in said) == (1, True), said
+
+
+def test_with_no_device_it_says_so():
+    status, said = doctor("--engine", "Yuanrong")
+    assert (status, "No module named 'torch_npu'" in said) == (1, True), said
+
+
+INTERFACE = """
+import ctypes, inspect, json, re
+from yr.datasystem import TransferEngine as Engine
+
+def parameters(method):
+    if inspect.isfunction(method):
+        return list(inspect.signature(method).parameters)
+    return re.findall(r"(\\w+): ", method.__doc__.partition(")")[0])
+
+def outcome(result):
+    return [result.is_error(), int(result.get_code()), result.to_string().partition(",")[0]]
+
+names = "initialize", "get_rpc_port", "register_memory", "batch_transfer_sync_read"
+engine, memory = Engine(), ctypes.create_string_buffer(4096)
+print("\\n" + json.dumps([
+    {name: parameters(getattr(Engine, name)) for name in names},
+    outcome(engine.initialize("127.0.0.1:21000", "ascend", "npu:0")),
+    engine.get_rpc_port(),
+    outcome(engine.register_memory(ctypes.addressof(memory), 4096)),
+    outcome(Engine().initialize("127.0.0.1:21000", "ascend", "npu:0")),
+    outcome(Engine().initialize("127.0.0.1:0", "ascend", "npu:0")),
+    outcome(Engine().initialize("127.0.0.1:21001", "ascend", "cpu")),
+]))
+"""
+
+
+def test_the_double_has_the_real_bindings_signatures_and_results(own_network, peers_folder):
+    def interface(folder):
+        argv, env = [sys.executable, "-c", INTERFACE], os.environ | {"PYTHONPATH": str(folder)}
+        return json.loads(subprocess.check_output(argv, env=env).splitlines()[-1])
+
+    real = interface(peers_folder)
+    assert real[0]["initialize"] == ["self", "local_hostname", "protocol", "device_name"]
+    assert interface(DOUBLES) == real

@@ -1,0 +1,339 @@
+"""What a one-sided engine adds to an edge's faults, with the real Mooncake where it can be."""
+
+import ast
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import stagewire
+from dev import ROOT
+from dev.rig import wait_until
+from tests.process.helpers import MiB, in_pool, outbound, payload, program, wait_empty
+
+# Evaluates a line at a time. `pause` holds the next large read until a line comes.
+SERVER = """
+import asyncio, logging, threading, time
+import numpy as np
+from tests.process.helpers import MiB, is_payload, payload
+
+def put(key, size=MiB, timeout=30, verb="put"):
+    getattr(wire, verb)("b", key, payload(key, size), timeout)
+
+def got(key, size=MiB, timeout=30):
+    return is_payload(wire.get("a", key, timeout), key, size)
+
+def around_reads(before):
+    engine = wire.ends.inlet("a")._engine.station.engine
+    def read(peer, copies, read=engine.read):
+        before(copies)
+        read(peer, copies)
+    engine.read = read
+
+def pause():
+    def wait(copies, once=[1]):
+        if copies[0].size > 1000 and once and once.pop():
+            print("'reading'")
+            sys.stdin.readline()
+    around_reads(wait)
+
+for line in sys.stdin:
+    try:
+        print(repr(eval(line)))
+    except stagewire.StagewireError as error:
+        print(repr(f"{type(error).__name__}: {error}"))
+"""
+
+
+class Worker:
+    def __init__(self, process):
+        self.process = process
+
+    def start(self, line):
+        print(line, file=self.process.stdin, flush=True)
+
+    def result(self):
+        return ast.literal_eval(self.process.stdout.readline())
+
+    def __call__(self, line):
+        self.start(line)
+        return self.result()
+
+
+@pytest.fixture
+def worker(own_network, peers_folder):
+    """Starts a stage's process in a pod. Ask for it before a rig, which must share its network."""
+    with contextlib.ExitStack() as stack:
+
+        def start(pod, first="", path=peers_folder, **options):
+            pod.env["PYTHONPATH"] = f"{path}:{ROOT}:{pod.env.get('PYTHONPATH', '')}"
+            return Worker(stack.enter_context(program(pod, first + SERVER, **options)))
+
+        yield start
+
+
+def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(worker, edge):
+    _, a, b = edge(engine="Mooncake", payloadSize="32Mi")
+    a.wire.put("b", "small", payload("small", 4096))  # this process has no Mooncake
+    assert len(b.wire.get("a", "small")) == 4096
+    with pytest.raises(stagewire.EngineUnavailable, match="install mooncake-transfer-engine"):
+        a.wire.put("b", "large", bytes(MiB))
+
+    sender, receiver = worker(a), worker(b)
+    sender("put('k', 100 * MiB)")
+    assert (outbound(a).budget, outbound(a).used >= 100 * MiB) == (128 * MiB, True)
+    assert (a.folder / "pool").stat().st_size < 40 * MiB
+    with pytest.raises(stagewire.EngineUnavailable):
+        b.wire.get("a", "k")
+    assert receiver("got('k', 100 * MiB)") is True
+    wait_empty(a, b)
+    assert outbound(a).delivered_bytes > 100 * MiB
+    assert "needs payloadSize: 50Mi" in sender("put('k', 200 * MiB - 64)")
+
+
+def test_ranks_divide_the_budget(worker, edge):
+    _, a, _ = edge(engine="Mooncake", spec={"stages": {"a": {"ranks": 4}}})
+    said = worker(a)("put('k', 5 * MiB)")
+    assert "each of the 4 ranks' share of 4Mi" in said
+
+
+def test_tensors_from_empty_are_read_in_one_batch_from_where_they_lie(worker, edge):
+    _, a, b = edge(engine="Mooncake")
+    sender, receiver = worker(a), worker(b)
+    sender("len(made := [wire.empty('b', 5000, 'u1') for _ in range(1500)])")
+    sender("wire.put('b', 'k', made), [each.fill(n % 251) for n, each in enumerate(made)][0]")
+    receiver("around_reads((batches := []).append)")
+    check = "all((each == n % 251).all() for n, each in enumerate(wire.get('a', 'k')))"
+    assert receiver(check) is True
+    assert receiver("[len(batch) for batch in batches]") == [1500, 1]  # and then the seal
+
+
+@pytest.mark.parametrize("withdrawal", ["wire.discard('b', 'k')", "wire.put('b', 'k', 0)"])
+def test_a_payload_that_is_withdrawn_during_a_read_keeps_its_memory(worker, edge, withdrawal):
+    _, a, b = edge(engine="Mooncake", inFlight=1)
+    sender, receiver = worker(a), worker(b)
+    sender("put('k', 4 * MiB)")
+    receiver("pause()")
+    assert receiver("got('k', 4 * MiB)") == "reading"
+    sender(withdrawal)
+    assert sender("put('next', 4 * MiB, timeout=0.5)").startswith("PoolFull")
+    assert receiver("") is True
+    assert sender("put('next', 4 * MiB)") is None
+
+
+LEASE = (
+    "import sys, runpy; from stagewire.ledger.sending import custody;"
+    " custody.LEASE_SECONDS = {}; del sys.argv[1:];"
+    " runpy.run_module('stagewire.agent', run_name='__main__')"
+)
+
+
+@pytest.mark.parametrize("lease", [600, 0.2])
+def test_a_read_that_is_cut_off_has_its_lease_and_then_fails(worker, make_rig, lease):
+    rig = make_rig([{"from": "a", "to": "b", "engine": "Mooncake", "payloadSize": "1Mi"}])
+    a, b = rig.add("a", prefix=[sys.executable, "-c", LEASE.format(lease)]), rig.add("b")
+    rig.wait_connected()
+    sender, receiver = worker(a), worker(b)
+    sender("put('k', 4 * MiB)")
+    receiver("pause()")
+    assert receiver("got('k', 4 * MiB)") == "reading"
+    b.kill()
+    wait_until(lambda: not outbound(a).peers)
+    sender("wire.discard('b', 'k')")
+    if lease > 60:
+        assert sender("put('next', 4 * MiB, timeout=0.5)").startswith("PoolFull")
+        assert receiver("") is True
+    else:
+        assert sender("put('next', 4 * MiB)") is None
+        assert re.match("PayloadLost: .*outlived its lease", receiver(""))
+
+
+def test_either_agent_restarts_during_a_read(worker, edge):
+    rig, a, b = edge(engine="Mooncake")
+    sender, receiver = worker(a), worker(b)
+    sender("put('k')")
+    receiver("pause()")
+    assert receiver("got('k')") == "reading"
+    for pod in (a, b):
+        pod.restart()
+        rig.wait_connected()
+    assert receiver("") is True
+    wait_empty(a, b)
+    assert receiver("got('k', timeout=0.2)").startswith("Timeout")
+    assert sender("put('whole', 16 * MiB)") is None
+
+
+def test_a_worker_that_dies_loses_what_it_held_and_that_is_reported(worker, edge):
+    rig, a, b = edge(engine="Mooncake")
+    sender, receiver = worker(a), worker(b)
+    sender("put('k'), put('offer', verb='offer'), put('unasked')")
+    sender.process.kill()
+    sender.process.wait()
+    assert re.match("PayloadLost: .*worker that held 'k' has ended", receiver("got('k')"))
+    assert receiver("wire.take('a')").startswith("PayloadLost")
+    worker(a)("put('k')")
+    assert receiver("got('k')") is True
+    wait_until(lambda: outbound(a).abandoned == 2)
+    a.process.send_signal(signal.SIGTERM)
+    assert a.process.wait(30) == 0  # there is nothing to drain for
+    wait_until(lambda: "PayloadsAbandoned" in [event.reason for event in rig.events])
+
+
+def test_a_waiter_hears_that_the_pod_is_gone_when_reads_from_it_fail(worker, edge):
+    rig, a, b = edge(engine="Mooncake")
+    sender, receiver = worker(a), worker(b)
+    sender("put('k')")
+    receiver("pause()")
+    assert receiver("got('k', timeout=None)") == "reading"
+    sender.process.kill()
+    rig.remove(a)
+    assert receiver("").startswith("PayloadLost")
+
+
+def test_a_failed_read_is_tried_again_and_its_target_is_not_reused(worker, edge):
+    _, a, b = edge(engine="Mooncake")
+    failing = """
+from stagewire.errors import ReadFailed
+targets = []
+def fail(copies):
+    if copies[0].size > 1000:
+        targets.append(copies[0].here)
+        if len(targets) < 3:
+            raise ReadFailed("the cable is out")
+"""
+    sender, receiver = worker(a), worker(b, failing)
+    sender("put('k')")
+    receiver("around_reads(fail)")
+    assert re.match("Timeout: .*the cable is out", wait_until(lambda: _unmissed(receiver)))
+    assert receiver("got('k'), len(set(targets))") == (True, 3)
+
+
+def _unmissed(receiver):
+    return "nothing arrived" not in (said := receiver("got('k', timeout=0)")) and said
+
+
+def test_a_program_that_ends_waits_until_its_payloads_are_read(worker, edge):
+    _, a, b = edge(engine="Mooncake")
+    sender = worker(a)
+    sender("put('k'), wire.close()")
+    sender.process.stdin.close()
+    with pytest.raises(subprocess.TimeoutExpired):
+        sender.process.wait(1)
+    assert worker(b)("got('k')") is True
+    assert sender.process.wait(30) == 0
+
+
+def test_a_checksum_covers_what_the_engine_reads(worker, edge):
+    _, a, b = edge(engine="Mooncake", spec={"transport": {"checksum": True}})
+    sender, receiver = worker(a), worker(b)
+    sender("put('k'), wire.put('b', 'bad', made := wire.empty('b', MiB, 'u1')), made.fill(1)")
+    assert receiver("got('k')") is True
+    assert re.match("PayloadLost: .*checksum", receiver("got('bad')"))
+
+
+def test_a_cancelled_read_blocks_no_loop_and_consumes_nothing(worker, edge):
+    _, a, b = edge(engine="Mooncake")
+    scenario = """
+async def scenario():
+    began, may_go = threading.Event(), threading.Event()
+    around_reads(lambda _: (began.set(), may_go.wait()))
+    waiting = stagewire.AsyncWire(wire)
+    task = asyncio.ensure_future(waiting.get("a", "k"))
+    await asyncio.to_thread(began.wait)
+    task.cancel()
+    await asyncio.wait([task])
+    may_go.set()
+    return task.cancelled(), is_payload(await waiting.get("a", "k"), "k", MiB)
+"""
+    worker(a)("put('k')")
+    assert worker(b, scenario)("asyncio.run(scenario())") == (True, True)
+
+
+def test_a_stage_and_a_caller_work_over_an_engine(worker, make_rig):
+    rig = make_rig(
+        [{"from": x, "to": y, "engine": "Mooncake", "payloadSize": "4Mi"} for x, y in ("ab", "ba")]
+    )
+    a, b = rig.add("a"), rig.add("b")
+    rig.wait_connected()
+    worker(b).start("stagewire.Stage(lambda request: request.payload[::-1], wire=wire).run()")
+    caller = worker(a)
+    caller("bool(caller := stagewire.Caller(wire=wire))")
+    asked = "[caller.submit(payload(k, MiB)).result().value[::-1] for k in 'xyz' * 8]"
+    assert caller(f"all(map(is_payload, {asked}, 'xyz' * 8, [MiB] * 24))") is True
+
+
+@pytest.mark.parametrize("engine", ["Stream", "Mooncake"])
+def test_a_debug_line_gives_the_phases_of_each_transfer(worker, edge, engine):
+    _, a, b = edge(engine=engine)
+    b.env["STAGEWIRE_LOG_LEVEL"] = "debug"
+    receiver = worker(b, stderr=subprocess.PIPE)
+    worker(a)("put('k', 8 * MiB)")
+    receiver("got('k', 8 * MiB)")
+    line = next(line for line in receiver.process.stderr if line.startswith("got"))
+    times = r"find (\S+) ms, allocate (\S+) ms, read (\S+) ms, decode (\S+) ms"
+    phases = re.fullmatch(rf"got 'k' from a, \d+ bytes by {engine}: {times}\n", line).groups()
+    assert min(map(float, phases)) >= 0 < float(phases[2])
+
+
+def test_each_rank_has_its_port_and_device_and_synchronises_it(worker, edge):
+    """Yuanrong and its NPU are doubles."""
+    ranks = {"stages": {name: {"ranks": 2} for name in "ab"}}
+    _, a, b = edge(engine="Yuanrong", spec=ranks)
+    a.env["LOCAL_RANK"] = "1"
+    first = "import torch, torch_npu\n"
+    sender, twin, receiver = (worker(pod, first, ROOT / "tests/doubles") for pod in (a, a, b))
+    where = "(s := wire.ends.outlet('b').engine.station).engine.name, s.memory.device"
+    assert sender(where) == (f"127.0.0.1:{a.pod.plan.rank_ports[1]}", "npu:1")
+    assert twin(where)[0] != sender(where)[0]
+
+    sender("wire.put('b', 'k', torch.arange(100_000))")
+    assert sender("torch_npu.synchronized") == ["stream"]
+    receiver("around_reads(lambda _: torch_npu.synchronized.append('read'))")
+    assert receiver("(found := wire.get('a', 'k')).equal(torch.arange(100_000))") is True
+    assert receiver("torch_npu.synchronized") == ["device", "read", "stream", "read"]
+    station = "wire.ends.inlet('a')._engine.station"
+    assert receiver(f"0 <= found.data_ptr() - {station}.memory.address < {station}.size") is True
+    used = f"sum(room.used for room in {station}.rooms.values())"
+    assert receiver(f"len(found := found[5:9]), {used} > 0") == (4, True)
+    assert receiver(f"(found := None), {used}") == (None, 0)
+
+
+def test_a_device_that_is_not_there_loses_nothing(edge):
+    _, a, b = edge()
+    a.wire.put("b", "k", {"t": torch.ones(3), "n": 1})
+    with pytest.raises(
+        stagewire.UnsupportedValue, match=r"device 'cuda:99'.*stays with its sender"
+    ):
+        b.wire.get("a", "k", device="cuda:99")
+    assert b.wire.get("a", "k", device="meta")["t"].is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_cuda_tensors_are_staged_through_a_pinned_pool(edge):
+    from stagewire.client.pinning import pinned
+
+    _, a, b = edge()
+    sent = torch.randn(512, 1024, device="cuda").t()
+    a.wire.put("b", "k", {"t": sent})
+    assert torch.equal(b.wire.get("a", "k", device="cuda")["t"], sent)
+    assert [pinned[pod.wire.ends.connections.pool] for pod in (a, b)] == [True, True]
+
+
+def test_a_received_tensor_is_passed_on_without_a_copy_and_outlives_its_program(make_rig):
+    rig = make_rig([{"from": x, "to": y, "payloadSize": "1Mi"} for x, y in ("ab", "bc")])
+    a, b, c = map(rig.add, "abc")
+    rig.wait_connected()
+    a.wire.put("b", "k", payload("k", 3 * MiB))
+    with program(b, "wire.put('c', 'k', wire.get('a', 'k'), in_place=True)") as middle:
+        assert middle.wait() == 0
+    assert outbound(b, "c").used < 4096
+    b.restart()
+    for number in range(5):
+        a.wire.put("b", "other", payload(f"other{number}", 3 * MiB))
+        assert not in_pool(b.wire.get("a", "other").ctypes.data, b)
+    assert (c.wire.get("b", "k") == payload("k", 3 * MiB)).all()
+    wait_empty(a, b, c)

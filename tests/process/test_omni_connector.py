@@ -1,0 +1,292 @@
+"""The connector's contract, in a pod and on a bare host, with no vLLM."""
+
+import contextlib
+import dataclasses
+import enum
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dev.rig import wait_until
+from stagewire.omni import StagewireConnector, register
+from tests.process.helpers import MiB, outbound
+
+
+@pytest.fixture
+def make(own_network, monkeypatch):
+    monkeypatch.delenv("STAGEWIRE_SOCKET", raising=False)
+    before = set(Path("/dev/shm").glob("stagewire-0-*"))
+    with contextlib.ExitStack() as stack:
+
+        def make(pod=None, **config):
+            with monkeypatch.context() as patch:
+                if pod:
+                    patch.setenv("STAGEWIRE_SOCKET", str(pod.socket))
+                config = {"memory_pool_size": 8 * MiB, "put_timeout": 0.3, **config}
+                return stack.enter_context(StagewireConnector(config))
+
+        yield make
+    assert set(Path("/dev/shm").glob("stagewire-0-*")) <= before
+
+
+@pytest.fixture(params=["pod", "host"])
+def pair(request, make, edge):
+    if request.param == "pod":
+        _, a, b = edge(payloadSize="2Mi")
+        return make(a, role="sender"), make(b, role="receiver")
+    sender = make(host="127.0.0.2", zmq_port="auto")
+    known = {"sender_host": "127.0.0.2", "sender_zmq_port": sender.zmq_port}
+    return sender, make(role="receiver", zmq_port=None, **known)
+
+
+def through(pair, value):
+    done, size, metadata = pair[0].put(from_stage="0", to_stage="1", put_key="k", data=value)
+    found, same = pair[1].get(from_stage="0", to_stage="1", get_key="k", metadata=metadata)
+    assert (done, same, metadata["data_size"]) == (True, size, size)
+    assert msgspec.json.decode(msgspec.json.encode(metadata)) == metadata
+    return found
+
+
+class Meta(msgspec.Struct, omit_defaults=True):
+    step: int
+    done: bool = False
+    hidden: torch.Tensor | None = None
+    tags: list = []
+
+
+@dataclasses.dataclass
+class Plain:
+    span: slice
+    mode: enum.Enum
+
+
+def test_values_have_the_meaning_that_upstreams_serializer_gives_them(pair):
+    hidden = torch.randn(300, 512).bfloat16().t()
+    image = Image.effect_noise((40, 30), 50).convert("P", palette=Image.Palette.ADAPTIVE)
+    mode = enum.Enum("Mode", {"FAST": "fast"}).FAST
+    value = {"metas": (Meta(1), Meta(2, True, hidden)), "image": image, 7: np.arange(3)}
+    found = through(pair, value | {"plain": Plain(slice(1, 5), mode), "ids": {3}})
+    assert torch.equal(found["metas"][1].pop("hidden"), hidden)
+    assert (found.pop("image"), found.pop(7).tolist()) == (image, [0, 1, 2])
+    assert found == {
+        "metas": [{"step": 1}, {"step": 2, "done": True}],
+        "plain": {"span": [1, 5, None], "mode": "fast"},
+        "ids": [3],
+    }
+    assert pair[1].get("0", "1", "k") is None
+
+
+def test_a_tensor_or_bytes_comes_back_as_a_buffer(pair):
+    for sent in (torch.randn(700, 300).t(), torch.tensor(1.5), torch.empty(0, 3)):
+        with through(pair, sent) as buffer:
+            assert (buffer.tensor.dtype, buffer.tensor.shape) == (torch.uint8, (sent.nbytes,))
+            kept = buffer.as_tensor(sent.dtype, sent.shape)
+            with pytest.raises(ValueError, match="is not the buffer's"):
+                buffer.as_tensor(torch.uint8, (5,))
+        assert torch.equal(kept, sent)
+    for sent in (b"", b"abc", os.urandom(MiB)):
+        assert through(pair, sent).to_bytes() == sent
+
+
+def test_a_middle_stage_puts_a_buffer_back_without_a_copy(make, make_rig):
+    rig = make_rig([{"from": x, "to": y} for x, y in ("ab", "bc")], stages={"c": {"id": 9}})
+    pods = [rig.add(name) for name in "abc"]
+    rig.wait_connected()
+    first, middle, last = (make(pod, role="receiver") for pod in pods)
+    with through((first, middle), sent := os.urandom(4 * MiB)) as buffer:
+        _, _, metadata = middle.put("1", "9", "k", buffer)
+    assert outbound(pods[1], "c").used < 4096
+    assert (last.get("1", "9", "k", metadata)[0].to_bytes(), last.stage_id) == (sent, 9)
+    assert middle.put("1", "2", "k", 1) == (False, 0, None)
+
+
+def test_polls_deadlines_and_wakeups(pair, background):
+    sender, receiver = pair
+    assert receiver.get_with_deadline("0", "1", "k", deadline=time.monotonic() + 0.05) is None
+    generation = receiver.get_wakeup_generation()
+    assert receiver.get("0", "1", "k") is None
+    assert not receiver.wait_for_change(generation, timeout=0.05)
+    waiting = background(receiver.wait_for_change, generation, timeout=0.9)
+    sender.put("0", "1", "k", {"x": torch.ones(MiB)})
+    assert waiting.result()
+    assert receiver.get_wakeup_generation() != generation
+    receiver.abandon_get("k")
+    receiver.reap_consumed()
+    hint = {"source_host": sender.host, "source_port": sender.zmq_port}
+    assert wait_until(lambda: receiver.get("0", "1", "k", hint))[0]["x"].sum() == MiB
+    health = receiver.health()
+    assert [health[name] for name in ("status", "gets", "timeouts", "errors")] == [
+        "healthy",
+        1,
+        1,
+        0,
+    ]
+
+
+def test_cleanup_withdraws_and_a_failed_put_stops_nothing(pair):
+    sender, receiver = pair
+    with pytest.raises(ValueError, match="both"):
+        sender.cleanup("k", "0")
+    assert sender.put("0", "1", "k", object()) == (False, 0, None)
+    for stages in ((), ("0", "1")):
+        assert sender.put("0", "1", "k", bytes(7 * MiB))[0]
+        assert sender.put("0", "1", "more", bytes(7 * MiB)) == (False, 0, None)
+        sender.cleanup("k", *stages)
+    assert receiver.get_with_deadline("0", "1", "k", deadline=time.monotonic() + 0.1) is None
+    assert through(pair, "well") == "well"
+    assert (sender.health()["errors"], sender.health()["timeouts"]) == (3, 2)
+
+
+def test_close_unblocks_a_put_and_ends_the_instance(make, background):
+    sender = make(put_timeout=100)
+    sender.put("0", "1", "k", bytes(7 * MiB))
+    blocked = background(sender.put, "0", "1", "more", bytes(7 * MiB))
+    wait_until(lambda: sender._route.wire.figures().outbound["~peers"].waiting)
+    background(sender.close).result(5)
+    assert blocked.result(5) == (False, 0, None)
+    sender.close()
+    StagewireConnector.__new__(StagewireConnector).close()
+    for call in (lambda: sender.put("0", "1", "k", 1), lambda: sender.get("0", "1", "k")):
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+    assert sender.health()["status"] == "unhealthy"
+
+
+def test_instances_of_one_config_share_a_port_and_outlive_each_other(make):
+    first, second, receiver = (make(zmq_port=21000, stage_id=n, own="kept") for n in range(3))
+    assert {each.get_connection_info()["zmq_port"] for each in (first, second)} == {21000}
+    assert (bool(first), second.stage_id, second.config["own"]) == (True, 1, "kept")
+    first.put("0", "2", "k", "first"), second.put("1", "2", "k", "second")
+    first.close()
+    found = [wait_until(lambda s=s: receiver.get(s, "2", "k"))[0] for s in "01"]
+    assert found == ["first", "second"]
+
+
+def test_senders_add_up_whatever_they_are_called(make):
+    senders = [make(host=host, zmq_port=0) for host in ("127.0.0.1", "127.0.0.2")]
+    receiver = make(role="receiver", zmq_port=0)
+    receiver.update_sender_info("localhost", senders[0].zmq_port)
+    for number, sender in enumerate(senders):
+        receiver.update_sender_info(sender.host, sender.zmq_port)
+        sender.put("0", "1", f"k{number}", number + 1)
+    assert [wait_until(lambda n=n: receiver.get("0", "1", f"k{n}"))[0] for n in (0, 1)] == [1, 2]
+    assert receiver.get_with_deadline("0", "1", "k0", deadline=time.monotonic() + 0.1) is None
+
+
+def test_a_port_that_is_anothers_is_left_to_them(make, caplog):
+    with socket.create_server(("127.0.0.1", 21000)):
+        sender = make(zmq_port=21000)
+    assert (sender.zmq_port != 21000, "port 21000 cannot be had" in caplog.text) == (True, True)
+    assert through((sender, make(zmq_port=0)), 5) == 5
+
+
+def test_beyond_loopback_it_needs_a_token_which_must_match(make):
+    subprocess.run(["ip", "address", "add", "10.9.9.9/32", "dev", "lo"], check=True)
+    with pytest.raises(ValueError, match="the same `token`, or set `insecure: true`"):
+        make(host="10.9.9.9")
+    shy = make(host="auto", zmq_port=0)
+    assert shy.host == "127.0.0.1"
+    with pytest.raises(ValueError, match="another machine"):
+        shy.update_sender_info("10.9.9.10", 1)
+
+    sender, wrong, right = (make(host="10.9.9.9", zmq_port=0, token=t) for t in "aba")
+    _, _, metadata = sender.put("0", "1", "k", 1)
+    soon = time.monotonic() + 0.5
+    assert wrong.get_with_deadline("0", "1", "k", metadata, deadline=soon) is None
+    assert right.get("0", "1", "k", metadata)[0] == 1
+    assert make(host="10.9.9.9", zmq_port=0, insecure=True).host == "10.9.9.9"
+
+
+def test_auto_is_the_address_on_the_default_route(make):
+    for command in (
+        *("link add one type veth peer name two", "link set one up", "link set two up"),
+        *("address add 10.1.0.1/24 dev one", "address add 10.2.0.1/24 dev two"),
+        "route add default via 10.2.0.9",
+    ):
+        subprocess.run(["ip", *command.split()], check=True)
+    sender = make(host="auto", token="t")
+    assert (sender.host, through((sender, make(zmq_port=0, token="t")), 1)) == ("10.2.0.1", 1)
+
+
+def test_a_blocked_put_evicts_only_what_nobody_has_asked_for(make):
+    connector = make(orphan_timeout=0.5, put_timeout=20)
+    for key in ("wanted", "old", "new"):
+        connector.put("0", "1", key, bytes(2 * MiB))
+    other = make()
+    wait_until(lambda: other.health()["status"] and not other.get("0", "1", "absent"))
+    assert connector.get("0", "1", "wanted") is None  # it is claimed now, and on its way
+    assert connector.put("0", "1", "big", bytes(4 * MiB))[0]
+    deadline = time.monotonic() + 1
+    left = [
+        k for k in ("wanted", "old") if connector.get_with_deadline("0", "1", k, deadline=deadline)
+    ]
+    assert left == ["wanted"]
+
+
+def test_an_agent_that_dies_is_started_again_with_its_payloads(make):
+    connector = make()
+    _, _, metadata = connector.put("0", "1", "k", "kept")
+    mark = f"STAGEWIRE_SOCKET={connector._route.wire.ends.socket}".encode()
+    for child in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+        if mark in Path(f"/proc/{child}/environ").read_bytes():
+            os.kill(int(child), signal.SIGKILL)
+            mark = b"done"
+    assert (mark, connector.get("0", "1", "k", metadata | {"data_size": 10**9})[0]) == (
+        b"done",
+        "kept",
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"role": "both"}, "role is 'both'"),
+        ({"zmq_port": "${NO_SUCH_PORT}"}, "zmq_port refers to the environment variable NO_SUCH"),
+        ({"rpc_port": 70000}, "rpc_port is 70000"),
+        ({"memory_pool_size": "1GB"}, "memory_pool_size is '1GB'"),
+        ({"memory_pool_device": "tpu"}, "memory_pool_device is 'tpu'"),
+        ({"token": "$NO_SUCH_TOKEN"}, "token refers to an environment variable"),
+        ({"engine": "Mooncake"}, "Mooncake listens on every interface"),
+    ],
+)
+def test_a_bad_config_names_its_key(make, config, message):
+    with pytest.raises(ValueError, match=message):
+        make(**config)
+
+
+def test_the_yuanrong_keys_choose_the_engine_its_device_and_its_port(own_network):
+    """Yuanrong and its NPU are doubles."""
+    source = """
+import torch, torch_npu
+from stagewire.omni import StagewireConnector
+config = {"protocol": "ascend", "memory_pool_device": "npu", "memory_pool_size": 1 << 23}
+sender = StagewireConnector(config | {"zmq_port": 0, "rpc_port": 21001, "device_name": "npu:1"})
+with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as receiver:
+    _, _, metadata = sender.put("0", "1", "k", torch.arange(99999))
+    found = receiver.get("0", "1", "k", metadata)[0].as_tensor(torch.int64, [99999])
+    station = sender._route.wire.ends.outlet("~peers").engine.station
+    print(found.equal(torch.arange(99999)), station.engine.name, station.memory.device)
+"""
+    path = f"{Path(__file__).parents[1] / 'doubles'}:{os.environ.get('PYTHONPATH', '')}"
+    said = subprocess.check_output(
+        [sys.executable, "-c", source], env=os.environ | {"PYTHONPATH": path}
+    )
+    assert said.split() == [b"True", b"127.0.0.1:21001", b"npu:1"]
+
+
+def test_both_entry_points_register_it_and_do_nothing_without_vllm_omni():
+    for group in ("vllm_omni.general_plugins", "vllm.general_plugins"):
+        assert entry_points(group=group)["stagewire"].load() is register
+    register()
+    assert "vllm_omni" not in sys.modules

@@ -1,0 +1,173 @@
+"""What the planner and the pod builder make of vllmOmni, engines and accelerators."""
+
+import pytest
+
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.parse import parse_pipeline
+from stagewire_operator.cluster.pods import build_pod
+from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.plan.isolation import openings
+from stagewire_operator.plan.world import Scale
+from tests.specs import NEW, ON_HOST, edge, manifest, stage
+from tests.unit.planning import Site, settled
+
+OWNER = {"metadata": {"name": "p-a", "namespace": "n", "uid": "uid-a"}}
+
+
+def omni(head=None, worker=None, edges=(), **spec):
+    stages = [stage("a", **head or {}), stage("b", replicas=2, **worker or {})]
+    return manifest(stages, list(edges), **{"vllmOmni": {"model": "m"}} | spec)
+
+
+def built(site, name):
+    spec = site.pipeline.spec
+    declared = next(each for each in spec.stages if each.name == name)
+    plan = site.live(name)[0].plan
+    return build_pod(OWNER, OWNER, declared, plan, AgentImage("ours", "Never"), spec.vllm_omni)[
+        "spec"
+    ]
+
+
+def heads_of_workers(site):
+    return {pod.plan.omni.head_run for pod in site.live("b")}
+
+
+def test_workers_start_as_soon_as_the_head_exists_and_not_when_it_is_ready():
+    site = Site(omni())
+    assert [site.step(), site.step(), site.step()] == [["+a0"], ["+b0", "+b1"], []]
+    (head,) = site.live("a")
+    assert [each.replicas for each in head.plan.omni.layout.stages] == [1, 2]
+    assert site.status().edges[0].budget == "2Gi"
+    assert site.routes[head.uid].outbound["b"].evict_after == 60
+
+
+@pytest.mark.parametrize("fate", ["deleted", "restarted", "edited"])
+def test_workers_are_replaced_with_their_head(fate):
+    site = settled(omni())
+    (head,) = site.live("a")
+    if fate == "edited":
+        site.apply(omni({"template": NEW}))
+    else:
+        site.change(head, **{"terminating": True} if fate == "deleted" else {"starts": 1})
+    site.step()
+    assert len(site.live("a")) <= 1
+    site.settle()
+    assert heads_of_workers(site) == {site.live("a")[0].run} != {head.run}
+    assert len(site.live("b")) == 2
+
+
+def test_scaling_or_editing_a_worker_leaves_the_head():
+    site = settled(omni())
+    (head,) = site.live("a")
+    site.apply(omni(worker={"template": NEW}))
+    site.scales |= {"a": Scale("uid-a", 3), "b": Scale("uid-b", 4)}
+    site.settle()
+    assert (site.live("a"), len(site.live("b")), heads_of_workers(site)) == ([head], 4, {head.run})
+    assert site.status().stages[0].reason == "OneHead"
+
+
+def test_under_lockstep_each_set_has_its_own_head():
+    site = settled(omni(rollout={"strategy": "Lockstep"}))
+    (old,) = site.live("a")
+    site.apply(omni({"template": NEW}, rollout={"strategy": "Lockstep"}))
+    assert [site.step(), site.step()] == [["+a0"], ["+b0", "+b1"]]
+    assert heads_of_workers(site) == {head.run for head in site.live("a")}
+    site.settle()
+    assert (len(site.pods), old.run in heads_of_workers(site)) == (3, False)
+
+
+def test_on_the_host_the_heads_ports_are_assigned_and_its_workers_are_told():
+    site = settled(omni({"template": ON_HOST}))
+    plan, head, worker = site.live("a")[0].plan, built(site, "a"), built(site, "b")
+    http, master = plan.ports["http"], plan.omni.master_port
+    assert {http, master} <= set(plan.agent.stage_ports) & set(range(20000, 30000))
+    main = head["containers"][0]
+    assert {port["hostPort"] for port in main["ports"]} == {http, master}
+    assert (main["args"][-2:], main["readinessProbe"]["httpGet"]["port"]) == (
+        ["--port", str(http)],
+        http,
+    )
+    address = f"{head['hostname']}.{head['subdomain']}.n.svc"
+    assert f"address {address} --omni-master-port {master}" in " ".join(
+        worker["containers"][0]["args"]
+    )
+    assert "readinessProbe" not in worker["containers"][0]
+
+
+def test_a_models_name_stays_text():
+    spec = built(settled(omni(vllmOmni={"model": "$(HOME)", "args": ["--x"]})), "a")
+    args = spec["containers"][0]["args"]
+    assert (args[0], args[-1]) == ("$$(HOME)", "--x")
+    assert '"$$(HOME)"' in spec["initContainers"][-1]["env"][-1]["value"]
+
+
+def test_ports_that_others_choose_are_open_only_between_the_stages_concerned():
+    def open_to(document, name):
+        site = settled(document)
+        declared = next(each for each in site.pipeline.spec.stages if each.name == name)
+        found = openings(declared, [pod.plan for pod in site.pods])
+        return {party for party, ports in found.items() if not ports}
+
+    stages = [stage(name) for name in "abc"]
+    assert [open_to(manifest(stages, [], vllmOmni={"model": "m"}), n) for n in "ab"] == [
+        {"b", "c"},
+        {"a"},
+    ]
+    mixed = manifest(stages, [edge(engine="Mooncake"), edge("b", "c")])
+    assert [open_to(mixed, name) for name in "abc"] == [{"b"}, {"a"}, set()]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "replaced"),
+    [
+        ({}, {"edges": [edge(engine="Mooncake")]}, "ab"),
+        ({}, {"transport": {"protocol": "rdma"}}, ""),
+        ({"edges": [edge(engine="Mooncake")]}, {"transport": {"protocol": "rdma"}}, "ab"),
+        ({}, {"stages": [stage("a", accelerator={"type": "NVIDIA"}), stage("b"), stage("c")]}, "a"),
+        ({}, {"stages": [stage("a", id=5), stage("b"), stage("c")]}, "ab"),
+        ({}, {"stages": [stage("a", pool={"device": "cuda"}), stage("b"), stage("c")]}, ""),
+    ],
+)
+def test_which_edits_replace_pods(before, after, replaced):
+    fields = {"stages": [stage(name) for name in "abc"]} | before
+    site = settled(manifest(**fields))
+    site.apply(manifest(**fields | after))
+    assert "".join(step[1] for step in site.step()) == replaced
+
+
+def test_an_id_may_not_be_anothers_position():
+    with pytest.raises(InvalidSpec, match=r"stages\[0\].id: two stages have the same id"):
+        parse_pipeline(manifest([stage("a", id=1), stage("b")]))
+
+
+def test_the_pools_device_follows_the_engine_and_then_the_accelerator():
+    gpu = {"accelerator": {"type": "NVIDIA"}, "ranks": 2}
+    stages = [stage("a"), stage("b", **gpu), stage("c", pool={"device": "cpu"}, **gpu), stage("d")]
+    edges = [edge("b", "c", engine="Mooncake"), edge("a", "d", engine="Yuanrong")]
+    assert [
+        each.pods[0].engine_pool for each in settled(manifest(stages, edges)).status().stages
+    ] == [
+        "256Mi of npu memory",
+        "128Mi of cuda memory for each of 2 ranks",
+        "128Mi of cpu memory for each of 2 ranks",
+        "256Mi of npu memory",
+    ]
+
+
+def test_an_accelerator_adds_only_what_the_template_lacks():
+    own = {
+        "name": "main",
+        "env": [{"name": "HCCL_IF_IP", "value": "10.0.0.1"}],
+        "resources": {"limits": {"huawei.com/Ascend910": 8}},
+        "volumeMounts": [{"name": "mine", "mountPath": "/dev/shm/"}],
+    }
+    fields = {"template": {"spec": {"containers": [own]}}, "accelerator": {"type": "Ascend"}}
+    (main,) = built(settled(manifest([stage("a", **fields)], [])), "a")["containers"]
+    assert main["resources"] == {
+        kind: {"huawei.com/Ascend910": 8} for kind in ("limits", "requests")
+    }
+    assert [each for each in main["env"] if not each["name"].startswith("STAGEWIRE")] == own["env"]
+    assert [mount["mountPath"] for mount in main["volumeMounts"]] == [
+        *("/dev/shm/", "/etc/hccn.conf", "/etc/ascend_install.info"),
+        *("/usr/local/Ascend/driver", "/run/stagewire"),
+    ]
