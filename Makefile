@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: help demo demo-down test lint quick bench images generate
+.PHONY: help demo demo-down test lint quick bench soak fuzz images generate
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -17,8 +17,8 @@ demo: .venv/base  ## Run the chat example on a throwaway cluster; takes PROMPT="
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
-test: lint  ## Run every check and test
-	$(BIN)/pytest
+test: lint  ## Run every check and test, in three processes unless SERIAL=1
+	$(BIN)/pytest $(if $(SERIAL),,--numprocesses=3 --dist=loadgroup)
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/ruff check .
@@ -26,12 +26,19 @@ lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: .venv/dev  ## Run the unit tests
-	$(BIN)/pytest tests/unit
+quick: .venv/dev  ## Run the unit tests, with few seeds
+	$(BIN)/pytest tests/unit --seeds=3
 
 bench: .venv/dev  ## Time Stagewire beside its peers; takes ARGS="--help"
 	@$(PIP) --editable '.[bench]'
 	$(BIN)/python -m bench $(ARGS)
+
+soak: .venv/dev  ## Move payloads for ten minutes under faults; takes ARGS="--help"
+	$(BIN)/python -m bench.soak $(ARGS)
+
+fuzz: .venv/dev  ## Fuzz every parser for five minutes; takes ARGS="--help"
+	@$(PIP) --editable '.[fuzz]'
+	$(BIN)/python -m dev.fuzz $(ARGS)
 
 images: .venv/base  ## Write dist/stagewire.tar, an archive of localhost/stagewire:dev
 	@$(BIN)/python -m dev.images

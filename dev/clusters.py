@@ -12,7 +12,7 @@ from dev import ROOT, tools
 from dev.images import Image, docker_works
 from dev.nscluster import lifecycle
 from dev.nscluster.node import CGROUPS
-from dev.shell import Unavailable, note, run, step, succeeds, use_cached_tools
+from dev.shell import Unavailable, alone, note, run, step, succeeds, use_cached_tools
 
 _KIND_CONFIG = """\
 kind: Cluster
@@ -128,7 +128,8 @@ def choose(purpose: str) -> Cluster:
         try:
             if wanted and wanted != cluster.kind:
                 raise Unavailable(f"CLUSTER={wanted}")
-            cluster.prepare()
+            with alone("tools"):
+                cluster.prepare()
         except Unavailable as error:
             reasons.append(f"not {cluster.kind}: {error}")
         else:

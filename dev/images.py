@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dev import ROOT, tools
-from dev.shell import Unavailable, note, run, step, succeeds, use_cached_tools
+from dev.shell import Unavailable, alone, note, run, step, succeeds, use_cached_tools
 
-_LOCAL_BASE = "localhost/python-base:local"  # made by dev/base-image
-_PACKAGE = ("pyproject.toml", "agent", "operator")
+_LOCAL_BASE = "localhost/stagewire-base:1"  # made by dev/base-image; renumber it when that changes
+_PACKAGE = ("pyproject.toml", "agent", "operator", "dev/base-image")
 _ARG = re.compile(r"^ARG ([\w ]+)", re.MULTILINE)  # these are passed on from the environment
 _PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "cert", "trusted-host")
 
@@ -46,7 +46,9 @@ class Image:
 
 STAGEWIRE = Image("stagewire", "Dockerfile", _PACKAGE)
 EXAMPLES = Image("stagewire-examples", "examples/Dockerfile", (*_PACKAGE, "examples"))
-OMNI = Image("stagewire-test-omni", "tests/omni/Dockerfile", ("examples", "tests/omni"))
+OMNI = Image(
+    "stagewire-test-omni", "tests/omni/Dockerfile", ("dev/base-image", "examples", "tests/omni")
+)
 
 
 def docker_works() -> bool:
@@ -55,6 +57,11 @@ def docker_works() -> bool:
 
 def build(image: Image) -> None:
     """Write the image's archive, unless the one that is there is current."""
+    with alone("images"):
+        _build(image)
+
+
+def _build(image: Image) -> None:
     stamp, digest = image.archive.with_suffix(".digest"), image.digest()
     if image.archive.exists() and stamp.exists() and stamp.read_text() == digest:
         note(f"{image.tag} is up to date")

@@ -1,6 +1,7 @@
 """Running programs, and saying what is going on."""
 
 import contextlib
+import fcntl
 import os
 import subprocess
 import sys
@@ -47,3 +48,12 @@ def step(text: str) -> Iterator[None]:
     yield
     if (seconds := time.monotonic() - started) >= 2:
         print(f"    took {seconds:.0f}s", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def alone(name: str) -> Iterator[None]:
+    """Waits for any other process of this checkout that is doing the same."""
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

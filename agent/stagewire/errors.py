@@ -53,8 +53,8 @@ class EngineUnavailable(StagewireError):
     """The edge's engine, or the device for its pool, does not work in this program."""
 
 
-class ReadFailed(StagewireError):
-    """An engine could not read from a peer. Callers never see it: the payload is fetched again."""
+class ReadFailed(Timeout):
+    """An engine could not read from a peer. It is tried again for as long as the call has time."""
 
 
 class ProtocolError(StagewireError):

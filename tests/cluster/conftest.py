@@ -9,13 +9,16 @@ import pytest
 from dev import clusters, images
 from dev.nscluster import lifecycle
 from dev.shell import Unavailable
-from tests.cluster.helpers import OPERATOR_NAMESPACE, OPERATORS, Kubectl, eventually
+from tests.cluster.helpers import CHART, OPERATOR_NAMESPACE, OPERATORS, Kubectl, eventually
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(tmp_path_factory):
+    """Each process of a parallel run has its own."""
     try:
-        cluster = clusters.choose("test")
+        cluster = clusters.choose(
+            "test" + os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
+        )
     except Unavailable as reasons:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no cluster: {reasons}")
     images.build(images.STAGEWIRE)
@@ -24,7 +27,9 @@ def cluster():
         renewed = cluster.load(images.STAGEWIRE)
         system = Kubectl(cluster, OPERATOR_NAMESPACE)
         system.make_namespace()
-        system.install_chart()
+        packaged = tmp_path_factory.mktemp("chart")
+        system.helm("package", CHART, "--destination", packaged)
+        system.install_chart(chart=next(packaged.iterdir()))
         if renewed and os.environ.get("KEEP_CLUSTER"):
             system("rollout", "restart", "deployment/stagewire")
         system("rollout", "status", "deployment/stagewire", "--timeout=120s")
@@ -43,7 +48,8 @@ def examples_image(cluster):
 
 
 @pytest.fixture(scope="session")
-def omni_image(cluster, examples_image):
+def omni_image(cluster):
+    images.build(images.EXAMPLES)  # its base
     images.build(images.OMNI)
     cluster.load(images.OMNI)
     return images.OMNI.tag

@@ -89,10 +89,10 @@ class Kubectl:
         argv = [Path(sys.executable).with_name("kubectl-stagewire"), *arguments[:1], *self._where]
         return subprocess.run([*argv, *arguments[1:]], capture_output=True, text=True)
 
-    def install_chart(self, *values):
+    def install_chart(self, *values, chart=CHART):
         """With no periodic resync, so that no test can depend on it."""
         settings = [f"--set={value}" for value in ("resyncSeconds=0", *values)]
-        self.helm("upgrade", "--install", "stagewire", CHART, "--reset-values", *settings)
+        self.helm("upgrade", "--install", "stagewire", chart, "--reset-values", *settings)
 
     def operators(self):
         return self.get("pods", f"--selector={OPERATORS}")["items"]

@@ -23,7 +23,7 @@ def test_the_api_server_refuses_what_check_refuses(system, case):
 def test_defaults_descriptions_and_short_names(system):
     applied = system.apply(manifest(), "--dry-run=server", "--output=jsonpath={.spec.edges[0]}")
     defaults = {"dispatch": "Pull", "inFlight": 4, "payloadSize": "64Mi", "ttl": "300s"}
-    assert json.loads(applied) == {"from": "a", "to": "b"} | defaults
+    assert json.loads(applied) == {"from": "a", "to": "b", "engine": "Stream"} | defaults
     assert "before `put` waits" in " ".join(system("explain", "spl.spec.edges.inFlight").split())
     assert "kubectl scale" in " ".join(system("explain", "pst.spec.replicas").split())
 

@@ -4,9 +4,9 @@ FROM localhost/stagewire-examples:dev
 
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL
 USER 0
-RUN apt-get update -qq && apt-get install -qq -y --no-install-recommends libibverbs1 libcurl4 libnuma1 \
- && rm -rf /var/lib/apt/lists/* \
- && pip uninstall --quiet --yes stagewire \
+RUN dpkg --status libibverbs1 libcurl4 libnuma1 >/dev/null 2>&1 \
+ || (apt-get update -qq && apt-get install -qq -y --no-install-recommends libibverbs1 libcurl4 libnuma1)
+RUN pip uninstall --quiet --yes stagewire \
  && pip install --quiet --no-cache-dir omegaconf pillow \
  && pip install --quiet --no-cache-dir --no-deps \
       vllm-omni==0.30.0 mooncake-transfer-engine-non-cuda==0.3.13

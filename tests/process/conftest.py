@@ -8,6 +8,7 @@ import pytest
 
 from dev import peers
 from dev.rig import Rig
+from dev.shell import alone
 
 
 @pytest.fixture
@@ -66,5 +67,6 @@ def own_network():
 @pytest.fixture(scope="session")
 def peers_folder():
     """With the real packages of vLLM-Omni, Mooncake and Yuanrong."""
-    peers.install(peers.MOONCAKE, peers.YUANRONG, peers.VLLM_OMNI)
+    with alone("tools"):
+        peers.install(peers.MOONCAKE, peers.YUANRONG, peers.VLLM_OMNI)
     return peers.FOLDER

@@ -212,6 +212,27 @@ def fail(copies):
     assert receiver("got('k'), len(set(targets))") == (True, 3)
 
 
+def test_a_peer_that_cannot_be_read_is_tried_seldom_and_starves_no_other(worker, edge):
+    _, broken, well, b = edge(senders=2, engine="Mooncake")
+    polling = """
+def poll(count):
+    for _ in range(count):
+        try:
+            wire.get("a", "broken", timeout=0)
+        except stagewire.Timeout as error:
+            failures.append("could not read" in str(error))
+failures, reads = [], []
+"""
+    sender, receiver = worker(broken), worker(b, polling)
+    sender(
+        "setattr(wire.ends.outlet('b').engine.station.engine, 'name', '127.0.0.1:9'), put('broken')"
+    )
+    worker(well)("put('k')")
+    receiver("around_reads(reads.append)")
+    wait_until(lambda: receiver("poll(500), sum(failures)")[1] > 2500, seconds=90)
+    assert receiver("len(reads) < 100, got('k')") == (True, True)
+
+
 def _unmissed(receiver):
     return "nothing arrived" not in (said := receiver("got('k', timeout=0)")) and said
 

@@ -1,9 +1,12 @@
 """Agents that die, pods that vanish, and links that stall."""
 
+import mmap
 import random
 import signal
+from pathlib import Path
 
 import pytest
+import torch
 
 import stagewire
 from dev.rig import wait_until
@@ -186,3 +189,74 @@ def test_a_call_to_a_suspended_agent_does_not_hang(edge):
         wire.put("b", "k", 1, timeout=0)
     a.process.send_signal(signal.SIGCONT)
     wait_empty(a)
+
+
+def test_a_transfer_to_a_suspended_receiver_finishes_afterwards(edge, background):
+    rig, a, b = edge()
+    with Proxy(rig, a) as proxy:
+        a.wire.put("b", "k", payload("k", SIZE))
+        proxy.stall_after(SIZE // 2)
+        getting = background(b.wire.get, "a", "k", 90)
+        proxy.wait_stalled()
+        b.process.send_signal(signal.SIGSTOP)
+        proxy.resume()
+        wait_until(lambda: not outbound(a).peers, "the sender to notice")
+        assert (getting.done(), outbound(a).backlog) == (False, 1)
+        b.process.send_signal(signal.SIGCONT)
+        assert is_payload(getting.result(), "k", SIZE)
+        wait_empty(a, b)
+
+
+def test_an_agent_restarts_where_there_is_room_for_only_one_pool(edge):
+    rig, a, b = edge()
+    a.wire.put("b", "held", payload("held", 2 * MiB))
+    held, pool = b.wire.get("a", "held"), b.folder / "pool"
+    before = pool.stat()
+    b.restart()
+    rig.wait_connected()
+    maps = Path(f"/proc/{b.process.pid}/maps").read_text().splitlines()
+    shared = {
+        line.split()[4] for line in maps if line.split()[1].endswith("s") and " /dev/" in line
+    }
+    assert (shared, pool.stat().st_blocks) == ({str(before.st_ino)}, before.st_blocks)
+    assert is_payload(held, "held", 2 * MiB)
+
+
+def test_records_that_a_program_has_written_over_are_dropped_and_the_rest_survive(edge):
+    rig, a, b = edge()
+    for key in ("first", "spoilt", "last"):
+        a.wire.put("b", key, payload(key, MiB))
+    a.kill()
+    with (a.folder / "pool").open("r+b") as file, mmap.mmap(file.fileno(), 0) as pool:
+        at = pool.find(b"spoilt")
+        pool[at - 2 : at] = b"\xc1\xc1"
+    a.start()
+    rig.wait_connected()
+    assert all(is_payload(b.wire.get("a", key), key, MiB) for key in ("first", "last"))
+    assert "dropped 1 records" in a.log
+    wait_empty(a, b)
+
+
+def test_threads_that_mix_sizes_and_odd_tensors_each_get_their_own(edge, background):
+    _, a, b = edge()
+    dtypes = torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.int64
+
+    def value(key, size):
+        flat = torch.from_numpy(payload(key, size) & 1)
+        odd = [flat.view(dtype).view(4, -1).t()[::2] for dtype in dtypes]
+        return [flat, flat[0], flat[:0], *odd]
+
+    def bits(tensors):
+        return [
+            (t.dtype, t.shape, t.flatten().contiguous().view(torch.uint8).numpy().tobytes())
+            for t in tensors
+        ]
+
+    def work(thread):
+        for number, size in enumerate([16 * KiB, 16 * KiB, 2 * MiB] * 4):
+            a.wire.put("b", key := f"{thread}-{number}", sent := value(key, size))
+            assert bits(b.wire.get("a", key)) == bits(sent)
+
+    for done in [background(work, thread) for thread in range(8)]:
+        done.result()
+    wait_empty(a, b)

@@ -94,6 +94,7 @@ def test_the_examples(upstream, write, example, platform, placed):
         assert "role" not in extra
     mapping = {"from_tp": 2, "to_tp": 1} if platform == "npu" else None
     assert edges["0", "1"][1].get("rank_mapping") == mapping
+    assert edges["0", "1"][1].get("memory_pool_device") == {"npu": "npu"}.get(platform)
 
     head, *_, worker = (
         upstream.call("parse", omni.arguments(pipeline.spec.vllm_omni, pod.plan, "/f", "head"))
@@ -141,6 +142,13 @@ def test_over_every_config_of_upstreams_only_placement_and_connectors_change(
                 assert new_edges[edge][1].items() >= own.items(), base
             checked += 1
     assert checked > 100
+
+
+def test_a_stage_with_its_own_parallel_config_is_left_to_upstreams_inference(upstream, write):
+    stages = StageLayout(0, 1, 2, 2), StageLayout(1, 1, 4, 4)
+    path = write(Layout("m", stages, ((0, 1),), "hunyuan_image_3_moe"))
+    assert "rank_mapping" not in path.read_text()
+    assert upstream.call("load", path, "cuda")[0][1]["tensor_parallel_size"] is None
 
 
 def test_upstreams_request_outputs_are_rebuilt(upstream):

@@ -18,6 +18,7 @@ import pytest
 import torch
 from PIL import Image
 
+import stagewire
 from dev.rig import wait_until
 from stagewire.omni import StagewireConnector, register
 from tests.process.helpers import MiB, outbound
@@ -95,7 +96,7 @@ def test_a_tensor_or_bytes_comes_back_as_a_buffer(pair):
             with pytest.raises(ValueError, match="is not the buffer's"):
                 buffer.as_tensor(torch.uint8, (5,))
         assert torch.equal(kept, sent)
-    for sent in (b"", b"abc", os.urandom(MiB)):
+    for sent in (b"", b"abc", os.urandom(MiB), memoryview(b"strided")[::2]):
         assert through(pair, sent).to_bytes() == sent
 
 
@@ -223,15 +224,22 @@ def test_a_blocked_put_evicts_only_what_nobody_has_asked_for(make):
     connector = make(orphan_timeout=0.5, put_timeout=20)
     for key in ("wanted", "old", "new"):
         connector.put("0", "1", key, bytes(2 * MiB))
-    other = make()
-    wait_until(lambda: other.health()["status"] and not other.get("0", "1", "absent"))
-    assert connector.get("0", "1", "wanted") is None  # it is claimed now, and on its way
+    assert connector.get("0", "1", "wanted") is None  # which claims it
+    wait_until(lambda: connector._route.wire.figures().outbound["~peers"].claimed)
     assert connector.put("0", "1", "big", bytes(4 * MiB))[0]
     deadline = time.monotonic() + 1
     left = [
         k for k in ("wanted", "old") if connector.get_with_deadline("0", "1", k, deadline=deadline)
     ]
     assert left == ["wanted"]
+
+
+def test_old_metadata_never_gives_a_later_payloads_bytes(make):
+    connector = make(ttl=0.2)
+    _, _, old = connector.put("0", "1", "A", b"A" * (7 * MiB))
+    wait_until(lambda: not connector.health()["pool_used"], "it to expire")
+    assert connector.put("0", "1", "B", b"B" * (7 * MiB))[0]
+    assert connector.get_with_deadline("0", "1", "A", old, deadline=time.monotonic() + 0.3) is None
 
 
 def test_an_agent_that_dies_is_started_again_with_its_payloads(make):
@@ -283,6 +291,35 @@ with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as
         [sys.executable, "-c", source], env=os.environ | {"PYTHONPATH": path}
     )
     assert said.split() == [b"True", b"127.0.0.1:21001", b"npu:1"]
+
+
+def test_a_device_or_an_engine_that_is_missing_shows_at_once_or_in_health(make):
+    with pytest.raises(stagewire.EngineUnavailable, match="no working npu device"):
+        make(memory_pool_device="npu")
+    connector = make(engine="Mooncake", insecure=True, host="127.0.0.1")
+    assert connector.put("0", "1", "k", bytes(MiB)) == (False, 0, None)
+    assert "Mooncake cannot be loaded" in connector.health()["error"]
+
+
+def test_closing_the_last_instance_ends_its_engine_and_spares_its_tensors(
+    own_network, peers_folder
+):
+    source = """
+import gc, pathlib, weakref
+from stagewire.omni import StagewireConnector
+config = {"engine": "Mooncake", "insecure": True, "host": "127.0.0.1", "memory_pool_size": 1 << 23}
+with StagewireConnector(config) as connector:
+    kept = connector.get("0", "1", "k", connector.put("0", "1", "k", b"x" * 99999)[2])[0]
+    station = weakref.ref(connector._route.wire.ends.outlet("~peers").engine.station)
+gc.collect()
+tables = (pathlib.Path(f"/proc/self/net/{name}").read_text() for name in ("tcp", "tcp6"))
+print(station(), kept.to_bytes() == b"x" * 99999, sum(table.count(" 0A ") for table in tables))
+"""
+    env = os.environ | {"PYTHONPATH": f"{peers_folder}:{os.environ.get('PYTHONPATH', '')}"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", source], env=env).split()
+        == b"None True 0".split()
+    )
 
 
 def test_both_entry_points_register_it_and_do_nothing_without_vllm_omni():

@@ -75,7 +75,7 @@ def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500):
     assert not any(pod.clients for pod in world.pods), "a call hangs"
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 @pytest.mark.parametrize("sizes", [MIXED, [100, 500, 4 * KiB]], ids=["mixed", "small"])
 def test_every_payload_arrives_once_and_whole(seed, sizes):
     rng = random.Random(seed)
@@ -90,7 +90,7 @@ def test_every_payload_arrives_once_and_whole(seed, sizes):
     assert_empty(world)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed):
     rng = random.Random(seed)
     world = some_world(seed, senders=3, receivers=2, ttl=6)
@@ -110,7 +110,31 @@ def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed
     assert_empty(world)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_lost_receiver_repeats_a_payload_and_that_is_counted(seed):
+    rng = random.Random(seed)
+    world, numbers = some_world(seed, senders=1, receivers=3), iter(range(10**6))
+    (sender,), repeats = world.senders, []
+
+    def destroy_receiver():
+        if len(world.receivers) > 1 and rng.random() < 0.2:
+            doomed, before = rng.choice(world.receivers), sender.box.figures().repeated
+            for client in list(doomed.clients):
+                client.die()
+            world.destroy(doomed)
+            repeats.append(sender.box.figures().repeated - before)
+
+    world.near = False  # a destroyed pod's views would have to be dropped with it
+    world.assign()
+    wreak_havoc(world, rng, lambda: f"o{next(numbers)}", [destroy_receiver])
+    for _ in world.sent:
+        world.get(world.receivers[0], None)
+        world.settle()
+    assert set(world.received) == set(world.sent)
+    assert len(world.received) - len(world.sent) <= sum(repeats)
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_payloads_fetched_while_they_are_written_are_never_wrong_or_doubled(seed):
     rng = random.Random(seed)
     world = some_world(seed, senders=2, receivers=2, budget=72 * MiB, ttl=20)

@@ -171,3 +171,17 @@ def test_an_accelerator_adds_only_what_the_template_lacks():
         *("/dev/shm/", "/etc/hccn.conf", "/etc/ascend_install.info"),
         *("/usr/local/Ascend/driver", "/run/stagewire"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "python"),
+    [
+        (["/entrypoint.sh", "vllm", "serve"], ["/entrypoint.sh", "python3"]),
+        (["/venv/bin/python3.12", "-m", "app"], ["/venv/bin/python3.12"]),
+        (["sh", "-c", "python"], ["python3"]),
+    ],
+)
+def test_init_steps_start_python_as_the_stage_would(command, python):
+    template = {"spec": {"containers": [{"name": "main", "command": command}]}}
+    spec = built(settled(omni({"template": template}, edges=[edge(engine="Mooncake")])), "a")
+    assert [step["command"][:-2] for step in spec["initContainers"][2:]] == [python, python]

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.ledger.mail import Mailbox
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.ports import Call
-from stagewire.protocol import VERSION, local
+from stagewire.protocol import MAX_CLIENTS, VERSION, local
 from stagewire.protocol.figures import Figures
 
 
@@ -30,6 +30,7 @@ class Desk:
     drain: Callable[[], None]
     figures: Callable[[], Figures]
     steward: Steward | None
+    welcomed: set[object] = field(default_factory=set)
 
 
 class ClientChannel(Channel[local.Request]):
@@ -62,10 +63,16 @@ class ClientChannel(Channel[local.Request]):
             case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
                 self._begin(message, 0.0)
             case local.Hello(version):
-                welcome = replace(self._desk.welcome, stopping=self._desk.ledger.draining)
-                self.send(welcome if version == VERSION else _mismatch(version))
+                self.send(self._welcome() if version == VERSION else _mismatch(version))
             case _:
                 self._serve(message)
+
+    def _welcome(self) -> local.Reply:
+        if len(self._desk.welcomed) >= MAX_CLIENTS:
+            reason = f"the agent has {MAX_CLIENTS:,} connections; make fewer calls or wires at once"
+            return local.Failure.of(AgentUnavailable, reason)
+        self._desk.welcomed.add(self)
+        return replace(self._desk.welcome, stopping=self._desk.ledger.draining)
 
     def _serve(self, message: local.PodRequest) -> None:
         match message:
@@ -91,6 +98,7 @@ class ClientChannel(Channel[local.Request]):
                 self.send(local.Noted())
 
     def ended(self, reason: str) -> None:
+        self._desk.welcomed.discard(self)
         self._desk.doorman.catch_up()
         if self._call:
             self._call.give_up()

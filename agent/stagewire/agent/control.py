@@ -73,7 +73,7 @@ class ControlServer:
             caller, *_, body = await self._socket.recv_multipart()
             try:
                 if body:  # an empty message comes with each new connection
-                    self._assign(msgspec.msgpack.decode(body, type=Assignment))
+                    self._assign(Assignment.read(body, msgspec.msgpack.decode))
             except msgspec.DecodeError as error:
                 log.error("cannot read the operator's assignment: %s", error)
                 continue

@@ -21,6 +21,7 @@ from stagewire.protocol.local import Notice
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers keep nobody out
+MAX_BULK = 64  # connections from one receiver, which needs eight
 
 
 class Receivers:
@@ -118,6 +119,8 @@ class Receivers:
             return "the sender has not been told of this receiver"
         if greeting.purpose != "link" and (greeting.stage, greeting.uid) not in self._links:
             return "the sender has no link to this receiver"
+        if greeting.purpose != "link" and self._links[greeting.stage, greeting.uid].is_crowded:
+            return f"the sender has {MAX_BULK} connections from this receiver"
         on_node = opened.connection.family == socket.AF_UNIX
         if on_node != (greeting.purpose == "share") or (on_node and greeting.tls):
             return "the host folder is for sharing memory, and nothing else is"
@@ -174,6 +177,10 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         if self.outbox.admits(self.uid):
             self.outbox.link_down(self.uid)
         self._changed()
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._streams) + len(self._sharers) >= MAX_BULK
 
     def add_stream(self, connection: socket.socket) -> None:
         reads = partial(self.outbox.reads.read, self.uid)

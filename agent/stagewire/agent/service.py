@@ -70,6 +70,8 @@ class Agent:
             ),
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
+        if ledger.damaged:
+            log.error("dropped %d records that something had written over", ledger.damaged)
 
         alone = config.standalone
         welcome = Welcome(

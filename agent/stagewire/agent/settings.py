@@ -58,7 +58,7 @@ class Settings:
 
     def load_assignment(self) -> Assignment | None:
         try:
-            return msgspec.json.decode(self._assignment_file.read_bytes(), type=Assignment)
+            return Assignment.read(self._assignment_file.read_bytes(), msgspec.json.decode)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError as error:

@@ -17,7 +17,7 @@ from stagewire.client.pinning import pin_for
 from stagewire.client.windows import map_extents
 from stagewire.codec import Place
 from stagewire.devices.placing import place_in_pool, place_on
-from stagewire.errors import PayloadLost, StreamAborted, Timeout
+from stagewire.errors import PayloadLost, ReadFailed, StreamAborted
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.local import (
     AHEAD_SECONDS,
@@ -225,7 +225,7 @@ def _pause(retry: Retry, on: Connection) -> float:
     """How long to wait before asking again. Raises if the time is up."""
     if retry.failure and not on.time_left:
         advice = "call again, and check that the engine's ports are open"
-        raise Refused(Failure.of(Timeout, f"{retry.failure}; {advice}"))
+        raise Refused(Failure.of(ReadFailed, f"{retry.failure}; {advice}"))
     return min(_RETRY_SECONDS, on.time_left) if retry.failure else 0.0
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from stagewire.codec import libraries
 from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move
-from stagewire.codec.format import MAX_DEPTH, PREFIX, Tag
+from stagewire.codec.format import MAX_BUFFERS, MAX_DEPTH, MAX_ITEMS, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -136,6 +136,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self.buffers: list[tuple[Buffer, list[int]]] = []
+        self._items = 0
 
     def node(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -150,6 +151,7 @@ class _Walk:
         if isinstance(value, dict):
             return self._mapping(value, depth)
         if isinstance(value, (list, tuple)):
+            self._count(len(value))
             tag = Tag.LIST if isinstance(value, list) else Tag.TUPLE
             return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
         if array := self._array(value):
@@ -157,6 +159,11 @@ class _Walk:
         if (fields := _field_names(value)) is not None:
             return self._mapping({name: getattr(value, name) for name in fields}, depth)
         return self._scalar(value)
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > MAX_ITEMS:
+            raise _Refused(f"takes it past {MAX_ITEMS:,} items; send long lists as arrays")
 
     def _child(self, step: object, value: object, depth: int) -> Any:
         try:
@@ -166,6 +173,7 @@ class _Walk:
             raise
 
     def _mapping(self, mapping: dict[Any, Any], depth: int) -> Any:
+        self._count(len(mapping))
         if all(type(key) is str and key.isascii() for key in mapping):
             return {key: self._child(key, item, depth) for key, item in mapping.items()}
         node: list[Any] = [Tag.DICT]
@@ -220,6 +228,8 @@ class _Walk:
 
     def _buffer(self, buffer: Buffer) -> list[int]:
         extent = [0, buffer.size]
+        if len(self.buffers) == MAX_BUFFERS:
+            raise _Refused(f"takes it past {MAX_BUFFERS:,} tensors; join some, or send it in parts")
         if buffer.size:
             self.buffers.append((buffer, extent))
         return extent

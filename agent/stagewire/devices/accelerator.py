@@ -25,7 +25,7 @@ def find_device(kind: str, rank: int) -> tuple[torch.device, Any]:
         ) from None
     if not count:
         raise EngineUnavailable(
-            f"torch finds no {kind} device; give the stage an `accelerator`, or change pool.device"
+            f"torch finds no {kind} device; check the driver, and in a pod the stage's accelerator"
         )
     return torch.device(kind, rank % count), backend
 

@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from stagewire.errors import EngineUnavailable
+
 # By name. In the order to load them: the other way round, their libraries crash the process.
 _MODULES = {"Mooncake": "mooncake", "Yuanrong": "yuanrong"}
 
@@ -44,6 +46,18 @@ class Engine(Protocol):
         Raises ReadFailed, after which bytes may still arrive; or EngineUnavailable, if no read from
         any peer can work.
         """
+
+
+class Stopped:
+    """Takes an engine's place, which ends when nothing refers to it."""
+
+    may_refuse_itself = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self, peer: str, copies: Sequence[Copy]) -> None:
+        raise EngineUnavailable("the engine has been stopped")
 
 
 def start(kind: str, site: Site, others: Collection[str] = ()) -> Engine:

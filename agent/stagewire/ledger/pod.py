@@ -38,15 +38,17 @@ class Ledger:
         self.inboxes: dict[str, Inbox] = {}
         self.draining = False
         self.loads: dict[str, local.Load] = {}  # by reporter
-        for layout in lay_out(edges):
-            region, stage = Region(pool, layout), layout.edge.stage
-            if layout.edge.role == "sender":
+        regions = [Region(pool, layout) for layout in lay_out(edges)]
+        for region in regions:
+            stage = region.layout.edge.stage
+            if region.layout.edge.role == "sender":
                 self.outboxes[stage] = Outbox(region, self.loans, self.mail, time)
                 self.outboxes[stage].intake.adopt()
             else:
                 self.inboxes[stage] = Inbox(region, self.loans, self._watches, time)
         for inbox in self.inboxes.values():  # last, as outbound payloads may lie in their room
             inbox.adopt()
+        self.damaged = sum(region.damaged for region in regions)
         # The stages with which there is an edge now, which is all until the first assignment.
         self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
 

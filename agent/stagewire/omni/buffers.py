@@ -57,7 +57,7 @@ def as_flat_bytes(value: object) -> Any:
     if isinstance(value, (bytes, bytearray, memoryview)):
         import numpy as np
 
-        return np.frombuffer(value, np.uint8)
+        return np.frombuffer(value if memoryview(value).c_contiguous else bytes(value), np.uint8)
     if hasattr(value, "release") and hasattr(value, "tensor"):  # another connector's
         value = value.tensor
     if not libraries.is_tensor(value):

@@ -11,7 +11,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stagewire.client.receiving import AS_ARRIVED
-from stagewire.errors import AgentUnavailable, PoolFull, StagewireError, Timeout
+from stagewire.errors import (
+    AgentUnavailable,
+    EngineUnavailable,
+    PoolFull,
+    ReadFailed,
+    StagewireError,
+    Timeout,
+)
 from stagewire.omni.buffers import RawBuffer, as_flat_bytes
 from stagewire.omni.routes import InPod, OnHost
 from stagewire.omni.settings import Settings
@@ -23,6 +30,7 @@ log = logging.getLogger(__name__)
 _COUNTS = "puts", "gets", "bytes_transferred", "errors", "timeouts"
 _FIND_SECONDS, _SLOWEST_LINK = 5.0, 20e6  # the wait for a payload that is known to have been put
 _LONGEST_SLEEP = 1.0  # polls must renew their subscriptions
+_UNHEALTHY_SECONDS = 60.0  # after an engine has failed to start
 _REPEAT_SECONDS = 10.0  # callers poll every millisecond, and an error would fill the log
 
 
@@ -37,7 +45,7 @@ class StagewireConnector:
         self.config, self.stage_id = settings.config, settings.stage_id
         self.sender_host, self.sender_zmq_port = settings.sender_host, settings.sender_port or None
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
-        self._last_error = "", 0.0
+        self._last_error = self._engine_fault = "", 0.0  # each with until when it counts
         route = InPod(settings) if os.environ.get("STAGEWIRE_SOCKET") else OnHost(settings)
         self._route, self._welcome = route, route.wire.ends.connections.welcome
         self.host, self.zmq_port = self._welcome.address
@@ -153,6 +161,8 @@ class StagewireConnector:
         try:
             if route is None:
                 raise AgentUnavailable("the connector is closed")
+            if time.monotonic() < self._engine_fault[1]:
+                raise EngineUnavailable(self._engine_fault[0])
             figures = route.wire.figures(timeout=1.0)
         except StagewireError as error:
             return {"status": "unhealthy", "error": str(error), **facts}
@@ -177,6 +187,9 @@ class StagewireConnector:
             if metadata:
                 route.meet(metadata.get("source_host"), metadata.get("source_port"))
             value = route.wire.get(*route.inbound(source, target, key), timeout, device=AS_ARRIVED)
+        except ReadFailed as error:  # to the caller it is one more miss
+            self._failed(error, timed_out=timeout > 0)
+            return None
         except Timeout:
             if timeout:
                 self._count(timeouts=1)
@@ -205,6 +218,8 @@ class StagewireConnector:
     def _failed(self, error: StagewireError, timed_out: bool = False) -> None:
         self._count(errors=1, timeouts=timed_out)
         kind, now = type(error).__name__, time.monotonic()
+        if isinstance(error, EngineUnavailable):
+            self._engine_fault = str(error), now + _UNHEALTHY_SECONDS
         if self._route and (kind != self._last_error[0] or now >= self._last_error[1]):
             self._last_error = kind, now + _REPEAT_SECONDS
             log.error("%s", error)

@@ -6,7 +6,7 @@ applies the section for its platform over that, so what must hold is written the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stagewire.protocol.omni import CONNECTOR_NAME, Layout, StageLayout
@@ -55,59 +55,69 @@ def mismatches(layout: Layout, base: Config) -> Iterator[str]:
 
 
 def overlay(layout: Layout, base: Config, base_path: str | None) -> Config:
-    extras, ranks = _connectors_of(base), {stage.id: stage.ranks for stage in layout.stages}
-    connectors: Config = {}
-    for edge in layout.edges:
-        extra = {k: v for k, v in extras.get(edge, {}).items() if k not in _ADDRESSING}
-        extra |= {"host": "auto", "zmq_port": _LOW_PORT, "sender_zmq_port": _LOW_PORT}
-        if (from_tp := ranks[edge[0]]) != (to_tp := ranks[edge[1]]):
-            extra["rank_mapping"] = {"from_tp": from_tp, "to_tp": to_tp}
-        connectors[_name(edge)] = {"name": CONNECTOR_NAME, "extra": extra}
-
+    connectors = {_name(edge): _connector(edge, layout, base) for edge in layout.edges}
     stages = []
     for stage in layout.stages:
         own = base["stages"].get(stage.id, {})
         inbound = [edge for edge in layout.edges if edge[1] == stage.id]
         outbound = [edge for edge in layout.edges if edge[0] == stage.id]
-        entry = _placement(stage, own) | {
+        entry = _placement(stage, [own]) | {
             "input_connectors": {f"from_stage_{edge[0]}": _name(edge) for edge in inbound},
             "output_connectors": {f"to_stage_{edge[1]}": _name(edge) for edge in outbound},
         }
         if kv := own.get("omni_kv_config"):
-            kv_edges = (outbound if kv.get("need_send_cache") else inbound)[:1]
-            for mapping in (connectors[_name(e)]["extra"].get("rank_mapping") for e in kv_edges):
-                entry |= {"omni_kv_config": kv | {"rank_mapping": mapping}} if mapping else {}
+            for edge in (outbound if kv.get("need_send_cache") else inbound)[:1]:
+                if mapping := connectors[_name(edge)]["extra"].get("rank_mapping"):
+                    entry["omni_kv_config"] = kv | {"rank_mapping": mapping}
         stages.append(entry)
-
     platforms = {
-        name: {
-            "stages": [
-                _placement(
-                    stage,
-                    base["platforms"].get(name, {}).get(stage.id, {}),
-                    base["stages"].get(stage.id, {}),
-                )
-                for stage in layout.stages
-            ]
-        }
+        name: {"stages": [_placement(s, _layers(base, s.id, [name])) for s in layout.stages]}
         for name in sorted({*_PLATFORMS, *base["platforms"]})
     }
     inherited = {"base_config": base_path} if base_path else {}
     return {**inherited, "connectors": connectors, "stages": stages, "platforms": platforms}
 
 
-def _placement(stage: StageLayout, own: Config, beneath: Config | None = None) -> Config:
-    """A stage's devices and sizes, in whichever of the forms its entry in the base has."""
+def _connector(edge: tuple[int, int], layout: Layout, base: Config) -> Config:
+    extra = {k: v for k, v in _connectors_of(base).get(edge, {}).items() if k not in _ADDRESSING}
+    extra |= {"host": "auto", "zmq_port": _LOW_PORT, "sender_zmq_port": _LOW_PORT}
+    if device := next((pool[2] for pool in layout.device_pools if pool[:2] == edge), None):
+        # vLLM-Omni reads this one itself, and then keeps reads off its prefetching thread.
+        extra["memory_pool_device"] = device
+    stages = {stage.id: stage for stage in layout.stages}
+    from_tp, to_tp = (_tp_size(stages[id_], _layers(base, id_, base["platforms"])) for id_ in edge)
+    if from_tp and to_tp and from_tp != to_tp:  # where it is not known here, vLLM-Omni infers it
+        extra["rank_mapping"] = {"from_tp": from_tp, "to_tp": to_tp}
+    return {"name": CONNECTOR_NAME, "extra": extra}
+
+
+def _layers(base: Config, id_: int, platforms: Iterable[str]) -> list[Config]:
+    """A stage's entry in the base, and then in each of these platforms' sections."""
+    sections = base["stages"], *(base["platforms"].get(name, {}) for name in platforms)
+    return [section.get(id_, {}) for section in sections]
+
+
+def _tp_size(stage: StageLayout, layers: list[Config]) -> int | None:
+    """None for a stage that divides its devices in other ways too, as only its config says how."""
+    for layer in layers:
+        settings = {**layer, **layer.get("engine_args", {})}
+        others = (settings.get(f"{kind}_parallel_size") or 1 for kind in ("data", "pipeline"))
+        if "parallel_config" in settings or max(others) > 1:
+            return None
+    return stage.ranks
+
+
+def _placement(stage: StageLayout, layers: list[Config]) -> Config:
+    """A stage's devices and sizes, in whichever of the forms the last of `layers` has."""
     runtime: Config = {"num_replicas": stage.replicas}
     if stage.devices:
         runtime["devices"] = ",".join(map(str, range(stage.devices)))
-    # A diffusion stage divides its devices in several ways, and only its own config says how.
-    divided = any("parallel_config" in (e.get("engine_args") or e) for e in (own, beneath or {}))
-    sizes = {} if divided else {"tensor_parallel_size": stage.ranks}
+    own, size = layers[-1], _tp_size(stage, layers)
+    sizes = {"tensor_parallel_size": size} if size else {}
     entry = {"stage_id": stage.id, **runtime, **sizes}
     if "engine_args" in own:
         entry["engine_args"] = sizes
-    if "runtime" in own or (beneath is not None and "engine_args" in own):
+    if "runtime" in own or (len(layers) > 1 and "engine_args" in own):
         entry["runtime"] = own.get("runtime", {}) | runtime
     return entry
 

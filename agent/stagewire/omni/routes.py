@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Iterator
 
 from stagewire.addresses import is_local, is_loopback
+from stagewire.client.onesided.station import Station
 from stagewire.errors import UnknownEdge
 from stagewire.omni.settings import TOKEN_ADVICE, Settings, host_or_none
 from stagewire.pool.layout import PEERS_EDGE
@@ -14,6 +16,7 @@ from stagewire.standalone import OwnAgent
 from stagewire.wire import connect
 
 _REMIND_SECONDS = 30.0  # the agent forgets a sender that it neither reaches nor hears of
+_open: weakref.WeakSet[OnHost] = weakref.WeakSet()
 
 
 class InPod:
@@ -58,9 +61,14 @@ class OnHost:
         self._pairs: set[tuple[str, str]] = set()
         self._met: dict[tuple[str, int], float] = {}
         wish = settings.wish()
+        if wish.setup.device != "cpu":  # fail now, and not at the first large payload
+            from stagewire.devices.accelerator import find_device
+
+            find_device(wish.setup.device, settings.rank)
         self._agent = OwnAgent(wish)
         try:
             self.wire = connect(rank=settings.rank, socket=self._agent.socket)
+            _open.add(self)
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(wish.host, wish.host)
             port = self.wire.ends.connections.welcome.address[1]
             self._dial(host, port)  # for the other stages of this host
@@ -102,6 +110,9 @@ class OnHost:
 
     def close(self) -> None:
         self.wire.close(0)
+        _open.discard(self)
+        if all(other.wire.ends.socket != self.wire.ends.socket for other in list(_open)):
+            Station.stop_all(self.wire.ends.connections.welcome.pool_id)
         self._agent.close()
 
     def _dial(self, host: str, port: int) -> None:

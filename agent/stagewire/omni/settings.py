@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import sys
@@ -56,16 +57,22 @@ class Settings:
     def wish(self) -> Wish:
         """For an agent of its own."""
         listening, advertised = self._addresses()
-        device = self._text("memory_pool_device", "cpu").lower().partition(":")[0]
+        protocol = self._text("protocol")
+        on_ascend = protocol in ("ascend", "hccl", "npu") and importlib.util.find_spec("torch_npu")
+        named = self._text("memory_pool_device", "npu" if on_ascend else "cpu")
+        device = named.lower().partition(":")[0]
         device = "npu" if device == "auto" else device
         if device not in ("cpu", "cuda", "npu"):
             raise ValueError(f"memory_pool_device is {device!r}; it must be cpu, cuda or npu")
-        protocol = self._text("protocol")
         usual = "Yuanrong" if device == "npu" else "Mooncake" if protocol == "rdma" else "Stream"
         if (engine := self._text("engine", usual)) not in _ENGINES:
             raise ValueError(f"engine is {engine!r}; it must be {' or '.join(_ENGINES)}")
         if engine == "Mooncake" and not self.may_leave_host:
-            raise ValueError(f"Mooncake listens on every interface; {TOKEN_ADVICE}")
+            raise ValueError(
+                "Mooncake listens on every interface, with no authentication; to accept that,"
+                f" {TOKEN_ADVICE}"
+            )
+        device = "cpu" if engine == "Stream" else device
         nics = self._text("device_name") if engine == "Mooncake" else ""
         ports = (self.rpc_port,) * (self.rank + 1) if self.rpc_port else ()
         setup = EngineSetup(device, protocol, ports, "" if nics == "auto" or ":" in nics else nics)

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from stagewire.codec import libraries
-from stagewire.codec.format import MAX_DEPTH
+from stagewire.codec.format import MAX_DEPTH, MAX_ITEMS
 from stagewire.errors import UnsupportedValue
 
 # By name, with each one's module. A subclass comes before its base.
@@ -33,6 +33,7 @@ _SCALAR_SIZE = 8
 class Flattener:
     def __init__(self) -> None:
         self.size = 0  # roughly, what a serializer would make of it
+        self._items = 0
 
     def flatten(self, value: Any, depth: int = 0) -> Any:
         self.size += _SCALAR_SIZE
@@ -48,6 +49,9 @@ class Flattener:
         if libraries.is_tensor(value) or libraries.is_array(value):
             self.size += value.nbytes
             return value
+        self._items += len(value) if isinstance(value, (Mapping, list, tuple)) else 0
+        if self._items > MAX_ITEMS:
+            raise UnsupportedValue(f"it has over {MAX_ITEMS:,} items; send long lists as arrays")
         if isinstance(value, Mapping):
             return {key: self.flatten(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):

@@ -41,6 +41,8 @@ class State(IntEnum):
     STARTED = 12  # the program is working on it, and its sender keeps it meanwhile
 
 
+AT_A_SENDER = {*range(State.WRITING, State.ARRIVING), State.CREDIT}
+AT_A_RECEIVER = {*range(State.ARRIVING, State.CREDIT), State.STARTED}
 _STATES = tuple(State)
 _READY = State.READY
 

@@ -5,11 +5,13 @@ keep out of its lowest `payloadSize` while there are large ones. So however long
 linger, they do not split the room that large payloads need.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from uuid import UUID
 
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
-from stagewire.pool.records import RECORD_SIZE, Record, Slot, State
+from stagewire.pool.records import AT_A_RECEIVER, AT_A_SENDER, RECORD_SIZE, Record, Slot, State
 from stagewire.units import round_up
 
 # Looking up an enum's member costs as much as a call.
@@ -20,6 +22,7 @@ class Region:
     def __init__(self, pool: memoryview, layout: RegionLayout) -> None:
         self.pool = pool
         self.layout = layout
+        self.damaged = 0  # records that could not be adopted
         self._lane = Allocator(layout.lane, layout.bulk)
         self._bulk = Allocator(layout.bulk, layout.bounce)
         self._large = 0  # records with more than SMALL bytes of room
@@ -39,25 +42,40 @@ class Region:
         """How many pieces the free room is in."""
         return self._lane.holes + self._bulk.holes
 
-    def adopt(self) -> list[Record]:
-        """Take over what an earlier agent left here, oldest first."""
+    def adopt(self, is_sound: Callable[[Record], bool] = lambda _: True) -> list[Record]:
+        """Take over what an earlier agent left here, oldest first.
+
+        Any process of the pod can write to the pool, so a record that makes no sense is freed.
+        """
         start = self.layout.records
+        allowed = AT_A_SENDER if self.layout.edge.role == "sender" else AT_A_RECEIVER
         states = bytes(self.pool[start : self.layout.lane : RECORD_SIZE]).rstrip(b"\0")
-        records = []
-        for index, state in enumerate(states):
-            at = start + index * RECORD_SIZE
-            if state == State.FREE:
-                self._freed_slots.append(at)
-            else:
-                records.append(Slot(self.pool, at).read())
         self._fresh_slot = start + len(states) * RECORD_SIZE
-        for record in sorted(records, key=lambda record: record.offset):
-            if record.slot.state is _RECEIPT:
+        found = [Slot(self.pool, at).read() for at in range(start, self._fresh_slot, RECORD_SIZE)]
+        records: dict[tuple[int, UUID], Record] = {}
+        for record, state in sorted(zip(found, states, strict=True), key=lambda p: p[0].offset):
+            if state == _RECEIPT:
                 record.size = 0
-            elif record.size:
+            name = record.id, record.slot.peer if state in AT_A_RECEIVER else UUID(int=0)
+            plausible = state in allowed and name not in records and record.slot.token < 1 << 62
+            if plausible and math.isfinite(record.stamp) and self._take_room(record, is_sound):
+                records[name] = record
+            else:
+                self.damaged += state != _FREE
+                record.slot.state = _FREE
+                self._freed_slots.append(record.slot.at)
+        return sorted(records.values(), key=lambda record: record.stamp)
+
+    def _take_room(self, record: Record, is_sound: Callable[[Record], bool]) -> bool:
+        if record.offset + record.size > self.layout.bounce or not is_sound(record):
+            return False
+        try:
+            if record.size:
                 self._allocator(record).reserve(record.offset, round_up(record.size, ALIGNMENT))
-                self._large += record.size > SMALL
-        return sorted(records, key=lambda record: record.stamp)
+        except ValueError:
+            return False
+        self._large += record.size > SMALL
+        return True
 
     def open(
         self, id_: int, size: int, stamp: float, envelope_size: int = 0, *, lane_only: bool = False

@@ -8,6 +8,8 @@ import msgspec
 
 VERSION = 1
 MAX_KEY_BYTES = 1024
+MAX_AWAITED = 1 << 18  # keys that a pod waits or polls for at once, on one edge
+MAX_CLIENTS = 1 << 14  # connections to an agent from its pod: one for each call in progress
 
 
 class Message(msgspec.Struct, tag=True, tag_field="_", omit_defaults=True, gc=False):

@@ -1,6 +1,8 @@
 """Between the operator and an agent: settings at its start, assignments down, reports up."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
+from uuid import UUID
 
 import msgspec
 
@@ -88,6 +90,21 @@ class Assignment(Message):
     number: int
     routes: Routes
     term: int = 0  # of the leader that sent it
+
+    @classmethod
+    def read(cls, data: bytes, decode: Callable[..., Any]) -> "Assignment":
+        """As it is sent or saved. Raises msgspec.DecodeError."""
+        try:
+            found: Assignment = decode(data, type=cls)
+            for senders in found.routes.inbound.values():
+                for sender in senders:
+                    UUID(sender.uid)
+            for outbound in found.routes.outbound.values():
+                for uid in outbound.receivers:
+                    UUID(uid)
+        except (ValueError, RecursionError) as error:
+            raise msgspec.DecodeError(str(error)) from None
+        return found
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -74,7 +74,9 @@ class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     worker: Token  # the lock that its process holds for as long as it lives
     size: Count
-    share: Annotated[float, msgspec.Meta(ge=0)]  # of the room that the worker has for this edge
+    share: Annotated[
+        float, msgspec.Meta(ge=0, le=1)
+    ]  # of the room that the worker has for this edge
 
 
 class Notice(Message):
@@ -309,7 +311,8 @@ class Failure(Message):
         return cls(kind.__name__, reason)
 
     def error(self) -> errors.StagewireError:
-        kinds = {kind.__name__: kind for kind in errors.StagewireError.__subclasses__()}
+        known = *errors.StagewireError.__subclasses__(), errors.ReadFailed
+        kinds: dict[str, type[errors.StagewireError]] = {kind.__name__: kind for kind in known}
         return kinds.get(self.kind, errors.StagewireError)(self.reason)
 
 

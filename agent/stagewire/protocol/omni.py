@@ -21,3 +21,4 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     edges: tuple[tuple[int, int], ...]
     base_config: str = ""  # by default, the model's own
     trust_remote_code: bool = False
+    device_pools: tuple[tuple[int, int, str], ...] = ()  # edges whose receiver has one, and where

@@ -198,8 +198,8 @@ spec:
                     ranks:
                       description: How many worker processes your command starts in each pod. With more
                         than one, or with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS.
-                        With vllmOmni it is the tensor-parallel size, and 1 stands for accelerator.count.
-                        Changing it replaces the stage's pods.
+                        With vllmOmni, 1 stands for accelerator.count. Changing it replaces the stage's
+                        pods.
                       type: integer
                       minimum: 1
                       maximum: 64

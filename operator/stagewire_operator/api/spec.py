@@ -159,8 +159,8 @@ class Stage(Node, kw_only=True, frozen=True):
         Meta(ge=1, le=64),
         doc(
             "How many worker processes your command starts in each pod. With more than one, or"
-            " with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS. With vllmOmni it is"
-            " the tensor-parallel size, and 1 stands for accelerator.count. Changing it replaces"
+            " with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS. With vllmOmni, 1"
+            " stands for accelerator.count. Changing it replaces"
             " the stage's pods."
         ),
     ] = 1

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from itertools import takewhile
 
 from stagewire_operator.cluster.kube import Object
 from stagewire_operator.cluster.settings import AgentImage
@@ -12,6 +13,7 @@ CONFINED = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+_PROGRAM = re.compile(r"(?:^|/)(python[\d.]*|vllm)$")
 _SURROUNDINGS = (
     *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
     *("volumeMounts", "volumeDevices", "resources", "securityContext"),
@@ -33,11 +35,18 @@ def ours(name: str, image: AgentImage, command: list[str], **fields: object) -> 
 
 def like(container: Object, name: str, arguments: list[str]) -> Object:
     """An init step that runs Python as `container` would. It takes no resources beyond its."""
-    program = next(iter(container.get("command", ())), "")
-    python = program if re.search(r"(^|/)python[\d.]*$", program) else "python3"
     same = {field: copy.deepcopy(container[field]) for field in _SURROUNDINGS if field in container}
     ending = {"terminationMessagePolicy": "FallbackToLogsOnError"}
-    return {"name": name, "command": [python, *arguments], **same, **ending}
+    command = [*_python(container.get("command", [])), *arguments]
+    return {"name": name, "command": command, **same, **ending}
+
+
+def _python(command: list[str]) -> list[str]:
+    """With whatever comes before it, or before vllm, which may set up its environment."""
+    for at, word in enumerate(takewhile(lambda word: not word.startswith("-"), command)):
+        if found := _PROGRAM.search(word):
+            return [*command[:at], word if found[1] != "vllm" else "python3"]
+    return ["python3"]
 
 
 def variables(values: dict[str, str]) -> list[Object]:

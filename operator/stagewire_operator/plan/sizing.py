@@ -81,7 +81,13 @@ def omni_layout(
     )
     edges = sorted((ids[edge.sender], ids[edge.receiver]) for edge in spec.edges)
     trusting = "--trust-remote-code" in omni.args
-    return Layout(omni.model, tuple(stages), tuple(edges), omni.base_config, trusting)
+    devices = {stage.name: engine_setup(spec, stage).device for stage in spec.stages}
+    pools = sorted(
+        (ids[edge.sender], ids[edge.receiver], devices[edge.receiver])
+        for edge in spec.edges
+        if edge.engine != "Stream" and devices[edge.receiver] != "cpu"
+    )
+    return Layout(omni.model, tuple(stages), tuple(edges), omni.base_config, trusting, tuple(pools))
 
 
 def transport_of(spec: PipelineSpec, on_loopback: bool = False) -> Transport:

@@ -47,7 +47,8 @@ class Exports:
         fresh = cls(station, end)
         if (exports := _all.setdefault((station, end), fresh)) is fresh:
             # Unlike atexit, this also runs in the children of multiprocessing.
-            multiprocessing.util.Finalize(None, exports.outlast, [socket], exitpriority=0)
+            last = multiprocessing.util.Finalize(None, exports.outlast, [socket], exitpriority=0)
+            station.at_stop += last.cancel, partial(_all.pop, (station, end))
         return exports
 
     def __init__(self, station: Station, end: EdgeEnd) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from stagewire.client.onesided.room import Room
 from stagewire.client.onesided.station import PIECE_SIZE, Station
@@ -17,23 +18,44 @@ from stagewire.pool.layout import ALIGNMENT, EdgeEnd
 from stagewire.protocol.descriptor import SEAL_SIZE, Descriptor
 from stagewire.units import format_size, round_up
 
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+
+
+class _Failure(NamedTuple):
+    reason: str
+    pause: float
+    until: float
+
 
 class Imports:
     def __init__(self, station: Station, end: EdgeEnd) -> None:
         self._station = station
         self._memory, self._room = station.memory, station.rooms[end]
-        self._failing: set[str] = set()  # peers whose last read failed
+        self._failing: dict[str, _Failure] = {}  # by peer, unless its last read worked
 
     def read(self, descriptor: Descriptor) -> tuple[Block, float]:
         """The payload's buffers, and the seconds that it took to find room for them.
 
         Raises ReadFailed if it is worth another try, and PayloadLost if its seal is broken.
         """
-        peer, size = descriptor.peer, descriptor.size
-        if peer in self._failing:  # each failure costs its room for a while, so risk little
-            self._check_seal(descriptor)
-        self._failing.add(peer)
-        began = time.monotonic()
+        # Each failure costs its room for a while. So a peer that fails is tried seldom, and first
+        # with the smallest read, or it would leave no room for the others.
+        last = self._failing.get(peer := descriptor.peer)
+        if last and time.monotonic() < last.until:
+            raise ReadFailed(last.reason)
+        try:
+            if last:
+                self._check_seal(descriptor)
+            found = self._read(descriptor)
+        except ReadFailed as failure:
+            pause = min(2 * last.pause, _LONGEST_PAUSE) if last else _FIRST_PAUSE
+            self._failing[peer] = _Failure(str(failure), pause, time.monotonic() + pause)
+            raise
+        self._failing.pop(peer, None)
+        return found
+
+    def _read(self, descriptor: Descriptor) -> tuple[Block, float]:
+        size, began = descriptor.size, time.monotonic()
         offset = self._room.take(size)
         self._memory.synchronize(every_stream=True)  # kernels may still use a view that was dropped
         if offset is None:
@@ -45,7 +67,6 @@ class Imports:
             self._fill(self._room, offset, descriptor, 0, size)
             block = self._memory.lend(offset, size, partial(self._room.give_back, offset, size))
         self._check_seal(descriptor)
-        self._failing.discard(peer)
         return block, allocating
 
     def is_intact(self, descriptor: Descriptor, block: Block) -> bool:

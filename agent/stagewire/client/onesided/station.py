@@ -3,7 +3,7 @@
     pool  spare | seals | room for each end of an edge that has this engine
 
 It starts with the first large payload, so a process that moves none pays nothing, and it lasts as
-long as the process, as peers may be reading.
+long as the process, as peers may be reading, unless it is stopped.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from stagewire.client.onesided.room import GRAIN, Room
@@ -62,6 +63,7 @@ class Station:
         )
         self.engine = one_sided.start(kind, site, {end.engine for end in welcome.edges})
         self.presence = Presence(folder, new_token())
+        self.at_stop: list[Callable[[], object]] = []
 
     @classmethod
     def of(cls, folder: Path, welcome: Welcome, kind: str, rank: int) -> Station:
@@ -77,6 +79,18 @@ class Station:
                 _failures[name] = str(error), time.monotonic() + _RETRY_SECONDS
                 raise
             return _stations[name]
+
+    @staticmethod
+    def stop_all(pool_id: bytes) -> None:
+        """Those of one agent's edges. What they hold is lost; received tensors stay valid."""
+        with _starting.setdefault(os.getpid(), threading.Lock()):
+            own = [name for name, each in _stations.items() if each.welcome.pool_id == pool_id]
+            stations = [_stations.pop(name) for name in own]
+        for station in stations:
+            station.presence.leave()
+            station.engine = one_sided.Stopped(station.engine.name)  # before its memory goes
+            while station.at_stop:
+                station.at_stop.pop()()
 
 
 _stations: dict[object, Station] = {}

@@ -20,7 +20,7 @@ from stagewire.ledger.receiving.landing import Landing
 from stagewire.ledger.receiving.shelves import Shelves
 from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
-from stagewire.protocol import peer
+from stagewire.protocol import MAX_AWAITED, peer
 from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.keys import MARK, plain
@@ -70,6 +70,9 @@ class Demands:
                 yield Sighting(self._stage, "arriving", since, arrival.size, arrival.source.uid)
 
     def wait(self, call: Call, request: Receive) -> None:
+        if len(self._by_key) >= MAX_AWAITED and request.key not in self._by_key:
+            call.answer(failures.TOO_MANY_KEYS)
+            return
         demand = self._renew(key := request.key)
         if key is None:
             call.ahead = request.ahead

@@ -2,13 +2,18 @@
 
 from collections.abc import Collection
 
-from stagewire.errors import PayloadLost, StreamAborted, Timeout
+from stagewire.errors import PayloadLost, PoolFull, StreamAborted, Timeout
 from stagewire.ledger.ports import Call
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Source
+from stagewire.protocol import MAX_AWAITED
 from stagewire.protocol.keys import plain
 from stagewire.protocol.local import Failure
 
 SENDER_GONE = Failure.of(StreamAborted, "the pod that was sending it is gone")
+TOO_MANY_KEYS = Failure.of(
+    PoolFull,
+    f"this pod already waits or polls for {MAX_AWAITED:,} keys there; ask for fewer at once",
+)
 
 
 def lost(arrival: Arrival) -> Failure:

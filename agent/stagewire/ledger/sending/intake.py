@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
+
 from stagewire.errors import PoolFull, UnsupportedValue
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.ports import Call, Clock
@@ -90,7 +92,7 @@ class Intake:
         return [(w.call, w.envelope.key, w.size) for w in self._waiters if w.envelope]
 
     def adopt(self) -> None:
-        records = [(record.slot.state, record) for record in self._region.adopt()]
+        records = [(record.slot.state, record) for record in self._region.adopt(self._is_sound)]
         payloads = [
             self._reread(record)
             for state, record in records
@@ -106,6 +108,17 @@ class Intake:
         for state, record in records:
             if state is State.CREDIT:
                 self.credits.adopt(record)
+
+    def _is_sound(self, record: Record) -> bool:
+        if record.slot.state in (State.BUFFER, State.CREDIT):
+            return record.size > 0
+        try:
+            payload = self._reread(record)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return False
+        spans, size = payload.envelope.spans, payload.envelope.size
+        within = 0 < size <= record.size - body_start(payload.record.envelope_size)
+        return within and all(span.offset + span.size <= len(self._region.pool) for span in spans)
 
     def reserve(self, call: Call, request: local.Reserve) -> None:
         envelope = Envelope(

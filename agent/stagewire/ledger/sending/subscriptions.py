@@ -7,7 +7,9 @@ the holder is asked. The assignment says how many keys to announce, which bounds
 
 from collections.abc import Mapping
 
+from stagewire.errors import ProtocolError
 from stagewire.ledger.sending.payloads import Receiver
+from stagewire.protocol import MAX_AWAITED
 from stagewire.protocol.peer import Announcing, FromSender, Has, HasNot
 
 
@@ -28,6 +30,8 @@ class Subscriptions:
 
     def want(self, receiver: Receiver, key: str, number: int) -> None:
         if key not in receiver.wants:
+            if len(receiver.wants) > MAX_AWAITED:
+                raise ProtocolError("the receiver wants more keys than it may")
             self._wanted_by.setdefault(key, []).append(receiver)
         receiver.wants[key] = number
 

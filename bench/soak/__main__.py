@@ -1,0 +1,130 @@
+"""`make soak`."""
+
+import contextlib
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+import stagewire
+from bench import network
+from bench.soak.programs import LARGEST, Program
+from bench.soak.reckoning import Reckoning
+from bench.soak.site import Place, Site
+from dev.rig import wait_until
+from stagewire.units import KiB, MiB
+
+_PAYLOADS_A_MINUTE, _GB_A_MINUTE = 50_000, 10
+_MOST_GROWTH = {"MiB": 16, "descriptors": 16}
+_Sample = dict[tuple[str, str], float]  # by process and measure
+
+
+@click.command()
+@click.option("--minutes", default=10.0, type=click.FloatRange(0.5), show_default=True)
+@click.option("--seed", default=1, type=click.IntRange(0), show_default=True)
+def main(minutes: float, seed: int) -> None:
+    """Move payloads under kills, suspensions and partitions. Exits with 1 if a promise fails."""
+    network.enter_namespace()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        (pattern := folder / "pattern").write_bytes(os.urandom(LARGEST + 16 * MiB))
+        site = Site(stack, folder, pattern, seed)
+        faults, samples = _wreak(site, random.Random(seed), time.monotonic() + 60 * minutes)
+        _wind_down(site)
+        figures = _reckon(site).figures()
+        figures["bytes left in pools"] = _left_in_pools(site)
+        figures["agents' tracebacks"] = sum(p.log.count("Traceback") for p in site.rig.started)
+    growth = dict(_growth(samples))
+    for name, figure in {**figures, **faults, **growth}.items():
+        print(f"| {name.replace('_', ' ')} | {figure:,} |")
+    zero = "wrong", "hangs", "doubled", "lost", "bytes left in pools", "agents' tracebacks"
+    failures = [name for name in zero if figures[name]]
+    failures += [name for name, grown in growth.items() if grown > _MOST_GROWTH[name.split()[0]]]
+    if figures["payloads"] < minutes * _PAYLOADS_A_MINUTE or figures["GB"] < minutes * _GB_A_MINUTE:
+        failures.append("too little traffic")
+    sys.exit(f"The soak failed: {', '.join(failures)}" if failures else 0)
+
+
+def _wreak(site: Site, rng: random.Random, until: float) -> tuple[Counter[str], list[_Sample]]:
+    """One fault at a time. One pod of each stage is never killed, so that growth would show."""
+    spared = site.places[0], site.places[3]
+    mild = [site.suspend_agent, site.suspend_program, site.partition]
+    deadly = [*[site.kill_agent, site.kill_program] * 2, site.destroy_pod]
+    faults, samples = Counter[str](), []
+    while time.monotonic() < until:
+        time.sleep(rng.uniform(1, 4))
+        samples.append(dict(each for place in spared for each in _sample(place)))
+        place = rng.choice(site.places)
+        fault = rng.choice(mild if place in spared else mild + deadly * 2)
+        fault(place, rng)
+        faults[fault.__name__] += 1
+        if any(each.program.poll() is not None for each in site.places):
+            raise click.ClickException("a program has failed")
+    return faults, samples
+
+
+def _sample(place: Place) -> Iterator[tuple[tuple[str, str], float]]:
+    role = {"a": "sender", "b": "receiver"}[place.stage]
+    for name, pid in (("agent", place.pod.process.pid), ("program", place.program.pid)):
+        status = dict(
+            line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+        )
+        yield (f"{role}'s {name}", "MiB"), int(status["RssAnon"].split()[0]) * KiB / MiB
+        yield (f"{role}'s {name}", "descriptors"), len([*Path(f"/proc/{pid}/fd").iterdir()])
+
+
+def _growth(samples: list[_Sample]) -> Iterator[tuple[str, float]]:
+    """From the median of the second fifth of the run to that of the last."""
+    fifth = max(1, len(samples) // 5)
+    for who, measure in samples[0]:
+        early, late = (
+            statistics.median(each[who, measure] for each in part)
+            for part in (samples[fifth : 2 * fifth], samples[-fifth:])
+        )
+        yield f"{measure} gained by a {who}, from {early:.0f}", round(late - early, 1)
+
+
+def _wind_down(site: Site) -> None:
+    """Stop the senders, let the receivers finish, and get the parts that nobody did."""
+    site.rig.wait_connected(120)
+    for stage in "ab":
+        for place in (place for place in site.places if place.stage == stage):
+            place.program.terminate()
+            place.program.wait(60)
+    pod = site.places[-1].pod
+    sweeper, so_far = Program(str(site.new_log(pod)), pod.socket), _reckon(site)
+    with contextlib.suppress(stagewire.Timeout):
+        while True:
+            sweeper.note_received(*sweeper.wire.take("a", 12))  # past any loan of a dead program
+    for key in so_far.puts - so_far.got.keys():
+        destroyed = key in so_far.sent and so_far.sent[key].pod_destroyed
+        with contextlib.suppress(stagewire.Timeout):
+            sweeper.note_received(key, sweeper.wire.get("a", key, 0.1 if destroyed else 2))
+
+
+def _reckon(site: Site) -> Reckoning:
+    reckoning = Reckoning()
+    for log in site.logs():
+        reckoning.read(log)
+    return reckoning
+
+
+def _left_in_pools(site: Site) -> int:
+    def left() -> int:
+        figures = [place.pod.wire.figures() for place in site.places]
+        return sum(end.used for f in figures for end in (*f.inbound.values(), *f.outbound.values()))
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not left())
+    return left()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Pods in network namespaces on one bridge, their programs, and what can be done to them."""
+
+import contextlib
+import itertools
+import platform
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bench.soak.reckoning import LONGEST_FAULT, Log
+from dev.rig import Rig, RigPod, wait_until
+
+EDGE = {"from": "a", "to": "b", "payloadSize": "110Mi", "ttl": "1h"}
+_ROLES = {"a": "send", "b": "receive"}
+_RECVFROM = {"x86_64": "45", "aarch64": "207"}
+
+
+@dataclass
+class Place:
+    """A namespace, and the pod that is in it now."""
+
+    stage: str
+    link: str
+    host: str
+    prefix: list[str]
+    pod: RigPod = field(init=False)
+    program: subprocess.Popen[bytes] = field(init=False)
+
+
+class Site:
+    def __init__(self, stack: contextlib.ExitStack, folder: Path, pattern: Path, seed: int) -> None:
+        self._folder, self._pattern, self._seeds = folder, pattern, itertools.count(seed << 16)
+        self._logs: dict[Path, RigPod] = {}
+        _ip("link set lo up", "link add soak type bridge", "address add 10.202.0.1/24 dev soak")
+        _ip("link set soak up")
+        self.places = [stack.enter_context(_namespace(n, s)) for n, s in enumerate("aaabbb", 2)]
+        self.rig = stack.enter_context(contextlib.closing(Rig([EDGE])))
+        for place in self.places:
+            place.pod = self.rig.add(place.stage, place.host, place.prefix)
+        self.rig.wait_connected(120)
+        for place in self.places:
+            self.start_program(place)
+            stack.callback(self.kill, place)
+
+    def logs(self) -> Iterator[Log]:
+        for path, pod in self._logs.items():
+            yield Log(path.read_text().splitlines(), pod not in self.rig.pods)
+
+    def new_log(self, pod: RigPod) -> Path:
+        path = self._folder / f"{len(self._logs)}.log"
+        path.touch()
+        self._logs[path] = pod
+        return path
+
+    def start_program(self, place: Place) -> None:
+        log, role = self.new_log(place.pod), _ROLES[place.stage]
+        argv = [
+            "-m",
+            "bench.soak.programs",
+            role,
+            *map(str, (log, self._pattern, next(self._seeds))),
+        ]
+        place.program = subprocess.Popen([sys.executable, *argv], env=place.pod.env)
+        wait_until(lambda: log.stat().st_size, "a program to begin", 120)
+
+    def kill(self, place: Place) -> None:
+        place.program.kill()
+        place.program.wait()
+
+    # The faults
+
+    def kill_agent(self, place: Place, rng: random.Random) -> None:
+        place.pod.kill()
+        time.sleep(rng.uniform(0, 2))
+        place.pod.start()
+
+    def kill_program(self, place: Place, rng: random.Random) -> None:
+        if place.stage == "b":
+            _stop_inside_a_call(place.program)
+        self.kill(place)
+        self.start_program(place)
+
+    def destroy_pod(self, place: Place, rng: random.Random) -> None:
+        if place.stage == "b":
+            _stop_inside_a_call(place.program)
+        self.kill(place)
+        self.rig.remove(place.pod)
+        (place.pod.folder / "pool").unlink()
+        place.pod = self.rig.add(place.stage, place.host, place.prefix, like=place.pod)
+        self.start_program(place)
+
+    def suspend_agent(self, place: Place, rng: random.Random) -> None:
+        _suspend(place.pod.process, rng)
+
+    def suspend_program(self, place: Place, rng: random.Random) -> None:
+        _suspend(place.program, rng)
+
+    def partition(self, place: Place, rng: random.Random) -> None:
+        _ip(f"link set {place.link} nomaster")  # so that packets vanish, with no error
+        time.sleep(rng.uniform(1, LONGEST_FAULT))
+        _ip(f"link set {place.link} master soak")
+
+
+def _suspend(process: subprocess.Popen[bytes], rng: random.Random) -> None:
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(rng.uniform(0.5, LONGEST_FAULT))
+    process.send_signal(signal.SIGCONT)
+
+
+def _stop_inside_a_call(process: subprocess.Popen[bytes]) -> None:
+    """Between `take` and its line in the log, a payload is delivered and no log would show it."""
+    proc = Path(f"/proc/{process.pid}")
+
+    def stopped_there() -> bool:
+        process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: (proc / "stat").read_text().split()[2] == "T")
+        if (proc / "syscall").read_text().split()[0] == _RECVFROM[platform.machine()]:
+            return True
+        process.send_signal(signal.SIGCONT)
+        return False
+
+    wait_until(stopped_there, "a receiver to be in a call", 60)
+
+
+@contextlib.contextmanager
+def _namespace(number: int, stage: str) -> Iterator[Place]:
+    hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout is not None
+        holder.stdout.readline()
+        link, host = f"pod{number}", f"10.202.0.{number}"
+        prefix = ["nsenter", f"--target={holder.pid}", "--net"]
+        _ip(f"link add {link} master soak up type veth peer name eth0 netns {holder.pid}")
+        for command in ("link set lo up", f"address add {host}/24 dev eth0", "link set eth0 up"):
+            subprocess.run([*prefix, "ip", *command.split()], check=True)
+        yield Place(stage, link, host, prefix)
+
+
+def _ip(*commands: str) -> None:
+    for command in commands:
+        subprocess.run(["ip", *command.split()], check=True)

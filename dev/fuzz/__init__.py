@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of every parser that Stagewire has. Run as `make fuzz`."""
