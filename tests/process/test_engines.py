@@ -208,7 +208,7 @@ def fail(copies):
     sender, receiver = worker(a), worker(b, failing)
     sender("put('k')")
     receiver("around_reads(fail)")
-    assert re.match("Timeout: .*the cable is out", wait_until(lambda: _unmissed(receiver)))
+    assert re.match("ReadFailed: .*the cable is out", wait_until(lambda: _unmissed(receiver)))
     assert receiver("got('k'), len(set(targets))") == (True, 3)
 
 
@@ -220,7 +220,7 @@ def poll(count):
         try:
             wire.get("a", "broken", timeout=0)
         except stagewire.Timeout as error:
-            failures.append("could not read" in str(error))
+            failures.append(isinstance(error, stagewire.errors.ReadFailed))
 failures, reads = [], []
 """
     sender, receiver = worker(broken), worker(b, polling)

@@ -204,6 +204,7 @@ def test_a_transfer_to_a_suspended_receiver_finishes_afterwards(edge, background
         assert (getting.done(), outbound(a).backlog) == (False, 1)
         b.process.send_signal(signal.SIGCONT)
         assert is_payload(getting.result(), "k", SIZE)
+        del getting  # it holds the view
         wait_empty(a, b)
 
 
