@@ -21,7 +21,7 @@ def ask(kubectl, *calls):
     return json.loads(kubectl("exec", worker, "--", "python3", "-c", source, json.dumps(calls)))
 
 
-@pytest.mark.timeout(1200)  # the first may have to build the images
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("engine", ["Stream", "Mooncake"])
 def test_upstreams_callers_move_a_kv_cache_and_chunks_between_nodes(kubectl, omni_image, engine):
     one, two = kubectl.nodes()[:2]

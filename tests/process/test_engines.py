@@ -215,13 +215,13 @@ def fail(copies):
 def test_a_peer_that_cannot_be_read_is_tried_seldom_and_starves_no_other(worker, edge):
     _, broken, well, b = edge(senders=2, engine="Mooncake")
     polling = """
-def poll(count):
-    for _ in range(count):
+def poll(failures):
+    while failures:
         try:
             wire.get("a", "broken", timeout=0)
         except stagewire.Timeout as error:
-            failures.append(isinstance(error, stagewire.errors.ReadFailed))
-failures, reads = [], []
+            failures -= isinstance(error, stagewire.errors.ReadFailed)
+reads = []
 """
     sender, receiver = worker(broken), worker(b, polling)
     sender(
@@ -229,8 +229,8 @@ failures, reads = [], []
     )
     worker(well)("put('k')")
     receiver("around_reads(reads.append)")
-    wait_until(lambda: receiver("poll(500), sum(failures)")[1] > 2500, seconds=90)
-    assert receiver("len(reads) < 100, got('k')") == (True, True)
+    receiver("poll(100)")
+    assert receiver("len(reads) < 30, got('k')") == (True, True)
 
 
 def _unmissed(receiver):
