@@ -5,8 +5,11 @@ Run `python -m dev.formats` when the protocol's version is raised. Never rewrite
 
 import contextlib
 import gzip
+import itertools
 import json
-import random
+import re
+import uuid
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, get_args
@@ -14,12 +17,18 @@ from typing import Any, get_args
 import msgspec
 import numpy as np
 import torch
+from msgspec import inspect
 
 from dev import ROOT
-from dev.fuzz.draws import Draws
+from dev.fuzz.draws import UIDS
 from dev.rig import Rig, wait_until
-from stagewire.protocol import VERSION, control, local, peer
+from stagewire import codec
+from stagewire.codec import checksum
+from stagewire.protocol import VERSION, control, handshake, local, peer
 from stagewire.protocol.descriptor import Descriptor
+from stagewire.protocol.keys import batch_key, offer_key
+from stagewire.stage.notes import Note
+from stagewire.streams.batches import Batch
 
 FOLDER = ROOT / "tests/formats"
 KINDS = {
@@ -30,7 +39,7 @@ KINDS = {
     kind.__name__: kind
     for kind in (
         *(peer.Greeting, peer.Verdict, peer.Ping, peer.Share, peer.Shared),
-        *(control.Assignment, control.Report, control.Pulse, Descriptor),
+        *(control.Assignment, control.Report, control.Pulse, Descriptor, Batch, Note),
     )
 }
 
@@ -43,20 +52,58 @@ def sample_value() -> dict[Any, Any]:
     }
 
 
+def fixed_layouts() -> dict[str, str]:
+    """What is not a message, and so cannot gain a field."""
+    openings = [handshake.opening(bytes([n]) * handshake.NONCE_SIZE) for n in (1, 2)]
+    transcript = handshake.Transcript(b"secret", UIDS[0], *openings)
+    checksum.seal("key", [memoryview(sealed := codec.encode(["a", b"x" * 300]).snapshot())])
+    found = {
+        "opening": openings[0],
+        "proofs": transcript.proof("sender") + transcript.proof("receiver"),
+        "TLS name": transcript.tls_name(b"greeting").encode(),
+        "fetch, and its answers": peer.FETCH.pack(1, 2, 3) + peer.FOUND + peer.NOT_FOUND,
+        "sealed payload": bytes(sealed),
+        "keys": (batch_key("k", 1, 2) + offer_key("k")).encode(),
+    }
+    return {name: data.hex() for name, data in found.items()}
+
+
 def _messages() -> dict[str, Any]:
-    """Of each kind, the fullest valid one among some that are drawn."""
     found = {}
     for name, kind in KINDS.items():
-        drawn = []
-        for seed in range(3000):
-            data = msgspec.msgpack.encode(Draws(random.Random(seed).randbytes(600)).of(kind))
-            with contextlib.suppress(msgspec.DecodeError):
-                fields = msgspec.json.encode(message := msgspec.msgpack.decode(data, type=kind))
-                if len(data) < 700:
-                    drawn.append((len(msgspec.to_builtins(message)), data, fields))
-        _, data, fields = max(drawn, key=lambda each: each[0])
+        data = msgspec.msgpack.encode(_full(inspect.type_info(kind), itertools.count(2)))
+        fields = msgspec.json.encode(msgspec.msgpack.decode(data, type=kind))
         found[name] = {"bytes": data.hex(), "fields": json.loads(fields)}
     return found
+
+
+def _full(kind: inspect.Type, numbers: Iterator[int], default: Any = None) -> Any:
+    """A value with every field set, each as far as possible unlike the others and its default."""
+    match kind:
+        case inspect.StructType() | inspect.NamedTupleType():
+            if kind.cls is local.Loan and (number := next(numbers)) > 2:  # loans hold loans
+                return local.Loan(number, 0, 0, 0)
+            return kind.cls(**{f.name: _full(f.type, numbers, f.default) for f in kind.fields})
+        case inspect.UnionType():
+            return _full(kind.types[0], numbers)
+        case inspect.LiteralType():
+            return next(value for value in kind.values if value != default)
+        case inspect.ListType() | inspect.VarTupleType():
+            return [_full(kind.item_type, numbers)]
+        case inspect.TupleType():
+            return [_full(each, numbers) for each in kind.item_types]
+        case inspect.DictType():
+            return {_full(kind.key_type, numbers): _full(kind.value_type, numbers)}
+        case inspect.IntType() | inspect.FloatType():
+            value = (next(numbers) + (kind.ge or 0)) * (kind.multiple_of or 1)
+            return min(value, kind.le or value)
+        case inspect.StrType():
+            texts = str(uuid.UUID(int=(number := next(numbers)))), f"host:{number}"
+            text = next(text for text in texts if re.search(kind.pattern or "", text))
+            return text[-(kind.max_length or 0) :]
+        case inspect.BoolType():
+            return default is not True
+    return bytes([next(numbers)]) * (getattr(kind, "min_length", None) or 3)
 
 
 def _pods(folder: Path) -> None:
@@ -84,4 +131,5 @@ def _pods(folder: Path) -> None:
 if __name__ == "__main__":
     (fresh := FOLDER / str(VERSION)).mkdir(parents=True)
     (fresh / "messages.json").write_text(json.dumps(_messages(), indent=1) + "\n")
+    (fresh / "layouts.json").write_text(json.dumps(fixed_layouts(), indent=1) + "\n")
     _pods(fresh)

@@ -28,6 +28,10 @@ def with_stage(**fields):
     return manifest([stage("a") | fields], [])
 
 
+def with_metadata(**fields):
+    return manifest() | {"metadata": {"name": "p", **fields}}
+
+
 _MANY = [f"s{index}" for index in range(32)]
 _ALL_PAIRS = [edge(x, y) for x in _MANY for y in _MANY]
 
@@ -38,6 +42,7 @@ ACCEPTED = {
     "sizes": manifest(edges=[edge(payloadSize="1.5Gi"), edge("b", "a", payloadSize=4096)]),
     "decimal size": with_edge(payloadSize="500M"),
     "durations": manifest(edges=[edge(ttl="1h30m")], drainTimeout="0s"),
+    "labels": with_metadata(labels={"app": "x"}, annotations={"a.b/c": "1"}),
     "nulls": with_edge(ttl=None, inFlight=None),
     "pool and ports": with_stage(pool={"size": "1Gi"}, ports=[{"name": "http", "port": 80}]),
     "unknown template fields": with_stage(template={"spec": TEMPLATE["spec"] | {"future": 1}}),
@@ -72,7 +77,7 @@ REFUSED = {
     ),
     "unknown sender": (with_edge(sender="z"), "spec.edges[0].from: unknown stage 'z'"),
     "duplicate stage": (manifest([stage("a"), stage("a")], []), "spec.stages[1]: duplicate"),
-    "duplicate edge": (manifest(edges=[edge(), edge(ttl="1s")]), "spec.edges[1]: duplicate"),
+    "duplicate edge": (manifest(edges=[edge(), edge(ttl="1s")]), "[1]: duplicate of spec.edges[0]"),
     "no stages": (manifest([], []), "spec.stages: the list is empty"),
     "too many stages": (manifest([stage(n) for n in [*_MANY, "x"]], []), "may have 32"),
     "too many edges": (manifest([stage(n) for n in _MANY], _ALL_PAIRS[:129]), "may have 128"),
@@ -86,6 +91,9 @@ REFUSED = {
     "zero ttl": (with_edge(ttl="0s"), "spec.edges[0].ttl"),
     "nothing in flight": (with_edge(inFlight=0), "inFlight: expected a whole number from 1"),
     "misspelt field": (with_edge(inflight=2), "inflight: unknown field; did you mean inFlight?"),
+    "no space after a colon": (with_edge(**{"ttl:5s": None}), "put a space after the colon"),
+    "misspelt metadata": (with_metadata(label={}), "metadata.label: unknown field; did you mean"),
+    "a number for a label": (with_metadata(labels={"v": 2}), "metadata.labels.v: expected text"),
     "negative replicas": (with_stage(replicas=-1), "spec.stages[0].replicas"),
     "quoted replicas": (with_stage(replicas="2"), "spec.stages[0].replicas"),
     "capitals": (with_stage(name="Prefill"), "spec.stages[0].name: expected a name"),
@@ -137,6 +145,6 @@ REFUSED = {
     "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
     "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
     "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),
-    "same port twice": (with_stage(ports=[{"name": n, "port": 80} for n in "xy"]), "same number"),
+    "same port twice": (with_stage(ports=[{"name": n, "port": 80} for n in "ab"]), "same number"),
     "port out of range": (with_stage(ports=[{"name": "x", "port": 70000}]), "ports[0].port"),
 }

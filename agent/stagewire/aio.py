@@ -14,7 +14,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
-from stagewire.client.arguments import DEFAULT_TIMEOUT, context_of, named, seconds, user_key
+from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, user_key
+from stagewire.client.wording import context_of, named
 from stagewire.errors import StagewireError
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Receive

@@ -9,21 +9,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stagewire.client.arguments import (
-    DEFAULT_TIMEOUT,
-    context_of,
-    named,
-    seconds,
-    stage_name,
-    user_key,
-)
+from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, stage_name, user_key
 from stagewire.client.connection import Connection
 from stagewire.client.ends import Ends
 from stagewire.client.grace import keep_grace_period
+from stagewire.client.wording import context_of, named
 from stagewire.codec import libraries
 from stagewire.errors import AgentUnavailable, StagewireError, Timeout, UnsupportedValue
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Noted, Terms
+from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Terms
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
 from stagewire.streams.post import Post
@@ -221,7 +215,7 @@ class Wire:
         if min(counts := (operator.index(queued), operator.index(executing))) < 0:
             raise ValueError(f"a load cannot be negative: queued {queued}, executing {executing}")
         load = Load(f"{self._name}-{os.getpid()}", *counts)
-        self._call("report_load", DEFAULT_TIMEOUT, lambda c: c.expect(load, Noted))
+        self._call("report_load", DEFAULT_TIMEOUT, lambda c: c.report(load))
 
     def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
         """The agent's pool use, peers and counts, for each edge."""

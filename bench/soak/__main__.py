@@ -44,7 +44,8 @@ def main(minutes: float, seed: int) -> None:
     growth = dict(_growth(samples))
     for name, figure in {**figures, **faults, **growth}.items():
         print(f"| {name.replace('_', ' ')} | {figure:,} |")
-    zero = "wrong", "hangs", "doubled", "lost", "bytes left in pools", "agents' tracebacks"
+    zero: tuple[str, ...] = "wrong", "hangs", "stalls", "doubled", "lost"
+    zero += "bytes left in pools", "agents' tracebacks"
     failures = [name for name in zero if figures[name]]
     failures += [name for name, grown in growth.items() if grown > _MOST_GROWTH[name.split()[0]]]
     if figures["payloads"] < minutes * _PAYLOADS_A_MINUTE or figures["GB"] < minutes * _GB_A_MINUTE:
@@ -53,16 +54,19 @@ def main(minutes: float, seed: int) -> None:
 
 
 def _wreak(site: Site, rng: random.Random, until: float) -> tuple[Counter[str], list[_Sample]]:
-    """One fault at a time. One pod of each stage is never killed, so that growth would show."""
-    spared = site.places[0], site.places[3]
+    """One fault at a time. In each stage, nothing is killed in the first pod, so that growth would
+    show, and the second is never destroyed, so that nothing excuses a loss there.
+    """
     mild = [site.suspend_agent, site.suspend_program, site.partition]
-    deadly = [*[site.kill_agent, site.kill_program] * 2, site.destroy_pod]
+    deadly = mild + [site.kill_agent, site.kill_program] * 4
+    choices = [mild, deadly, deadly + [site.destroy_pod] * 5] * 2
+    spared = site.places[::3]
     faults, samples = Counter[str](), []
     while time.monotonic() < until:
         time.sleep(rng.uniform(1, 4))
         samples.append(dict(each for place in spared for each in _sample(place)))
-        place = rng.choice(site.places)
-        fault = rng.choice(mild if place in spared else mild + deadly * 2)
+        place, its_faults = rng.choice([*zip(site.places, choices, strict=True)])
+        fault = rng.choice(its_faults)
         fault(place, rng)
         faults[fault.__name__] += 1
         if any(each.program.poll() is not None for each in site.places):
@@ -94,17 +98,15 @@ def _growth(samples: list[_Sample]) -> Iterator[tuple[str, float]]:
 def _wind_down(site: Site) -> None:
     """Stop the senders, let the receivers finish, and get the parts that nobody did."""
     site.rig.wait_connected(120)
-    for stage in "ab":
-        for place in (place for place in site.places if place.stage == stage):
-            place.program.terminate()
-            place.program.wait(60)
+    for place in site.places:
+        site.stop(place)
     pod = site.places[-1].pod
     sweeper, so_far = Program(str(site.new_log(pod)), pod.socket), _reckon(site)
     with contextlib.suppress(stagewire.Timeout):
         while True:
             sweeper.note_received(*sweeper.wire.take("a", 12))  # past any loan of a dead program
     for key in so_far.puts - so_far.got.keys():
-        destroyed = key in so_far.sent and so_far.sent[key].pod_destroyed
+        destroyed = key in so_far.sent and so_far.may_be_lost(key)
         with contextlib.suppress(stagewire.Timeout):
             sweeper.note_received(key, sweeper.wire.get("a", key, 0.1 if destroyed else 2))
 

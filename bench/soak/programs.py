@@ -42,7 +42,9 @@ class Program:
         self._log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def note(self, *words: object) -> None:
-        os.write(self._log, (" ".join(map(str, words)) + "\n").encode())
+        os.write(
+            self._log, (" ".join(map(str, (round(time.monotonic(), 4), *words))) + "\n").encode()
+        )
 
     def note_received(self, key: str, value: Any) -> None:
         self.note("got", key)  # at once, as a kill may come while it is being hashed
@@ -51,16 +53,12 @@ class Program:
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """A call that fails has had no effect."""
-        began = time.monotonic()
         try:
             yield
         except (stagewire.Timeout, stagewire.PoolFull, stagewire.AgentUnavailable):
-            pass
+            self.note("failed")
         except stagewire.PayloadLost:
             self.note("heard-of-loss")
-        finally:
-            if (seconds := time.monotonic() - began) > TIMEOUT + 1:
-                self.note("slow", round(seconds, 1))
 
     def send(self, pattern: str, seed: int) -> None:
         rng, source = random.Random(seed), np.memmap(pattern, np.uint8, "r").view(np.ndarray)

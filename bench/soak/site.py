@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import platform
 import random
 import signal
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.soak.reckoning import LONGEST_FAULT, Log
+from bench.soak.reckoning import HANG_SECONDS, LONGEST_FAULT, Log
 from dev.rig import Rig, RigPod, wait_until
 
 EDGE = {"from": "a", "to": "b", "payloadSize": "110Mi", "ttl": "1h"}
@@ -29,6 +30,7 @@ class Place:
     host: str
     prefix: list[str]
     pod: RigPod = field(init=False)
+    log: Path = field(init=False)
     program: subprocess.Popen[bytes] = field(init=False)
 
 
@@ -36,6 +38,8 @@ class Site:
     def __init__(self, stack: contextlib.ExitStack, folder: Path, pattern: Path, seed: int) -> None:
         self._folder, self._pattern, self._seeds = folder, pattern, itertools.count(seed << 16)
         self._logs: dict[Path, RigPod] = {}
+        self._ended: dict[Path, float] = {}
+        self._destroyed: dict[Path, float] = {}  # by the pod's folder
         _ip("link set lo up", "link add soak type bridge", "address add 10.202.0.1/24 dev soak")
         _ip("link set soak up")
         self.places = [stack.enter_context(_namespace(n, s)) for n, s in enumerate("aaabbb", 2)]
@@ -49,7 +53,8 @@ class Site:
 
     def logs(self) -> Iterator[Log]:
         for path, pod in self._logs.items():
-            yield Log(path.read_text().splitlines(), pod not in self.rig.pods)
+            destroyed = self._destroyed.get(pod.folder, math.inf)
+            yield Log(path.read_text().splitlines(), self._ended.get(path), destroyed)
 
     def new_log(self, pod: RigPod) -> Path:
         path = self._folder / f"{len(self._logs)}.log"
@@ -58,19 +63,22 @@ class Site:
         return path
 
     def start_program(self, place: Place) -> None:
-        log, role = self.new_log(place.pod), _ROLES[place.stage]
-        argv = [
-            "-m",
-            "bench.soak.programs",
-            role,
-            *map(str, (log, self._pattern, next(self._seeds))),
-        ]
-        place.program = subprocess.Popen([sys.executable, *argv], env=place.pod.env)
-        wait_until(lambda: log.stat().st_size, "a program to begin", 120)
+        place.log = self.new_log(place.pod)
+        arguments = _ROLES[place.stage], place.log, self._pattern, next(self._seeds)
+        argv = [sys.executable, "-m", "bench.soak.programs", *map(str, arguments)]
+        place.program = subprocess.Popen(argv, env=place.pod.env)
+        wait_until(lambda: place.log.stat().st_size, "a program to begin", 120)
+
+    def stop(self, place: Place) -> None:
+        place.program.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # its log will show a hang
+            place.program.wait(HANG_SECONDS + 1)
+        self.kill(place)
 
     def kill(self, place: Place) -> None:
         place.program.kill()
         place.program.wait()
+        self._ended.setdefault(place.log, time.monotonic())
 
     # The faults
 
@@ -89,6 +97,7 @@ class Site:
         if place.stage == "b":
             _stop_inside_a_call(place.program)
         self.kill(place)
+        self._destroyed[place.pod.folder] = time.monotonic()
         self.rig.remove(place.pod)
         (place.pod.folder / "pool").unlink()
         place.pod = self.rig.add(place.stage, place.host, place.prefix, like=place.pod)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 
 from dev.fuzz.draws import UIDS
+from stagewire.ledger.interfaces import Abort, Call, Outcome, Time, Window
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Abort, Call, Outcome, Time, Window
 from stagewire.pool.layout import EdgeEnd, lay_out, pool_size
 from stagewire.pool.records import Slot, State
 from stagewire.protocol import Message, local, peer
@@ -14,6 +14,7 @@ from stagewire.protocol.framing import frame
 
 EDGES = EdgeEnd("receiver", "a", 1 << 19, 2), EdgeEnd("sender", "b", 1 << 19, 2)
 ROUTES = Routes({"a": (Sender(UIDS[0], "a", "", 1, 1 << 20),)}, {"b": Outbound(300, (UIDS[1],))})
+ROUTES_TO_NOBODY = Routes({}, {"b": Outbound(300, ())})
 LAYOUTS = lay_out(EDGES)
 TABLE = LAYOUTS[0].lane - LAYOUTS[0].records
 _POOL = memoryview(bytearray(pool_size(EDGES)))  # one for all, as a fresh one costs more than a run
@@ -72,15 +73,15 @@ class Subject:
         frame(self.ledger.figures())
 
     def require_recovery(self) -> None:
-        """Once its peers, its calls and its edges are gone, nothing may be left."""
+        """Once its peers and its calls are gone, nothing may be left."""
         self.inbox.link_down(UIDS[0])
-        self.ledger.assign(Routes())
+        self.ledger.assign(ROUTES_TO_NOBODY)
         for call in self.calls:
             call.give_up()
         for _ in range(4):
             self.pass_time(1e6)
         figures = self.ledger.figures()
-        assert not figures.inbound["a"].records, figures
+        assert not figures.inbound["a"].records + figures.outbound["b"].records, figures
 
     def send(self, message: Message) -> None:
         frame(message)

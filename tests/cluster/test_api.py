@@ -16,7 +16,7 @@ def test_the_api_server_accepts_what_check_accepts(system, case):
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_the_api_server_refuses_what_check_refuses(system, case):
-    with pytest.raises(Refused, match=r"is invalid|unknown field"):
+    with pytest.raises(Refused, match=r"is invalid|unknown field|cannot unmarshal|non-string"):
         system.apply(REFUSED[case][0], "--dry-run=server")
 
 

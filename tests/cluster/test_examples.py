@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from dev import ROOT
+from dev import ROOT, images
 from tests.cluster.helpers import Refused, eventually
+from tests.docs import TUTORIAL, files_in, snippets
 from tests.examples import PROMPT, reference_answer, reference_transcript
 
 MANIFEST = ROOT / "examples/chat/pipeline.yaml"
@@ -87,3 +88,21 @@ def test_the_chat_pipeline(kubectl):
     broken["spec"]["edges"][1]["to"] = "decoder"
     with pytest.raises(Refused, match='an edge leads to unknown stage "decoder"'):
         kubectl.apply(broken)
+
+
+def test_the_tutorial(namespaces):
+    """With its scripts as arguments, in place of an image that has them."""
+    kubectl, files = namespaces("baseline"), files_in(TUTORIAL)
+    document = yaml.safe_load(files["pipeline.yaml"])
+    for stage in document["spec"]["stages"]:
+        (main,) = stage["template"]["spec"]["containers"]
+        main.update(image=images.STAGEWIRE.tag, command=["python", "-c", files[main["command"][1]]])
+    _, describe, logs, delete = (
+        line.split()[1:] for line in snippets(TUTORIAL, "sh")[-1].splitlines()
+    )
+    kubectl.apply(document)
+    eventually(lambda: [pod["status"]["phase"] for pod in kubectl.pods("consume")] == ["Succeeded"])
+    assert "batch-2: 3000000 bytes" in kubectl(*logs)
+    assert "mine-consume-0" in kubectl(*describe)
+    kubectl(*delete)
+    eventually(lambda: not kubectl.get("pods")["items"])

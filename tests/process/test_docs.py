@@ -18,24 +18,35 @@ from dev import ROOT
 from dev.rig import Rig
 from stagewire_operator import cli, plugin
 from stagewire_operator.api.parse import parse_pipeline
-from tests.docs import PAGES, snippets, tutorial_files
+from tests.docs import PAGES, README, TUTORIAL, files_in, snippets
 from tests.specs import TEMPLATE, manifest, stage
 
 NAMES = "prefill", "decode", "talker", "thinker"
 
 
 def each(language):
+    """But for the scripts that `follow` runs."""
     found = [(page, text) for page in PAGES for text in snippets(page, language)]
+    scripts = [*files_in(README).values(), *files_in(TUTORIAL).values()]
+    found = [(page, text) for page, text in found if language != "python" or text not in scripts]
     return pytest.mark.parametrize(("page", "text"), found, ids=[page.stem for page, _ in found])
 
 
+def follow(page, folder):
+    """Save its files, and run its commands for this machine."""
+    for name, text in files_in(page).items():
+        (folder / name).write_text(text)
+    (commands,) = (text for text in snippets(page, "sh") if "stagewire run" in text)
+    script = f"PATH={Path(sys.executable).parent}:$PATH\n{commands.replace('pip install .', '')}"
+    return subprocess.check_output(["sh", "-ec", script], cwd=folder, text=True)
+
+
+def test_the_readme(tmp_path):
+    assert "30000000 bytes up to position 17" in follow(README, tmp_path)
+
+
 def test_the_tutorial(tmp_path):
-    for name, text in tutorial_files().items():
-        (tmp_path / name).write_text(text)
-    script = (
-        f"PATH={Path(sys.executable).parent}:$PATH\n" + snippets(ROOT / "docs/tutorial.md", "sh")[0]
-    )
-    said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, text=True)
+    said = follow(TUTORIAL, tmp_path)
     assert re.findall(r"batch-(\d): (\d+) bytes", said) == [
         (str(n), f"{n + 1}000000") for n in range(3)
     ]
@@ -93,9 +104,7 @@ def pods():
 
 @each("python")
 def test_python(page, text, pods, make_rig, monkeypatch):
-    if page.stem == "tutorial":
-        assert text in tutorial_files().values()
-    elif page.stem == "examples":  # these run in the tests of the examples
+    if page.stem == "examples":  # these run in the tests of the examples
         sources = "".join(path.read_text() for path in ROOT.glob("examples/chat/*.py"))
         assert [line for line in text.splitlines() if line.strip() not in sources] == []
     elif "Stage(" in text:

@@ -49,7 +49,7 @@ for line in sys.stdin:
 """
 
 
-class Worker:
+class Rank:
     def __init__(self, process):
         self.process = process
 
@@ -65,25 +65,25 @@ class Worker:
 
 
 @pytest.fixture
-def worker(own_network, peers_folder):
+def rank(own_network, peers_folder):
     """Starts a stage's process in a pod. Ask for it before a rig, which must share its network."""
     with contextlib.ExitStack() as stack:
 
         def start(pod, first="", path=peers_folder, **options):
             pod.env["PYTHONPATH"] = f"{path}:{ROOT}:{pod.env.get('PYTHONPATH', '')}"
-            return Worker(stack.enter_context(program(pod, first + SERVER, **options)))
+            return Rank(stack.enter_context(program(pod, first + SERVER, **options)))
 
         yield start
 
 
-def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(worker, edge):
+def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(rank, edge):
     _, a, b = edge(engine="Mooncake", payloadSize="32Mi")
     a.wire.put("b", "small", payload("small", 4096))  # this process has no Mooncake
     assert len(b.wire.get("a", "small")) == 4096
     with pytest.raises(stagewire.EngineUnavailable, match="install mooncake-transfer-engine"):
         a.wire.put("b", "large", bytes(MiB))
 
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k', 100 * MiB)")
     assert (outbound(a).budget, outbound(a).used >= 100 * MiB) == (128 * MiB, True)
     assert (a.folder / "pool").stat().st_size < 40 * MiB
@@ -95,15 +95,15 @@ def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(worker, 
     assert "needs payloadSize: 50Mi" in sender("put('k', 200 * MiB - 64)")
 
 
-def test_ranks_divide_the_budget(worker, edge):
+def test_ranks_divide_the_budget(rank, edge):
     _, a, _ = edge(engine="Mooncake", spec={"stages": {"a": {"ranks": 4}}})
-    said = worker(a)("put('k', 5 * MiB)")
+    said = rank(a)("put('k', 5 * MiB)")
     assert "each of the 4 ranks' share of 4Mi" in said
 
 
-def test_tensors_from_empty_are_read_in_one_batch_from_where_they_lie(worker, edge):
+def test_tensors_from_empty_are_read_in_one_batch_from_where_they_lie(rank, edge):
     _, a, b = edge(engine="Mooncake")
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("len(made := [wire.empty('b', 5000, 'u1') for _ in range(1500)])")
     sender("wire.put('b', 'k', made), [each.fill(n % 251) for n, each in enumerate(made)][0]")
     receiver("around_reads((batches := []).append)")
@@ -113,9 +113,9 @@ def test_tensors_from_empty_are_read_in_one_batch_from_where_they_lie(worker, ed
 
 
 @pytest.mark.parametrize("withdrawal", ["wire.discard('b', 'k')", "wire.put('b', 'k', 0)"])
-def test_a_payload_that_is_withdrawn_during_a_read_keeps_its_memory(worker, edge, withdrawal):
+def test_a_payload_that_is_withdrawn_during_a_read_keeps_its_memory(rank, edge, withdrawal):
     _, a, b = edge(engine="Mooncake", inFlight=1)
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k', 4 * MiB)")
     receiver("pause()")
     assert receiver("got('k', 4 * MiB)") == "reading"
@@ -133,11 +133,11 @@ LEASE = (
 
 
 @pytest.mark.parametrize("lease", [600, 0.2])
-def test_a_read_that_is_cut_off_has_its_lease_and_then_fails(worker, make_rig, lease):
+def test_a_read_that_is_cut_off_has_its_lease_and_then_fails(rank, make_rig, lease):
     rig = make_rig([{"from": "a", "to": "b", "engine": "Mooncake", "payloadSize": "1Mi"}])
     a, b = rig.add("a", prefix=[sys.executable, "-c", LEASE.format(lease)]), rig.add("b")
     rig.wait_connected()
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k', 4 * MiB)")
     receiver("pause()")
     assert receiver("got('k', 4 * MiB)") == "reading"
@@ -152,9 +152,9 @@ def test_a_read_that_is_cut_off_has_its_lease_and_then_fails(worker, make_rig, l
         assert re.match("PayloadLost: .*outlived its lease", receiver(""))
 
 
-def test_either_agent_restarts_during_a_read(worker, edge):
+def test_either_agent_restarts_during_a_read(rank, edge):
     rig, a, b = edge(engine="Mooncake")
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k')")
     receiver("pause()")
     assert receiver("got('k')") == "reading"
@@ -167,15 +167,15 @@ def test_either_agent_restarts_during_a_read(worker, edge):
     assert sender("put('whole', 16 * MiB)") is None
 
 
-def test_a_worker_that_dies_loses_what_it_held_and_that_is_reported(worker, edge):
+def test_a_rank_that_dies_loses_what_it_held_and_that_is_reported(rank, edge):
     rig, a, b = edge(engine="Mooncake")
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k'), put('offer', verb='offer'), put('unasked')")
     sender.process.kill()
     sender.process.wait()
-    assert re.match("PayloadLost: .*worker that held 'k' has ended", receiver("got('k')"))
+    assert re.match("PayloadLost: .*rank that held 'k' has ended", receiver("got('k')"))
     assert receiver("wire.take('a')").startswith("PayloadLost")
-    worker(a)("put('k')")
+    rank(a)("put('k')")
     assert receiver("got('k')") is True
     wait_until(lambda: outbound(a).abandoned == 2)
     a.process.send_signal(signal.SIGTERM)
@@ -183,9 +183,9 @@ def test_a_worker_that_dies_loses_what_it_held_and_that_is_reported(worker, edge
     wait_until(lambda: "PayloadsAbandoned" in [event.reason for event in rig.events])
 
 
-def test_a_waiter_hears_that_the_pod_is_gone_when_reads_from_it_fail(worker, edge):
+def test_a_waiter_hears_that_the_pod_is_gone_when_reads_from_it_fail(rank, edge):
     rig, a, b = edge(engine="Mooncake")
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k')")
     receiver("pause()")
     assert receiver("got('k', timeout=None)") == "reading"
@@ -194,7 +194,7 @@ def test_a_waiter_hears_that_the_pod_is_gone_when_reads_from_it_fail(worker, edg
     assert receiver("").startswith("PayloadLost")
 
 
-def test_a_failed_read_is_tried_again_and_its_target_is_not_reused(worker, edge):
+def test_a_failed_read_is_tried_again_and_its_target_is_not_reused(rank, edge):
     _, a, b = edge(engine="Mooncake")
     failing = """
 from stagewire.errors import ReadFailed
@@ -205,14 +205,14 @@ def fail(copies):
         if len(targets) < 3:
             raise ReadFailed("the cable is out")
 """
-    sender, receiver = worker(a), worker(b, failing)
+    sender, receiver = rank(a), rank(b, failing)
     sender("put('k')")
     receiver("around_reads(fail)")
     assert re.match("ReadFailed: .*the cable is out", wait_until(lambda: _unmissed(receiver)))
     assert receiver("got('k'), len(set(targets))") == (True, 3)
 
 
-def test_a_peer_that_cannot_be_read_is_tried_seldom_and_starves_no_other(worker, edge):
+def test_a_peer_that_cannot_be_read_is_tried_seldom_and_starves_no_other(rank, edge):
     _, broken, well, b = edge(senders=2, engine="Mooncake")
     polling = """
 def poll(failures):
@@ -223,11 +223,11 @@ def poll(failures):
             failures -= isinstance(error, stagewire.errors.ReadFailed)
 reads = []
 """
-    sender, receiver = worker(broken), worker(b, polling)
+    sender, receiver = rank(broken), rank(b, polling)
     sender(
         "setattr(wire.ends.outlet('b').engine.station.engine, 'name', '127.0.0.1:9'), put('broken')"
     )
-    worker(well)("put('k')")
+    rank(well)("put('k')")
     receiver("around_reads(reads.append)")
     receiver("poll(100)")
     assert receiver("len(reads) < 30, got('k')") == (True, True)
@@ -237,26 +237,26 @@ def _unmissed(receiver):
     return "nothing arrived" not in (said := receiver("got('k', timeout=0)")) and said
 
 
-def test_a_program_that_ends_waits_until_its_payloads_are_read(worker, edge):
+def test_a_program_that_ends_waits_until_its_payloads_are_read(rank, edge):
     _, a, b = edge(engine="Mooncake")
-    sender = worker(a)
+    sender = rank(a)
     sender("put('k'), wire.close()")
     sender.process.stdin.close()
     with pytest.raises(subprocess.TimeoutExpired):
         sender.process.wait(1)
-    assert worker(b)("got('k')") is True
+    assert rank(b)("got('k')") is True
     assert sender.process.wait(30) == 0
 
 
-def test_a_checksum_covers_what_the_engine_reads(worker, edge):
+def test_a_checksum_covers_what_the_engine_reads(rank, edge):
     _, a, b = edge(engine="Mooncake", spec={"transport": {"checksum": True}})
-    sender, receiver = worker(a), worker(b)
+    sender, receiver = rank(a), rank(b)
     sender("put('k'), wire.put('b', 'bad', made := wire.empty('b', MiB, 'u1')), made.fill(1)")
     assert receiver("got('k')") is True
     assert re.match("PayloadLost: .*checksum", receiver("got('bad')"))
 
 
-def test_a_cancelled_read_blocks_no_loop_and_consumes_nothing(worker, edge):
+def test_a_cancelled_read_blocks_no_loop_and_consumes_nothing(rank, edge):
     _, a, b = edge(engine="Mooncake")
     scenario = """
 async def scenario():
@@ -270,29 +270,29 @@ async def scenario():
     may_go.set()
     return task.cancelled(), is_payload(await waiting.get("a", "k"), "k", MiB)
 """
-    worker(a)("put('k')")
-    assert worker(b, scenario)("asyncio.run(scenario())") == (True, True)
+    rank(a)("put('k')")
+    assert rank(b, scenario)("asyncio.run(scenario())") == (True, True)
 
 
-def test_a_stage_and_a_caller_work_over_an_engine(worker, make_rig):
+def test_a_stage_and_a_caller_work_over_an_engine(rank, make_rig):
     rig = make_rig(
         [{"from": x, "to": y, "engine": "Mooncake", "payloadSize": "4Mi"} for x, y in ("ab", "ba")]
     )
     a, b = rig.add("a"), rig.add("b")
     rig.wait_connected()
-    worker(b).start("stagewire.Stage(lambda request: request.payload[::-1], wire=wire).run()")
-    caller = worker(a)
+    rank(b).start("stagewire.Stage(lambda request: request.payload[::-1], wire=wire).run()")
+    caller = rank(a)
     caller("bool(caller := stagewire.Caller(wire=wire))")
     asked = "[caller.submit(payload(k, MiB)).result().value[::-1] for k in 'xyz' * 8]"
     assert caller(f"all(map(is_payload, {asked}, 'xyz' * 8, [MiB] * 24))") is True
 
 
 @pytest.mark.parametrize("engine", ["Stream", "Mooncake"])
-def test_a_debug_line_gives_the_phases_of_each_transfer(worker, edge, engine):
+def test_a_debug_line_gives_the_phases_of_each_transfer(rank, edge, engine):
     _, a, b = edge(engine=engine)
     b.env["STAGEWIRE_LOG_LEVEL"] = "debug"
-    receiver = worker(b, stderr=subprocess.PIPE)
-    worker(a)("put('k', 8 * MiB)")
+    receiver = rank(b, stderr=subprocess.PIPE)
+    rank(a)("put('k', 8 * MiB)")
     receiver("got('k', 8 * MiB)")
     line = next(line for line in receiver.process.stderr if line.startswith("got"))
     times = r"find (\S+) ms, allocate (\S+) ms, read (\S+) ms, decode (\S+) ms"
@@ -300,13 +300,13 @@ def test_a_debug_line_gives_the_phases_of_each_transfer(worker, edge, engine):
     assert min(map(float, phases)) >= 0 < float(phases[2])
 
 
-def test_each_rank_has_its_port_and_device_and_synchronises_it(worker, edge):
+def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     """Yuanrong and its NPU are doubles."""
     ranks = {"stages": {name: {"ranks": 2} for name in "ab"}}
     _, a, b = edge(engine="Yuanrong", spec=ranks)
     a.env["LOCAL_RANK"] = "1"
     first = "import torch, torch_npu\n"
-    sender, twin, receiver = (worker(pod, first, ROOT / "tests/doubles") for pod in (a, a, b))
+    sender, twin, receiver = (rank(pod, first, ROOT / "tests/doubles") for pod in (a, a, b))
     where = "(s := wire.ends.outlet('b').engine.station).engine.name, s.memory.device"
     assert sender(where) == (f"127.0.0.1:{a.pod.plan.rank_ports[1]}", "npu:1")
     assert twin(where)[0] != sender(where)[0]

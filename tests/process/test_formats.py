@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 import stagewire
-from dev.formats import FOLDER, KINDS, sample_value
+from dev.formats import FOLDER, KINDS, fixed_layouts, sample_value
 from stagewire.codec import encode
 from stagewire.protocol import VERSION
 from stagewire.protocol.framing import FrameReader
@@ -22,6 +22,10 @@ every_format = pytest.mark.parametrize("folder", sorted(FOLDER.iterdir()), ids=l
 
 def test_the_current_format_has_its_samples():
     assert (FOLDER / str(VERSION)).is_dir(), "run `python -m dev.formats`"
+
+
+def test_no_fixed_layout_changes_within_a_version():
+    assert json.loads((FOLDER / str(VERSION) / "layouts.json").read_text()) == fixed_layouts()
 
 
 @every_format

@@ -13,6 +13,8 @@ for name, target in TARGETS.items():
     for seed in range(300):
         target(random.Random(seed).randbytes(3 * seed))
     print(name)
+from dev.fuzz.headers import reached
+assert reached["ndarray"] and reached["Tensor"], reached
 """
 
 

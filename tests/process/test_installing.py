@@ -11,7 +11,7 @@ import torch
 
 from dev import ROOT
 from stagewire import __version__
-from tests.docs import tutorial_files
+from tests.docs import TUTORIAL, files_in
 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -26,10 +26,8 @@ def run(*argv, cwd):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_it_installs_and_runs_a_pipeline_without_torch_and_with_it(origin, tmp_path):
     source, scripts = tmp_path / "source", tmp_path / "venv/bin"
-    for name in ("agent", "operator"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+    ignored = (ROOT / ".gitignore").read_text().replace("/", "").split()
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".git", *ignored))
     pip = sys.executable, "-m", "pip", "--quiet"
     if origin == "wheel":
         run(*pip, "wheel", "--no-deps", source, cwd=tmp_path)
@@ -50,7 +48,7 @@ def test_it_installs_and_runs_a_pipeline_without_torch_and_with_it(origin, tmp_p
     assert "Validate FILE offline" in run(scripts / "stagewire", "--help", cwd=tmp_path)
     assert "restart" in run(scripts / "kubectl-stagewire", "--help", cwd=tmp_path)
 
-    for name, text in tutorial_files().items():
+    for name, text in files_in(TUTORIAL).items():
         (tmp_path / name).write_text(text)
     pipeline = scripts / "stagewire", "run", "pipeline.yaml", "--until", "consume"
     assert not list(packages.glob("torch*"))

@@ -3,6 +3,7 @@
 import resource
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.agent.receivers import MAX_BULK
+from stagewire.agent.sending import MAX_BULK
+from stagewire.client.connection import MOST_IDLE
 from stagewire.codec.format import MAX_BUFFERS
 from stagewire.errors import ProtocolError
 from stagewire.protocol import MAX_CLIENTS, VERSION, local
@@ -30,6 +32,10 @@ def works(a, b):
         ("'k'", "functools.reduce(lambda x, _: [x], range(10**5), 1)", "nested more than 128"),
         ("'k'", "functools.reduce(lambda x, _: [x] * 500, range(100), 1)", "past 4,194,304 items"),
         ("'k'", "[bytes(300)] * 10**6", "past 65,536 tensors"),
+        ("'k'", "['x' * 2**20] * 1000", "past 134,217,728 characters"),
+        ("'k'", "[{'x' * 2**20: 1}] * 1000", "past 134,217,728 characters"),
+        ("'k'", "[bytes(255)] * 4_000_000", "past 134,217,728 characters"),
+        ("'k'", "{functools.reduce(lambda x, _: (x,), range(3000), 1): 1}", "nested more than"),
     ],
 )
 def test_a_key_or_a_value(edge, key, value, message):
@@ -111,6 +117,24 @@ def test_connections_from_the_pod(edge):
         for connection in held:
             connection.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_burst_of_calls_leaves_few_connections_open_and_keeps_the_load_reported(edge):
+    _, a, b = edge()
+    keys = [str(number) for number in range(MOST_IDLE + 50)]
+    descriptors = Path(f"/proc/{b.process.pid}/fd")
+    b.wire.report_load(executing=7)
+    before = len([*descriptors.iterdir()])
+    with ThreadPoolExecutor(len(keys)) as pool:
+        first = pool.submit(b.wire.get, "a", keys[0])  # on the connection that reported
+        wait_until(lambda: outbound(a).subscriptions)
+        rest = [pool.submit(b.wire.get, "a", key) for key in keys[1:]]
+        wait_until(lambda: outbound(a).subscriptions == len(keys))
+        for key, call in reversed([*zip(keys, [first, *rest], strict=True)]):
+            a.wire.put("b", key, key)
+            assert call.result() == key
+    wait_until(lambda: len([*descriptors.iterdir()]) <= before + MOST_IDLE + 10)
+    assert b.wire.figures().executing == 7
 
 
 @pytest.mark.timeout(300)

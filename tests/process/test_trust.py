@@ -89,10 +89,11 @@ def test_a_client_that_breaks_the_protocol_is_dropped_and_an_old_one_told_what_t
             connection.connect(str(a.socket))
             connection.sendall(data)
             assert read_to_end(connection) == b""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(a.socket))
-        connection.sendall(frame(local.Hello(0)))
-        assert b"upgrade the stagewire package" in connection.recv(4096)
+    for version, advice in ((0, b"upgrade the stagewire package"), (99, b"upgrade the operator")):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(a.socket))
+            connection.sendall(frame(local.Hello(version)))
+            assert advice in connection.recv(4096)
     assert_serves(a, b)
 
 

@@ -9,8 +9,8 @@ import uuid
 from collections import deque
 from functools import partial
 
+from stagewire.ledger.interfaces import Call, Outcome, Time
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Call, Outcome, Time
 from stagewire.pool.layout import ALIGNMENT, SMALL, SMALLEST_KEPT, EdgeEnd, pool_size
 from stagewire.pool.records import Slot, State
 from stagewire.pool.tokens import Hold

@@ -231,3 +231,10 @@ def test_the_checksum_covers_the_key_and_every_byte_however_the_parts_lie():
         joined[index] ^= 1
         assert not checksum.is_intact("k", [joined])
         joined[index] ^= 1
+
+
+@pytest.mark.parametrize("dtype", ["S", "U", "V"])
+def test_a_vast_array_of_empty_items_takes_no_memory(dtype):
+    header = msgspec.msgpack.encode([Tag.ARRAY, [0, 0], dtype, [1 << 40]])
+    found = codec.decode(memoryview(PREFIX.pack(len(header), 0) + header + bytes(64)))
+    assert (found.shape, found.nbytes) == ((1 << 40,), 0)

@@ -2,11 +2,18 @@
 
 import random
 from collections import Counter
+from uuid import UUID
 
 import pytest
 
+from stagewire.errors import ProtocolError
 from stagewire.ledger.loans import LOAN_SECONDS
 from stagewire.ledger.receiving.demands import LAPSE_SECONDS
+from stagewire.pool.layout import lay_out
+from stagewire.pool.records import State
+from stagewire.pool.region import Region
+from stagewire.pool.tokens import Hold
+from stagewire.protocol import peer
 from tests.unit.simulation import World
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -273,3 +280,40 @@ def test_a_call_that_dies_in_the_bounce_buffer_leaves_the_payload_to_the_next():
     first.die()
     world.settle()
     assert second.result == ("k", bytes(900 * KiB))
+
+
+@pytest.mark.parametrize("earlier", [State.STARTED, State.REFUSED, State.CONSUMED])
+def test_a_restarted_receiver_keeps_both_records_of_a_payload_that_came_twice(earlier):
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    region = Region(receiver.pool, lay_out([receiver.edge])[0])
+    for token, state in ((901, earlier), (902, State.CONSUMED)):
+        record = region.open(7, 400 * KiB, token)
+        record.slot.write_lent(record, state, token, UUID(sender.uid).bytes)
+        receiver.locks.add((token, Hold.VIEW))
+    world.restart(receiver)
+    assert receiver.box.figures().used == 800 * KiB
+    receiver.locks.clear()
+    world.connect()
+    world.settle()
+    assert_empty(world)
+
+
+def test_a_second_preview_of_one_payload_is_refused():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.get(receiver, "k")
+    world.settle()
+    receiver.box.receive(sender.uid, preview := peer.Preview(7, "k", 200 * KiB))
+    with pytest.raises(ProtocolError, match="previewed twice"):
+        receiver.box.receive(sender.uid, preview)
+
+
+def test_a_receiver_may_want_only_so_many_keys(monkeypatch):
+    monkeypatch.setattr("stagewire.ledger.sending.subscriptions.MAX_AWAITED", 3)
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    for key in "abca":
+        sender.box.receive(receiver.uid, peer.Want(key, 1))
+    with pytest.raises(ProtocolError, match="more keys than it may"):
+        sender.box.receive(receiver.uid, peer.Want("d", 1))

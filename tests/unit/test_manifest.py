@@ -60,8 +60,15 @@ def test_quantities():
         yaml.dump(
             {"kind": "List", "items": [yaml.safe_load(CHAT) | {"status": {"x": 1}}]}
         ).encode(),
+        b'{"kind": "Service"}\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
+        b"kind: Service\n---\n" + CHAT.encode("utf-8-sig"),
+        CHAT.replace("kind: StagePipeline", "kind:\tStagePipeline\t").encode(),
+        f"kind: !Sub Service\na: &x !If [1]\nb: &x 2\n---\n{CHAT}".encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "among others", "json", "kubectl get"],
+    ids=[
+        *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json stream"),
+        *("joined files", "tabs", "tags and an anchor used again"),
+    ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(data):
     assert read_pipelines(data) == read_pipelines(CHAT.encode())
@@ -74,11 +81,11 @@ def env(value):
 
 
 def test_scalars_are_read_as_kubectl_reads_them():
-    for text in ("2024-01-02", "22:22", "="):
+    for text in ("2024-01-02", "22:22", "=", "1.2.3e4", "!!python/name:os.system os"):
         data = yaml.dump(env("VALUE")).replace("VALUE", text).encode()
         assert (
             read_pipelines(data)[0].spec.stages[0].template
-            == env(text)["spec"]["stages"][0]["template"]
+            == env(text.split()[-1])["spec"]["stages"][0]["template"]
         )
 
 
@@ -89,10 +96,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     ("data", "message"),
     [
         (b"", "no document with kind: StagePipeline"),
-        (b"a: [", "line 1: not valid YAML"),
+        (b"a: ]", "line 1: not valid YAML"),
         (b"a: 1\na: 2", "line 2: not valid YAML: the key 'a' appears twice"),
         (b"a: \xe9", "save the file as UTF-8"),
-        (b"a: !!python/name:os.system", "not valid YAML"),
+        (b"a: !!bool maybe", "line 1: not valid YAML: 'maybe' is no bool"),
+        (b"a: !!int ''", "line 1: not valid YAML: '' is no int"),
+        (CHAT.replace("name: front", "name: n").encode(), "found false (quote words such as y, n"),
         (BOMB.encode(), "anchors are expanded"),
         (b"[" * 100_000, "nested too deeply"),
         (CHAT.replace("v1alpha1", "v1").encode(), "apiVersion: expected"),
@@ -102,7 +111,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

@@ -30,7 +30,7 @@ def built(site, pod):
 
 def fitted(site, kind):
     plans = [pod.plan for pod in site.pods]
-    where = fittings.Site(OWNER, site.pipeline, site.plan().sets, site.pods, plans, SETTINGS)
+    where = fittings.Context(OWNER, site.pipeline, site.plan().sets, site.pods, plans, SETTINGS)
     return [x for s in site.pipeline.spec.stages for x in fittings.BUILDERS[kind](where, s, OWNER)]
 
 

@@ -49,16 +49,16 @@ def test_in_flight_payloads_fit_with_their_headers(size, count):
 
 
 def test_a_region_is_adopted_as_it_was_left():
-    region = new_region()
+    region = new_region(edge := EdgeEnd("receiver", "a", 1 << 20, 4))
     records = [
         region.open(id_, size, -id_) for id_, size in enumerate([10, 200_000, 70_000, 5, 99])
     ]
     for record in records[:4]:  # the last was never finished
-        record.slot.state = State.READY
+        record.slot.state = State.CONSUMED
     region.close(records[0])
     region.keep_receipt(records[2])
 
-    successor = new_region(memory=region.pool)
+    successor = new_region(edge, region.pool)
     assert [record.id for record in successor.adopt()] == [3, 2, 1]
     assert (successor.used, successor.records) == (200_000 + 64, 3)
 

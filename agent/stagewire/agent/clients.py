@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from stagewire.agent.channel import Channel
 from stagewire.agent.doorman import Doorman
-from stagewire.agent.standalone import Steward
+from stagewire.agent.standalone import StandIn
 from stagewire.errors import AgentUnavailable, ProtocolError
+from stagewire.ledger.interfaces import Call
 from stagewire.ledger.mail import Mailbox
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Call
 from stagewire.protocol import MAX_CLIENTS, VERSION, local
 from stagewire.protocol.figures import Figures
 
@@ -29,7 +29,7 @@ class Desk:
     welcome: local.Welcome
     drain: Callable[[], None]
     figures: Callable[[], Figures]
-    steward: Steward | None
+    stand_in: StandIn | None
     welcomed: set[object] = field(default_factory=set)
 
 
@@ -83,8 +83,8 @@ class ClientChannel(Channel[local.Request]):
                 self._desk.ledger.await_stir(self._call, seen)
                 self._keep_deadline()
             case local.Meet(host, port):
-                if self._desk.steward:
-                    self._desk.steward.meet(host, port)
+                if self._desk.stand_in:
+                    self._desk.stand_in.meet(host, port)
                 self.send(local.Noted())
             case local.Drain():
                 self._desk.drain()
@@ -163,6 +163,8 @@ class ClientChannel(Channel[local.Request]):
 
 
 def _mismatch(version: int) -> local.Failure:
-    older = "the stagewire package in the stage's image" if version < VERSION else "the operator"
+    older = "the stagewire package in the stage's image"
+    if version > VERSION:
+        older = "the operator, and renew the agents with `kubectl stagewire restart`"
     reason = f"the client speaks protocol {version} and the agent {VERSION}; upgrade {older}"
     return local.Failure.of(AgentUnavailable, reason)

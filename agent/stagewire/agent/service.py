@@ -18,13 +18,13 @@ from stagewire.agent.clients import ClientChannel, Desk
 from stagewire.agent.control import ControlServer
 from stagewire.agent.doorman import Doorman
 from stagewire.agent.node import listen_on_node
-from stagewire.agent.receivers import Receivers
-from stagewire.agent.senders import Senders
+from stagewire.agent.receiving import Senders
+from stagewire.agent.sending import Receivers
 from stagewire.agent.settings import Settings
-from stagewire.agent.standalone import Steward
+from stagewire.agent.standalone import StandIn
 from stagewire.errors import StagewireError
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Time
 from stagewire.ledger.vitals import Vitals
 from stagewire.pool.tokens import tokens
 from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
@@ -88,14 +88,16 @@ class Agent:
             engines=config.engines,
             ids=config.ids,
         )
-        steward = Steward(settings, alone, self._accept, self._report) if alone else None
+        stand_in = StandIn(settings, alone, self._accept, self._report) if alone else None
         self._doorman = Doorman(Bell.install(folder), ledger)
-        self._desk = Desk(ledger, self._doorman, welcome, self._begin_drain, self._figures, steward)
-        self._control = steward or ControlServer(
+        self._desk = Desk(
+            ledger, self._doorman, welcome, self._begin_drain, self._figures, stand_in
+        )
+        self._control = stand_in or ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
-        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed, steward)
+        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed, stand_in)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
         self._vitals = Vitals(time.monotonic())

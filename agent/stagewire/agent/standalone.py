@@ -30,7 +30,7 @@ _LOOK_SECONDS = 0.1
 _ANY_SIZE = 1 << 40  # nobody tells us of a sender's budget
 
 
-class Steward:
+class StandIn:
     """Has the calls of a ControlServer."""
 
     def __init__(

@@ -19,7 +19,7 @@ from stagewire.client.mapping import Interrupted, Mapping
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol import VERSION
 from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.local import Failure, Hello, Reply, Request, Welcome
+from stagewire.protocol.local import Failure, Hello, Load, Noted, Reply, Request, Welcome
 from stagewire.units import KiB
 
 R = TypeVar("R")
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
 _FOR_EVER = 1e9
+MOST_IDLE = 256  # connections kept after a burst of calls
 _RETRY_DELAYS = (0.005, 0.25)  # the first and the longest
 _READ_SIZE = 120 * KiB  # more would be allocated by mapping fresh pages
 _ONE_DESCRIPTOR = socket.CMSG_LEN(struct.calcsize("i"))
@@ -46,6 +47,7 @@ class Connection:
 
     def __init__(self) -> None:
         self.deadline = 0.0
+        self.carries_load = False  # which the agent forgets when the connection closes
         self._descriptors: list[int] = []
         self._reader = FrameReader[Reply](Reply)
         self._unread: list[Reply] = []
@@ -113,6 +115,10 @@ class Connection:
 
     def expect(self, request: Request, kind: type[R]) -> R:
         return expected(self.ask(request), kind)
+
+    def report(self, load: Load) -> None:
+        self.carries_load = True
+        self.expect(load, Noted)
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -245,7 +251,8 @@ class Connections:
         return connection
 
     def _check_in(self, connection: Connection, reusable: bool) -> None:
-        if reusable and not self._closed.is_set():
+        wanted = len(self._idle) < MOST_IDLE or connection.carries_load
+        if reusable and wanted and not self._closed.is_set():
             self._idle.append(connection)
         else:
             self._drop(connection)  # which tells the agent that the call is off

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stagewire import codec
 from stagewire.client.mapping import Interrupted, Mapping
 from stagewire.client.onesided.edges import EngineEnd
-from stagewire.codec import Place, checksum
+from stagewire.codec import Placing, checksum
 from stagewire.errors import EngineUnavailable, PayloadLost, ReadFailed, UnsupportedValue
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.records import Slot, State
@@ -87,7 +87,7 @@ class Opener:
         pool: Mapping,
         loan: Loan,
         parts: list[memoryview] | None,
-        place: Place | None,
+        place: Placing | None,
         asked: float,
         hold: bool = False,
     ) -> tuple[Any, Held | None]:
@@ -127,7 +127,7 @@ class Opener:
         return value, held
 
     def _read_remote(
-        self, engine: EngineEnd, loan: Loan, slot: Slot, payload: memoryview, place: Place | None
+        self, engine: EngineEnd, loan: Loan, slot: Slot, payload: memoryview, place: Placing | None
     ) -> _Opened | None:
         if (remote := codec.decode_remote(payload, Descriptor)) is None:
             return None
@@ -140,7 +140,7 @@ class Opener:
         except ReadFailed as failure:
             slot.state = State.REFUSED
             if loan.last_try:
-                what = f"the worker that held {key!r} has ended ({failure})"
+                what = f"the rank that held {key!r} has ended ({failure})"
                 raise PayloadLost(f"{what}; send it again") from None
             raise Retry(failure, descriptor.pod) from None
         except (PayloadLost, EngineUnavailable):

@@ -15,7 +15,7 @@ from stagewire.client.onesided.edges import EngineEnd
 from stagewire.client.opening import Held, Opener, Retry, Undecodable, staying
 from stagewire.client.pinning import pin_for
 from stagewire.client.windows import map_extents
-from stagewire.codec import Place
+from stagewire.codec import Placing
 from stagewire.devices.placing import place_in_pool, place_on
 from stagewire.errors import PayloadLost, ReadFailed, StreamAborted
 from stagewire.pool.layout import SMALLEST_KEPT
@@ -71,14 +71,14 @@ class Inlet:
                 return reason
         return None
 
-    def placing(self, device: Any) -> Place | None:
+    def placing(self, device: Any) -> Placing | None:
         if device is None:
             return self.place
         if device is AS_ARRIVED:
             return None
         return place_on(device, partial(pin_for, self._connections.pool))
 
-    def receive(self, key: str | None, timeout: float, place: Place | None) -> tuple[str, Any]:
+    def receive(self, key: str | None, timeout: float, place: Placing | None) -> tuple[str, Any]:
         asked = time.monotonic()
         while key is None and self._ahead:
             try:
@@ -102,7 +102,9 @@ class Inlet:
 
         return self._connections.call(timeout, step)
 
-    async def fetch_async(self, request: Receive, timeout: float, place: Place | None) -> Delivery:
+    async def fetch_async(
+        self, request: Receive, timeout: float, place: Placing | None
+    ) -> Delivery:
         import asyncio
 
         asked = time.monotonic()
@@ -125,7 +127,7 @@ class Inlet:
         self._misses.clear()
 
     def _ask(
-        self, key: str | None, place: Place | None, asked: float, on: Connection
+        self, key: str | None, place: Placing | None, asked: float, on: Connection
     ) -> tuple[str, Any]:
         holder = ""  # once a read from it has failed, so that we hear if it is gone
         while True:
@@ -154,14 +156,14 @@ class Inlet:
                 time.sleep(_pause(retry, on))
 
     def _deliver(
-        self, on: Connection, request: Receive, reply: Reply, place: Place | None, asked: float
+        self, on: Connection, request: Receive, reply: Reply, place: Placing | None, asked: float
     ) -> Delivery:
         loan, parts = _gather(on, request, reply)
         value, held = self._open(on.pool, loan, parts, place, asked, request.hold)
         return Delivery(loan.key, value, loan.sender, loan.attempts, held)
 
     async def _deliver_aside(
-        self, on: Connection, request: Receive, reply: Reply, place: Place | None, asked: float
+        self, on: Connection, request: Receive, reply: Reply, place: Placing | None, asked: float
     ) -> Delivery:
         """An engine's read blocks, so it runs on a thread. Cancelling it consumes nothing."""
         import asyncio

@@ -7,12 +7,12 @@ node is a list that starts with a `Tag`. Tensors, arrays and long byte strings a
 the header locates by offset and size. Decoding builds only the types named by the tags.
 """
 
-from stagewire.codec.decoding import Place, decode, decode_apart, decode_remote, label
+from stagewire.codec.decoding import Placing, decode, decode_apart, decode_remote, label
 from stagewire.codec.encoding import Encoded, encode, encode_remote
 
 __all__ = [
     "Encoded",
-    "Place",
+    "Placing",
     "decode",
     "decode_apart",
     "decode_remote",

@@ -26,7 +26,7 @@ _LIST = int(Tag.LIST)
 _unpack = msgspec.msgpack.Decoder().decode
 
 
-Place = Callable[[Any], Any]  # moves a tensor to where it is wanted
+Placing = Callable[[Any], Any]  # moves a tensor to where it is wanted
 
 _FAULTS = (
     ImportError,
@@ -45,7 +45,7 @@ def decode(
     payload: memoryview,
     share: Callable[[], memoryview] | bool = False,
     rest: Sequence[memoryview] = (),
-    place: Place | None = None,
+    place: Placing | None = None,
 ) -> Any:
     """Rebuild a value.
 
@@ -78,7 +78,7 @@ def decode_remote(payload: memoryview, descriptor: type[D]) -> tuple[D, bytes] |
         raise _undecodable(error) from error
 
 
-def decode_apart(header: bytes, buffers: Any, place: Place | None) -> Any:
+def decode_apart(header: bytes, buffers: Any, place: Placing | None) -> Any:
     """Rebuild a value from buffers that it may keep: a memoryview, or a tensor of bytes."""
     builder = _Builder if isinstance(buffers, memoryview) else _DeviceBuilder
     try:
@@ -141,7 +141,7 @@ class _Builder:
         first_buffer: int,
         share: Callable[[], memoryview] | bool,
         rest: Sequence[memoryview],
-        place: Place | None,
+        place: Placing | None,
     ) -> None:
         self._place = place
         self._payload = payload

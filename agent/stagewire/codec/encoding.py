@@ -1,6 +1,7 @@
 """From a value to a header and a list of buffers, without copying any buffer."""
 
 import dataclasses
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -10,7 +11,7 @@ import msgspec
 
 from stagewire.codec import libraries
 from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move
-from stagewire.codec.format import MAX_BUFFERS, MAX_DEPTH, MAX_ITEMS, PREFIX, Tag
+from stagewire.codec.format import MAX_BUFFERS, MAX_DEPTH, MAX_INLINE, MAX_ITEMS, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -82,7 +83,7 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
     try:
         tree = walk.node(value, 0)
     except _Refused as refused:
-        path = "".join(f"[{step!r}]" for step in refused.path[::-1][:8])
+        path = "".join(f"[{reprlib.repr(step)}]" for step in refused.path[::-1][:8])
         raise UnsupportedValue(f"value{path} {refused}") from None
 
     copies, in_place, placed, offset, content = [], [], [], 0, 0
@@ -136,22 +137,20 @@ class _Walk:
 
     def __init__(self) -> None:
         self.buffers: list[tuple[Buffer, list[int]]] = []
-        self._items = 0
+        self._items = self._inline = 0
 
     def node(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if value is None or kind is bool or kind is float:
             return value
         if kind is int:
-            return _integer(value)
+            return self._integer(value)
         if kind is str:
-            return _text(value)
-        if depth >= MAX_DEPTH:
-            raise _Refused(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+            return self._text(value)
         if isinstance(value, dict):
             return self._mapping(value, depth)
         if isinstance(value, (list, tuple)):
-            self._count(len(value))
+            self._enter(len(value), depth)
             tag = Tag.LIST if isinstance(value, list) else Tag.TUPLE
             return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
         if array := self._array(value):
@@ -160,10 +159,17 @@ class _Walk:
             return self._mapping({name: getattr(value, name) for name in fields}, depth)
         return self._scalar(value)
 
-    def _count(self, items: int) -> None:
+    def _enter(self, items: int, depth: int) -> None:
+        if depth >= MAX_DEPTH:
+            raise _Refused(f"is nested more than {MAX_DEPTH} deep, or contains itself")
         self._items += items
         if self._items > MAX_ITEMS:
             raise _Refused(f"takes it past {MAX_ITEMS:,} items; send long lists as arrays")
+
+    def _count_inline(self, size: int) -> None:
+        self._inline += size
+        if self._inline > MAX_INLINE:
+            raise _Refused(f"takes it past {MAX_INLINE:,} characters; send long texts as bytes")
 
     def _child(self, step: object, value: object, depth: int) -> Any:
         try:
@@ -173,14 +179,15 @@ class _Walk:
             raise
 
     def _mapping(self, mapping: dict[Any, Any], depth: int) -> Any:
-        self._count(len(mapping))
+        self._enter(len(mapping), depth)
         if all(type(key) is str and key.isascii() for key in mapping):
+            self._count_inline(sum(map(len, mapping)))
             return {key: self._child(key, item, depth) for key, item in mapping.items()}
         node: list[Any] = [Tag.DICT]
         for key, item in mapping.items():
-            if _becomes_dict(key):
-                raise _Refused(f"has the key {key!r}, which would come back as a dict")
             node += self._child(key, key, depth), self._child(key, item, depth)
+            if _becomes_dict(key):
+                raise _Refused(f"has the key {key!r:.80}, which would come back as a dict")
         return node
 
     def _array(self, value: Any) -> list[Any] | None:
@@ -202,6 +209,7 @@ class _Walk:
     def _scalar(self, value: object) -> Any:
         match value:
             case bytes() if len(value) < _LONG_BYTES:
+                self._count_inline(len(value))
                 return bytes(value)
             case bytes():
                 return [Tag.BYTES, self._buffer(bytes_buffer(value))]
@@ -210,17 +218,17 @@ class _Walk:
             case memoryview():
                 return self._scalar(value.tobytes())
             case int():  # this and the next two are subclasses, such as enums
-                return _integer(int.__int__(value))
+                return self._integer(int.__int__(value))
             case float():
                 return float.__float__(value)
             case str():
-                return _text(str.__str__(value))
+                return self._text(str.__str__(value))
             case complex():
                 return [Tag.COMPLEX, value.real, value.imag]
             case Decimal():
-                return [Tag.DECIMAL, str(value)]
+                return [Tag.DECIMAL, self._text(str(value))]
             case Fraction():
-                return [Tag.FRACTION, _integer(value.numerator), _integer(value.denominator)]
+                return [Tag.FRACTION, *map(self._integer, value.as_integer_ratio())]
         raise _Refused(
             f"is of type {type(value).__qualname__}; turn it into dicts, lists, tuples, strings,"
             " bytes, numbers, arrays or tensors"
@@ -228,11 +236,25 @@ class _Walk:
 
     def _buffer(self, buffer: Buffer) -> list[int]:
         extent = [0, buffer.size]
-        if len(self.buffers) == MAX_BUFFERS:
-            raise _Refused(f"takes it past {MAX_BUFFERS:,} tensors; join some, or send it in parts")
         if buffer.size:
             self.buffers.append((buffer, extent))
+        if len(self.buffers) > MAX_BUFFERS:
+            raise _Refused(f"takes it past {MAX_BUFFERS:,} tensors; join some, or send it in parts")
         return extent
+
+    def _integer(self, value: int) -> Any:
+        if -(1 << 63) <= value < 1 << 64:
+            return value
+        self._count_inline(size := value.bit_length() // 8 + 1)
+        return [Tag.BIG_INT, value.to_bytes(size, "little", signed=True)]
+
+    def _text(self, value: str) -> Any:
+        self._count_inline(len(value))
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            return [Tag.TEXT, value.encode(errors="surrogatepass")]
+        return value
 
 
 def _field_names(value: object) -> Iterable[str] | None:
@@ -247,17 +269,3 @@ def _becomes_dict(key: object) -> bool:
     if isinstance(key, tuple):
         return any(map(_becomes_dict, key))
     return _field_names(key) is not None
-
-
-def _integer(value: int) -> Any:
-    if -(1 << 63) <= value < 1 << 64:
-        return value
-    return [Tag.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
-
-
-def _text(value: str) -> Any:
-    try:
-        value.isascii() or value.encode()
-    except UnicodeEncodeError:
-        return [Tag.TEXT, value.encode(errors="surrogatepass")]
-    return value

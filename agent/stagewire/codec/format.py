@@ -8,6 +8,7 @@ CHECKSUM = slice(8, 16)
 MAX_DEPTH = 128
 MAX_ITEMS = 1 << 22  # in all of a value's dicts, lists and tuples, each time that they appear
 MAX_BUFFERS = 1 << 16
+MAX_INLINE = 1 << 27  # characters and bytes of the strings and numbers that go in the header
 
 
 class Tag(IntEnum):

@@ -55,8 +55,8 @@ def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:
-    if not memory:
-        return np.zeros(shape, dtype)
+    if not memory:  # on a buffer, or numpy would allot a byte to each empty string
+        return np.ndarray(shape, dtype, bytearray())
     # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
     flat = np.frombuffer(memory, dtype)
     return flat.reshape((*shape, *flat.shape[1:]))

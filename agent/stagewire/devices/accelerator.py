@@ -1,4 +1,4 @@
-"""A worker's own pool on a GPU or an NPU, through torch. Imported only when one is asked for."""
+"""A rank's own pool on a GPU or an NPU, through torch. Imported only when one is asked for."""
 
 import importlib
 import weakref

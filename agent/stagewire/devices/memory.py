@@ -1,4 +1,4 @@
-"""A worker's own pool, in host memory or on a device."""
+"""A rank's own pool, in host memory or on a device."""
 
 import ctypes
 import mmap

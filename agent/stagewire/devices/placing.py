@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from stagewire.codec import Place
+from stagewire.codec import Placing
 
 
-def place_on(device: Any, arrived: Callable[[Any], None]) -> Place:
+def place_on(device: Any, arrived: Callable[[Any], None]) -> Placing:
     """`device` is anything that torch takes for one. `arrived` is told of each tensor."""
 
     def place(tensor: Any) -> Any:
@@ -22,7 +22,7 @@ def place_on(device: Any, arrived: Callable[[Any], None]) -> Place:
     return place
 
 
-def place_in_pool(kind: str, rank: int) -> Place:
+def place_in_pool(kind: str, rank: int) -> Placing:
     """On the device of this rank's pool, where large tensors arrive anyway."""
 
     def place(tensor: Any) -> Any:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from stagewire.engines.sockets import read_message, until_ready
 from stagewire.errors import ProtocolError
-from stagewire.ledger.ports import Window
+from stagewire.ledger.interfaces import Window
 from stagewire.protocol import peer
 from stagewire.protocol.framing import frame
 from stagewire.protocol.local import Extent

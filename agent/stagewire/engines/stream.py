@@ -19,7 +19,7 @@ from typing import Literal
 
 from stagewire.engines.tuning import defer_to_other_threads, fit_send_buffer
 from stagewire.errors import ProtocolError
-from stagewire.ledger.ports import Abort, Outcome, Read
+from stagewire.ledger.interfaces import Abort, Outcome, Read
 from stagewire.pool.layout import PAGE
 from stagewire.protocol.peer import FETCH, FOUND, NOT_FOUND
 from stagewire.units import MiB, round_up

@@ -9,7 +9,7 @@ Revoking is therefore always safe: at worst the client starts its call again.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 
-from stagewire.ledger.ports import Clock
+from stagewire.ledger.interfaces import Clock
 from stagewire.pool.records import Record, State
 from stagewire.pool.tokens import Hold
 

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import islice
 
-from stagewire.ledger.ports import Call
+from stagewire.ledger.interfaces import Call
 from stagewire.protocol.local import News, Notice, Progress
 
 _MOST_KEPT = 4096  # notices for a program that is not listening just now

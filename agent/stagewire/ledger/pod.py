@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from stagewire.errors import UnknownEdge
+from stagewire.ledger.interfaces import Call, Time
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.mail import Mail, Mailbox
-from stagewire.ledger.ports import Call, Time
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out

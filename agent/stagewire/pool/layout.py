@@ -35,7 +35,7 @@ class EdgeEnd(msgspec.Struct, frozen=True, omit_defaults=True):
     budget: int
     in_flight: int
     share: bool = False  # the budget is a share of the stage's pool.size
-    # With a one-sided engine, large payloads lie in the workers' own pools and have this budget.
+    # With a one-sided engine, large payloads lie in the ranks' own pools and have this budget.
     engine: str = ""
     engine_budget: int = 0
 

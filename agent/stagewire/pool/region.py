@@ -7,7 +7,6 @@ linger, they do not split the room that large payloads need.
 
 import math
 from collections.abc import Callable, Iterator
-from uuid import UUID
 
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
@@ -48,15 +47,17 @@ class Region:
         Any process of the pod can write to the pool, so a record that makes no sense is freed.
         """
         start = self.layout.records
-        allowed = AT_A_SENDER if self.layout.edge.role == "sender" else AT_A_RECEIVER
+        sends = self.layout.edge.role == "sender"
+        allowed = AT_A_SENDER if sends else AT_A_RECEIVER
         states = bytes(self.pool[start : self.layout.lane : RECORD_SIZE]).rstrip(b"\0")
         self._fresh_slot = start + len(states) * RECORD_SIZE
         found = [Slot(self.pool, at).read() for at in range(start, self._fresh_slot, RECORD_SIZE)]
-        records: dict[tuple[int, UUID], Record] = {}
+        records: dict[int, Record] = {}
         for record, state in sorted(zip(found, states, strict=True), key=lambda p: p[0].offset):
             if state == _RECEIPT:
                 record.size = 0
-            name = record.id, record.slot.peer if state in AT_A_RECEIVER else UUID(int=0)
+            # A receiver can have one payload twice: it was given back with a view, and came again.
+            name = record.id if sends else record.slot.at
             plausible = state in allowed and name not in records and record.slot.token < 1 << 62
             if plausible and math.isfinite(record.stamp) and self._take_room(record, is_sound):
                 records[name] = record

@@ -9,7 +9,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import EngineSetup, Place
+from stagewire.protocol.local import EngineSetup, Position
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -51,7 +51,7 @@ class AgentConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     stage_grace: float  # how long the stage may take to stop
     transport: Transport = Transport()
     stage_ports: tuple[int, ...] = ()  # on the host's network, where others may have taken them
-    place: Place = Place()
+    place: Position = Position()
     engines: EngineSetup = EngineSetup()
     ids: dict[str, int] = msgspec.field(default_factory=dict)  # of this stage and its neighbours
     standalone: Standalone | None = None

@@ -1,4 +1,4 @@
-"""Where an engine finds a payload's buffers. It passes from worker to worker, inside a payload."""
+"""Where an engine finds a payload's buffers. It passes from rank to rank, inside a payload."""
 
 from typing import Annotated
 

@@ -70,13 +70,11 @@ class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """The bulk of a payload that lies in a worker's own pool, for an engine to read."""
+    """The bulk of a payload that lies in a rank's own pool, for an engine to read."""
 
-    worker: Token  # the lock that its process holds for as long as it lives
+    owner: Token  # the lock that its process holds for as long as it lives
     size: Count
-    share: Annotated[
-        float, msgspec.Meta(ge=0, le=1)
-    ]  # of the room that the worker has for this edge
+    share: Annotated[float, msgspec.Meta(ge=0, le=1)]  # of the room that the rank has for this edge
 
 
 class Notice(Message):
@@ -107,10 +105,10 @@ class Reserve(Message):
 
 
 class AwaitRoom(Message):
-    """Until the agent keeps fewer than `count` of this worker's remote payloads."""
+    """Until the agent keeps fewer than `count` of this rank's remote payloads."""
 
     stage: str
-    worker: Token
+    owner: Token
     count: Count
     timeout: Seconds
     leaving: bool = False  # it waits in order to exit, and not to put
@@ -206,7 +204,7 @@ class Drain(Message):
     pass
 
 
-class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+class Position(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a pod stands in its replica."""
 
     ranks: int = 1  # in each pod
@@ -215,7 +213,7 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class EngineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a pod's workers start the one-sided engines of its edges."""
+    """How a pod's ranks start the one-sided engines of its edges."""
 
     device: str = "cpu"  # the kind: each rank has its own
     protocol: str = ""  # by default, the engine's
@@ -229,7 +227,7 @@ class Welcome(Message):
     pool_id: bytes
     checksum: bool = False  # payloads that are put here get one
     descriptors: bool = False  # a Loan can come with one
-    place: Place = Place()
+    place: Position = Position()
     stopping: bool = False
     uid: str = ""  # by which receivers know this pod
     address: tuple[str, int] = ("", 0)  # where receivers reach this agent

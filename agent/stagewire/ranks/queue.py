@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import Any
 
 from stagewire import codec
-from stagewire.client.arguments import DEFAULT_TIMEOUT, brief, seconds
+from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds
+from stagewire.client.wording import brief
 from stagewire.errors import PoolFull, QueueClosed, StagewireError, Timeout
 from stagewire.ranks.relay import Follower, Leader
 from stagewire.ranks.ring import Ring, Seat

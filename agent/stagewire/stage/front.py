@@ -16,7 +16,8 @@ from concurrent import futures
 from typing import Any
 
 from stagewire.aio import AsyncStreamReader
-from stagewire.client.arguments import brief, seconds, user_key
+from stagewire.client.arguments import seconds, user_key
+from stagewire.client.wording import brief
 from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import REPLICA_EDGE, request_key
 from stagewire.protocol.local import Notice, Notify

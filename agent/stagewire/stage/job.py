@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stagewire.client.arguments import brief
 from stagewire.client.receiving import Delivery
+from stagewire.client.wording import brief
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import offer_key
 from stagewire.protocol.local import Receive

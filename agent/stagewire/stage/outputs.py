@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stagewire.client.arguments import context_of, named
+from stagewire.client.wording import context_of, named
 from stagewire.errors import StagewireError
 from stagewire.protocol.keys import plain
 from stagewire.protocol.local import Terms

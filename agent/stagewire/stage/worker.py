@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from stagewire.client.connection import Connection
 from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
 from stagewire.protocol.keys import REPLICA_EDGE, plain
-from stagewire.protocol.local import Load, Noted, Notice, Notify, Receive
+from stagewire.protocol.local import Load, Notice, Notify, Receive
 from stagewire.stage.job import Handler, Job, Setting
 from stagewire.wire import Wire, connect
 
@@ -230,9 +230,7 @@ class Stage:
                 name, len(queues) - executing, executing, queues.count(_Queue.FETCHING), kept
             )
             with contextlib.suppress(StagewireError):
-                self._wire.ends.connections.call(
-                    0.0, partial(Connection.expect, request=load, kind=Noted)
-                )
+                self._wire.ends.connections.call(0.0, partial(Connection.report, load=load))
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         def guarded() -> None:

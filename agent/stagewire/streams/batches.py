@@ -39,7 +39,7 @@ class Batch(msgspec.Struct, array_like=True):
         except msgspec.ValidationError as error:
             raise UnsupportedValue(f"it is not a stream's batch: {error}") from None
 
-    def chunks(self, place: codec.Place | None) -> Iterator[Any]:
+    def chunks(self, place: codec.Placing | None) -> Iterator[Any]:
         if self.sizes is None:
             yield self.content
             return

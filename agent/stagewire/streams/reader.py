@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from stagewire.client.arguments import brief, context_of, named
 from stagewire.client.opening import Held, Undecodable
 from stagewire.client.receiving import Delivery
+from stagewire.client.wording import brief, context_of, named
 from stagewire.errors import PayloadLost, StagewireError, StreamAborted, UnsupportedValue
 from stagewire.protocol.keys import batch_key, plain
 from stagewire.protocol.local import Notice, Notify, Receive

@@ -17,8 +17,9 @@ from types import TracebackType
 from msgspec.structs import astuple
 
 from stagewire import codec
-from stagewire.client.arguments import brief, context_of, seconds
+from stagewire.client.arguments import seconds
 from stagewire.client.presence import new_token
+from stagewire.client.wording import brief, context_of
 from stagewire.errors import (
     AgentUnavailable,
     PoolFull,

@@ -8,6 +8,8 @@ from typing import Any
 
 from stagewire_operator.api.schema import Schema
 
+ANY: Schema = {}
+
 _TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
 _LOOKS = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
 
@@ -18,12 +20,18 @@ def without_nulls(value: Any) -> Any:
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
+    return _whole(value)
+
+
+def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def violations(value: Any, schema: Schema, path: str) -> Iterator[str]:
-    if not _fits(value, schema):
-        yield f"{path}: expected {_expected(schema)}, found {_show(value)}"
+    if schema is ANY:
+        return
+    if not _fits(value := _whole(value), schema):
+        yield f"{path}: expected {_expected(schema)}, found {_show(value)}{_fix(value, schema)}"
     elif isinstance(value, dict):
         yield from _field_violations(value, schema, path)
     elif isinstance(value, list):
@@ -58,23 +66,35 @@ def _expected(schema: Schema) -> str:
 def _show(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
-    if isinstance(value, bool):
-        return f"{json.dumps(value)} (quote words such as yes, no, on and off)"
     return f"{json.dumps(value, default=str, ensure_ascii=False):.80}"
 
 
+def _fix(value: Any, schema: Schema) -> str:
+    if schema.get("type") != "string" or "enum" in schema:
+        return ""
+    if isinstance(value, bool):
+        return " (quote words such as y, n, yes, no, on and off)"
+    return " (put it in quotes)" if isinstance(value, int | float) and "title" not in schema else ""
+
+
 def _field_violations(value: dict[Any, Any], schema: Schema, path: str) -> Iterator[str]:
-    fields = schema.get("properties", {})
+    fields, prefix = schema.get("properties", {}), f"{path}." if path else ""
     for name in schema.get("required", ()):
-        if name not in value:
-            yield f"{path}.{name}: this field is required"
+        if value.get(name) is None:
+            yield f"{prefix}{name}: this field is required"
     for name, item in value.items():
-        if name in fields:
-            yield from violations(item, fields[name], f"{path}.{name}")
-        elif not schema.get("x-kubernetes-preserve-unknown-fields"):
-            close = difflib.get_close_matches(str(name), fields, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"there are only {', '.join(fields)}"
-            yield f"{path}.{name}: unknown field; {hint}"
+        if (field := fields.get(name, schema.get("additionalProperties"))) is None:
+            if not schema.get("x-kubernetes-preserve-unknown-fields"):
+                yield f"{prefix}{name}: unknown field; {_meant(str(name), [*fields])}"
+        elif item is not None:
+            yield from violations(item, field, f"{prefix}{name}")
+
+
+def _meant(name: str, fields: list[str]) -> str:
+    if name.partition(":")[0] in fields:
+        return "put a space after the colon"
+    close = difflib.get_close_matches(name, fields, n=1)
+    return f"did you mean {close[0]}?" if close else f"there are only {', '.join(fields)}"
 
 
 def _item_violations(items: list[Any], schema: Schema, path: str) -> Iterator[str]:
@@ -87,7 +107,7 @@ def _item_violations(items: list[Any], schema: Schema, path: str) -> Iterator[st
     for index, item in enumerate(items):
         yield from violations(item, schema["items"], f"{path}[{index}]")
         keys = schema.get("x-kubernetes-list-map-keys")
-        if keys and isinstance(item, dict) and all(key in item for key in keys):
+        if keys and isinstance(item, dict) and all(item.get(key) is not None for key in keys):
             identity = ", ".join(f"{key}: {item[key]}" for key in keys)
             if (first := first_with.setdefault(identity, index)) != index:
                 yield f"{path}[{index}]: duplicate of {path}[{first}] ({identity}); keep only one"

@@ -1,75 +1,37 @@
-"""Finding the StagePipelines in a file, reading YAML and JSON as kubectl does."""
+"""Finding the StagePipelines in a file."""
 
-import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
 from stagewire_operator.api import API_VERSION, InvalidSpec
+from stagewire_operator.api.conform import ANY, violations
+from stagewire_operator.api.documents import read_documents
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.spec import Pipeline
 
 _MAX_NODES = 1_000_000  # with aliases expanded; the API server takes far fewer
-_YAML = "tag:yaml.org,2002:"
-
-
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_YAML}merge":
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice; keep only one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = f"{_YAML}str"
-        return node
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if ":" in node.value:  # PyYAML would read 22:22 in base 60
-            return node.value
-        is_int = node.tag.endswith("int")
-        return self.construct_yaml_int(node) if is_int else self.construct_yaml_float(node)
-
-
-for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(_YAML + _tag, lambda _, node: node.value)
-for _tag in ("int", "float"):
-    _Loader.add_constructor(_YAML + _tag, _Loader.construct_number)
-_Loader.add_implicit_resolver(
-    f"{_YAML}float", re.compile(r"^[0-9.]+[eE][-+]?[0-9]+$"), "0123456789"
-)
+_TEXTS = {"type": "object", "additionalProperties": {"type": "string"}}
+_METADATA = {  # every field of Kubernetes' ObjectMeta
+    "type": "object",
+    "properties": {"labels": _TEXTS, "annotations": _TEXTS}
+    | dict.fromkeys(
+        ("name", "generateName", "namespace", "uid", "resourceVersion", "selfLink"), ANY
+    )
+    | dict.fromkeys(("generation", "finalizers", "ownerReferences", "managedFields"), ANY)
+    | dict.fromkeys(("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"), ANY),
+}
 
 
 def read_pipelines(data: bytes) -> list[Pipeline]:
     """Every StagePipeline in a manifest. Documents of other kinds are passed over."""
     try:
-        found = [document for document in _objects(_documents(data)) if _is_ours(document)]
+        found = [document for document in _objects(read_documents(data)) if _is_ours(document)]
         pipelines = [_parse(document, several=len(found) > 1) for document in found]
     except RecursionError:
         raise InvalidSpec("the file is nested too deeply, or an anchor contains itself") from None
     if not pipelines:
         raise InvalidSpec(f"found no document with kind: StagePipeline, apiVersion: {API_VERSION}")
     return pipelines
-
-
-def _documents(data: bytes) -> list[Any]:
-    try:
-        return [json.loads(data)]  # YAML would refuse JSON that is indented with tabs
-    except ValueError:
-        pass
-    try:
-        return list(yaml.load_all(data, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InvalidSpec(f"{line}not valid YAML: {error.problem}") from None
-    except yaml.reader.ReaderError as error:
-        raise InvalidSpec(f"byte {error.position} is not text; save the file as UTF-8") from None
-    except ValueError as error:
-        raise InvalidSpec(f"not valid YAML: {error}") from None
 
 
 def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
@@ -107,8 +69,9 @@ def _is_ours(document: dict[str, Any]) -> bool:
 def _parse(document: dict[str, Any], several: bool) -> Pipeline:
     try:
         pipeline = parse_pipeline(document)
-        if pipeline.template_faults:
-            raise InvalidSpec("\n".join(pipeline.template_faults.values()))
+        faults = violations(document["metadata"], _METADATA, "metadata")
+        if message := "\n".join([*faults, *pipeline.template_faults.values()]):
+            raise InvalidSpec(message)
         return pipeline
     except InvalidSpec as error:
         metadata = document.get("metadata")

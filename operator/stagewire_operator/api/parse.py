@@ -37,8 +37,8 @@ _SCHEMA = {
 
 def parse_pipeline(document: dict[str, Any]) -> Pipeline:
     """Raises InvalidSpec with one line for each fault."""
+    _refuse([*violations(document, _SCHEMA, "")])
     document = without_nulls(document)
-    _refuse([fault.removeprefix(".") for fault in violations(document, _SCHEMA, "")])
     metadata = document["metadata"]
     spec = msgspec.convert(document["spec"], PipelineSpec)
     _refuse([*broken_rules(metadata["name"], spec)])

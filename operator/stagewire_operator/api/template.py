@@ -7,6 +7,12 @@ from msgspec import Meta, Struct, field
 
 from stagewire_operator.api import RESERVED_NAMES, InvalidSpec
 
+_FIXES = {  # by how msgspec's message begins
+    "Expected `str`": "put the value in quotes",
+    "Expected `array`, got `str`": "write it as a list, such as [python, main.py]",
+    "Invalid enum value": "choose Always, OnFailure or Never",
+}
+
 
 class _Part(Struct, rename="camel", kw_only=True):
     pass
@@ -79,7 +85,7 @@ class Template(_Part):
             parsed = msgspec.convert(template, cls)
         except msgspec.ValidationError as error:
             what, _, where = str(error).partition(" - at `$")
-            fix = "; put the value in quotes" if what.startswith("Expected `str`") else ""
+            fix = next((f"; {fix}" for start, fix in _FIXES.items() if what.startswith(start)), "")
             raise InvalidSpec(f"{path}{where.rstrip('`')}: {what}{fix}") from None
         names = {container.name for container in parsed.all_containers}
         names |= {volume.name for volume in parsed.spec.volumes}

@@ -20,7 +20,7 @@ def main() -> None:
     """Check a StagePipeline manifest, run it on this machine, or try an engine here."""
 
 
-@main.command()
+@main.command(short_help="Validate FILE offline, and print each pod's plan.")
 @click.argument("file", type=click.File("rb"))
 def check(file: BinaryIO) -> None:
     """Validate FILE offline, and print the ports, pools and memory of each pod."""
@@ -28,7 +28,7 @@ def check(file: BinaryIO) -> None:
         print_plan(pipeline)
 
 
-@main.command()
+@main.command(short_help="Run FILE on this machine, with no cluster.")
 @click.argument("file", type=click.File("rb"))
 @click.option(
     "--until", metavar="STAGE", help="Stop when this stage's processes exit, with their status."
@@ -52,7 +52,7 @@ def run(file: BinaryIO, until: str | None) -> None:
         raise click.ClickException(str(error)) from None
 
 
-@main.command()
+@main.command(short_help="Try an engine on this machine's hardware.")
 @click.option(
     "--engine",
     type=click.Choice(["Stream", "Mooncake", "Yuanrong"], case_sensitive=False),

@@ -15,7 +15,7 @@ from stagewire_operator.plan.world import Phase, Pod, PodPlan
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
     resource: Object
     pipeline: Pipeline
     sets: Sets
@@ -37,53 +37,55 @@ class Site:
         return {"metadata": metadata, "spec": spec}
 
 
-def _services(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
+def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
     if stage.ports:
         # By name, as with hostNetwork each pod has another number.
         ports = [
             {"name": p.name, "protocol": "TCP", "port": p.port, "targetPort": port_name(p.name)}
             for p in stage.ports
         ]
-        spec = {"selector": leaders(site.resource, stage.name) | site.serving, "ports": ports}
-        yield site.child(stage, owner, spec)
-    if any(pod.stage == stage.name and (pod.size > 1 or pod.is_head) for pod in site.planned):
+        spec = {"selector": leaders(context.resource, stage.name) | context.serving, "ports": ports}
+        yield context.child(stage, owner, spec)
+    if any(pod.stage == stage.name and (pod.size > 1 or pod.is_head) for pod in context.planned):
         # It gives each pod a name in DNS, before any is ready.
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
-        everyone = {"selector": selector(site.resource, stage.name), **headless}
-        yield site.child(stage, owner, everyone, peers_service(owner))
+        everyone = {"selector": selector(context.resource, stage.name), **headless}
+        yield context.child(stage, owner, everyone, peers_service(owner))
 
 
-def _budgets(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
+def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
     """One pod may go, which takes its replica with it. A count of replicas would not say that."""
-    done = sum(pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in site.pods)
+    done = sum(
+        pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in context.pods
+    )
     spec = {
-        "selector": {"matchLabels": labels(site.resource, stage.name) | site.serving},
+        "selector": {"matchLabels": labels(context.resource, stage.name) | context.serving},
         "minAvailable": max(0, owner["spec"]["replicas"] * stage.pods_per_replica - done - 1),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    yield site.child(stage, owner, spec)
+    yield context.child(stage, owner, spec)
 
 
-def _policies(site: Site, stage: Stage, owner: Object) -> Iterator[Object]:
-    if not site.pipeline.spec.network_policy:
+def _policies(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
+    if not context.pipeline.spec.network_policy:
         return
     rules = []
-    for party, ports in sorted(openings(stage, site.planned).items(), key=str):
+    for party, ports in sorted(openings(stage, context.planned).items(), key=str):
         rule: Object = {"ports": [{"protocol": protocol, "port": n} for protocol, n in ports]}
         if party is Party.OPERATOR:
-            home = {"kubernetes.io/metadata.name": site.settings.namespace}
-            pods = {"matchLabels": dict(site.settings.labels)} if site.settings.labels else {}
+            home = {"kubernetes.io/metadata.name": context.settings.namespace}
+            pods = {"matchLabels": dict(context.settings.labels)} if context.settings.labels else {}
             rule["from"] = [{"namespaceSelector": {"matchLabels": home}, "podSelector": pods}]
         elif party is not Party.ANYONE:
-            rule["from"] = [{"podSelector": {"matchLabels": selector(site.resource, party)}}]
+            rule["from"] = [{"podSelector": {"matchLabels": selector(context.resource, party)}}]
         rules.append({name: value for name, value in rule.items() if value})
-    own = {"matchLabels": selector(site.resource, stage.name)}
+    own = {"matchLabels": selector(context.resource, stage.name)}
     if rules:
         spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": rules}
-        yield site.child(stage, owner, spec)
+        yield context.child(stage, owner, spec)
 
 
-BUILDERS: dict[Kind, Callable[[Site, Stage, Object], Iterator[Object]]] = {
+BUILDERS: dict[Kind, Callable[[Context, Stage, Object], Iterator[Object]]] = {
     SERVICE: _services,
     BUDGET: _budgets,
     POLICY: _policies,

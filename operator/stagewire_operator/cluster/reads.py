@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from stagewire_operator.api import PIPELINE_LABEL
 from stagewire_operator.cluster import children
 from stagewire_operator.cluster.kube import EVENT, POD, ApiError, Kind, Namespace, Object
-from stagewire_operator.cluster.observe import STEADY_SECONDS, observe
+from stagewire_operator.cluster.observe import observe
+from stagewire_operator.cluster.problems import STEADY_SECONDS
 from stagewire_operator.plan.world import Phase, Pod
 
 _KEEP_SECONDS = 4.0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
-from stagewire_operator.cluster import children, reporting
+from stagewire_operator.cluster import builders, children, reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.kube import (
     PIPELINE,
@@ -122,7 +122,7 @@ class Reconciler:
             secret = base64.b64decode(stored["data"][SECRET_FILE])
         else:  # if it was deleted, put the same one back: running agents still hold it
             secret = steward.hub.secret if steward else secrets.token_bytes(32)
-            await reader.api.create(SECRET, children.build_secret(resource, secret))
+            await reader.api.create(SECRET, builders.build_secret(resource, secret))
         if steward is None or steward.hub.secret != secret:
             if steward:
                 steward.close()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from stagewire_operator.api.status import PipelineStatus
-from stagewire_operator.cluster.children import build_event
+from stagewire_operator.cluster.builders import build_event
 from stagewire_operator.cluster.kube import EVENT, PIPELINE, ApiError, Namespace, Object
 from stagewire_operator.plan.events import Event, status_events
 from stagewire_operator.plan.status import blocked

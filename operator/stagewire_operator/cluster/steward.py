@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stagewire.protocol.control import Routes
 from stagewire_operator.api.spec import Pipeline
-from stagewire_operator.cluster import children, reporting
+from stagewire_operator.cluster import builders, reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.kube import STAGE, Object
 from stagewire_operator.cluster.reads import Reader, observe_all
@@ -62,7 +62,7 @@ class Steward:
         world = World(
             now=time.time(),
             stages=writer.scales,
-            secret=children.fingerprint(hub.secret),
+            secret=builders.fingerprint(hub.secret),
             pods=pods,
             shared_host=SharedHost(ports=self._settings.host_ports, by_all=False),
             previous=reporting.status_of(resource),

@@ -10,7 +10,7 @@ import msgspec
 from stagewire_operator.api import STAGE_LABEL
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.status import PipelineStageStatus, PipelineStatus
-from stagewire_operator.cluster import children, fittings
+from stagewire_operator.cluster import builders, children, fittings
 from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind, Object
 from stagewire_operator.cluster.pods import READY_GATE, build_pod
 from stagewire_operator.cluster.reads import Reader
@@ -52,7 +52,7 @@ class Writer:
     async def sync_stages(self, found: list[Object]) -> None:
         existing, busy = self._sort_out(found)
         for name, stage in self._declared.items():
-            wanted = children.build_stage(self._resource, stage)
+            wanted = builders.build_stage(self._resource, stage)
             if (child := wanted["metadata"]["name"]) not in busy:
                 with self._noting_refusal(name, "its PipelineStage"):
                     current = existing.pop(child, None)
@@ -68,10 +68,10 @@ class Writer:
         planned = [pod.plan for pod in pods] + plan.create
         if self._pipeline.spec.network_policy:
             planned += first_pods(self._pipeline).values()
-        site = fittings.Site(
+        context = fittings.Context(
             self._resource, self._pipeline, plan.sets, pods, planned, self._settings
         )
-        await _all(self._sync_fittings(kind, site) for kind in fittings.BUILDERS)
+        await _all(self._sync_fittings(kind, context) for kind in fittings.BUILDERS)
         await self._delete_pods([each for each in plan.delete if each[0].running])
         by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self._stages]
         await _all(map(self._create_pods, by_stage))
@@ -103,19 +103,21 @@ class Writer:
         if current is None:
             return await self._create(STAGE, wanted)
         annotations = current["metadata"].get("annotations", {})
-        if annotations.get(children.DECLARED_REPLICAS) == str(stage.replicas):
+        if annotations.get(builders.DECLARED_REPLICAS) == str(stage.replicas):
             return current
         annotations = annotations | wanted["metadata"]["annotations"]
         values = {"/spec/replicas": stage.replicas, "/metadata/annotations": annotations}
         return await self._update(STAGE, current, values)
 
-    async def _sync_fittings(self, kind: Kind, site: fittings.Site) -> None:
+    async def _sync_fittings(self, kind: Kind, context: fittings.Context) -> None:
         existing, busy = self._sort_out(await self._reader.children(kind))
         # Until they are switched, Services keep the ports that the old set has.
-        held = kind is SERVICE and site.sets.serving not in ("", site.sets.current)
+        held = kind is SERVICE and context.sets.serving not in ("", context.sets.current)
         buildable = self._stages.keys() - self._pipeline.template_faults.keys()
         for name in sorted(buildable):
-            for wanted in fittings.BUILDERS[kind](site, self._declared[name], self._stages[name]):
+            for wanted in fittings.BUILDERS[kind](
+                context, self._declared[name], self._stages[name]
+            ):
                 current = existing.pop(child := wanted["metadata"]["name"], None)
                 with self._noting_refusal(name, f"its {kind.name}"):
                     if current is None and child not in busy:

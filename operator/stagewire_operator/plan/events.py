@@ -23,7 +23,7 @@ _LOSSES = {
     ),
     "abandoned": (
         "PayloadsAbandoned",
-        "had no receiver when it stopped, or the worker holding them ended; see drainTimeout",
+        "had no receiver when it stopped, or the rank holding them ended; see drainTimeout",
     ),
     "repeated": (
         "PayloadsReassigned",

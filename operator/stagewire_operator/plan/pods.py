@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from stagewire.protocol.control import AgentConfig
-from stagewire.protocol.local import Place
+from stagewire.protocol.local import Position
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
@@ -101,7 +101,7 @@ class PodPlanner:
             stage_grace=pod.termination_grace_period_seconds,
             transport=transport_of(spec, self._local),
             stage_ports=tuple(own) if on_host else (),
-            place=Place(stage.ranks, index, size),
+            place=Position(stage.ranks, index, size),
             engines=replace(engines, ports=block.ranks) if engines_of(spec, stage) else engines,
             ids=known_ids(spec, stage),
         )

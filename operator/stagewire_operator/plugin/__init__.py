@@ -55,7 +55,7 @@ def main() -> None:
         signal.signal(signum, lambda number, _: sys.exit(128 + number))
 
 
-@main.command()
+@main.command(short_help="Draw a pipeline, and name its bottleneck.")
 @click.argument("name")
 @click.option("-w", "--watch", is_flag=True, help="Draw it again every two seconds.")
 @click.option("-o", "--output", type=click.Choice(["json", "mermaid"]), help="In place of text.")
@@ -87,7 +87,7 @@ def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None
                 click.echo(drawing.text(view))
 
 
-@main.command()
+@main.command(short_help="Find a payload by its key.")
 @click.argument("name")
 @click.argument("key")
 @_with_kubectl

@@ -1,4 +1,4 @@
-"""The edges on which a worker's engine carries the bulk of each large payload.
+"""The edges on which a rank's engine carries the bulk of each large payload.
 
     sender    copies the buffers into its own pool, and puts a descriptor of them through its agent
     receiver  gets the descriptor, reads the buffers into its own pool, and then consumes it

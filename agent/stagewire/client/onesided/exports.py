@@ -162,8 +162,8 @@ class Exports:
         )
 
     def _await_room(self, connections: Connections, timeout: float, leaving: bool = False) -> None:
-        worker, wait = self._station.presence.token, min(max(timeout, 0.0), _LOOK_SECONDS)
-        request = AwaitRoom(self._end.stage, worker, len(self._sent), wait, leaving)
+        owner, wait = self._station.presence.token, min(max(timeout, 0.0), _LOOK_SECONDS)
+        request = AwaitRoom(self._end.stage, owner, len(self._sent), wait, leaving)
         # An agent's restart is waited out, but not for ever by a process that is ending.
         connections.call(
             min(timeout, 10.0) if leaving else timeout, lambda c: c.expect(request, Noted)

@@ -118,7 +118,7 @@ class Imports:
         if found != descriptor.seal:
             raise PayloadLost(
                 f"the read from {descriptor.peer} outlived its lease: the payload was withdrawn, or"
-                " its worker has restarted; send it again"
+                " its rank has restarted; send it again"
             )
 
 

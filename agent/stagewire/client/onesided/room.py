@@ -1,4 +1,4 @@
-"""One stretch of a worker's pool, shared by its threads."""
+"""One stretch of a rank's pool, shared by its threads."""
 
 from __future__ import annotations
 

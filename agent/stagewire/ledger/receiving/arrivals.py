@@ -3,11 +3,11 @@
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from uuid import UUID
 
-from stagewire.ledger.ports import MOST_OWED, Abort, Call, SenderLink, Window
+from stagewire.ledger.interfaces import Abort, Call, SenderLink, Window
+from stagewire.ledger.peers import Peer
 from stagewire.pool.records import Record
-from stagewire.protocol.local import Failure, Notice, Receive
+from stagewire.protocol.local import Failure, Receive
 from stagewire.protocol.peer import Fault, FromReceiver, GiveBack
 
 
@@ -21,33 +21,24 @@ class Phase(Enum):
 
 
 @dataclass(eq=False)
-class Source:
+class Source(Peer[SenderLink]):
     """A sender."""
 
-    uid: str
     pod: str = "its sender"
     largest: int = 0
     near: bool = False
     listed: bool = True
-    link: SenderLink | None = None
     keys: set[int] | None = None  # the hashes of its unclaimed keys, while it announces them
     arrivals: dict[int, "Arrival"] = field(default_factory=dict)
     receipts: dict[int, Record] = field(default_factory=dict)  # consumed, not yet settled
     oldest_offer: float | None = None  # at the sender
     shelf: deque["Arrival"] = field(default_factory=deque)  # offers claimed for calls to come
     ask: "Asking | None" = None
-    owed: deque[Notice] = field(default_factory=lambda: deque(maxlen=MOST_OWED))
-
-    def __post_init__(self) -> None:
-        self.uid_bytes = UUID(self.uid).bytes
 
     def tell(self, message: FromReceiver) -> None:
         """What is said while the link is down is made good by the next link's opening."""
         if self.link:
             self.link.send(message)
-
-    def notify(self, notice: Notice) -> None:
-        (self.link.send if self.link else self.owed.append)(notice)
 
     def give_back(self, arrival: "Arrival", fault: Fault = "") -> None:
         """With an offer go all later ones, so that a program takes a sender's offers in order."""

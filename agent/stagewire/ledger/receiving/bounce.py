@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from stagewire.errors import Timeout
-from stagewire.ledger.ports import Abort, Call, Clock, Outcome
+from stagewire.ledger.interfaces import Abort, Call, Clock, Outcome
 from stagewire.ledger.receiving.arrivals import Arrival, Phase
 from stagewire.pool.layout import PIECE_SIZE
 from stagewire.pool.region import Region

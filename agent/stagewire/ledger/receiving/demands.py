@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from stagewire.errors import PoolFull, StreamAborted
-from stagewire.ledger.ports import Call, Outcome, Time
+from stagewire.ledger.interfaces import Call, Outcome, Time
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Phase, Source
 from stagewire.ledger.receiving.bounce import Bounce

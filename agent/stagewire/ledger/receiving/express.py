@@ -8,8 +8,8 @@ from collections import defaultdict
 from functools import partial
 from typing import cast
 
+from stagewire.ledger.interfaces import Call, Time
 from stagewire.ledger.loans import LOAN_SECONDS, Loans
-from stagewire.ledger.ports import Call, Time
 from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
 from stagewire.ledger.receiving.handover import Handover
 from stagewire.pool.records import Record, State

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from stagewire.errors import PayloadLost, PoolFull, StreamAborted, Timeout
-from stagewire.ledger.ports import Call
+from stagewire.ledger.interfaces import Call
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Source
 from stagewire.protocol import MAX_AWAITED
 from stagewire.protocol.keys import plain

@@ -7,8 +7,8 @@ it, so neither a broken link nor a restart of either agent can repeat the payloa
 from collections.abc import Callable
 from functools import partial
 
+from stagewire.ledger.interfaces import Call
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.ports import Call
 from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.records import Record, State
@@ -35,6 +35,8 @@ class Handover:
         self._given_back = given_back
 
     def adopt(self, source: Source, record: Record) -> None:
+        if record.slot.state in (State.CONSUMED, State.RECEIPT):
+            self.settle(source, record.id)  # one receipt is enough
         if record.slot.state is State.RECEIPT:
             source.receipts[record.id] = record
             return

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from stagewire.errors import ProtocolError
+from stagewire.ledger.interfaces import SenderLink, Time
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.ports import SenderLink, Time
 from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
 from stagewire.ledger.receiving.demands import Demands
 from stagewire.ledger.receiving.express import Express
@@ -118,12 +118,7 @@ class Inbox:
             case peer.Has() | peer.HasNot() | peer.Announcing():
                 self._announcement(source, message)
             case peer.Preview(id_, key, size):
-                arrival = self._arrival(source, peer.Claim(id_, key, size), offered=False)
-                arrival.previewed = True
-                if arrival.shareable:
-                    arrival.end()
-                else:
-                    self.demands.previewed(arrival)
+                self._preview(source, peer.Claim(id_, key, size))
             case peer.Recall(id_) if id_ in source.arrivals:
                 self._recalled(source, id_)
             case peer.Probe(reader) if not self._loans.is_held(reader, Hold.VIEW):
@@ -149,6 +144,16 @@ class Inbox:
             arrival.attempts = claim.attempts
             arrival.shareable = source.near and size >= SMALLEST_KEPT
         return arrival
+
+    def _preview(self, source: Source, claim: peer.Claim) -> None:
+        if claim.id in source.arrivals:
+            raise ProtocolError("a payload was previewed twice")
+        arrival = self._arrival(source, claim, offered=False)
+        arrival.previewed = True
+        if arrival.shareable:
+            arrival.end()
+        else:
+            self.demands.previewed(arrival)
 
     def _recalled(self, source: Source, id_: int) -> None:
         if source.arrivals[id_].offered:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from stagewire.ledger.ports import Clock, Outcome, SenderLink, Window
+from stagewire.ledger.interfaces import Clock, Outcome, SenderLink, Window
 from stagewire.ledger.receiving.arrivals import Arrival, Phase
 from stagewire.pool.records import Record, State
 from stagewire.pool.region import Region

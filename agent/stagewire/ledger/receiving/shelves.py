@@ -7,7 +7,7 @@ still with a sender whose shelf is empty. What is not taken within AHEAD_SECONDS
 from collections.abc import Callable
 from functools import partial
 
-from stagewire.ledger.ports import Time
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.receiving.arrivals import Arrival, Asking, Source
 from stagewire.protocol import peer
 from stagewire.protocol.local import AHEAD_SECONDS

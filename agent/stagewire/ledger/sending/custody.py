@@ -5,9 +5,9 @@
 - A withdrawn payload goes to no other receiver, and no payload is freed while it is being read.
 """
 
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.mail import Mail
-from stagewire.ledger.ports import Time
 from stagewire.ledger.sending.drafts import Drafts
 from stagewire.ledger.sending.holdings import Holdings
 from stagewire.ledger.sending.intake import Intake

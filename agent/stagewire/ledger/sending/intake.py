@@ -12,8 +12,8 @@ from functools import partial
 import msgspec
 
 from stagewire.errors import PoolFull, UnsupportedValue
+from stagewire.ledger.interfaces import Call, Clock
 from stagewire.ledger.loans import Loans
-from stagewire.ledger.ports import Call, Clock
 from stagewire.ledger.sending.buffers import Buffers
 from stagewire.ledger.sending.credits import Credits
 from stagewire.ledger.sending.payloads import Payload
@@ -103,6 +103,8 @@ class Intake:
             [span for payload in payloads for span in payload.envelope.spans],
         )
         for payload in payloads:
+            # A damaged stamp must not keep it for ever.
+            payload.queued = payload.record.stamp = min(payload.record.stamp, self._clock())
             self._count_in(payload)
             self._loans.after(payload.record, Hold.RECORD, partial(self._returned, payload))
         for state, record in records:

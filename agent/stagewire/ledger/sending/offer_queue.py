@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import takewhile
 
-from stagewire.ledger.ports import Time
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.protocol.peer import Offering
 

@@ -5,7 +5,7 @@ from itertools import chain, takewhile
 
 from msgspec.structs import replace
 
-from stagewire.ledger.ports import Call, ReceiverLink
+from stagewire.ledger.interfaces import Call, ReceiverLink
 from stagewire.ledger.sending.custody import MAX_TRIES, Custody
 from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver

@@ -1,13 +1,11 @@
 """What a sender knows: its payloads and its receivers."""
 
-from collections import deque
 from dataclasses import dataclass, field
-from uuid import UUID
 
-from stagewire.ledger.ports import MOST_OWED, ReceiverLink
+from stagewire.ledger.interfaces import ReceiverLink
+from stagewire.ledger.peers import Peer
 from stagewire.pool.records import Record
 from stagewire.protocol.envelope import Envelope
-from stagewire.protocol.local import Notice
 from stagewire.protocol.peer import FromSender
 
 
@@ -24,7 +22,7 @@ class Payload:
     attempts: int = 0
     finished: bool = False
     asked: float = 0.0  # when a receiver last gave it back
-    orphaned: bool = False  # its claimant has been told that its worker is dead
+    orphaned: bool = False  # its claimant has been told that its rank is dead
 
     @classmethod
     def of(cls, record: Record, envelope: Envelope) -> "Payload":
@@ -34,19 +32,10 @@ class Payload:
 
 
 @dataclass(eq=False)
-class Receiver:
-    uid: str
-    link: ReceiverLink | None = None
+class Receiver(Peer[ReceiverLink]):
     claims: dict[int, Payload] = field(default_factory=dict)
     wants: dict[str, int] = field(default_factory=dict)  # the number of each key's Want
-    owed: deque[Notice] = field(default_factory=lambda: deque(maxlen=MOST_OWED))
-
-    def __post_init__(self) -> None:
-        self.uid_bytes = UUID(self.uid).bytes
 
     def tell(self, message: FromSender) -> None:
         if self.link:
             self.link.send(message)
-
-    def notify(self, notice: Notice) -> None:
-        (self.link.send if self.link else self.owed.append)(notice)

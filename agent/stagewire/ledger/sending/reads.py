@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
-from stagewire.ledger.ports import Read
+from stagewire.ledger.interfaces import Read
 from stagewire.ledger.sending.drafts import Drafts
 from stagewire.ledger.sending.intake import Intake
 from stagewire.ledger.sending.payloads import Payload, Receiver

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from stagewire.ledger.ports import Time
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.sending.offer_queue import OfferQueue
 from stagewire.ledger.sending.payloads import Payload, Receiver
 

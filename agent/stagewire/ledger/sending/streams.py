@@ -19,9 +19,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from stagewire.errors import PoolFull, StreamAborted
+from stagewire.ledger.interfaces import Call, Clock
 from stagewire.ledger.loans import Loans
 from stagewire.ledger.mail import Mail
-from stagewire.ledger.ports import Call, Clock
 from stagewire.ledger.sending.intake import Intake
 from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.ledger.sending.search import PROBE_SECONDS, Search

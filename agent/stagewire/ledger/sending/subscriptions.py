@@ -30,7 +30,7 @@ class Subscriptions:
 
     def want(self, receiver: Receiver, key: str, number: int) -> None:
         if key not in receiver.wants:
-            if len(receiver.wants) > MAX_AWAITED:
+            if len(receiver.wants) >= MAX_AWAITED:
                 raise ProtocolError("the receiver wants more keys than it may")
             self._wanted_by.setdefault(key, []).append(receiver)
         receiver.wants[key] = number

@@ -7,7 +7,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from stagewire.ledger.ports import Time
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.figures import LATENCY_BOUNDS, EdgeFigures, Fate, Sighting

@@ -12,8 +12,8 @@ from stagewire.agent.settings import Settings
 from stagewire.engines.shared_memory import ShareClient
 from stagewire.engines.stream import StreamClient
 from stagewire.errors import ProtocolError
+from stagewire.ledger.interfaces import Abort, Outcome, Window
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.ports import Abort, Outcome, Window
 from stagewire.protocol import peer
 from stagewire.protocol.control import Routes, Sender
 from stagewire.protocol.keys import REPLICA_EDGE

@@ -10,7 +10,7 @@ from pathlib import Path
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
 from stagewire.agent.settings import Settings
-from stagewire.agent.standalone import Steward
+from stagewire.agent.standalone import StandIn
 from stagewire.engines.shared_memory import serve_shares
 from stagewire.engines.stream import StreamServer
 from stagewire.errors import ProtocolError
@@ -31,10 +31,10 @@ class Receivers:
         settings: Settings,
         catch_up: Callable[[], None],
         changed: Callable[[], None],
-        steward: Steward | None,
+        stand_in: StandIn | None,
     ) -> None:
         self.refused = 0
-        self._steward = steward
+        self._stand_in = stand_in
         self._ledger = ledger
         self._settings = settings
         self._catch_up = catch_up
@@ -75,8 +75,8 @@ class Receivers:
             trust.prepare(connection)
             async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
                 opened = await trust.identify(connection, self._settings)
-                if self._steward:
-                    self._steward.admit(opened.greeting.uid)
+                if self._stand_in:
+                    self._stand_in.admit(opened.greeting.uid)
                 refusal = self._refusal(opened)
                 await trust.tell(connection, peer.Verdict(refusal, moved))
                 if moved:

@@ -7,8 +7,6 @@ from typing import NamedTuple, Protocol
 from stagewire.protocol.local import Extent, Reply
 from stagewire.protocol.peer import FromReceiver, FromSender
 
-MOST_OWED = 256  # notices kept for a peer whose link is down
-
 Clock = Callable[[], float]
 Abort = Callable[[], None]
 
