@@ -215,7 +215,10 @@ class Wire:
         if min(counts := (operator.index(queued), operator.index(executing))) < 0:
             raise ValueError(f"a load cannot be negative: queued {queued}, executing {executing}")
         load = Load(f"{self._name}-{os.getpid()}", *counts)
-        self._call("report_load", DEFAULT_TIMEOUT, lambda c: c.report(load))
+        try:
+            self.ends.report(load, DEFAULT_TIMEOUT)
+        except StagewireError as error:
+            raise named("report_load", error) from None
 
     def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
         """The agent's pool use, peers and counts, for each edge."""

@@ -80,6 +80,8 @@ def _contents(value: Any) -> Iterator[bytes]:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _contents(item)
+    elif isinstance(value, bytes | bytearray | np.generic):
+        yield value.tobytes() if isinstance(value, np.generic) else bytes(value)
     elif isinstance(value, np.ndarray | torch.Tensor) and value.nbytes:
         reached[type(value).__name__] += 1
         start = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()

@@ -96,6 +96,23 @@ def program(pod, source, **options):
             process.kill()
 
 
+def reroute(rig, sender, port):
+    """Have receivers dial this port for that sender."""
+
+    def change(routes):
+        inbound = {
+            stage: tuple(
+                msgspec.structs.replace(each, port=port) if each.uid == sender.uid else each
+                for each in senders
+            )
+            for stage, senders in routes.inbound.items()
+        }
+        return msgspec.structs.replace(routes, inbound=inbound)
+
+    rig.reroute = change
+    rig.push()
+
+
 class Proxy:
     """Stands between a sender and its receivers, counts bytes, and can hold them up."""
 
@@ -108,20 +125,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
-        port = self._listener.getsockname()[1]
-
-        def reroute(routes):
-            inbound = {
-                stage: tuple(
-                    msgspec.structs.replace(each, port=port) if each.uid == sender.uid else each
-                    for each in senders
-                )
-                for stage, senders in routes.inbound.items()
-            }
-            return msgspec.structs.replace(routes, inbound=inbound)
-
-        rig.reroute = reroute
-        rig.push()
+        reroute(rig, sender, self._listener.getsockname()[1])
         wait_until(lambda: self.to_sender)
         rig.wait_connected()
 

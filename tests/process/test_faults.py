@@ -3,6 +3,7 @@
 import mmap
 import random
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tests.process.helpers import (
     is_payload,
     outbound,
     payload,
+    reroute,
     wait_empty,
 )
 
@@ -51,7 +53,7 @@ def test_a_transfer_that_is_broken_off_arrives_once(halfway, victim):
 def test_a_transfer_finishes_after_a_partition_that_outlasts_the_link(halfway):
     _, a, b, proxy, getting = halfway
     wait_until(lambda: not inbound(b).peers and not outbound(a).peers, "both to notice")
-    assert not getting.done()
+    assert (getting.done(), outbound(a).backlog) == (False, 1)
     proxy.resume()
     assert is_payload(getting.result(), "k", SIZE)
 
@@ -179,6 +181,23 @@ def test_a_suspended_sender_holds_up_no_other(edge):
     assert inbound(b).peers == 2  # so none of that waited for the link to be given up
     frozen.process.send_signal(signal.SIGCONT)
     assert b.wire.take("a") == ("stuck", 0)
+
+
+def test_a_sender_that_answers_no_dial_holds_up_no_other(edge):
+    rig, silent, *others, b = edge(senders=3)
+    # A listener whose queue is full drops what comes next without a word.
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as hole,
+        socket.create_connection(hole.getsockname()),
+    ):
+        reroute(rig, silent, hole.getsockname()[1])
+        dialling = f":{hole.getsockname()[1]:04X} 02 "  # the state SYN_SENT
+        wait_until(lambda: dialling in Path(f"/proc/{b.process.pid}/net/tcp").read_text())
+        for index, sender in enumerate(others * 10):
+            sender.wire.put("b", "k", index)
+            sender.wire.offer("b", "k", index)
+            assert b.wire.get("a", "k") == b.wire.take("a")[1] == index
+        assert inbound(b).peers == 2
 
 
 def test_a_call_to_a_suspended_agent_does_not_hang(edge):

@@ -1,5 +1,6 @@
 """What an agent tells of itself: metrics, traces, load and pulses."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -104,3 +105,18 @@ def test_an_agent_that_cannot_listen_says_why(edge, tmp_path, change, status, wo
     env = b.env | {"STAGEWIRE_AGENT_CONFIG": config, "STAGEWIRE_SOCKET": os.fspath(tmp_path / "s")}
     done = subprocess.run([sys.executable, "-m", "stagewire.agent"], env=env, capture_output=True)
     assert (done.returncode, words in done.stderr.decode()) == (status, True)
+
+
+def test_a_load_outlasts_a_cancelled_call(edge):
+    _, _, b = edge()
+
+    async def scenario():
+        async with stagewire.connect_async(socket=b.socket) as wire:
+            await wire.report_load(executing=7)
+            getting = asyncio.create_task(wire.get("a", "never"))
+            await asyncio.to_thread(wait_until, lambda: inbound(b).waiting)
+            getting.cancel()
+            await asyncio.to_thread(wait_until, lambda: not inbound(b).waiting)
+            return b.wire.figures().executing
+
+    assert asyncio.run(scenario()) == 7

@@ -119,22 +119,19 @@ def test_connections_from_the_pod(edge):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_burst_of_calls_leaves_few_connections_open_and_keeps_the_load_reported(edge):
+def test_a_burst_of_calls_leaves_few_connections_open(edge):
     _, a, b = edge()
     keys = [str(number) for number in range(MOST_IDLE + 50)]
     descriptors = Path(f"/proc/{b.process.pid}/fd")
-    b.wire.report_load(executing=7)
     before = len([*descriptors.iterdir()])
     with ThreadPoolExecutor(len(keys)) as pool:
-        first = pool.submit(b.wire.get, "a", keys[0])  # on the connection that reported
-        wait_until(lambda: outbound(a).subscriptions)
-        rest = [pool.submit(b.wire.get, "a", key) for key in keys[1:]]
+        calls = {key: pool.submit(b.wire.get, "a", key, 100) for key in keys}
         wait_until(lambda: outbound(a).subscriptions == len(keys))
-        for key, call in reversed([*zip(keys, [first, *rest], strict=True)]):
+        for key, call in calls.items():
             a.wire.put("b", key, key)
             assert call.result() == key
     wait_until(lambda: len([*descriptors.iterdir()]) <= before + MOST_IDLE + 10)
-    assert b.wire.figures().executing == 7
+    assert works(a, b)
 
 
 @pytest.mark.timeout(300)

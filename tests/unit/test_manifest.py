@@ -7,6 +7,7 @@ import yaml
 from dev import ROOT
 from dev.generate import generated_files
 from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.documents import read_documents
 from stagewire_operator.api.manifest import read_pipelines
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from tests.specs import ACCEPTED, REFUSED, manifest, with_edge, with_stage
@@ -63,11 +64,11 @@ def test_quantities():
         b'{"kind": "Service"}\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
         b"kind: Service\n---\n" + CHAT.encode("utf-8-sig"),
         CHAT.replace("kind: StagePipeline", "kind:\tStagePipeline\t").encode(),
-        f"kind: !Sub Service\na: &x !If [1]\nb: &x 2\n---\n{CHAT}".encode(),
+        f"kind: !Sub Service\na: &x !If [1]\nb: &x 2\nb: 3\n---\n{CHAT}".encode(),
     ],
     ids=[
         *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json stream"),
-        *("joined files", "tabs", "tags and an anchor used again"),
+        *("joined files", "tabs", "another kind's liberties"),
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(data):
@@ -81,12 +82,24 @@ def env(value):
 
 
 def test_scalars_are_read_as_kubectl_reads_them():
-    for text in ("2024-01-02", "22:22", "=", "1.2.3e4", "!!python/name:os.system os"):
+    for text in ("2024-01-02", "22:22", "=", "1.2.3e4", "123e4567", "!!python/name:os.system os"):
         data = yaml.dump(env("VALUE")).replace("VALUE", text).encode()
         assert (
             read_pipelines(data)[0].spec.stages[0].template
             == env(text.split()[-1])["spec"]["stages"][0]["template"]
         )
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("[089, 0o17, 017, -1e4, .5e3]", [89, 15, 15, -10000, 500]),
+        ("{a: 8, <<: {a: 1}}", {"a": 1}),
+        ("{<<: [{a: 1, b: 2}, {b: 3, c: 4}], a: 8}", {"a": 8, "b": 2, "c": 4}),
+    ],
+)
+def test_numbers_and_merges_are_read_as_kubectl_reads_them(text, value):
+    assert read_documents(text.encode()) == [value]
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -97,7 +110,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         (b"", "no document with kind: StagePipeline"),
         (b"a: ]", "line 1: not valid YAML"),
-        (b"a: 1\na: 2", "line 2: not valid YAML: the key 'a' appears twice"),
+        (b"a: 1\na: 2\nkind: StagePipeline", "line 2: not valid YAML: the key 'a' appears twice"),
+        (b'{"a": 1, "a": 2, "kind": "StagePipeline"}', "the key 'a' appears twice"),
+        (b'{"a": "\\ud800"}', "not valid YAML"),
+        (b"<<: 1", "only a mapping can be merged"),
         (b"a: \xe9", "save the file as UTF-8"),
         (b"a: !!bool maybe", "line 1: not valid YAML: 'maybe' is no bool"),
         (b"a: !!int ''", "line 1: not valid YAML: '' is no int"),
@@ -111,7 +127,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

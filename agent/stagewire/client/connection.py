@@ -19,7 +19,7 @@ from stagewire.client.mapping import Interrupted, Mapping
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol import VERSION
 from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.local import Failure, Hello, Load, Noted, Reply, Request, Welcome
+from stagewire.protocol.local import Failure, Hello, Reply, Request, Welcome
 from stagewire.units import KiB
 
 R = TypeVar("R")
@@ -47,7 +47,6 @@ class Connection:
 
     def __init__(self) -> None:
         self.deadline = 0.0
-        self.carries_load = False  # which the agent forgets when the connection closes
         self._descriptors: list[int] = []
         self._reader = FrameReader[Reply](Reply)
         self._unread: list[Reply] = []
@@ -115,10 +114,6 @@ class Connection:
 
     def expect(self, request: Request, kind: type[R]) -> R:
         return expected(self.ask(request), kind)
-
-    def report(self, load: Load) -> None:
-        self.carries_load = True
-        self.expect(load, Noted)
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -251,8 +246,7 @@ class Connections:
         return connection
 
     def _check_in(self, connection: Connection, reusable: bool) -> None:
-        wanted = len(self._idle) < MOST_IDLE or connection.carries_load
-        if reusable and wanted and not self._closed.is_set():
+        if reusable and len(self._idle) < MOST_IDLE and not self._closed.is_set():
             self._idle.append(connection)
         else:
             self._drop(connection)  # which tells the agent that the call is off

@@ -11,10 +11,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from functools import partial
 from queue import SimpleQueue
 
-from stagewire.client.connection import Connection
 from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
 from stagewire.protocol.keys import REPLICA_EDGE, plain
 from stagewire.protocol.local import Load, Notice, Notify, Receive
@@ -230,7 +228,7 @@ class Stage:
                 name, len(queues) - executing, executing, queues.count(_Queue.FETCHING), kept
             )
             with contextlib.suppress(StagewireError):
-                self._wire.ends.connections.call(0.0, partial(Connection.report, load=load))
+                self._wire.ends.report(load, 0.0)
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         def guarded() -> None:

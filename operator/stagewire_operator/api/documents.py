@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from yaml.composer import Composer
 from stagewire_operator.api import InvalidSpec
 
 _YAML = "tag:yaml.org,2002:"
+_MERGE = f"{_YAML}merge"
+_NUMBER = re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
 _BOM = re.compile(b"^" + codecs.BOM_UTF8, re.MULTILINE)  # `cat` leaves one for each file
 _SPACE = re.compile(r"\s*")
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml allows kubectl's tabs
@@ -36,8 +39,15 @@ def _json_values(data: bytes) -> Iterator[Any]:
     """One or several, as `jq` prints them."""
     text, end = data.decode(json.detect_encoding(data)), 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        value, end = json.JSONDecoder().raw_decode(text, space.end())
+        value, end = json.JSONDecoder(object_pairs_hook=_json_object).raw_decode(text, space.end())
+        json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate is for YAML to refuse
         yield value
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a repeated key is for YAML to judge, which knows its line")
+    return found
 
 
 class _Composer(Composer):
@@ -45,20 +55,25 @@ class _Composer(Composer):
 
     peek_event: Any
 
+    def __init__(self) -> None:
+        Composer.__init__(self)
+        self._repeated: list[yaml.Node] = []  # keys; other kinds are welcome to them
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         if not isinstance(event := self.peek_event(), yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # a name may be used again
         return super().compose_node(parent, index)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        earlier, fields = len(self._repeated), {}
         node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_YAML}merge":
-                if key.value in seen:
-                    raise _fault(key, f"the key {key.value!r:.80} appears twice; keep only one")
-                seen.add(key.value)
-                key.tag = f"{_YAML}str"
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+                self._repeated += [key] * (key.value in fields)
+                fields[key.value], key.tag = value.value, f"{_YAML}str"
+        if fields.get("kind") == "StagePipeline" and len(self._repeated) > earlier:
+            key = self._repeated[earlier]
+            raise _fault(key, f"the key {key.value!r:.80} appears twice; keep only one")
         return node
 
 
@@ -69,14 +84,29 @@ class _Loader(_Composer, _SafeLoader):  # type: ignore[misc]
         _SafeLoader.__init__(self, data)
         _Composer.__init__(self)
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """The last word wins, even if it comes from a merge."""
+        pairs = []
+        for key, value in node.value:
+            if key.tag != _MERGE:
+                pairs.append((key, value))
+                continue
+            for each in value.value[::-1] if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(each, yaml.MappingNode):
+                    raise _fault(each, "only a mapping can be merged")
+                self.flatten_mapping(each)
+                pairs += each.value
+        node.value = [*dict(reversed(pairs)).items()][::-1]  # or merges of merges would multiply
+
     def construct_typed(self, node: yaml.Node) -> Any:
         text, kind = self.construct_scalar(node), node.tag.removeprefix(_YAML)
         if ":" in text:  # PyYAML would read 22:22 in base 60
             return text
         try:
-            return getattr(self, f"construct_yaml_{kind}")(node)
+            value = getattr(self, f"construct_yaml_{kind}")(node)
         except (ValueError, LookupError):
             raise _fault(node, f"{text!r:.80} is no {kind}; put it in quotes") from None
+        return text if abs(value) > sys.float_info.max else value  # such as the hash 123e4567
 
     def construct_untagged(self, node: yaml.Node) -> Any:
         if isinstance(node, yaml.ScalarNode):
@@ -94,6 +124,5 @@ for _tag in (None, f"{_YAML}timestamp", f"{_YAML}value"):
 for _tag in ("bool", "int", "float"):
     _Loader.add_constructor(_YAML + _tag, _Loader.construct_typed)
 _Loader.add_implicit_resolver(f"{_YAML}bool", re.compile("^[yYnN]$"), "yYnN")
-_Loader.add_implicit_resolver(
-    f"{_YAML}float", re.compile(r"^[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "0123456789"
-)
+_Loader.add_implicit_resolver(f"{_YAML}int", re.compile("^[-+]?0o[0-7]+$"), "-+0")
+_Loader.add_implicit_resolver(f"{_YAML}float", _NUMBER, "-+.0123456789")

@@ -10,12 +10,13 @@ from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.spec import Pipeline
 
 _MAX_NODES = 1_000_000  # with aliases expanded; the API server takes far fewer
-_TEXTS = {"type": "object", "additionalProperties": {"type": "string"}}
+_TEXT = {"type": "string"}
+_TEXTS = {"type": "object", "additionalProperties": _TEXT}
 _METADATA = {  # every field of Kubernetes' ObjectMeta
     "type": "object",
     "properties": {"labels": _TEXTS, "annotations": _TEXTS}
     | dict.fromkeys(
-        ("name", "generateName", "namespace", "uid", "resourceVersion", "selfLink"), ANY
+        ("name", "generateName", "namespace", "uid", "resourceVersion", "selfLink"), _TEXT
     )
     | dict.fromkeys(("generation", "finalizers", "ownerReferences", "managedFields"), ANY)
     | dict.fromkeys(("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"), ANY),

@@ -24,8 +24,8 @@ def first_containers(pipeline: Pipeline) -> dict[str, Container]:
         container = containers[stage.name] = Template.read(stage.template).spec.containers[0]
         if fixed_count(stage) and not container.command and not pipeline.spec.vllm_omni:
             raise InvalidSpec(
-                f"spec.stages[{index}].template.spec.containers[0].command: `stagewire run` does"
-                " not open images, so it needs the command spelt out"
+                f"spec.stages[{index}].template.spec.containers[0].command is missing or misspelt;"
+                " `stagewire run` does not open images, so it needs the command spelt out"
             )
     return containers
 
