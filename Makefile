@@ -17,8 +17,9 @@ demo: .venv/base  ## Run the chat example on a throwaway cluster; takes PROMPT="
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
-test: lint  ## Run every check and test, in three processes unless SERIAL=1
-	$(BIN)/pytest $(if $(SERIAL),,--numprocesses=3 --dist=loadgroup)
+test: lint  ## Run every check and test, in four processes unless SERIAL=1
+	@$(BIN)/python -m compileall -q agent operator  # once, and not in each of a thousand agents
+	$(BIN)/pytest $(if $(SERIAL),,--numprocesses=4 --dist=loadgroup)
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/ruff check .

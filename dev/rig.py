@@ -116,7 +116,7 @@ class Rig:
         # Applied to each agent's routes, to send its traffic through a proxy, say.
         self.reroute: Callable[[Routes], Routes] = lambda routes: routes
         self._events: list[Event] = []
-        self._folder = tempfile.TemporaryDirectory(prefix="stagewire-rig-", dir="/dev/shm")
+        self._folder = tempfile.TemporaryDirectory(prefix="rig-stagewire-", dir="/dev/shm")
         self._secret_file = write_secret(Path(self._folder.name), self.secret)
         self._host = SharedHost(
             PortsInUse(), first_port or random.SystemRandom().choice(PORT_RANGE)

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -10,8 +12,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("steady")
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin
+
 # For a parallel run. Each lane is one process, and the two that need a cluster have one each.
-_SECOND_CLUSTER = {"test_examples.py", "test_omni.py", "test_runtime.py", "test_day_two.py"}
+_SECOND_CLUSTER = {"test_examples", "test_omni", "test_runtime"}
+# These make folders in /dev/shm, and some check that none is left.
+_COMMANDS = "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
 
 
 def pytest_addoption(parser):
@@ -23,9 +29,21 @@ def pytest_collection_modifyitems(config, items):
     if (most := config.getoption("seeds")) is not None:
         items[:] = [item for item in items if _seed_of(item) < most]
     for item in items:
-        folder = item.path.parent.name
-        second = folder == "unit" or (folder == "cluster" and item.path.name in _SECOND_CLUSTER)
-        item.add_marker(pytest.mark.xdist_group("second" if second else folder))
+        item.add_marker(pytest.mark.xdist_group(_lane_of(item.path)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log lone surrogates, which xdist cannot send."""
+    report = yield
+    report.sections = [(n, text.encode(errors="replace").decode()) for n, text in report.sections]
+    return report
+
+
+def _lane_of(path):
+    if path.parent.name == "cluster":
+        return "images" if path.stem in _SECOND_CLUSTER else "cluster"
+    return "commands" if path.parent.name == "unit" or path.stem.startswith(_COMMANDS) else "rigs"
 
 
 def _seed_of(item):

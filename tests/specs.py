@@ -91,7 +91,6 @@ REFUSED = {
     "zero ttl": (with_edge(ttl="0s"), "spec.edges[0].ttl"),
     "nothing in flight": (with_edge(inFlight=0), "inFlight: expected a whole number from 1"),
     "misspelt field": (with_edge(inflight=2), "inflight: unknown field; did you mean inFlight?"),
-    "no space after a colon": (with_edge(**{"ttl:5s": None}), "put a space after the colon"),
     "misspelt metadata": (with_metadata(label={}), "metadata.label: unknown field; did you mean"),
     "a number for a label": (with_metadata(labels={"v": 2}), "metadata.labels.v: expected text"),
     "negative replicas": (with_stage(replicas=-1), "spec.stages[0].replicas"),

@@ -163,7 +163,7 @@ def test_check_prints_the_plan(cli):
     )
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert any(row.startswith("a 3 ") and "data 20001" in row for row in rows)
-    assert "a -> b 1Mi 4 4Mi 4Mi 300s" in rows
+    assert "a -> b 1Mi 4 4Mi 4Mi 300s Stream" in rows
     assert status == 0
 
 
@@ -174,7 +174,6 @@ def test_check_names_the_field(cli):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("example", "expected"),
     [("chat", lambda: reference_answer(PROMPT)), ("speech", reference_transcript)],

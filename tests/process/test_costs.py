@@ -176,19 +176,6 @@ def test_of_many_senders_only_the_holder_is_asked(edge):
         assert proxy.to_sender - before < 300
 
 
-def test_one_offer_wakes_one_of_many_idle_receivers(edge, background):
-    rig, a, *receivers = edge(receivers=6, payloadSize="64Ki")
-    with Proxy(rig, a) as proxy:
-        offerings = []
-        proxy.alter = lambda data: offerings.append(data.count(b"Offering")) or data
-        waiting = [background(pod.wire.take, "a") for pod in receivers]
-        wait_until(lambda: all(inbound(pod).waiting for pod in receivers))
-        for index in range(6):
-            a.wire.offer("b", str(index), index)
-            wait_until(lambda index=index: sum(each.done() for each in waiting) > index)
-        assert sum(offerings) < 6 * 6 / 2
-
-
 @pytest.mark.parametrize(("size", "overhead"), [(4 * KiB, 250), (8 * MiB, 1000)])
 def test_a_payload_crosses_the_link_once(edge, size, overhead):
     rig, a, b = edge()

@@ -9,6 +9,7 @@ import pytest
 from stagewire.errors import ProtocolError
 from stagewire.ledger.loans import LOAN_SECONDS
 from stagewire.ledger.receiving.demands import LAPSE_SECONDS
+from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.pool.layout import lay_out
 from stagewire.pool.records import State
 from stagewire.pool.region import Region
@@ -317,3 +318,16 @@ def test_a_receiver_may_want_only_so_many_keys(monkeypatch):
         sender.box.receive(receiver.uid, peer.Want(key, 1))
     with pytest.raises(ProtocolError, match="more keys than it may"):
         sender.box.receive(receiver.uid, peer.Want("d", 1))
+
+
+def test_one_offer_wakes_one_of_many_idle_receivers(monkeypatch):
+    world, heard, receive = World(receivers=6), [], Inbox.receive
+    monkeypatch.setattr(Inbox, "receive", lambda *a: heard.append(type(a[-1])) or receive(*a))
+    for receiver in world.receivers:
+        world.get(receiver, None)
+    world.settle()
+    heard.clear()
+    for index in range(6):
+        world.put(world.senders[0], str(index), b"x", offered=True)
+        world.settle()
+    assert len(world.received) == 6 <= heard.count(peer.Offering) < 6 * 6 / 2

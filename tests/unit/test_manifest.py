@@ -113,6 +113,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b"a: 1\na: 2\nkind: StagePipeline", "line 2: not valid YAML: the key 'a' appears twice"),
         (b'{"a": 1, "a": 2, "kind": "StagePipeline"}', "the key 'a' appears twice"),
         (b'{"a": "\\ud800"}', "not valid YAML"),
+        (yaml.dump(with_edge(**{"ttl:5s": None})).encode(), "put a space after the colon"),
         (b"<<: 1", "only a mapping can be merged"),
         (b"a: \xe9", "save the file as UTF-8"),
         (b"a: !!bool maybe", "line 1: not valid YAML: 'maybe' is no bool"),
@@ -127,7 +128,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):
