@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("steady")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin
 
 # For a parallel run. Each lane is one process, and the two that need a cluster have one each.
-_SECOND_CLUSTER = {"test_examples", "test_omni", "test_runtime"}
+_SECOND_CLUSTER = {"test_day_two", "test_examples", "test_omni", "test_runtime"}
 # These make folders in /dev/shm, and some check that none is left.
 _COMMANDS = "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
 
