@@ -120,3 +120,11 @@ def test_a_load_outlasts_a_cancelled_call(edge):
             return b.wire.figures().executing
 
     assert asyncio.run(scenario()) == 7
+
+
+def test_the_operator_hears_from_an_agent_after_each_restart(edge):
+    rig, a, _ = edge()
+    for load in (1, 2):
+        a.restart()
+        a.wire.report_load(executing=load)
+        wait_until(lambda load=load: (p := rig.pulses.get(a.uid)) and p.figures.executing == load)

@@ -91,6 +91,7 @@ class Hub:
         socket.curve_serverkey = self._agent_key
         socket.routing_id = b"%d" % self._term.number
         socket.probe_router = True  # so that an agent that has restarted knows whom to report to
+        socket.immediate = True  # or only the first connection would be probed
         socket.reconnect_ivl = 50
         socket.connect_timeout = 2_000
         socket.connect(endpoint(socket, pod.host, pod.plan.agent.ports.control))
@@ -170,7 +171,7 @@ class _Line:
         held = self._latest.assignment
         self._number = 1 + max(self._number, held.number if held else 0)
         assignment = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
-        # A full queue means that the agent is away, and it reports when it is back.
+        # A refusal means that the agent is away, and it reports when it is back.
         message = msgspec.msgpack.encode(assignment)
         sent = asyncio.ensure_future(self._socket.send(message, zmq.DONTWAIT))
         sent.add_done_callback(lambda _: sent.cancelled() or sent.exception())
