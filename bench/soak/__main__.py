@@ -106,9 +106,9 @@ def _wind_down(site: Site) -> None:
         while True:
             sweeper.note_received(*sweeper.wire.take("a", 12))  # past any loan of a dead program
     for key in so_far.puts - so_far.got.keys():
-        destroyed = key in so_far.sent and so_far.may_be_lost(key)
-        with contextlib.suppress(stagewire.Timeout):
-            sweeper.note_received(key, sweeper.wire.get("a", key, 0.1 if destroyed else 2))
+        if not (key in so_far.sent and so_far.may_be_lost(key)):  # else it went with its pod
+            with contextlib.suppress(stagewire.Timeout):
+                sweeper.note_received(key, sweeper.wire.get("a", key, 2))
 
 
 def _reckon(site: Site) -> Reckoning:
