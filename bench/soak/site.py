@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import platform
 import random
 import signal
@@ -30,7 +31,7 @@ class Place:
     host: str
     prefix: list[str]
     pod: RigPod = field(init=False)
-    log: Path = field(init=False)
+    log: Path = Path(os.devnull)
     program: subprocess.Popen[bytes] = field(init=False)
 
 
@@ -63,11 +64,11 @@ class Site:
         return path
 
     def start_program(self, place: Place) -> None:
-        place.log = self.new_log(place.pod)
-        arguments = _ROLES[place.stage], place.log, self._pattern, next(self._seeds)
+        earlier, place.log = place.log, self.new_log(place.pod)
+        arguments = _ROLES[place.stage], place.log, self._pattern, next(self._seeds), earlier
         argv = [sys.executable, "-m", "bench.soak.programs", *map(str, arguments)]
         place.program = subprocess.Popen(argv, env=place.pod.env)
-        wait_until(lambda: place.log.stat().st_size, "a program to begin", 120)
+        wait_until(lambda: b"began" in place.log.read_bytes(), "a program to begin", 120)
 
     def stop(self, place: Place) -> None:
         place.program.terminate()

@@ -72,7 +72,7 @@ class ControlServer:
         while True:
             caller, *_, body = await self._socket.recv_multipart()
             try:
-                if body:  # an empty message comes with each new connection
+                if body:  # an empty message asks for a report
                     self._assign(Assignment.read(body, msgspec.msgpack.decode))
             except msgspec.DecodeError as error:
                 log.error("cannot read the operator's assignment: %s", error)

@@ -22,6 +22,7 @@ from stagewire_operator.plan.world import Pod
 log = logging.getLogger(__name__)
 
 FIRST_REPORT_SECONDS = 3.0
+_OVERDUE_SECONDS = 1.25 * PULSE_SECONDS
 SILENT_SECONDS = 2.5 * PULSE_SECONDS  # then what an agent last said no longer counts
 
 _decode = msgspec.msgpack.Decoder(Report | Pulse).decode
@@ -90,8 +91,7 @@ class Hub:
         socket = control_socket(self._context, zmq.DEALER, self._keys)
         socket.curve_serverkey = self._agent_key
         socket.routing_id = b"%d" % self._term.number
-        socket.probe_router = True  # so that an agent that has restarted knows whom to report to
-        socket.immediate = True  # or only the first connection would be probed
+        socket.probe_router = True  # on the first connection only; `_hears` asks on later ones
         socket.reconnect_ivl = 50
         socket.connect_timeout = 2_000
         socket.connect(endpoint(socket, pod.host, pod.plan.agent.ports.control))
@@ -131,7 +131,7 @@ class _Line:
 
     async def _listen(self) -> None:
         while True:
-            if not await self._socket.poll(int(1000 * SILENT_SECONDS)):
+            if not await self._hears():
                 self.pulse = None
                 self._show(None)
                 continue
@@ -148,6 +148,13 @@ class _Line:
                 self.pulse = message
                 if self.report is None:
                     self._show(self._latest)
+
+    async def _hears(self) -> bool:
+        """An agent that has restarted does not know whom to report to until it is asked."""
+        if await self._socket.poll(int(1000 * _OVERDUE_SECONDS)):
+            return True
+        self._post(b"")
+        return bool(await self._socket.poll(int(1000 * (SILENT_SECONDS - _OVERDUE_SECONDS))))
 
     def _take(self, report: Report) -> None:
         if self._latest:
@@ -171,7 +178,9 @@ class _Line:
         held = self._latest.assignment
         self._number = 1 + max(self._number, held.number if held else 0)
         assignment = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
-        # A refusal means that the agent is away, and it reports when it is back.
-        message = msgspec.msgpack.encode(assignment)
+        self._post(msgspec.msgpack.encode(assignment))
+
+    def _post(self, message: bytes) -> None:
+        """A full queue means that the agent is away, and it reports when it is back."""
         sent = asyncio.ensure_future(self._socket.send(message, zmq.DONTWAIT))
         sent.add_done_callback(lambda _: sent.cancelled() or sent.exception())
