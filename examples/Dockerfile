@@ -23,6 +23,8 @@ COPY agent /src/agent
 COPY operator /src/operator
 RUN pip install --quiet --no-cache-dir /src
 
+# Stages may share cores, where torch's idle threads would spin at each other's expense.
+ENV OMP_WAIT_POLICY=PASSIVE
 COPY examples /app
 WORKDIR /app/chat
 USER 65532:65532

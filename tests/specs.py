@@ -43,6 +43,9 @@ ACCEPTED = {
     "decimal size": with_edge(payloadSize="500M"),
     "durations": manifest(edges=[edge(ttl="1h30m")], drainTimeout="0s"),
     "labels": with_metadata(labels={"app": "x"}, annotations={"a.b/c": "1"}),
+    "labels at their limits": with_metadata(
+        labels={f"{'d' * 253}/{'K' * 63}": "v" * 63, "a_b.c": ""}, annotations={"A.b/c": "x y"}
+    ),
     "nulls": with_edge(ttl=None, inFlight=None),
     "pool and ports": with_stage(pool={"size": "1Gi"}, ports=[{"name": "http", "port": 80}]),
     "unknown template fields": with_stage(template={"spec": TEMPLATE["spec"] | {"future": 1}}),
@@ -93,6 +96,12 @@ REFUSED = {
     "misspelt field": (with_edge(inflight=2), "inflight: unknown field; did you mean inFlight?"),
     "misspelt metadata": (with_metadata(label={}), "metadata.label: unknown field; did you mean"),
     "a number for a label": (with_metadata(labels={"v": 2}), "metadata.labels.v: expected text"),
+    "a model for a label": (with_metadata(labels={"m": "org/m"}), "labels.m: expected up to 63"),
+    "long label": (with_metadata(labels={"m": "v" * 64}), "metadata.labels.m: expected up to 63"),
+    "long prefix": (with_metadata(labels={f"{'d' * 254}/k": ""}), "labels: expected a key"),
+    "capitals in a prefix": (with_metadata(labels={"A.b/c": "x"}), "labels: expected a key"),
+    "a space in a key": (with_metadata(annotations={"my note": ""}), "annotations: expected a key"),
+    "vast annotation": (with_metadata(annotations={"a": "x" * 2**18}), "may have 262144"),
     "negative replicas": (with_stage(replicas=-1), "spec.stages[0].replicas"),
     "quoted replicas": (with_stage(replicas="2"), "spec.stages[0].replicas"),
     "capitals": (with_stage(name="Prefill"), "spec.stages[0].name: expected a name"),

@@ -1,7 +1,10 @@
 """Agents that die, pods that vanish, and links that stall."""
 
+import contextlib
 import mmap
+import os
 import random
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -11,6 +14,7 @@ import torch
 
 import stagewire
 from dev.rig import wait_until
+from dev.shell import run, succeeds
 from tests.process.helpers import (
     KiB,
     MiB,
@@ -227,11 +231,30 @@ def test_a_transfer_to_a_suspended_receiver_finishes_afterwards(edge, background
         wait_empty(a, b)
 
 
-def test_an_agent_restarts_where_there_is_room_for_only_one_pool(edge):
+@pytest.fixture
+def confine():
+    """Starts a pod afresh on a volume that its pool all but fills."""
+    with contextlib.ExitStack() as stack:
+
+        def confine(pod):
+            pod.kill()
+            size = (pod.folder / "pool").stat().st_size + MiB
+            if not succeeds("mount", "-t", "tmpfs", "-o", f"size={size}", "pod", pod.folder):
+                (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs to mount a tmpfs")
+            stack.callback(run, "umount", "--lazy", pod.folder)
+            pod.start()
+
+        yield confine
+
+
+def test_an_agent_restarts_where_there_is_room_for_only_one_pool(edge, confine):
     rig, a, b = edge()
+    confine(b)
+    rig.wait_connected()
     a.wire.put("b", "held", payload("held", 2 * MiB))
     held, pool = b.wire.get("a", "held"), b.folder / "pool"
     before = pool.stat()
+    assert shutil.disk_usage(b.folder).free < before.st_size
     b.restart()
     rig.wait_connected()
     maps = Path(f"/proc/{b.process.pid}/maps").read_text().splitlines()

@@ -159,6 +159,7 @@ def unsupported():
         yield torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8), "quantized"
         yield torch.eye(2).to_sparse(), "sparse"
     yield {"a": [1, {2}]}, r"value\['a'\]\[1\] is of type set"
+    yield {10**5000: set()}, "is of type set"
     yield loop, "contains itself"
     yield np.array([object()]), "Python objects"
     yield np.ma.array([1], mask=[True]), "masked"

@@ -83,7 +83,7 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
     try:
         tree = walk.node(value, 0)
     except _Refused as refused:
-        path = "".join(f"[{reprlib.repr(step)}]" for step in refused.path[::-1][:8])
+        path = "".join(f"[{_brief(step)}]" for step in refused.path[::-1][:8])
         raise UnsupportedValue(f"value{path} {refused}") from None
 
     copies, in_place, placed, offset, content = [], [], [], 0, 0
@@ -187,7 +187,7 @@ class _Walk:
         for key, item in mapping.items():
             node += self._child(key, key, depth), self._child(key, item, depth)
             if _becomes_dict(key):
-                raise _Refused(f"has the key {key!r:.80}, which would come back as a dict")
+                raise _Refused(f"has the key {_brief(key)}, which would come back as a dict")
         return node
 
     def _array(self, value: Any) -> list[Any] | None:
@@ -255,6 +255,13 @@ class _Walk:
         except UnicodeEncodeError:
             return [Tag.TEXT, value.encode(errors="surrogatepass")]
         return value
+
+
+def _brief(key: object) -> str:
+    try:
+        return reprlib.repr(key)
+    except ValueError:  # Python will not print an integer of thousands of digits
+        return "..."
 
 
 def _field_names(value: object) -> Iterable[str] | None:

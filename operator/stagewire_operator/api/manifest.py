@@ -4,23 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from stagewire_operator.api import API_VERSION, InvalidSpec
-from stagewire_operator.api.conform import ANY, violations
 from stagewire_operator.api.documents import read_documents
+from stagewire_operator.api.metadata import metadata_faults
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.spec import Pipeline
 
 _MAX_NODES = 1_000_000  # with aliases expanded; the API server takes far fewer
-_TEXT = {"type": "string"}
-_TEXTS = {"type": "object", "additionalProperties": _TEXT}
-_METADATA = {  # every field of Kubernetes' ObjectMeta
-    "type": "object",
-    "properties": {"labels": _TEXTS, "annotations": _TEXTS}
-    | dict.fromkeys(
-        ("name", "generateName", "namespace", "uid", "resourceVersion", "selfLink"), _TEXT
-    )
-    | dict.fromkeys(("generation", "finalizers", "ownerReferences", "managedFields"), ANY)
-    | dict.fromkeys(("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"), ANY),
-}
 
 
 def read_pipelines(data: bytes) -> list[Pipeline]:
@@ -70,7 +59,7 @@ def _is_ours(document: dict[str, Any]) -> bool:
 def _parse(document: dict[str, Any], several: bool) -> Pipeline:
     try:
         pipeline = parse_pipeline(document)
-        faults = violations(document["metadata"], _METADATA, "metadata")
+        faults = metadata_faults(document["metadata"])
         if message := "\n".join([*faults, *pipeline.template_faults.values()]):
             raise InvalidSpec(message)
         return pipeline
