@@ -114,6 +114,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b'{"a": 1, "a": 2, "kind": "StagePipeline"}', "the key 'a' appears twice"),
         (b'{"a": "\\ud800"}', "not valid YAML"),
         (yaml.dump(with_edge(**{"ttl:5s": None})).encode(), "put a space after the colon"),
+        (b"a:\n\tb: 1", "line 2: not valid YAML: indent with spaces"),
+        (b"kind: StagePipeline", "apiVersion: expected stagewire.dev/v1alpha1, found nothing"),
         (b"<<: 1", "only a mapping can be merged"),
         (b"a: \xe9", "save the file as UTF-8"),
         (b"a: !!bool maybe", "line 1: not valid YAML: 'maybe' is no bool"),
@@ -128,7 +130,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

@@ -17,6 +17,11 @@ _MERGE = f"{_YAML}merge"
 _NUMBER = re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
 _BOM = re.compile(b"^" + codecs.BOM_UTF8, re.MULTILINE)  # `cat` leaves one for each file
 _SPACE = re.compile(r"\s*")
+_PLAINER = {
+    "found character that cannot start any token": (
+        "indent with spaces, not tabs, and quote a value that starts with @, % or `"
+    )
+}
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml allows kubectl's tabs
 
 
@@ -30,7 +35,8 @@ def read_documents(data: bytes) -> list[Any]:
         return list(yaml.load_all(data, _Loader))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InvalidSpec(f"{line}not valid YAML: {error.problem}") from None
+        problem = _PLAINER.get(str(error.problem), error.problem)
+        raise InvalidSpec(f"{line}not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise InvalidSpec(f"byte {error.position} is not text; save the file as UTF-8") from None
 

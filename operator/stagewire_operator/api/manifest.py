@@ -50,10 +50,14 @@ def _check_size(document: Any) -> None:
 def _is_ours(document: dict[str, Any]) -> bool:
     kind, version = document.get("kind"), document.get("apiVersion")
     if kind == "StagePipeline" and version != API_VERSION:
-        raise InvalidSpec(f"apiVersion: expected {API_VERSION}, found {version!r:.80}")
+        raise InvalidSpec(f"apiVersion: expected {API_VERSION}, found {_quoted(version)}")
     if version == API_VERSION and kind not in ("StagePipeline", "PipelineStage"):
-        raise InvalidSpec(f"kind: expected StagePipeline, found {kind!r:.80}")
+        raise InvalidSpec(f"kind: expected StagePipeline, found {_quoted(kind)}")
     return kind == "StagePipeline"
+
+
+def _quoted(value: Any) -> str:
+    return "nothing" if value is None else f"{value!r:.80}"
 
 
 def _parse(document: dict[str, Any], several: bool) -> Pipeline:
