@@ -32,9 +32,11 @@ T = TypeVar("T")
 _TEMPLATE = {"spec": {"containers": [{"name": "main"}]}}
 
 
-def wait_until(condition: Callable[[], T], what: str = "", seconds: float = 30) -> T:
-    """The first true result of `condition`."""
-    deadline, pause = time.monotonic() + seconds, 0.002
+def wait_until(
+    condition: Callable[[], T], what: str = "", seconds: float = 30, pause: float = 0.002
+) -> T:
+    """The first true result of `condition`. `pause` is the first between two tries."""
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what or condition} after {seconds}s")

@@ -58,7 +58,7 @@ def on_node(node):
 
 
 def eventually(condition, what="", seconds=120):
-    return wait_until(condition, what, seconds)
+    return wait_until(condition, what, seconds, pause=0.3)  # each try starts a kubectl
 
 
 def _conditions(pipeline):

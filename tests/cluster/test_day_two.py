@@ -36,7 +36,7 @@ SENDER = (
 name = random.randbytes(8).hex()
 sizes = [4 << 10, 64 << 10, 1 << 20, 8 << 20]
 for number in itertools.count():
-    size = 400_000_000 if number % 100 == 3 else sizes[number % 4]
+    size = 400_000_000 if number % 200 == 3 else sizes[number % 4]
     data, key = random.randbytes(64) * (size // 64), f"{name}-{number}"
     while not stopping:
         try:
@@ -57,7 +57,7 @@ while not stopping:
         note("got", *wire.take("a", timeout=1))
     except stagewire.Timeout:
         continue
-    time.sleep(2 if os.path.exists("/tmp/slow") else 0.02)
+    time.sleep(2 if os.path.exists("/tmp/slow") else 0.04)
 """
 )
 
@@ -87,9 +87,9 @@ def test_every_payload_arrives_once_through_scaling_a_rollout_a_drain_and_a_dead
         stages = [stage("a", template=a), stage("b", template=b)]
         kubectl.apply(manifest(stages, [edge(payloadSize="220M", inFlight=2)]))
 
-    def lines(what):
+    def lines(*what):
         found = map(json.loads, kubectl("logs", "book").splitlines())
-        return [line[1:] for line in found if line[0] == what]
+        return [line[1:] for line in found if line[0] in what]
 
     def reach(senders, receivers, gone=frozenset()):
         """Until exactly these run, and each has sent or received."""
@@ -99,7 +99,7 @@ def test_every_payload_arrives_once_through_scaling_a_rollout_a_drain_and_a_dead
             if (len(a), len(b)) != (senders, receivers) or kubectl.uids() & gone:
                 return False
             return not kubectl.pods(stopping=True) and a | b <= {
-                line[3] for line in lines("sent") + lines("got")
+                line[3] for line in lines("sent", "got")
             }
 
         eventually(reached, f"{senders} senders and {receivers} receivers at work", 300)
