@@ -121,11 +121,10 @@ class Proxy:
         self._allowance = None
         self.alter = lambda data: data  # applied to what the sender sends
         self._changed = threading.Condition()
-        self._target = sender.host, sender.ports.data
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
+        self._interpose(rig, sender, self._listener.getsockname()[1])
         threading.Thread(target=self._accept, daemon=True).start()
-        reroute(rig, sender, self._listener.getsockname()[1])
         wait_until(lambda: self.to_sender)
         rig.wait_connected()
 
@@ -155,6 +154,10 @@ class Proxy:
         self.resume()
         for connection in self._sockets:
             connection.close()
+
+    def _interpose(self, rig, sender, port):
+        self._target = sender.host, sender.ports.data
+        reroute(rig, sender, port)
 
     def _accept(self):
         while True:
@@ -186,3 +189,17 @@ class Proxy:
                 sink.sendall(self.alter(data) if from_sender else data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+
+class ControlProxy(Proxy):
+    """Stands between an agent, as the sender, and the operator."""
+
+    def _interpose(self, rig, pod, port):
+        self._target = pod.host, pod.ports.control
+        ports = msgspec.structs.replace(pod.ports, control=port)
+        agent = msgspec.structs.replace(pod.pod.plan.agent, ports=ports)
+        pod.pod = dataclasses.replace(
+            pod.pod, plan=msgspec.structs.replace(pod.pod.plan, agent=agent)
+        )
+        rig.stop_operator()
+        rig.push()

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import msgspec
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 from zmq.utils import z85
 
 from stagewire.curve import KeyPair, control_socket, endpoint
-from stagewire.protocol import Message
 from stagewire.protocol.control import Assignment, Pulse, Report, Routes
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class ControlServer:
         self._assign = assign
         self._report = report
         self._operator: bytes | None = None
+        self._serial = 0
         self._operator_key = z85.decode(KeyPair.derive(secret, "operator").public)
         self._report_due = asyncio.Event()
         self._context = zmq.asyncio.Context()
@@ -88,6 +89,8 @@ class ControlServer:
             self._report_due.clear()
             await self._send(self._report(), self._operator)
 
-    async def _send(self, message: Message, operator: bytes | None) -> None:
+    async def _send(self, message: Report | Pulse, operator: bytes | None) -> None:
         if operator is not None:
-            await self._socket.send_multipart([operator, msgspec.msgpack.encode(message)])
+            self._serial += isinstance(message, Report)
+            body = msgspec.msgpack.encode(replace(message, serial=self._serial))
+            await self._socket.send_multipart([operator, body])

@@ -136,6 +136,7 @@ class Report(Message):
     strains: dict[str, Strain] = msgspec.field(default_factory=dict)  # by receiving stage
     version: str = ""
     data_host: str = ""  # its address on transport.interface
+    serial: int = 0  # counts the reports that this process has sent
 
 
 class Pulse(Message):
@@ -144,3 +145,4 @@ class Pulse(Message):
     uid: str
     figures: Figures
     idle: bool  # it has had nothing to send, to do or to hand over for a while
+    serial: int = 0  # the last report's, which shows whether that was lost

@@ -2,6 +2,7 @@
 
 A report repeats the assignment that its agent holds, so nothing has to be remembered or
 acknowledged: whenever that differs from the routes the agent should have, they are sent again.
+A connection that breaks loses messages without a sign, so each pulse is checked for such a loss.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import msgspec
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
 from stagewire.curve import KeyPair, control_socket, endpoint
 from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 FIRST_REPORT_SECONDS = 3.0
 _OVERDUE_SECONDS = 1.25 * PULSE_SECONDS
 SILENT_SECONDS = 2.5 * PULSE_SECONDS  # then what an agent last said no longer counts
+
+_ASK = b""  # for a report
 
 _decode = msgspec.msgpack.Decoder(Report | Pulse).decode
 
@@ -117,6 +121,7 @@ class _Line:
         self._events = events
         self._routes: Routes | None = None
         self._latest: Report | None = None
+        self._serial = 0  # of the latest report
         self._number = 0
         self._listener = asyncio.create_task(self._listen())
 
@@ -143,17 +148,16 @@ class _Line:
             if message.uid != self.pod.uid:  # another pod has its address now
                 continue
             if isinstance(message, Report):
-                self._take(message)
+                self._serial = message.serial
+                self._take(replace(message, serial=0))  # the same facts again start no pass
             else:
-                self.pulse = message
-                if self.report is None:
-                    self._show(self._latest)
+                self._feel(message)
 
     async def _hears(self) -> bool:
         """An agent that has restarted does not know whom to report to until it is asked."""
         if await self._socket.poll(int(1000 * _OVERDUE_SECONDS)):
             return True
-        self._post(b"")
+        self._post(_ASK)
         return bool(await self._socket.poll(int(1000 * (SILENT_SECONDS - _OVERDUE_SECONDS))))
 
     def _take(self, report: Report) -> None:
@@ -163,9 +167,20 @@ class _Line:
         held = report.assignment
         if held and held.term > self._term.number:
             self._term.outranked(held.term)
-        elif held is None or (held.term, held.routes) != (self._term.number, self._routes):
+        elif not self._is_current(held):
             self._send()
         self._show(report)
+
+    def _feel(self, pulse: Pulse) -> None:
+        self.pulse = pulse
+        held = self._latest.assignment if self._latest else None
+        if pulse.serial != self._serial or not self._is_current(held):
+            self._post(_ASK)
+        elif self.report is None:
+            self._show(self._latest)
+
+    def _is_current(self, held: Assignment | None) -> bool:
+        return held is not None and (held.term, held.routes) == (self._term.number, self._routes)
 
     def _show(self, report: Report | None) -> None:
         if report != self.report:
@@ -181,6 +196,6 @@ class _Line:
         self._post(msgspec.msgpack.encode(assignment))
 
     def _post(self, message: bytes) -> None:
-        """A full queue means that the agent is away, and it reports when it is back."""
+        """A full queue means that the agent is away. It is asked for a report when it is back."""
         sent = asyncio.ensure_future(self._socket.send(message, zmq.DONTWAIT))
         sent.add_done_callback(lambda _: sent.cancelled() or sent.exception())
