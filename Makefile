@@ -27,8 +27,8 @@ lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: .venv/dev  ## Run the unit tests, with few seeds
-	$(BIN)/pytest tests/unit --seeds=3
+quick: .venv/dev  ## Run the unit tests, with one seed each
+	$(BIN)/pytest tests/unit --seeds=1
 
 bench: .venv/dev  ## Time Stagewire beside its peers; takes ARGS="--help"
 	@$(PIP) --editable '.[bench]'

@@ -63,10 +63,11 @@ def _run_on(cluster: clusters.Cluster, prompt: str) -> None:
             run("kubectl", "describe", "stagepipeline", "chat")
     with step(f"Asking: {prompt}"):
         run("kubectl", "exec", "service/chat-front", "--", "python", "front.py", prompt)
+    programs = Path(shutil.which("kubectl") or ".").parent, Path(sys.executable).parent
     print(
         f"\nThe cluster is still running. `make demo-down` removes it. To look around:\n\n"
         f"  export KUBECONFIG={cluster.kubeconfig}\n"
-        f"  export PATH={Path(shutil.which('kubectl') or '.').parent}:$PATH\n"
+        f"  export PATH={':'.join(map(str, programs))}:$PATH\n"
         f"  kubectl get stagewire,pods -o wide"
     )
 

@@ -103,6 +103,9 @@ def test_numbers_and_merges_are_read_as_kubectl_reads_them(text, value):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+MISLABELLED = with_stage(
+    template={"metadata": {"labels": {"model": "org/m"}}, "spec": {"containers": [{"name": "m"}]}}
+)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +119,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (yaml.dump(with_edge(**{"ttl:5s": None})).encode(), "put a space after the colon"),
         (b"a:\n\tb: 1", "line 2: not valid YAML: indent with spaces"),
         (b"kind: StagePipeline", "apiVersion: expected stagewire.dev/v1alpha1, found nothing"),
+        (yaml.dump(with_edge(**{"a\nb": 1})).encode(), "edges[0].'a\\nb': unknown field"),
+        (yaml.dump(MISLABELLED).encode(), "template.metadata.labels.model: expected up to 63"),
         (b"<<: 1", "only a mapping can be merged"),
         (b"a: \xe9", "save the file as UTF-8"),
         (b"a: !!bool maybe", "line 1: not valid YAML: 'maybe' is no bool"),
@@ -130,7 +135,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

@@ -85,6 +85,9 @@ def test_a_completed_replica_is_not_waited_for():
     site = settled(TWO_SENDERS)
     site.change(site.pods[0], phase=Phase.COMPLETED)
     assert (site.status().ready_replicas, reasons(site.status())[0]) == ("2/2", (True, "Connected"))
+    for pod in site.pods[1:]:
+        site.change(pod, phase=Phase.COMPLETED)
+    assert site.status().conditions[0].message == "Every replica has completed"
 
 
 def test_an_invalid_spec_is_announced_once():

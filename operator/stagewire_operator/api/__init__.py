@@ -14,6 +14,7 @@ HOST_NETWORK_LABEL = f"{GROUP}/host-network"
 
 RESTART_PREFIX = f"restart.{GROUP}/"  # and a stage: an annotation whose change replaces its pods
 PLAN_ANNOTATION = f"{GROUP}/plan"
+REPLICA_ID_MARK = "$(STAGEWIRE_REPLICA_ID)"  # filled in, in a template's labels and annotations
 
 AGENT_CONTAINER = "stagewire-agent"
 POOL_VOLUME = "stagewire-pool"

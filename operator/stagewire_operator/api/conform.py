@@ -85,7 +85,8 @@ def _field_violations(value: dict[Any, Any], schema: Schema, path: str) -> Itera
     for name, item in value.items():
         if (field := fields.get(name, schema.get("additionalProperties"))) is None:
             if not schema.get("x-kubernetes-preserve-unknown-fields"):
-                yield f"{prefix}{name}: unknown field; {_meant(str(name), [*fields])}"
+                shown = name if str(name).isprintable() else repr(name)
+                yield f"{prefix}{shown}: unknown field; {_meant(str(name), [*fields])}"
         elif item is not None:
             yield from violations(item, field, f"{prefix}{name}")
 

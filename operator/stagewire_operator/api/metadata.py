@@ -1,10 +1,12 @@
 """What the API server asks of any object's metadata."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stagewire_operator.api.conform import ANY, violations
+
+_Texts = Mapping[str, str | None]
 
 _MAX_ANNOTATION_BYTES = 256 << 10
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -29,13 +31,16 @@ _SCHEMA = {  # every field of Kubernetes' ObjectMeta
 
 
 def metadata_faults(metadata: dict[str, Any]) -> list[str]:
-    return [*violations(metadata, _SCHEMA, "metadata")] or [
-        *_label_faults(metadata.get("labels") or {}),
-        *_annotation_faults(metadata.get("annotations") or {}),
-    ]
+    return [*violations(metadata, _SCHEMA, "metadata")] or spelling_faults(
+        metadata.get("labels") or {}, metadata.get("annotations") or {}
+    )
 
 
-def _label_faults(labels: dict[str, str | None]) -> Iterator[str]:
+def spelling_faults(labels: _Texts, annotations: _Texts) -> list[str]:
+    return [*_label_faults(labels), *_annotation_faults(annotations)]
+
+
+def _label_faults(labels: _Texts) -> Iterator[str]:
     for key, value in labels.items():
         if not _KEY.fullmatch(key):
             yield _bad_key("labels", key)
@@ -46,7 +51,7 @@ def _label_faults(labels: dict[str, str | None]) -> Iterator[str]:
             )
 
 
-def _annotation_faults(annotations: dict[str, str | None]) -> Iterator[str]:
+def _annotation_faults(annotations: _Texts) -> Iterator[str]:
     yield from (_bad_key("annotations", k) for k in annotations if not _KEY.fullmatch(k.lower()))
     text = "".join(key + (value or "") for key, value in annotations.items())
     if (size := len(text.encode(errors="replace"))) > _MAX_ANNOTATION_BYTES:

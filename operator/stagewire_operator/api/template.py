@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from stagewire_operator.api import RESERVED_NAMES, InvalidSpec
+from stagewire_operator.api import REPLICA_ID_MARK, RESERVED_NAMES, InvalidSpec
+from stagewire_operator.api.metadata import spelling_faults
 
 _FIXES = {  # by how msgspec's message begins
     "Expected `str`": "put the value in quotes",
@@ -87,6 +88,9 @@ class Template(_Part):
             what, _, where = str(error).partition(" - at `$")
             fix = next((f"; {fix}" for start, fix in _FIXES.items() if what.startswith(start)), "")
             raise InvalidSpec(f"{path}{where.rstrip('`')}: {what}{fix}") from None
+        labels = {k: v.replace(REPLICA_ID_MARK, "id") for k, v in parsed.metadata.labels.items()}
+        if faults := spelling_faults(labels, parsed.metadata.annotations):
+            raise InvalidSpec(f"{path}.{faults[0]}")
         names = {container.name for container in parsed.all_containers}
         names |= {volume.name for volume in parsed.spec.volumes}
         if taken := names & RESERVED_NAMES:

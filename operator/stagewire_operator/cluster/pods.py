@@ -18,6 +18,7 @@ from stagewire_operator.api import (
     POD_INDEX_LABEL,
     POOL_VOLUME,
     REPLICA_ID_LABEL,
+    REPLICA_ID_MARK,
     REPLICA_LABEL,
     SECRET_VOLUME,
     SET_LABEL,
@@ -110,7 +111,7 @@ def build_pod(
 
 def _with_replica_id(values: dict[str, str], plan: PodPlan) -> dict[str, str]:
     """Gang schedulers each have a label or an annotation of their own for a group's name."""
-    return {k: v.replace("$(STAGEWIRE_REPLICA_ID)", plan.replica_id) for k, v in values.items()}
+    return {k: v.replace(REPLICA_ID_MARK, plan.replica_id) for k, v in values.items()}
 
 
 def _connect_container(container: Object, plan: PodPlan, leader: str) -> None:

@@ -107,6 +107,8 @@ def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem])
     if missing:
         causes = [problem for problem in found if problem.reason not in STRAINS]
         return False, *_summary(causes or missing)
+    if any(view.target.replicas for view in views) and not any(view.wanted for view in views):
+        return True, "Connected", "Every replica has completed"
     message = (
         f"{status.ready_replicas} replicas are ready and {status.connected_edges} edges connected"
     )
