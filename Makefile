@@ -6,6 +6,9 @@ PIP := $(BIN)/pip install --quiet
 override PROMPT := $(value PROMPT)
 export PROMPT
 
+# Or each of the tests' thousand processes would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo demo-down test lint quick bench soak fuzz images generate
 
 help:  ## List these targets
@@ -18,7 +21,6 @@ demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
 test: lint  ## Run every check and test, in four processes unless SERIAL=1
-	@$(BIN)/python -m compileall -q agent operator  # once, and not in each of a thousand agents
 	$(BIN)/pytest $(if $(SERIAL),,--numprocesses=4 --dist=loadgroup)
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering

@@ -13,9 +13,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("steady")
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # and so would numpy's, at each import
+os.environ.setdefault("GOGC", "300")  # less collecting in kubectl and the namespace cluster
 
 # For a parallel run. Each lane is one process, and the two that need a cluster have one each.
-_SECOND_CLUSTER = {"test_day_two", "test_examples", "test_omni", "test_runtime"}
+_SECOND_CLUSTER = {"test_day_two", "test_examples", "test_omni", "test_problems", "test_runtime"}
 # These make folders in /dev/shm, and some check that none is left.
 _COMMANDS = "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
 

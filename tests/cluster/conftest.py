@@ -9,6 +9,7 @@ import pytest
 from dev import clusters, images
 from dev.nscluster import lifecycle
 from dev.shell import Unavailable
+from tests.cluster import reading
 from tests.cluster.helpers import CHART, OPERATOR_NAMESPACE, OPERATORS, Kubectl, eventually
 
 
@@ -33,7 +34,8 @@ def cluster(tmp_path_factory):
         if renewed and os.environ.get("KEEP_CLUSTER"):
             system("rollout", "restart", "deployment/stagewire")
         system("rollout", "status", "deployment/stagewire", "--timeout=120s")
-        yield cluster
+        with reading.proxy(cluster):
+            yield cluster
     finally:
         if not os.environ.get("KEEP_CLUSTER"):
             cluster.down()

@@ -7,15 +7,13 @@ from pathlib import Path
 
 from dev import ROOT, images
 from dev.rig import wait_until
+from stagewire_operator.api import API_VERSION
+from tests.cluster.reading import Refused, read
 
 OPERATOR_NAMESPACE = "stagewire-system"
 OPERATORS = "app.kubernetes.io/name=stagewire"
 CHART = ROOT / "charts/stagewire"
 IDLE = "import signal; signal.signal(signal.SIGTERM, lambda *_: exit()); signal.pause()"
-
-
-class Refused(Exception):
-    pass
 
 
 def template(source=IDLE, pod=None, **container):
@@ -58,7 +56,7 @@ def on_node(node):
 
 
 def eventually(condition, what="", seconds=120):
-    return wait_until(condition, what, seconds, pause=0.3)  # each try starts a kubectl
+    return wait_until(condition, what, seconds, pause=0.3)
 
 
 def _conditions(pipeline):
@@ -70,6 +68,7 @@ def _conditions(pipeline):
 class Kubectl:
     def __init__(self, cluster, namespace):
         self.namespace = namespace
+        self._cluster = cluster
         self._where = [f"--kubeconfig={cluster.kubeconfig}", f"--namespace={namespace}"]
 
     def __call__(self, *arguments, stdin=None, program="kubectl"):
@@ -95,7 +94,7 @@ class Kubectl:
         self.helm("upgrade", "--install", "stagewire", chart, "--reset-values", *settings)
 
     def operators(self):
-        return self.get("pods", f"--selector={OPERATORS}")["items"]
+        return self._list("pods", labelSelector=OPERATORS)
 
     def leader(self):
         return self.get("lease", "stagewire")["spec"]["holderIdentity"].partition("_")[0]
@@ -127,7 +126,7 @@ class Kubectl:
         )
 
     def events(self, reason):
-        found = self.get("events", f"--field-selector=reason={reason}")["items"]
+        found = self._list("events", fieldSelector=f"reason={reason}")
         return [event["message"] for event in found]
 
     def make_namespace(self, profile="restricted"):
@@ -140,21 +139,23 @@ class Kubectl:
         return json.loads(self("get", *what, "--output=json"))
 
     def pods(self, stage=None, stopping=False):
-        found = self.get("pods", "--selector=stagewire.dev/stage" + (f"={stage}" if stage else ""))
-        return [p for p in found["items"] if ("deletionTimestamp" in p["metadata"]) == stopping]
+        found = self._list(
+            "pods", labelSelector="stagewire.dev/stage" + (f"={stage}" if stage else "")
+        )
+        return [p for p in found if ("deletionTimestamp" in p["metadata"]) == stopping]
 
     def uids(self, stage=None):
         return {pod["metadata"]["uid"] for pod in self.pods(stage)}
 
     def conditions(self, name="p"):
         """Those that describe the current spec."""
-        return _conditions(self.get("stagepipeline", name))
+        return _conditions(self._pipeline(name))
 
     def wait_settled(self, name="p"):
         """Until it is Ready with nothing under way, and its status names the pods that exist."""
 
         def settled():
-            pipeline = self.get("stagepipeline", name)  # once: both must be of the same status
+            pipeline = self._pipeline(name)  # once: both must be of the same status
             reasons = [condition["reason"] for condition in _conditions(pipeline).values()]
             if reasons != ["Connected", "Settled", "Healthy"]:
                 return False
@@ -172,3 +173,11 @@ class Kubectl:
         """Python in a pod's stage container, with `wire` connected."""
         source = f"import stagewire; wire = stagewire.connect(); {source}"
         return self("exec", pod["metadata"]["name"], "--", "python", "-c", source).strip()
+
+    def _list(self, kind, **selectors):
+        path = f"/api/v1/namespaces/{self.namespace}/{kind}"
+        return read(self._cluster, path, **selectors)["items"]
+
+    def _pipeline(self, name):
+        path = f"/apis/{API_VERSION}/namespaces/{self.namespace}/stagepipelines/{name}"
+        return read(self._cluster, path)

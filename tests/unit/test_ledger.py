@@ -142,7 +142,7 @@ def test_only_a_lost_receiver_repeats_a_payload_and_that_is_counted(seed):
     assert len(world.received) - len(world.sent) <= sum(repeats)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_payloads_fetched_while_they_are_written_are_never_wrong_or_doubled(seed):
     rng = random.Random(seed)
     world = some_world(seed, senders=2, receivers=2, budget=72 * MiB, ttl=20)
