@@ -78,7 +78,7 @@ class Agent:
             config.stage,
             config.stage_grace,
             pool_id(pool),
-            config.transport.checksum,
+            config.transport.checksum is not False,
             config.transport.shared_memory,
             config.place,
             uid="" if alone else settings.uid,

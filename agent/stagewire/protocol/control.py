@@ -26,7 +26,7 @@ class AgentPorts(msgspec.Struct, frozen=True):
 
 
 class Transport(msgspec.Struct, frozen=True, omit_defaults=True):
-    checksum: bool = False  # on what this pod sends
+    checksum: bool | None = None  # on what this pod sends; None leaves it to the agent's release
     tls: bool = False  # required of its receivers
     shared_memory: bool = False
     interface: str = ""  # for data, if not the one with the pod's address

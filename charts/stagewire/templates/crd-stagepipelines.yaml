@@ -359,11 +359,10 @@ spec:
                     default: Network
                     type: string
                   checksum:
-                    description: Check each payload from the program that puts it to the one that gets
-                      it. A mismatch is fetched again; the third raises PayloadLost, and is reported in
-                      an event.
                     type: boolean
-                    default: false
+                    description: Check each payload that crosses the network. A mismatch is fetched again;
+                      the third raises PayloadLost, and is reported in an event. If it is left out, it
+                      is on.
                   tls:
                     description: Use TLS 1.3 between agents, verified both ways by a certificate from
                       the operator.

@@ -242,12 +242,12 @@ class Transport(Node, kw_only=True, frozen=True):
         ),
     ] = "Network"
     checksum: Annotated[
-        bool,
+        bool | None,
         doc(
-            "Check each payload from the program that puts it to the one that gets it. A mismatch"
-            " is fetched again; the third raises PayloadLost, and is reported in an event."
+            "Check each payload that crosses the network. A mismatch is fetched again; the third"
+            " raises PayloadLost, and is reported in an event. If it is left out, it is on."
         ),
-    ] = False
+    ] = None
     tls: Annotated[
         bool,
         doc("Use TLS 1.3 between agents, verified both ways by a certificate from the operator."),
