@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from stagewire.codec.buffers import Buffer, address_of, move
 from stagewire.errors import EngineUnavailable
+from stagewire.pool.fences import fence
 from stagewire.units import format_size
 
 Block = Any  # bytes that can be sliced and assigned to: a memoryview, or a device's uint8 tensor
@@ -86,4 +87,5 @@ class HostMemory:
         return buffer.address
 
     def synchronize(self, every_stream: bool = False) -> None:
-        """Nothing is ever queued."""
+        """Nothing is ever queued, but the engine runs on other processors."""
+        fence()

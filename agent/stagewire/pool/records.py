@@ -8,6 +8,9 @@ whatever a state depends on is written first, and the state last.
 
 The client writes the steps to READY and from ARRIVING, while the record is lent to it. So a `put`
 or `get` either happened or did not, whenever the agent dies.
+
+The state is also what publishes the record and its payload to other processes, so it is stored
+after a fence and loaded before one. See `fences`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,8 @@ import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from uuid import UUID
+
+from stagewire.pool.fences import fence
 
 # state, lent, envelope size, stamp, token, payload id, offset, size, peer
 _FORMAT = struct.Struct("<BBxxIdQQQQ16s")
@@ -58,10 +63,13 @@ class Slot:
 
     @property
     def state(self) -> State:
-        return _STATES[self._bytes[0]]
+        state = self._bytes[0]
+        fence()
+        return _STATES[state]
 
     @state.setter
     def state(self, state: State) -> None:
+        fence()
         self._bytes[0] = state
 
     @property
@@ -79,17 +87,21 @@ class Slot:
 
     def lend(self, token: int) -> None:
         self._bytes[_TOKEN] = token.to_bytes(8, "little")
+        fence()  # or the holder of the previous token could take this loan for its own
         self._bytes[_LENT] = 1
 
     def revoke(self) -> None:
         self._bytes[_LENT] = 0
 
     def is_lent(self, token: int) -> bool:
-        return self._bytes[_LENT] == 1 and self._bytes[_TOKEN] == token.to_bytes(8, "little")
+        lent = self._bytes[_LENT]
+        fence()
+        return lent == 1 and self._bytes[_TOKEN] == token.to_bytes(8, "little")
 
     def spend(self, envelope_size: int, stamp: float) -> None:
         """Fill in what a credit's record could not know, and commit it."""
         self._bytes[_SPENT_AT] = _SPENT.pack(envelope_size, stamp)
+        fence()
         self._bytes[0] = _READY
 
     def spending(self) -> tuple[int, float]:
@@ -107,8 +119,10 @@ class Slot:
     def write_lent(self, record: Record, state: State, token: int, peer: bytes = b"") -> None:
         """Fill a free slot and lend it, in one step."""
         self._bytes[:] = _FORMAT.pack(
-            0, 1, 0, record.stamp, token, record.id, record.offset, record.size, peer
+            0, 0, 0, record.stamp, token, record.id, record.offset, record.size, peer
         )
+        fence()
+        self._bytes[_LENT] = 1
         self._bytes[0] = state
 
     def read(self) -> Record:

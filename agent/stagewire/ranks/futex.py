@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from stagewire.codec.buffers import address_of
+from stagewire.pool.fences import fence, full_fence
 
 SIZE = 8
 NAP_SECONDS = 0.05  # the longest sleep, after which a waiter looks at who is still alive
@@ -27,8 +28,10 @@ class Futex:
     def wake(self) -> None:
         """After the change."""
         words = self._words
+        full_fence()
         if words[1]:
             words[1] = 0
+            fence()  # or this could clear the flag of a sleeper that has seen the new count
             words[0] = (words[0] + 1) & _EVERYONE
             if _SYSCALL:
                 _wake(_SYSCALL, self._address, _WAKE, _EVERYONE, None, None, 0)
@@ -38,7 +41,10 @@ class Futex:
         os.sched_yield()  # often enough for the change to come, which then needs no waking
         if unless():
             return
-        count, self._words[1] = self._words[0], 1
+        count = self._words[0]
+        fence()
+        self._words[1] = 1
+        full_fence()
         seconds = min(deadline - time.monotonic(), NAP_SECONDS)
         if seconds <= 0 or unless():
             return

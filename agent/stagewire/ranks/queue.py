@@ -129,8 +129,7 @@ class RankQueue:
         if not self._closed:
             self._closed, deadline = True, time.monotonic() + seconds(timeout)
             if self._produces:
-                self._ring.seats[self._ring.producer] = _LEFT
-                self._ring.wake_all()
+                self._ring.vacate(self._ring.producer)
             for relay in self._relays:
                 relay.close(deadline)
             self._ring.free_files()
@@ -176,8 +175,9 @@ class RankQueue:
         ring, deadline = self._ring, time.monotonic() + timeout
         while True:
             # Until the first put, any rank that leaves may be the one that would have put.
-            producer = ring.seats[ring.producer]
-            closed = producer == _LEFT or (producer != _TAKEN and _LEFT in ring.seats)
+            seats = ring.seen_seats()
+            producer = seats[ring.producer]
+            closed = producer == _LEFT or (producer != _TAKEN and _LEFT in seats)
             if cursor < ring.written:
                 return
             ring.check()

@@ -72,7 +72,7 @@ class Leader(_Relay):
     def _send(self) -> None:
         ring, sent, told = self._ring, 0, None
         while True:
-            ended = self._closing or ring.seats[ring.producer] == Seat.LEFT
+            ended = self._closing or ring.seen_seats()[ring.producer] == Seat.LEFT
             if sent < ring.written:
                 self._out.send(bytes(ring.read(sent)))
                 sent += 1
@@ -98,8 +98,7 @@ class Leader(_Relay):
                 ring.sit(self._seat)
             ring.advance(self._seat, cursor)
         ring.remote[self._theirs.start : self._theirs.stop] = bytes(self._count)
-        ring.seats[self._seat] = Seat.LEFT
-        ring.wake_all()
+        ring.vacate(self._seat)
 
 
 class Follower(_Relay):
@@ -133,8 +132,7 @@ class Follower(_Relay):
                 ring.remote[:] = bytes(rank in message for rank in range(len(ring.remote)))
             else:
                 self._write(message)
-        ring.seats[ring.producer] = Seat.LEFT
-        ring.wake_all()
+        ring.vacate(ring.producer)
 
     def _write(self, batch: bytes) -> None:
         def copy(target: memoryview, _: int) -> None:

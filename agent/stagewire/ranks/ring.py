@@ -2,7 +2,7 @@
 
 A batch is written, and then counted. It is overwritten only when every cursor has passed it. One
 that does not fit a slot gets a file of its own, which readers map copy-on-write: the kernel frees
-it when the last of them has let go.
+it when the last of them has let go. `pool.fences` explains the fences between these steps.
 
 Every seat has a lock while its process lives. Whoever finds a seat taken and its lock gone breaks
 the ring for all, and the next process to open the name makes a new one.
@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -22,6 +21,7 @@ from stagewire.client.presence import Lookout, Presence
 from stagewire.client.windows import map_extents
 from stagewire.codec.buffers import address_of
 from stagewire.errors import RankLost
+from stagewire.pool.fences import fence
 from stagewire.ranks.futex import NAP_SECONDS, Futex
 from stagewire.ranks.scratch import START, Shared, exclusively, make_file
 from stagewire.units import KiB, round_up
@@ -52,7 +52,6 @@ class Ring:
         self._lookout = Lookout(path.parent)
         self._presences: dict[int, Presence] = {}
         self._next_look = 0.0
-        self._fence = threading.Lock()  # taking it keeps the processor from reordering our writes
         head = START + 128 + 9 * _MOST_SEATS + _MOST_RANKS + _REASON + 8 * depth
         self._first_slot = round_up(head, 4 * KiB)
         self._files: set[int] = set()
@@ -82,9 +81,21 @@ class Ring:
                 raise ValueError(f"another process has been {self._names[seat]}")
             self._sit(seat)
 
+    def vacate(self, seat: int) -> None:
+        """Whoever sees this in `seen_seats` then sees every batch that was written before it."""
+        fence()
+        self.seats[seat] = Seat.LEFT
+        self.wake_all()
+
+    def seen_seats(self) -> bytes:
+        """A copy of `seats`, which is no newer than anything that is read afterwards."""
+        seats = bytes(self.seats)
+        fence()
+        return seats
+
     def leave(self) -> None:
         for seat, presence in self._presences.items():
-            self.seats[seat] = Seat.LEFT
+            self.vacate(seat)
             presence.leave()
         self._presences.clear()
         self._shared.presence.leave()
@@ -97,6 +108,7 @@ class Ring:
     def fail(self, reason: str) -> None:
         if not self._words[_BROKEN]:
             self._reason[:] = reason.encode(errors="replace")[:_REASON].ljust(_REASON, b"\0")
+            fence()
             self._words[_BROKEN] = 1
         self.wake_all()
 
@@ -114,6 +126,7 @@ class Ring:
                 if taken and not self.is_connected(seat) and self.seats[seat] == Seat.TAKEN:
                     self.fail(f"{name} has died, or exited without closing the queue")
         if self._words[_BROKEN]:
+            fence()
             raise RankLost(bytes(self._reason).rstrip(b"\0").decode(errors="replace"))
 
     def write(self, size: int, write: Write) -> None:
@@ -122,6 +135,7 @@ class Ring:
         index = number % self.depth
         if self._files:
             self.free_files()
+        fence()  # after the cursors that showed the slot to be free
         if size <= SLOT:
             start = self._first_slot + index * SLOT
             write(self._memory[start : start + size], self._address + start)
@@ -130,14 +144,14 @@ class Ring:
             self._files.add(number)
             write(memory, address_of(memory))
         self._sizes[index] = size
-        with self._fence:
-            self._words[_WRITTEN] = number + 1
+        fence()
+        self._words[_WRITTEN] = number + 1
         self.filled.wake()
 
     def read(self, number: int) -> memoryview:
         """A written batch, in memory that the caller may keep and change."""
-        with self._fence:
-            size = self._sizes[index := number % self.depth]
+        fence()  # after the count that showed it to be written
+        size = self._sizes[index := number % self.depth]
         if size <= SLOT:
             start = self._first_slot + index * SLOT
             return memoryview(bytearray(self._memory[start : start + size]))
@@ -148,8 +162,8 @@ class Ring:
             os.close(descriptor)
 
     def advance(self, seat: int, cursor: int) -> None:
-        with self._fence:
-            self.cursors[seat] = cursor
+        fence()
+        self.cursors[seat] = cursor
         self.emptied.wake()
 
     def free_files(self) -> None:

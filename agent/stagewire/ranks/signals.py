@@ -14,6 +14,7 @@ import msgspec
 from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds
 from stagewire.codec import libraries
 from stagewire.errors import Timeout, UnsupportedValue
+from stagewire.pool.fences import fence
 from stagewire.ranks import futex
 from stagewire.ranks.scratch import START, Shared, check_name, exclusively
 
@@ -74,7 +75,11 @@ class Signal:
         self._seen = self.array.copy()
 
     def set(self, value: Any, index: Any = ...) -> None:
-        """`array[index] = value`, and wake whoever waits. A plain write takes them 50 ms to see."""
+        """`array[index] = value`, and wake whoever waits. A plain write takes them 50 ms to see.
+
+        A process whose `wait` returns this value also sees all that was written before it.
+        """
+        fence()
         self.array[index] = value
         self._seen[index] = value
         self._futex.wake()
@@ -99,6 +104,7 @@ class Signal:
             if time.monotonic() >= deadline:
                 raise Timeout(f"signal {self.name!r}: still {self.array!r:.200} after {timeout}s")
             self._futex.nap(holds, deadline)
+        fence()
         self._seen = found[0].copy()
         return found[0]
 
