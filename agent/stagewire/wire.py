@@ -93,7 +93,10 @@ class Wire:
         *,
         ttl: float | None = None,
     ) -> None:
-        """Like `put`, but for the first replica of `stage` to `take`. `get` does not see it."""
+        """Queue `value` for the first replica of `stage` to `take`. `get` does not see it.
+
+        Every offer is delivered, also those that share a key. It waits for room as `put` does.
+        """
         self._send("offer", stage, key, value, timeout, ttl, False)
 
     def get(
@@ -112,7 +115,7 @@ class Wire:
         return self._receive("take", stage, None, timeout, device)
 
     def discard(self, stage: str, key: str) -> bool:
-        """Withdraw what this pod put or offered under `key`. False if there was nothing.
+        """Withdraw this pod's put of `key`, and all its offers of it. False if there was nothing.
 
         A receiver that is already reading it still gets the whole value.
         """

@@ -65,7 +65,7 @@ def test_a_trace_follows_a_key_from_its_waiter_to_its_delivery(edge, background)
     assert [(s.state, s.peer) for s in story] == [
         ("delivered", b.uid),
         ("offered", ""),
-        ("replaced", ""),
+        ("offered", ""),
     ]
     assert all(began <= seen.since <= time.time() for seen in story)
 

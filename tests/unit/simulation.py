@@ -404,5 +404,7 @@ class World:
                 elif isinstance(reply, local.Loan):
                     pod.ahead += reply.ahead
                     yield from consume(client, reply, data)
+                    if key is None and client.result is None:
+                        pod.ahead.clear()
 
         return Client(pod, script)

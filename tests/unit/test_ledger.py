@@ -15,6 +15,7 @@ from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
 from stagewire.protocol import peer
+from stagewire.protocol.keys import offer_key
 from tests.unit.simulation import World
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -89,7 +90,9 @@ def test_every_payload_arrives_once_and_whole(seed, sizes):
     rng = random.Random(seed)
     world = some_world(seed, senders=2, receivers=2)
     numbers = iter(range(10**6))
-    wreak_havoc(world, rng, lambda: f"{rng.choice('op')}{next(numbers)}", sizes=sizes)
+    wreak_havoc(
+        world, rng, lambda: rng.choice(["o1", "o2", *[f"p{next(numbers)}"] * 2]), sizes=sizes
+    )
     for key, _ in set(world.sent) - set(world.received):
         world.get(world.receivers[0], key if key[0] == "p" else None)
         world.settle()
@@ -160,8 +163,11 @@ def test_one_taker_gets_each_senders_offers_in_order_however_it_pauses(seed):
     for number in range(1500):
         sender = rng.choice(world.senders)
         if not sender.clients and rng.random() < 0.5:
-            key = f"{world.senders.index(sender)} {number:04}"
-            world.put(sender, key, bytes(rng.choice([64] * 9 + [70_000])), True, credits=4)
+            data = f"{number} ".encode().ljust(rng.choice([64] * 9 + [70_000]))
+            world.put(sender, str(world.senders.index(sender)), data, True, credits=4)
+        if seed % 2 and rng.random() < 0.01:
+            world.restart(rng.choice(world.pods))
+            world.connect()
         if not receiver.clients and number > 300:
             world.get(receiver, None, rng.choice([0, 30, 30]), ahead=rng.choice([0, 8, 8]))
         world.tick(0.06 if rng.random() < 0.02 else 0.0001)
@@ -169,10 +175,39 @@ def test_one_taker_gets_each_senders_offers_in_order_however_it_pauses(seed):
             rng.choice(world.events() or [int])()
     for sender in "01":
         sent, taken = (
-            [k for k, _ in log if k[0] == sender] for log in (world.sent, world.received)
+            [int(data.split()[0]) for key, data in log if key == sender]
+            for log in (world.sent, world.received)
         )
         assert len(taken) > 20
         assert taken == sent[: len(taken)]
+
+
+def test_an_offer_whose_ring_was_lost_keeps_its_place_under_its_key():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    for data in (b"1", b"2", b"3"):
+        offer = world.put(sender, "k", data, offered=True)
+        while offer in sender.clients:
+            offer.step()
+        if data == b"1":
+            sender.bell.clear()
+        world.tick(0.01)
+    world.tick(LOAN_SECONDS)
+    for _ in range(3):
+        world.get(receiver, None)
+        world.settle()
+    assert world.received == world.sent
+
+
+def test_offers_that_are_asked_for_by_name_come_oldest_first():
+    world = World(receivers=2)
+    for data in (b"1", b"2", b"3"):
+        world.put(world.senders[0], "k", data, offered=True)
+        world.settle()
+    for receiver in *world.receivers, world.receivers[0]:
+        world.get(receiver, offer_key("k"))
+        world.settle()
+    assert [data for _, data in world.received] == [b"1", b"2", b"3"]
 
 
 def test_a_large_payload_is_overtaken_by_at_most_one_budget():

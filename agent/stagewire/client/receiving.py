@@ -148,6 +148,10 @@ class Inlet:
                 self._batch = 1 + len(loan.ahead), time.monotonic()
             try:
                 return loan.key, self._open(on.pool, loan, parts, place, asked)[0]
+            except Interrupted:
+                if key is None:
+                    self._ahead.clear()  # or the next answer's would be dropped with these
+                raise
             except Retry as retry:
                 if key is None:
                     self._ahead.clear()

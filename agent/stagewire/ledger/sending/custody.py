@@ -2,6 +2,7 @@
 
 - A payload has at most one claimant, which is recorded in the pool before the claimant hears of it.
 - A claim ends only when the claimant consumes it, gives it back, or is no longer listed.
+- A put replaces the earlier one of its key. Offers and streams queue behind theirs.
 - A withdrawn payload goes to no other receiver, and no payload is freed while it is being read.
 """
 
@@ -80,18 +81,14 @@ class Custody:
             self._drafts.end(draft)
 
     def _publish(self, payload: Payload) -> None:
-        name = payload.name
-        if earlier := self._current.get(name):
-            if earlier.record.stamp > payload.record.stamp:  # its ring was lost, or came late
-                self._finish(payload)
-                return
-            self._withdraw(earlier, "replaced")
-        if terms := payload.envelope.terms:
-            if terms.stream and not self.streams.published(payload, terms):
-                self._finish(payload)
-                return
-            self._current.note_ttl(payload, terms.ttl)
-        self._current[name] = payload
+        if (terms := payload.envelope.terms) and terms.stream:
+            is_current = self.streams.published(payload, terms)
+        else:
+            is_current = payload.envelope.offered or self._replace_earlier(payload)
+        if not is_current:
+            self._finish(payload)
+            return
+        self._current.add(payload)
         if payload.claimant:
             self._advanced(payload, delivered=False)
         elif payload.envelope.offered:
@@ -99,6 +96,14 @@ class Custody:
                 self._offers.add(payload)
         else:
             self._advertise(payload)
+
+    def _replace_earlier(self, put: Payload) -> bool:
+        """False if it is itself the earlier one, as its ring was lost or came late."""
+        for other in self._current.named(put.name):
+            if other.record.stamp > put.record.stamp:
+                return False
+            self._withdraw(other, "replaced")
+        return True
 
     def _hand_to_asker(self, offer: Payload) -> bool:
         """To a receiver that has asked for this offer by name, if there is one."""
@@ -162,11 +167,11 @@ class Custody:
             self.streams.dropped(payload, terms, fate)
 
     def _withdraw(self, payload: Payload, fate: Fate) -> None:
-        if self._current.get(payload.name) is not payload:  # withdrawing another has seen to it
+        if payload not in self._current:  # withdrawing another has seen to it
             return
         self._dropped(payload, fate)
         if payload.claimant and payload.claimant.link:
-            del self._current[payload.name]
+            self._current.remove(payload)
             payload.record.slot.state = State.WITHDRAWN
             payload.claimant.tell(peer.Recall(payload.record.id))
             return
@@ -180,9 +185,8 @@ class Custody:
             self._time.later(LEASE_SECONDS, self.reads.keep(payload))
 
     def _finish(self, payload: Payload) -> None:
-        name = payload.name
-        if self._current.get(name) is payload:
-            del self._current[name]
+        if payload in self._current:
+            self._current.remove(payload)
             if payload.claimant is None:
                 self._stop_advertising(payload)
         _release(payload)

@@ -35,7 +35,12 @@ class OfferQueue:
         return next(iter(self._offers), None)
 
     def add(self, payload: Payload) -> None:
-        self._offers[payload], self._in_use = None, True
+        """In its place, which is at the back unless the agent heard of a later offer first."""
+        offers, self._in_use = self._offers, True
+        later = list(takewhile(lambda other: other.queued > payload.queued, reversed(offers)))
+        offers[payload] = None
+        for other in reversed(later):
+            offers.move_to_end(other)
         self.changed()
 
     def put_back(self, payload: Payload, by: Receiver | None) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stagewire.ledger.interfaces import Call, ReceiverLink
 from stagewire.ledger.sending.custody import MAX_TRIES, Custody
 from stagewire.ledger.sending.offer_queue import OfferQueue
-from stagewire.ledger.sending.payloads import Payload, Receiver
+from stagewire.ledger.sending.payloads import Name, Payload, Receiver
 from stagewire.ledger.sending.rotation import Rotation
 from stagewire.pool.layout import SMALL
 from stagewire.pool.records import State
@@ -31,9 +31,7 @@ class Outbox(Custody):
     @property
     def is_drained(self) -> bool:
         """Whether nothing is left that could yet be delivered."""
-        return not self.intake.writing and all(
-            map(self.intake.remotes.is_orphan, self._current.values())
-        )
+        return not self.intake.writing and all(map(self.intake.remotes.is_orphan, self._current))
 
     @property
     def is_awaited(self) -> bool:
@@ -63,7 +61,7 @@ class Outbox(Custody):
     def trace(self, key: str) -> Iterator[Sighting]:
         stage, offset = self._region.layout.edge.stage, self._time.unix_offset
         yield from self.tally.trace(key)
-        for payload in (each for each in self._current.values() if plain(each.name[1]) == key):
+        for payload in (each for each in self._current if plain(each.name[1]) == key):
             found = Sighting(stage, "put", payload.record.stamp + offset, payload.size)
             if payload.claimant:
                 found.state, found.peer = "claimed", payload.claimant.uid
@@ -112,8 +110,9 @@ class Outbox(Custody):
         self.streams.refuse(notice)
 
     def discard(self, key: str) -> bool:
-        names = (False, key), (True, key)
-        for payload in (found := [self._current[name] for name in names if name in self._current]):
+        """Withdraw the key's put, and all its offers."""
+        found = self._current.named((False, key)) + self._current.named((True, key))
+        for payload in found:
             self._withdraw(payload, "discarded")
         return bool(found)
 
@@ -131,7 +130,7 @@ class Outbox(Custody):
         if not self._evict_after or not (draining or intake.is_full or intake.remotes):
             return evicted
         cutoff = self._clock() - self._evict_after
-        for payload in list(takewhile(lambda p: p.record.stamp < cutoff, self._current.values())):
+        for payload in list(takewhile(lambda p: p.record.stamp < cutoff, self._current)):
             unwanted = payload.claimant is None and payload.asked < cutoff
             if unwanted and (draining or intake.is_full or intake.remotes.is_in_the_way(payload)):
                 self._withdraw(payload, "expired")
@@ -188,9 +187,7 @@ class Outbox(Custody):
 
     def _want(self, receiver: Receiver, want: peer.Want) -> None:
         key = want.key
-        offered = key.startswith(OFFER)
-        payload = self._current.get((True, key[len(OFFER) :]) if offered else (False, key))
-        if payload and payload.claimant is None:
+        if payload := self._next_named((key.startswith(OFFER), key.removeprefix(OFFER))):
             self._stop_advertising(payload)
             receiver.tell(self._claim(payload, receiver, want.number, key))
         else:
@@ -198,6 +195,13 @@ class Outbox(Custody):
             self._drafts.show(key, receiver)
             if key.startswith(MARK):
                 self.streams.wanted(receiver, want)
+
+    def _next_named(self, name: Name) -> Payload | None:
+        """The oldest unclaimed. A dead writer's unfinished stream gives way to a later one."""
+        while payload := self._current.oldest_unclaimed(name):
+            if self._current.is_newest(payload) or not self.streams.drop_if_cut_short(payload):
+                return payload
+        return None
 
     def _claim_offers(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
         batch = 0

@@ -8,6 +8,8 @@ from stagewire.pool.records import Record
 from stagewire.protocol.envelope import Envelope
 from stagewire.protocol.peer import FromSender
 
+Name = tuple[bool, str]  # offered or not, and the key: puts and offers never compete
+
 
 @dataclass(eq=False, slots=True)
 class Payload:
@@ -15,7 +17,7 @@ class Payload:
     envelope: Envelope
     size: int  # as a receiver gets it
     queued: float  # its place among the offers
-    name: tuple[bool, str]  # offered or not, and the key: puts and offers never compete
+    name: Name
     claimant: "Receiver | None" = None
     readers: int = 0
     mismatches: int = 0

@@ -1,6 +1,7 @@
 """A sender's streams.
 
-Each batch is a payload under a key of its own, so delivery needs nothing new.
+Each batch is a payload, so delivery needs nothing new. Streams under one key share the key of their
+first batch, and each reader gets the oldest. Later batches have keys of their own.
 
 What is kept here is the rest: how far a writer may run ahead, what it is told of its reader, and
 why a batch that is asked for will never come.
@@ -173,6 +174,17 @@ class Streams:
         for id_ in [notice.stream] if notice.stream else named:
             self.abort(replace(notice, stream=id_), by_reader=not notice.request)
 
+    def drop_if_cut_short(self, batch: Payload) -> bool:
+        """Abort its stream if the writer died before the end, and say whether it did."""
+        terms = batch.envelope.terms
+        if not (terms and terms.stream) or self._loans.is_held(terms.writer, Hold.VIEW):
+            return False
+        stream = self._held[terms.stream]
+        if any(each.envelope.terms and each.envelope.terms.last for each in stream.batches):
+            return False
+        self.abort(Notice(stream.key, _WRITER_GONE, terms.stream), by_reader=True)
+        return True
+
     def wanted(self, receiver: Receiver, want: peer.Want) -> None:
         """It is subscribed to a batch that is not here."""
         if found := self._aborted.get(want.stream or want.key):
@@ -208,12 +220,9 @@ class Streams:
         """A stream with a hole in it is of no use."""
         if stream := self._held.get(terms.stream):
             stream.batches.pop(payload, None)
-            reason = {
-                "expired": f"a chunk was not delivered within {terms.ttl:.3g}s",
-                "replaced": "another stream was opened under its key before any of it was read",
-            }.get(fate, f"a chunk was {fate}")
-            unread = not terms.number and fate != "replaced"
-            self.abort(Notice(stream.key, reason, terms.stream), unwritten=unread)
+            what = f"not delivered within {terms.ttl:.3g}s" if fate == "expired" else fate
+            notice = Notice(stream.key, f"a chunk was {what}", terms.stream)
+            self.abort(notice, unwritten=not terms.number)
 
     def _may_write(self, request: Reserve, terms: Terms) -> bool:
         budget, remotes = self._edge.budget, self._intake.remotes
