@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dev import ROOT, tools
+from dev.releases import source_of
 from dev.shell import Unavailable, alone, note, run, step, succeeds, use_cached_tools
 
 _LOCAL_BASE = "localhost/stagewire-base:1"  # made by dev/base-image; renumber it when that changes
@@ -25,6 +26,7 @@ class Image:
     name: str
     dockerfile: str
     sources: tuple[str, ...]
+    root: Path = ROOT  # which those paths are in
 
     @property
     def tag(self) -> str:
@@ -37,10 +39,10 @@ class Image:
     def digest(self) -> str:
         """Of everything that it is built from."""
         digest = hashlib.sha256(os.environ.get("BASE", "").encode())
-        for source in (ROOT / name for name in (self.dockerfile, *self.sources)):
+        for source in (self.root / name for name in (self.dockerfile, *self.sources)):
             for path in sorted([source, *source.rglob("*")]):
                 if path.is_file() and "__pycache__" not in path.parts:
-                    digest.update(str(path.relative_to(ROOT)).encode() + path.read_bytes())
+                    digest.update(str(path.relative_to(self.root)).encode() + path.read_bytes())
         return digest.hexdigest()
 
 
@@ -49,6 +51,11 @@ EXAMPLES = Image("stagewire-examples", "examples/Dockerfile", (*_PACKAGE, "examp
 OMNI = Image(
     "stagewire-test-omni", "tests/omni/Dockerfile", ("dev/base-image", "examples", "tests/omni")
 )
+
+
+def released(commit: str) -> Image:
+    """An earlier release's own image."""
+    return Image(f"stagewire-{commit}", "Dockerfile", _PACKAGE, source_of(commit))
 
 
 def docker_works() -> bool:
@@ -69,13 +76,14 @@ def _build(image: Image) -> None:
     image.archive.parent.mkdir(exist_ok=True)
     stamp.unlink(missing_ok=True)
     image.archive.unlink(missing_ok=True)
-    options = ["--file", image.dockerfile, "--tag", image.tag]
-    for name in re.findall(r"\w+", " ".join(_ARG.findall((ROOT / image.dockerfile).read_text()))):
+    dockerfile = image.root / image.dockerfile
+    options = ["--file", str(dockerfile), "--tag", image.tag]
+    for name in re.findall(r"\w+", " ".join(_ARG.findall(dockerfile.read_text()))):
         if name in os.environ:
             options += ["--build-arg", f"{name}={os.environ[name]}"]
     if docker_works():
         with step(f"Building {image.tag} with Docker"):
-            run("docker", "build", *options, ".")
+            run("docker", "build", *options, image.root)
             run("docker", "save", "--output", image.archive, image.tag)
     else:
         _build_with_buildah(image, options)
@@ -98,7 +106,7 @@ def _build_with_buildah(image: Image, options: list[str]) -> None:
             "--layers",
             *volumes,
             *options,
-            ".",
+            image.root,
         )
         run("buildah", "push", "--quiet", image.tag, f"docker-archive:{image.archive}:{image.tag}")
 

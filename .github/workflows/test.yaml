@@ -13,6 +13,7 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with: {fetch-depth: 0}  # the upgrade tests build earlier releases
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - name: Make room for torch, in the venv and on each node
