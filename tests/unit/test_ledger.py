@@ -15,6 +15,7 @@ from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
 from stagewire.protocol import peer
+from stagewire.protocol.control import Losses, Routes
 from stagewire.protocol.keys import offer_key
 from tests.unit.simulation import World
 
@@ -366,3 +367,34 @@ def test_one_offer_wakes_one_of_many_idle_receivers(monkeypatch):
         world.put(world.senders[0], str(index), b"x", offered=True)
         world.settle()
     assert len(world.received) == 6 <= heard.count(peer.Offering) < 6 * 6 / 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_removing_an_edge_ends_every_call_and_counts_all_that_it_drops(seed):
+    rng = random.Random(seed)
+    world, numbers = some_world(seed, senders=2, receivers=2), iter(range(10**6))
+    for _ in range(rng.randrange(200, 600)):
+        if (events := world.events()) and rng.random() < 0.8:
+            rng.choice(events)()
+        elif rng.random() < 0.6:
+            key, data = str(next(numbers)), bytes(rng.choice(MIXED))
+            world.put(rng.choice(world.senders), key, data, rng.random() < 0.5, 1e6, credits=3)
+        else:
+            key = rng.choice([None, str(rng.randrange(50))])
+            world.get(rng.choice(world.receivers), key, 1e6, keep=True, ahead=4)
+    claimed = sum(pod.box.figures().claimed for pod in world.senders)
+    for pod in world.pods:
+        pod.ledger.assign(Routes())
+    for link in world.links:  # which the ledgers have forgotten
+        for fetch in link.fetches:
+            fetch.release()
+            fetch.fail()
+    world.links.clear()
+    world.settle()
+
+    assert not any(pod.clients for pod in world.pods), "a call hangs"
+    losses = [pod.ledger.losses()["b"] for pod in world.senders]
+    assert losses == [Losses(removed=each.removed) for each in losses]
+    missing = len(world.sent) - len(world.received)
+    assert missing <= sum(each.removed for each in losses) <= missing + claimed
+    assert_empty(world)

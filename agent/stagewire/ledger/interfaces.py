@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from stagewire.protocol.local import Extent, Reply
+from stagewire.protocol.local import Extent, Failure, Reply
 from stagewire.protocol.peer import FromReceiver, FromSender
 
 Clock = Callable[[], float]
@@ -99,3 +99,9 @@ class Call:
         """The deadline has passed, or the client has gone."""
         if self.withdraw is not None:
             self.answer(self.withdraw())
+
+    def refuse(self, failure: Failure) -> None:
+        """End its wait with this answer, in place of the one for a timeout."""
+        if self.withdraw is not None:
+            self.withdraw()
+            self.answer(failure)

@@ -15,9 +15,13 @@ from stagewire.pool.region import Region
 from stagewire.pool.tokens import Hold
 from stagewire.pool.watches import Watches
 from stagewire.protocol import local
-from stagewire.protocol.control import Losses, Outbound, Routes
+from stagewire.protocol.control import Losses, Routes
 from stagewire.protocol.figures import Figures, Sightings
 from stagewire.protocol.keys import REPLICA_EDGE
+
+_REMOVED = local.Failure.of(
+    UnknownEdge, "the edge was removed from the pipeline; restore it, or stop using it"
+)
 
 
 class Ledger:
@@ -53,13 +57,19 @@ class Ledger:
         self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
 
     def assign(self, routes: Routes) -> None:
+        for stage in self._receivers:
+            if stage not in routes.outbound:
+                self.mail.announce(_removal(stage))
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
-            outbox.assign(routes.outbound.get(stage, Outbound(ttl=0, receivers=())))
-            if stage not in self._receivers:
-                outbox.intake.credits.revoke()
+            if stage in routes.outbound:
+                outbox.assign(routes.outbound[stage])
+            else:
+                outbox.remove_edge(_REMOVED)
         for stage, inbox in self.inboxes.items():
+            if stage not in routes.inbound:
+                inbox.demands.refuse_all(_REMOVED)
             inbox.assign(routes.inbound.get(stage, ()))
 
     def handle(self, call: Call, request: local.EdgeRequest) -> None:
@@ -104,6 +114,7 @@ class Ledger:
 
     def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
         news = local.News({}, [], whole=True)
+        news.notices += [_removal(stage) for stage in self.outboxes if stage not in self._receivers]
         for outbox in self.outboxes.values():
             progress, notices = outbox.streams.standing(writer)
             news.progress |= progress
@@ -167,6 +178,7 @@ class Ledger:
                 abandoned=outbox.tally.counts.abandoned + stopping * outbox.undelivered,
                 repeated=outbox.tally.counts.repeated,
                 corrupted=outbox.tally.counts.corrupted,
+                removed=outbox.tally.counts.removed,
             )
             for stage, outbox in self.outboxes.items()
             if stage != REPLICA_EDGE
@@ -188,6 +200,10 @@ class Ledger:
             [found for outbox in self.outboxes.values() for found in outbox.trace(key)],
             [found for inbox in self.inboxes.values() for found in inbox.demands.trace(key)],
         )
+
+
+def _removal(stage: str) -> local.Notice:
+    return local.Notice("", _REMOVED.reason, stage=stage, edge_removed=True)
 
 
 def _unknown_edge(verb: str, stages: list[str]) -> local.Failure:

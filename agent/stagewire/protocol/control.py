@@ -119,6 +119,7 @@ class Losses(msgspec.Struct, frozen=True):
     abandoned: int = 0
     repeated: int = 0
     corrupted: int = 0
+    removed: int = 0  # with their edge
 
 
 Strain = Literal["pressure", "window", "expiry"]

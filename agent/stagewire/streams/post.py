@@ -43,6 +43,8 @@ class Outgoing(Protocol):
 
     def refused(self, reason: str) -> None: ...
 
+    def edge_removed(self, reason: str) -> None: ...
+
     def tick(self, now: float) -> None: ...
 
     def wind_up(self, deadline: float) -> str:
@@ -152,6 +154,10 @@ class Post:
     def _hear(self, notice: Notice) -> None:
         if notice.request:
             self.on_cancel(notice)
+        elif notice.edge_removed:
+            for _, each in self._all():
+                if each.stage == notice.stage:
+                    each.edge_removed(notice.reason)
         elif stream := self._streams.get(notice.stream):
             stream.refused(notice.reason)
         elif not notice.stream:

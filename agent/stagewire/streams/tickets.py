@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from concurrent import futures
 from typing import Any, Literal
 
-from stagewire.errors import StreamAborted, Timeout
+from stagewire.errors import StagewireError, StreamAborted, Timeout
 
 State = Literal["pending", "delivered", "failed", "cancelled"]
 
@@ -20,6 +20,7 @@ class Outcome:
         self.delivered = 0
         self.rest: State = "pending"  # of every later chunk; once it is not, nothing changes
         self.reason = ""
+        self.kind: type[StagewireError] = StreamAborted  # of the error that gives the reason
         self._waiters: list[tuple[Callable[[], bool], futures.Future[None]]] = []
 
     def when(self, condition: Callable[[], bool]) -> futures.Future[None]:
@@ -63,11 +64,13 @@ class Ticket:
             return "delivered" if self._index < self._outcome.delivered else self._outcome.rest
 
     @property
-    def error(self) -> StreamAborted | None:
+    def error(self) -> StagewireError | None:
         """Why it failed or was cancelled."""
         if self.state in ("pending", "delivered"):
             return None
-        return StreamAborted("its place was given up" if self.withdrawn else self._outcome.reason)
+        if self.withdrawn:
+            return StreamAborted("its place was given up")
+        return self._outcome.kind(self._outcome.reason)
 
     def done(self) -> bool:
         return self.state != "pending"

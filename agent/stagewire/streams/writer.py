@@ -24,8 +24,8 @@ from stagewire.errors import (
     AgentUnavailable,
     PoolFull,
     StagewireError,
-    StreamAborted,
     Timeout,
+    UnknownEdge,
     UnsupportedValue,
 )
 from stagewire.protocol.keys import batch_key, plain
@@ -118,7 +118,7 @@ class StreamWriter:
             self._fail("failed", "it was closed before it was delivered")
             raise Timeout(f"gave up after {timeout}s on {stuck}")
         if self._outcome.rest == "failed":
-            raise StreamAborted(self._outcome.reason)
+            raise self._outcome.kind(self._outcome.reason)
 
     def abort(self, reason: object = "its writer aborted it") -> None:
         """Frees what has not been read. The reader gets StreamAborted with `reason`."""
@@ -151,6 +151,12 @@ class StreamWriter:
 
     def refused(self, reason: str) -> None:
         self._fail("failed", reason, tell=self.written > 0)
+
+    def edge_removed(self, reason: str) -> None:
+        with self._lock:
+            if self._outcome.rest == "pending":
+                self._outcome.kind = UnknownEdge
+            self._fail("failed", reason, tell=False)
 
     def tick(self, now: float) -> None:
         with self._lock:
@@ -198,6 +204,7 @@ class StreamWriter:
             self._flush()
         if self._size > _MOST_BEHIND_A_PLACE:
             self._outcome.wait(lambda: self._size <= _MOST_BEHIND_A_PLACE, None)
+            self._check_well()
         return ticket
 
     def _encode(self, chunk: object) -> codec.Encoded[None]:
@@ -242,7 +249,10 @@ class StreamWriter:
             except StagewireError as error:
                 if not wait and isinstance(error, (PoolFull, AgentUnavailable)):
                     return
-                self._fail("failed", brief(str(error)))
+                if isinstance(error, UnknownEdge):
+                    self.edge_removed(brief(str(error)))
+                else:
+                    self._fail("failed", brief(str(error)))
                 if wait:
                     raise type(error)(self._outcome.reason) from None
             except BaseException as error:  # the batch may or may not be in the pool
@@ -327,7 +337,7 @@ class StreamWriter:
 
     def _check_well(self) -> None:
         if self._outcome.rest != "pending":
-            raise StreamAborted(self._outcome.reason)
+            raise self._outcome.kind(self._outcome.reason)
 
     def _check_open(self) -> None:
         self._check_well()

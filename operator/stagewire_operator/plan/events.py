@@ -31,7 +31,11 @@ _LOSSES = {
     ),
     "corrupted": (
         "PayloadsCorrupted",
-        "had a wrong checksum on every try; check the network, and writes to `empty` tensors",
+        "had a wrong checksum on every try; check the network and the nodes' memory",
+    ),
+    "removed": (
+        "EdgeRemoved",
+        "dropped because the edge was removed; let an edge empty before you remove it",
     ),
 }
 

@@ -21,6 +21,8 @@ _PHRASES = {
     "discarded": "{pod} discarded it ({size})",
     "replaced": "{pod} replaced it ({size}) with another under the same key",
     "corrupted": "{pod} dropped it ({size}) for its wrong checksums",
+    "abandoned": "{pod} dropped it ({size}), as the program that held it had ended",
+    "removed": "{pod} dropped it ({size}), as the edge was removed",
     "awaited": "{pod} waits for it",
     "polled": "{pod} polls for it",
     "arriving": "{pod} is fetching it ({size}) from {peer}",

@@ -34,6 +34,7 @@ class Bounce:
     def __init__(
         self, region: Region, clock: Clock, ended: Callable[[Arrival, Call, Outcome], None]
     ) -> None:
+        self.calls: set[Call] = set()  # those that are being served, or wait for a buffer
         self._pool = region.pool
         self._clock = clock
         self._ended = ended
@@ -45,6 +46,7 @@ class Bounce:
         arrival.phase = Phase.BOUNCING
         arrival.abort = partial(self._end, transfer, Outcome.BROKEN)
         call.withdraw = partial(self._withdraw, transfer)
+        self.calls.add(call)
         self._extend(call)
         self._queue.append(transfer)
         self._share_buffers()
@@ -90,6 +92,7 @@ class Bounce:
 
     def _end(self, transfer: _Transfer, outcome: Outcome) -> None:
         transfer.over = True
+        self.calls.remove(transfer.call)
         transfer.arrival.phase, transfer.arrival.abort = Phase.CLAIMED, None
         transfer.call.on_next_piece = None
         if transfer.buffer is None:

@@ -108,6 +108,18 @@ class Demands:
             else:
                 self._close(demand)
 
+    def refuse_all(self, failure: Failure) -> None:
+        """End every call with `failure`, and make every poll ask again."""
+        for demand in self._by_key.values():
+            while demand.calls:
+                demand.calls.pop(0).answer(failure)
+        for call in list(self._bounce.calls):
+            call.refuse(failure)
+        if self._by_key:
+            self._watches.stir()
+        for demand in list(self._by_key.values()):
+            self._close(demand)
+
     # What happens to arrivals
 
     def claimed(self, arrival: Arrival, want: int = 0) -> None:

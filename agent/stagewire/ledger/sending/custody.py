@@ -37,6 +37,7 @@ class Custody:
     def __init__(self, region: Region, loans: Loans, mail: Mail, time: Time) -> None:
         self.tally = Tally(region.layout.edge, time)
         self._region = region
+        self._edge_removed = False
         self._time = time
         self._clock = time.now
         self._receivers: dict[str, Receiver] = {}
@@ -89,7 +90,11 @@ class Custody:
             self._finish(payload)
             return
         self._current.add(payload)
-        if payload.claimant:
+        if self._edge_removed:  # while it was being written
+            self._dropped(payload, "removed")
+            self._current.remove(payload)
+            self._finish(payload)
+        elif payload.claimant:
             self._advanced(payload, delivered=False)
         elif payload.envelope.offered:
             if not (self._subscriptions and self._hand_to_asker(payload)):

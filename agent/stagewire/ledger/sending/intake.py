@@ -181,6 +181,12 @@ class Intake:
                 waiter.since, waiter.overtaken, waiter.overtakers, waiter.patience = now, 0, 0, None
         self._grant_waiters()
 
+    def refuse_waiters(self, failure: Failure) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            self._buffers.stop_using(waiter.envelope.spans if waiter.envelope else ())
+            waiter.call.answer(failure)
+
     def _reread(self, record: Record) -> Payload:
         record = record.slot.read()  # a credit may have been spent since the first look
         return Payload.of(record, unpack(self._region.view(record)[: record.envelope_size]))

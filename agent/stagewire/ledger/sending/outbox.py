@@ -17,7 +17,7 @@ from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import EdgeFigures, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.keys import MARK, OFFER, plain
-from stagewire.protocol.local import AwaitRoom, Notice, Reserve
+from stagewire.protocol.local import AwaitRoom, Failure, Notice, Reserve
 
 
 class Outbox(Custody):
@@ -74,6 +74,7 @@ class Outbox(Custody):
                 yield Sighting(stage, "blocked", call.began + offset, size)
 
     def assign(self, route: Outbound) -> None:
+        self._edge_removed = False
         self._current.ttl, self._evict_after = route.ttl, route.evict_after
         for uid in self._receivers.keys() - route.receivers:
             self.link_down(uid)
@@ -86,6 +87,19 @@ class Outbox(Custody):
             self._receiver(uid)
         self._subscriptions.limit_announcements(route.announce)
         self._dispatch(route.turns)
+
+    def remove_edge(self, failure: Failure) -> None:
+        """Refuse the calls that wait, and then drop the payloads, whose room they would get."""
+        self.streams.refuse_paused(failure)
+        self.intake.refuse_waiters(failure)
+        self.intake.credits.revoke()
+        for uid in self._receivers:  # so that readers hear of the removal, and not of an abort
+            self.link_down(uid)
+        self.streams.forget_batches()
+        for payload in list(self._current):
+            self._withdraw(payload, "removed")
+        self.assign(Outbound(ttl=0, receivers=()))
+        self._edge_removed = True
 
     def admits(self, uid: str) -> bool:
         return uid in self._receivers

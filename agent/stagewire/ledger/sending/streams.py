@@ -111,6 +111,14 @@ class Streams:
         self._drop_unreadable()
         self._resume(list(self._paused))
 
+    def refuse_paused(self, failure: Failure) -> None:
+        for call, _ in list(self.paused()):
+            call.refuse(failure)
+
+    def forget_batches(self) -> None:
+        """Before all are dropped, so that each is counted, and no stream is aborted on its own."""
+        self._held.clear()
+
     def _drop_unreadable(self) -> None:
         now = self._clock()
         waiting = [(call.began, terms) for call, _, terms in self._paused.values()]

@@ -43,6 +43,7 @@ class Tally:
         self.counts.expired += fate == "expired"
         self.counts.corrupted += fate == "corrupted"
         self.counts.abandoned += fate == "abandoned"
+        self.counts.removed += fate == "removed"
         self._others.append((payload.name[1], fate, self._time.now(), payload.size, ""))
 
     def trace(self, key: str) -> Iterator[Sighting]:
