@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from stagewire.client.views import EmptyView, Inbound, Lease, ReceivedView, View
 from stagewire.codec.buffers import address_of
 from stagewire.pool.records import Slot
 from stagewire.pool.tokens import Hold
@@ -18,19 +18,15 @@ from stagewire.pool.watches import counters, stirs
 from stagewire.protocol.local import Loan, Span
 from stagewire.shared.bell import Bell
 from stagewire.shared.locks import Locks
-from stagewire.shared.poolfile import map_pool, pool_id
+from stagewire.shared.pages import Pages
+from stagewire.shared.poolfile import POOL_NAME, map_pool, pool_id
 
 _RECORD = Hold.RECORD  # looking up an enum's member costs as much as a call
+_remapping = threading.RLock()  # held to make or protect a view, and across a fork
 
 
 class Interrupted(Exception):
     """The call had no effect and can be made again: the agent restarted, or revoked a loan."""
-
-
-class _View(NamedTuple):
-    offset: int
-    size: int
-    bound_for: str | None  # the receiving stage, for a tensor from `empty`
 
 
 class Mapping:
@@ -42,11 +38,15 @@ class Mapping:
         self.id = pool_id(self._map)
         self.memory = memoryview(self._map)
         self.address = address_of(self.memory)
-        self._window_type = ctypes.c_ubyte * len(self._map)
+        # Not the one with the locks, which a child's inherited mapping would keep from ending.
+        self._descriptor = os.open(folder / POOL_NAME, os.O_RDWR)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._locks = Locks(folder)
         self.ring = Bell(folder).ring
         self.watches, self.stirs = counters(self.memory), stirs(self.memory)
-        self._views: dict[int, _View] = {}
+        self._inbound: Inbound | None = None
+        self._views: set[View] = set()
+        self._leased: set[int] = set()  # tokens
         self._has_buffers = False
         self._child_locks: tuple[Locks, list[int]] | None = None
 
@@ -78,40 +78,78 @@ class Mapping:
         finally:
             self.let_go(loan.token)
 
-    def keep(self, loan: Loan, bound_for: str | None = None) -> memoryview:
-        """A borrowed record's bytes, held until nothing refers to them any more."""
-        window = self._window_type.from_buffer(self._map)  # every view of it keeps it alive
-        weakref.finalize(window, self._drop_view, loan.token).atexit = False
-        self._has_buffers |= bound_for is not None
-        self._views[loan.token] = _View(loan.offset, loan.size, bound_for)
-        self._locks.acquire(loan.token, Hold.VIEW)
-        return memoryview(window).cast("B")[loan.offset : loan.offset + loan.size]
+    def keep(self, loan: Loan) -> memoryview:
+        """A received payload's bytes, held until nothing refers to them any more."""
+        with _remapping:
+            if self._inbound is None or not self._inbound.is_shared:
+                self._inbound = Inbound(self._descriptor, len(self.memory))
+            view = ReceivedView(self._lease(loan.token), loan, self._inbound, self.address)
+            return self._track(view, self._inbound.pages.view(loan.offset, loan.size))
 
-    def locator(self, stage: str, received_too: bool) -> Callable[[int, int], Span | None] | None:
-        if received_too:
-            return partial(self._locate, (stage, None))
-        return partial(self._locate, (stage,)) if self._has_buffers else None
+    def keep_zeroed(self, loan: Loan, bound_for: str) -> memoryview:
+        """The same for `empty`, with nothing left of the payloads that lay there before."""
+        start, size = loan.offset, loan.size
+        ctypes.memset(self.address + start, 0, size)
+        pages = Pages(self._descriptor, start, start + size, shared=True, populate=True)
+        with _remapping:
+            self._has_buffers = True
+            view = EmptyView(self._lease(loan.token), loan, bound_for, pages, self.address)
+            return self._track(view, pages.view(start, size))
 
-    def _locate(self, bound_for: tuple[str | None, ...], address: int, size: int) -> Span | None:
-        """Where these bytes lie in a view of one of these kinds, if they do."""
-        offset = address - self.address
-        if 0 <= offset < len(self.memory):
-            for token, view in self._views.copy().items():
-                inside = view.offset <= offset and offset + size <= view.offset + view.size
-                if inside and view.bound_for in bound_for:
-                    return Span(token, offset, size)
+    def locator(self, stage: str, *, in_place: bool) -> Callable[[int, int], Span | None] | None:
+        """Finds the bytes that can be sent from where they lie. They stay while it lives."""
+        if not (in_place or self._has_buffers):
+            return None
+        leases: list[Lease] = []
+
+        def locate(address: int, size: int) -> Span | None:
+            if (found := self._publish(stage, address, size, in_place=in_place)) is None:
+                return None
+            lease, offset = found
+            leases.append(lease)
+            return Span(lease.token, offset, size)
+
+        return locate
+
+    def _publish(
+        self, stage: str, address: int, size: int, *, in_place: bool
+    ) -> tuple[Lease, int] | None:
+        """The lease and offset of these bytes, if they can be sent to `stage` from the pool."""
+        kinds = (stage, None) if in_place else (stage,)
+        for view in self._views.copy():
+            if 0 <= address - view.address <= view.size - size and view.bound_for in kinds:
+                start = view.offset + address - view.address
+                with _remapping:
+                    lease = view.lease
+                    if lease and view.publish(start, start + size, protect=not in_place):
+                        return lease, start
         return None
 
-    def _drop_view(self, token: int) -> None:
-        self._views.pop(token, None)
+    def _track(self, view: View, memory: memoryview) -> memoryview:
+        self._views.add(view)
+        weakref.finalize(memory.obj, self._views.discard, view).atexit = False
+        return memory
+
+    def _lease(self, token: int) -> Lease:
+        lease = Lease(token)
+        weakref.finalize(lease, self._end_lease, token).atexit = False
+        self._leased.add(token)
+        self._locks.acquire(token, Hold.VIEW)
+        return lease
+
+    def _end_lease(self, token: int) -> None:
+        self._leased.discard(token)
         self._locks.release(token, Hold.VIEW)
         self.ring(token)
 
-    # A forked child inherits the parent's tensors, and would share its locks. It gets locks of its
-    # own, taken before the fork, so the memory stays until both processes have let go.
+    # A forked child inherits the parent's tensors, which turn copy-on-write for both. It would also
+    # share the parent's locks. It gets locks of its own, taken before the fork, so the memory stays
+    # until both processes have let go.
 
     def before_fork(self) -> None:
-        locks, tokens = Locks(self._folder), list(self._views)
+        for view in self._views.copy():
+            view.protect_all()
+        locks, tokens = Locks(self._folder), list(self._leased)
         for token in tokens:
             locks.acquire(token, Hold.VIEW)
         self._child_locks = locks, tokens
@@ -123,10 +161,8 @@ class Mapping:
         self._locks, tokens = self._child_locks or (Locks(self._folder), [])
         self._child_locks = None
         for token in tokens:
-            if token not in self._views:
-                self._drop_view(token)
-        for token in self._views.keys() - tokens:  # another thread's, made during the fork
-            self._locks.acquire(token, Hold.VIEW)
+            if token not in self._leased:
+                self._end_lease(token)
 
 
 _mappings: weakref.WeakValueDictionary[bytes, Mapping] = weakref.WeakValueDictionary()
@@ -142,4 +178,7 @@ os.register_at_fork(
     before=lambda: _each_mapping(Mapping.before_fork),
     after_in_parent=lambda: _each_mapping(Mapping.after_fork_in_parent),
     after_in_child=lambda: _each_mapping(Mapping.after_fork_in_child),
+)
+os.register_at_fork(  # the last to be registered is the first to run before a fork
+    before=_remapping.acquire, after_in_parent=_remapping.release, after_in_child=_remapping.release
 )

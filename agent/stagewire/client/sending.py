@@ -59,7 +59,8 @@ class Outlet:
     ) -> None:
         """Without `by_credit`, the agent decides when it may be written."""
         pool, engine = self._connections.pool, self.engine
-        encoded = codec.encode(value, None if engine else pool.locator(self._stage, in_place))
+        locate = None if engine else pool.locator(self._stage, in_place=in_place)
+        encoded = codec.encode(value, locate)
         if engine and by_engine and encoded.content > LARGEST_INLINE:
             publish = partial(self._publish, key, offered, terms, time.monotonic() + timeout)
             engine.exports.send(encoded, publish, self._connections, timeout, in_place)
@@ -192,4 +193,4 @@ class Outlet:
 def _allocate(stage: str, size: int, on: Connection) -> memoryview:
     loan = on.expect(local.Allocate(stage, size, on.time_left), Loan)
     with on.pool.borrow(loan):
-        return on.pool.keep(loan, bound_for=stage)
+        return on.pool.keep_zeroed(loan, bound_for=stage)

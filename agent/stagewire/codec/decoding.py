@@ -197,10 +197,21 @@ class _Builder:
     def _array(self, tag: int, extent: Any, dtype: Any, shape: Any) -> Any:
         _, size = extent
         library, dtype = _library_and_dtype(tag, self.value(dtype), shape, size)
-        array = self._view(library, extent, dtype, shape)
         if tag == Tag.TENSOR and self._place:
-            return self._place(array)
+            return self._placed(self._place, extent, dtype, shape)
+        array = self._view(library, extent, dtype, shape)
         return array[()] if tag == Tag.SCALAR else array
+
+    def _placed(self, place: Placing, extent: Any, dtype: Any, shape: Any) -> Any:
+        library = libraries.torch()
+        if not callable(self._share):
+            return place(self._view(library, extent, dtype, shape))
+        # A device copies quickest from the payload itself, whose mapping is pinned for it.
+        lent = library.view(self._memory(extent), dtype, shape)
+        if (placed := place(lent)) is not lent:
+            return placed
+        self._unclaimed += extent[1]
+        return self._view(library, extent, dtype, shape)
 
     def _view(self, library: Any, extent: Any, dtype: Any, shape: Any) -> Any:
         keep = bool(self._share) and extent[1] >= _SMALLEST_VIEW

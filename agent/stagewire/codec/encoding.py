@@ -20,6 +20,7 @@ P = TypeVar("P")
 
 _LONG_BYTES = 256
 _LONE_TYPES: dict[type, tuple[int, Callable[[Any], tuple[Buffer, Any, Any]]]] = {}  # once met
+_ZEROS = bytes(ALIGNMENT)
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -35,7 +36,7 @@ class Encoded(Generic[P]):
 
     def write(self, target: memoryview, address: int = 0) -> None:
         """`address` is the target's, if that is at hand."""
-        first = self._write_header(target)
+        first = self._write_all_but_buffers(target)
         address = (address or address_of(target)) + first
         for offset, buffer in self.copies:
             if buffer.address:
@@ -53,7 +54,7 @@ class Encoded(Generic[P]):
         self, target: memoryview, marks: Iterator[int], passed: Callable[[], None]
     ) -> None:
         """Like `write`, calling `passed` as soon as all before each rising mark is written."""
-        first, mark = self._write_header(target), next(marks)
+        first, mark = self._write_all_but_buffers(target), next(marks)
         for offset, buffer in self.copies:
             start, done = first + offset, 0
             while done < buffer.size:
@@ -68,11 +69,16 @@ class Encoded(Generic[P]):
                     passed()
                     mark = next(marks)
 
-    def _write_header(self, target: memoryview) -> int:
-        """Returns where the buffers begin."""
-        end = PREFIX.size + len(self.header)
-        target[:end] = PREFIX.pack(len(self.header), 0) + self.header
-        return round_up(end, ALIGNMENT)
+    def _write_all_but_buffers(self, target: memoryview) -> int:
+        """Returns where the buffers begin. The gaps are zeroed, as they held another payload."""
+        head = PREFIX.pack(len(self.header), 0) + self.header
+        first = round_up(len(head), ALIGNMENT)
+        target[:first] = head.ljust(first, b"\0")
+        for offset, buffer in self.copies:
+            if gap := -buffer.size % ALIGNMENT:
+                end = first + offset + buffer.size
+                target[end : end + gap] = _ZEROS[:gap]
+        return first
 
 
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:

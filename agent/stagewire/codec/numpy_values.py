@@ -20,6 +20,8 @@ def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, 
     array = np.asarray(value)
 
     def copy_to(target: memoryview) -> None:
+        if array.dtype.fields is not None:  # numpy skips the padding between fields
+            np.frombuffer(target, np.uint8).fill(0)
         np.copyto(view(target, array.dtype, array.shape), array)
 
     address = array.ctypes.data if array.flags.c_contiguous else None

@@ -66,7 +66,8 @@ class StagewireConnector:
             size, is_raw = flattener.size if flat is None else len(flat), flat is not None
             stage, key = route.outbound(from_stage, to_stage, put_key)
             value, timeout = (is_raw, size, body), self._settings.put_timeout
-            in_place = isinstance(data, RawBuffer)
+            # In the agent's pool the buffer turns copy-on-write. Nothing protects an engine's pool.
+            in_place = isinstance(data, RawBuffer) and not route.wire.ends.outlet(stage).engine
             route.wire.put(stage, key, value, timeout, in_place=in_place)
         except StagewireError as error:
             self._failed(error, timed_out=isinstance(error, PoolFull))

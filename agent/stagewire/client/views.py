@@ -1,0 +1,152 @@
+"""Tensors that point into the pool, and yet behave as any others do.
+
+A program writes to a tensor from `empty`, or to one that it has received, straight in the pool.
+That is right only while nobody else can read those bytes. So when they are sent, or the process
+forks, its pages turn copy-on-write: the pool keeps the bytes as they were, and later writes stay in
+the process. To send such bytes again, they are compared with the pool's, and copied if they differ.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from itertools import pairwise
+
+from stagewire.codec.buffers import move
+from stagewire.protocol.local import Loan
+from stagewire.shared.pages import PAGE_SIZE, Pages, same_bytes
+from stagewire.units import round_up
+
+
+@dataclass(eq=False)
+class Lease:
+    """While it lives, the agent does not reuse the bytes that were lent under this token."""
+
+    token: int
+
+
+@dataclass(eq=False)
+class View(ABC):
+    """Bytes of the pool that the program has at `address`. All offsets are the pool's."""
+
+    lease: Lease | None  # None once the program has its own copy of all the bytes
+    address: int
+    offset: int
+    size: int
+    bound_for: str | None  # the receiving stage, or None for what was received
+
+    @abstractmethod
+    def publish(self, start: int, end: int, *, protect: bool) -> bool:
+        """Whether the pool holds these bytes as the program sees them, so that they can be sent.
+
+        With `protect`, it goes on holding them whatever the program writes.
+        """
+
+    @abstractmethod
+    def protect_all(self) -> None:
+        """Keep all later writes out of the pool."""
+
+
+class Inbound:
+    """A mapping of the whole pool for received tensors, so that they need no mapping each.
+
+    It turns copy-on-write as a whole, and a new one then takes its place for later payloads.
+    """
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.pages = Pages(descriptor, 0, size, shared=True)
+        self.is_shared = True
+
+    def make_private(self) -> None:
+        if self.is_shared:
+            self.pages.make_private(self.pages.start, self.pages.end)
+            self.is_shared = False
+
+
+class ReceivedView(View):
+    def __init__(self, lease: Lease, loan: Loan, inbound: Inbound, pool_address: int) -> None:
+        super().__init__(lease, inbound.pages.address_of(loan.offset), loan.offset, loan.size, None)
+        self._inbound = inbound
+        self._pool_address = pool_address
+
+    def publish(self, start: int, end: int, *, protect: bool) -> bool:
+        """It is always protected, which vLLM-Omni's connector relies on."""
+        if self._inbound.is_shared:
+            self._inbound.make_private()
+            return True
+        ours = self._inbound.pages.address_of(start)
+        return same_bytes(ours, self._pool_address + start, end - start)
+
+    def protect_all(self) -> None:
+        self._inbound.make_private()
+
+
+class EmptyView(View):
+    """From `empty`. Only the pages of what is sent turn private, so parts can be filled in turn."""
+
+    def __init__(
+        self, lease: Lease, loan: Loan, bound_for: str, pages: Pages, pool_address: int
+    ) -> None:
+        super().__init__(lease, pages.address_of(loan.offset), loan.offset, loan.size, bound_for)
+        self._pages = pages
+        self._pool_address = pool_address
+        # The start and end of each protected range, in order. All pages that they touch are private.
+        self._bounds: list[int] = []
+
+    def publish(self, start: int, end: int, *, protect: bool) -> bool:
+        protected, open_ = self._split(start, end)
+        if not all(self._is_unchanged(*each) for each in protected):
+            self._leave_pool()
+            return False
+        for each in open_:
+            self._flush(*each)
+            if protect:
+                self._protect(*each)
+        return True
+
+    def protect_all(self) -> None:
+        for each in self._split(self.offset, self.offset + self.size)[1]:
+            self._protect(*each)
+
+    def _split(self, start: int, end: int) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+        """The protected ranges between `start` and `end`, and the others."""
+        first, last = bisect_right(self._bounds, start), bisect_left(self._bounds, end)
+        cuts = [start, *self._bounds[first:last], end]
+        ranges = list(pairwise(cuts))
+        begins_inside = first % 2
+        return ranges[1 - begins_inside :: 2], ranges[begins_inside::2]
+
+    def _shared_pages(self, start: int, end: int) -> tuple[int, int]:
+        """The pages of an unprotected range, less any that it has in common with a protected one."""
+        first, last = start & -PAGE_SIZE, round_up(end, PAGE_SIZE)
+        index = bisect_right(self._bounds, start)
+        if index and self._bounds[index - 1] > first:
+            first += PAGE_SIZE
+        if index < len(self._bounds) and self._bounds[index] < last:
+            last -= PAGE_SIZE
+        return first, last
+
+    def _flush(self, start: int, end: int) -> None:
+        """Write to the pool the ends of an unprotected range that lie in private pages."""
+        first, last = self._shared_pages(start, end)
+        for head, tail in (start, min(first, end)), (max(last, start), end):
+            if head < tail:
+                move(self._pool_address + head, self._pages.address_of(head), tail - head)
+
+    def _protect(self, start: int, end: int) -> None:
+        first, last = self._shared_pages(start, end)
+        if first < last:
+            self._pages.make_private(first, last)
+        # A bound that is there already is where this range joins its neighbour, and so goes.
+        low, high = bisect_left(self._bounds, start), bisect_right(self._bounds, end)
+        self._bounds[low:high] = sorted({start, end}.difference(self._bounds[low:high]))
+
+    def _is_unchanged(self, start: int, end: int) -> bool:
+        return same_bytes(self._pages.address_of(start), self._pool_address + start, end - start)
+
+    def _leave_pool(self) -> None:
+        """Become ordinary memory, or a buffer that is refilled could leave no room for its copy."""
+        self.protect_all()
+        if self._pages.copy_out():
+            self.lease = None
