@@ -14,7 +14,6 @@ import torch
 
 from dev.fuzz.draws import Draws
 from stagewire import codec
-from stagewire.codec import checksum
 from stagewire.codec.format import PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
@@ -40,7 +39,6 @@ def payload_headers(data: bytes) -> None:
     try:
         codec.label(payload)
         with contextlib.suppress(UnsupportedValue):
-            checksum.is_intact("k", [payload])
             if found := codec.decode_remote(payload, Descriptor):
                 value = codec.decode_apart(found[1], payload, None)
             else:
@@ -58,7 +56,7 @@ def _payload(draws: Draws) -> memoryview:
     remote = [Tag.REMOTE, draws.of(Descriptor), msgspec.msgpack.encode(array)]
     tree = draws.one_of([draws.tree(), array, [Tag.LIST, array, other], remote])
     header = msgspec.msgpack.encode(tree)
-    head = draws.spoilt(PREFIX.pack(len(header), 0) + header).replace(_FENCE, b"\xed")
+    head = draws.spoilt(PREFIX.pack(len(header)) + header).replace(_FENCE, b"\xed")
     whole = head + bytes(-len(head) % ALIGNMENT + draws.one_of([0, 64, 4096, 8192, 8192]))
     fence = _FENCE * _MARGIN
     return memoryview(bytearray(fence + whole + fence))[_MARGIN:-_MARGIN]
@@ -96,5 +94,4 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 # What the codec loads on first meeting these is its own, and no header's doing.
 for _first in (np.zeros(1, [("a", "<f4")]), torch.zeros(1)):
     codec.decode(memoryview(codec.encode(_first).snapshot()))
-checksum.new_hasher()
 sys.addaudithook(_audit)

@@ -9,6 +9,7 @@ import msgspec
 from dev.fuzz.draws import UIDS, Draws
 from dev.fuzz.headers import payload_headers
 from dev.fuzz.subject import LAYOUTS, Subject
+from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.ledger.interfaces import Read
 from stagewire.pool.records import RECORD_SIZE
@@ -34,6 +35,9 @@ def peer_frames(data: bytes) -> None:
     subject.fill()
     with contextlib.suppress(ProtocolError):
         handshake.check_opening(data[: handshake.OPENING_SIZE].ljust(handshake.OPENING_SIZE))
+    with contextlib.suppress(ProtocolError):
+        framed = link_frame(draws.of(peer.FromSender), checksum=True)
+        LinkReader[Any](peer.FromSender).feed(draws.spoilt(framed))
     with contextlib.suppress(ProtocolError):  # the link is dropped
         for _ in range(min(len(data) // 4, _MOST_MESSAGES)):
             from_receiver = bool(draws.below(2))

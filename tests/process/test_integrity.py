@@ -2,14 +2,19 @@
 
 import dataclasses
 import ssl
+import subprocess
+import sys
 
 import msgspec
+import numpy as np
 import pytest
+import xxhash
 
 import stagewire
 from dev.rig import wait_until
 from stagewire.agent.tls import Session
 from stagewire.errors import ProtocolError
+from stagewire.omni.inject import inject
 from stagewire_operator.api.spec import Transport
 from stagewire_operator.local.runner import write_secret
 from tests.process.helpers import (
@@ -22,10 +27,11 @@ from tests.process.helpers import (
     outbound,
     payload,
     poll,
+    program,
     wait_empty,
 )
 
-CHECKSUM, TLS = {"transport": {"checksum": True}}, {"transport": {"tls": True}}
+UNCHECKED, TLS = {"transport": {"checksum": False}}, {"transport": {"tls": True}}
 MARK = b"a recognisable stretch of bytes."
 
 
@@ -47,7 +53,7 @@ def marked(size):
 
 
 def test_without_a_checksum_a_spoilt_byte_goes_unnoticed(edge):
-    rig, a, b = edge()
+    rig, a, b = edge(spec=UNCHECKED)
     with Proxy(rig, a) as proxy:
         proxy.alter = spoiling(1)
         a.wire.put("b", "k", marked(KiB))
@@ -57,7 +63,7 @@ def test_without_a_checksum_a_spoilt_byte_goes_unnoticed(edge):
 @pytest.mark.parametrize("size", [KiB, 2 * MiB])
 @pytest.mark.parametrize("verb", ["get", "take", "poll"])
 def test_a_mismatch_is_fetched_again(edge, size, verb):
-    rig, a, b = edge(spec=CHECKSUM)
+    rig, a, b = edge()
     with Proxy(rig, a) as proxy:
         proxy.alter = spoiling(2)
         (a.wire.offer if verb == "take" else a.wire.put)("b", "k", marked(size))
@@ -71,23 +77,95 @@ def test_a_mismatch_is_fetched_again(edge, size, verb):
     assert (inbound(b).mismatches, outbound(a).mismatches, outbound(a).delivered) == (2, 2, 1)
 
 
-@pytest.mark.parametrize("same_node", ["Network", "SharedMemory"])
-def test_a_payload_spoilt_at_its_sender_is_reported_and_the_edge_goes_on(edge, same_node):
-    rig, a, b = edge(spec={"transport": {"checksum": True, "sameNode": same_node}})
-    out = a.wire.empty("b", MiB, "u1")
-    a.wire.offer("b", "spoilt", out)
-    a.wire.offer("b", "next", 1)
-    out[-1] ^= 1
-    del out
-    with pytest.raises(stagewire.PayloadLost, match="a -> b: the checksum of 'spoilt' was wrong"):
-        b.wire.take("a")
-    assert b.wire.take("a") == ("next", 1)
-    wait_empty(a, b)
+@pytest.mark.parametrize("size", [KiB, MiB])
+def test_a_payload_spoilt_every_time_is_reported_and_the_edge_goes_on(edge, size):
+    rig, a, b = edge()
+    with Proxy(rig, a) as proxy:
+        proxy.alter = spoiling(100)
+        a.wire.offer("b", "spoilt", marked(size))
+        a.wire.offer("b", "next", 1)
+        with pytest.raises(stagewire.PayloadLost, match="a -> b: the checksum of 'spoilt' was"):
+            b.wire.take("a")
+        assert b.wire.take("a") == ("next", 1)
+        wait_empty(a, b)
     assert [event.reason for event in wait_until(lambda: rig.events)] == ["PayloadsCorrupted"]
 
 
+def test_chunks_tensors_from_empty_and_a_payload_still_being_written_are_checked(edge, background):
+    rig, a, b = edge(payloadSize="40Mi", inFlight=1)
+    with Proxy(rig, a) as proxy:
+        for size in (0, MiB):
+            proxy.alter = spoiling(1)
+            with a.wire.open_stream("b", f"stream {size}") as stream:
+                for chunk in (chunks := [1, marked(size), 3]):
+                    stream.send(chunk)
+            assert list(b.wire.read_stream("a", f"stream {size}")) == chunks
+
+        proxy.alter = spoiling(1)
+        out = a.wire.empty("b", len(marked(MiB)), "u1")
+        out.data[:] = marked(MiB)
+        a.wire.put("b", "empty", out)
+        assert b.wire.get("a", "empty").tobytes() == marked(MiB)
+
+        proxy.alter = spoiling(1)
+        getting = background(b.wire.get, "a", "awaited")
+        wait_until(lambda: inbound(b).waiting)
+        a.wire.put("b", "awaited", np.frombuffer(marked(33 * MiB), "u1"))
+        assert getting.result().tobytes() == marked(33 * MiB)
+    assert inbound(b).mismatches == 4
+
+
+def test_a_spoilt_key_or_a_run_of_zeros_costs_only_another_try(edge):
+    rig, a, b = edge()
+    with Proxy(rig, a) as proxy:
+        for size in (KiB, MiB):
+            proxy.alter = spoiling(1)
+            a.wire.put("b", MARK.decode(), bytes(size))
+            assert b.wire.get("a", MARK.decode()) == bytes(size)
+            proxy.alter = spoiling(1)
+            a.wire.offer("b", MARK.decode(), bytes(size))
+            assert b.wire.take("a") == (MARK.decode(), bytes(size))
+
+        zeroed = []
+
+        def zero_to_the_end(data):
+            if zeroed or MARK not in data:
+                return data
+            zeroed.append(start := data.index(b"Claim"))
+            return data[:start].ljust(len(data), b"\0")
+
+        proxy.alter = zero_to_the_end
+        a.wire.put("b", "k", MARK)
+        assert b.wire.get("a", "k") == MARK
+        wait_empty(a, b)
+    assert zeroed
+    assert "damaged on the network" in b.log
+
+
+def test_a_program_needs_no_xxhash(edge):
+    _, a, b = edge()
+    source = "sys.modules['xxhash'] = None; wire.put('b', 'k', [bytes(n) for n in (1, 1 << 20)])"
+    with program(a, source):
+        assert b.wire.get("a", "k") == [bytes(1), bytes(MiB)]
+
+
+def test_the_injected_folder_hashes_as_xxhash_does_in_an_image_that_lacks_it(tmp_path):
+    inject(tmp_path)
+    source = """if True:
+        import sys
+        sys.modules["xxhash"] = None
+        from stagewire.codec.checksum import new_hasher
+        hasher = new_hasher()
+        for part in (b"read-only", memoryview(bytearray(range(256)) * 999)[3:], bytearray()):
+            hasher.update(part)
+        print(hasher.intdigest())
+    """
+    said = subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path)
+    assert int(said) == xxhash.xxh3_64_intdigest(b"read-only" + (bytes(range(256)) * 999)[3:])
+
+
 def test_a_mismatch_in_a_batch_keeps_the_offers_in_order(edge):
-    rig, a, b = edge(spec=CHECKSUM)
+    rig, a, b = edge()
     with Proxy(rig, a) as proxy:
         proxy.alter = spoiling(1)
         for index in range(200):
@@ -97,7 +175,7 @@ def test_a_mismatch_in_a_batch_keeps_the_offers_in_order(edge):
 
 
 def test_a_payload_that_goes_through_the_bounce_buffer_is_checked_too(edge):
-    rig, a, b = edge(spec=CHECKSUM, inFlight=1)
+    rig, a, b = edge(inFlight=1)
     a.wire.put("b", "kept", payload("kept", 4 * MiB))
     kept = b.wire.get("a", "kept")
     with Proxy(rig, a) as proxy:
@@ -166,7 +244,7 @@ def test_tls_is_version_1_3_and_each_end_refuses_another_certificate(edge, tmp_p
 
 
 def test_pods_from_before_and_after_turning_these_on_work_together(edge):
-    rig, old_a, old_b = edge()
+    rig, old_a, old_b = edge(spec=UNCHECKED)
     transport = Transport(same_node="SharedMemory", checksum=True, tls=True)
     spec = msgspec.structs.replace(rig.pipeline.spec, transport=transport)
     rig.pipeline = dataclasses.replace(rig.pipeline, spec=spec)

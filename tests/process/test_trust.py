@@ -17,7 +17,7 @@ from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
 from stagewire.protocol.control import Assignment, Pulse, Report, Routes
 from stagewire.protocol.framing import frame
-from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting
+from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting, crc_of
 from tests.process.helpers import MiB, dial, is_payload, payload
 
 
@@ -74,10 +74,10 @@ def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
     _, a, b = edge()
     a.wire.put("b", "unclaimed", payload("unclaimed", MiB))
     with dial(a, b, "bulk") as bulk:
-        bulk.sendall(FETCH.pack(1, 0, 1 << 60))
+        bulk.sendall((request := FETCH.pack(1, 0, 1 << 60)) + crc_of(request))
         assert bulk.recv(100) == NOT_FOUND
     with dial(a, b) as link:
-        link.sendall(struct.pack("<I", 0xFFFFFFFF))
+        link.sendall((sizes := struct.pack("<III", 0xFFFFFFFF, 0, 0)) + crc_of(sizes))
         assert len(read_to_end(link)) < 100
     assert_serves(a, b)
 

@@ -356,7 +356,7 @@ class World:
             if credits and pod.credits:
                 yield from spend(client, pod.credits.popleft())
             while client.result is None:
-                request = local.Reserve("b", key, offered, len(data), len(data), timeout, [], True)
+                request = local.Reserve("b", key, offered, len(data), len(data), timeout)
                 reply = yield from client.ask(request)
                 if isinstance(reply, local.Failure):
                     client.result = reply.kind

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from stagewire import UnsupportedValue, codec
-from stagewire.codec import checksum
 from stagewire.codec.format import PREFIX, Tag
 
 
@@ -192,7 +191,7 @@ def test_what_would_not_come_back_is_refused_by_place(value, message):
 def test_a_header_cannot_reach_outside_its_payload_or_name_other_types(tree):
     header = msgspec.msgpack.encode(tree)
     with pytest.raises(UnsupportedValue, match="cannot be decoded"):
-        codec.decode(memoryview(PREFIX.pack(len(header), 0) + header + bytes(200)))
+        codec.decode(memoryview(PREFIX.pack(len(header)) + header + bytes(200)))
 
 
 def test_a_field_named_mask_does_not_make_a_masked_array():
@@ -223,19 +222,8 @@ def test_a_lone_array_is_the_same_by_the_short_way(value):
     assert codec.decode(payload, True).tolist() == value.tolist()
 
 
-def test_the_checksum_covers_the_key_and_every_byte_however_the_parts_lie():
-    body, span = encoded({"x": np.arange(20)}), memoryview(bytearray(b"span"))
-    checksum.seal("k", [body, span])
-    joined = memoryview(bytearray(bytes(body) + b"span".ljust(64, b"\0")))
-    assert (checksum.is_intact("k", [joined]), checksum.is_intact("j", [joined])) == (True, False)
-    for index in range(len(joined)):
-        joined[index] ^= 1
-        assert not checksum.is_intact("k", [joined])
-        joined[index] ^= 1
-
-
 @pytest.mark.parametrize("dtype", ["S", "U", "V"])
 def test_a_vast_array_of_empty_items_takes_no_memory(dtype):
     header = msgspec.msgpack.encode([Tag.ARRAY, [0, 0], dtype, [1 << 40]])
-    found = codec.decode(memoryview(PREFIX.pack(len(header), 0) + header + bytes(64)))
+    found = codec.decode(memoryview(PREFIX.pack(len(header)) + header + bytes(64)))
     assert (found.shape, found.nbytes) == ((1 << 40,), 0)

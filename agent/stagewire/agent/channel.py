@@ -4,8 +4,11 @@ import asyncio
 import logging
 import os
 import socket
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
+from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
 from stagewire.protocol.framing import FrameReader, frame
@@ -25,7 +28,8 @@ class Channel(asyncio.Protocol, Generic[M]):
     """Subclasses get `received` for each message, then `ended` exactly once."""
 
     def __init__(self, expected: Any) -> None:
-        self._reader = FrameReader[M](expected)
+        self._reader: FrameReader[M] | LinkReader[M] = FrameReader(expected)
+        self._frame: Callable[[Message], bytes] = frame
         self._transport: asyncio.Transport | None = None
         self._plain: int | None = None  # the socket's descriptor, unless it carries TLS
         self._silent = 0  # pings sent since anything was received
@@ -39,7 +43,7 @@ class Channel(asyncio.Protocol, Generic[M]):
     def send(self, message: Message) -> None:
         if not (transport := self._transport) or transport.is_closing():
             return
-        data = frame(message)
+        data = self._frame(message)
         # The transport writes when the loop's turn ends. What a call waits for should not wait too.
         if type(message) in _URGENT and self._plain and not transport.get_write_buffer_size():
             try:  # noqa: SIM105
@@ -89,8 +93,11 @@ class Channel(asyncio.Protocol, Generic[M]):
 class Link(Channel[M]):
     """A channel between agents, which notices a peer that is suspended or cut off."""
 
-    def __init__(self, expected: Any) -> None:
-        super().__init__(expected | Ping)
+    def __init__(self, expected: Any, *, checksum: bool = False) -> None:
+        """With `checksum`, the payloads in the claims that it sends get one."""
+        super().__init__(expected)
+        self._reader = LinkReader(expected | Ping)
+        self._frame = partial(link_frame, checksum=checksum)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)

@@ -11,6 +11,7 @@ from stagewire.agent import trust
 from stagewire.agent.channel import Link
 from stagewire.agent.settings import Settings
 from stagewire.agent.standalone import StandIn
+from stagewire.codec.checksum import new_hasher
 from stagewire.engines.shared_memory import serve_shares
 from stagewire.engines.stream import StreamServer
 from stagewire.errors import ProtocolError
@@ -33,6 +34,7 @@ class Receivers:
         changed: Callable[[], None],
         stand_in: StandIn | None,
     ) -> None:
+        new_hasher()  # a bare host that lacks xxhash is told now, and not at the first payload
         self.refused = 0
         self._stand_in = stand_in
         self._ledger = ledger
@@ -103,8 +105,9 @@ class Receivers:
         elif purpose == "share":
             self._links[stage, uid].add_sharer(connection, self._settings.folder)
         else:
+            checksum = self._settings.config.transport.checksum is not False
             link = _ReceiverLink(
-                stage, uid, self._ledger, self._links, self._catch_up, self._changed
+                stage, uid, self._ledger, self._links, self._catch_up, self._changed, checksum
             )
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: link, connection, ssl=opened.tls.context if opened.tls else None
@@ -138,8 +141,10 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         links: dict[tuple[str, str], "_ReceiverLink"],
         catch_up: Callable[[], None],
         changed: Callable[[], None],
+        checksum: bool,
     ) -> None:
-        super().__init__(peer.FromReceiver)
+        super().__init__(peer.FromReceiver, checksum=checksum)
+        self._checksum = checksum
         self.uid = uid
         self.outbox = ledger.outboxes[stage]
         self._stage = stage
@@ -184,7 +189,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
 
     def add_stream(self, connection: socket.socket) -> None:
         reads = partial(self.outbox.reads.read, self.uid)
-        stream: StreamServer = StreamServer(connection, reads, lambda: self._streams.remove(stream))
+        stream: StreamServer = StreamServer(
+            connection, reads, lambda: self._streams.remove(stream), checksum=self._checksum
+        )
         self._streams.add(stream)
 
     def add_sharer(self, connection: socket.socket, pool_folder: Path) -> None:

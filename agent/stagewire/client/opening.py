@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from stagewire import codec
 from stagewire.client.mapping import Interrupted, Mapping
 from stagewire.client.onesided.edges import EngineEnd
-from stagewire.codec import Placing, checksum
+from stagewire.codec import Placing
 from stagewire.errors import EngineUnavailable, PayloadLost, ReadFailed, UnsupportedValue
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.records import Slot, State
 from stagewire.protocol.descriptor import Descriptor
-from stagewire.protocol.keys import OFFER, plain
+from stagewire.protocol.keys import plain
 from stagewire.protocol.local import Loan
 
 log = logging.getLogger("stagewire.transfers")
@@ -104,7 +104,7 @@ class Opener:
             if (slot := pool.hold(loan.token, loan.slot)) is None:
                 raise Interrupted
             try:
-                if not checksum.is_intact(loan.key.removeprefix(OFFER), parts):
+                if loan.damaged:
                     raise _corrupt(loan, slot)
                 if self._engine:
                     remote = self._read_remote(self._engine, loan, slot, parts[0], place)
@@ -186,5 +186,5 @@ def _corrupt(loan: Loan, slot: Slot) -> Exception:
         return Retry()
     return PayloadLost(
         f"the checksum of {plain(loan.key)!r} was wrong each time it was fetched; send it again,"
-        " and check that nothing writes to a tensor from `empty` after it is put"
+        " and check the network, and that nothing writes to a tensor that was put in place"
     )

@@ -15,7 +15,7 @@ from stagewire.client.connection import Connection, Connections
 from stagewire.client.mapping import Mapping
 from stagewire.client.onesided.edges import EngineEnd
 from stagewire.client.pinning import pin_for
-from stagewire.codec import Encoded, checksum, libraries
+from stagewire.codec import Encoded, libraries
 from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.pool.layout import SMALL
 from stagewire.pool.records import Record, State
@@ -68,7 +68,7 @@ class Outlet:
         packed = pack(Envelope(key, offered, encoded.size, [], terms))
         size = body_start(len(packed)) + encoded.size
         small = by_credit and size <= SMALL and not encoded.in_place
-        if not (small and self._spend_credit(key, packed, encoded, size)):
+        if not (small and self._spend_credit(packed, encoded, size)):
             self._connections.call(
                 timeout, partial(self._reserve, key, offered, encoded, terms, None)
             )
@@ -94,7 +94,7 @@ class Outlet:
     def forget_parent(self) -> None:
         self._credits.clear()
 
-    def _spend_credit(self, key: str, packed: bytes, encoded: Encoded[Span], size: int) -> bool:
+    def _spend_credit(self, packed: bytes, encoded: Encoded[Span], size: int) -> bool:
         try:
             pool, room, token, at, offset = self._credits.popleft()
         except IndexError:
@@ -102,7 +102,7 @@ class Outlet:
         try:
             if slot := pool.hold(token, at) if size <= room else None:
                 pool.memory[offset : offset + len(packed)] = packed
-                self._write(pool, key, encoded, offset + size - encoded.size)
+                _write(pool, encoded, offset + size - encoded.size)
                 slot.spend(len(packed), time.monotonic())
         finally:
             pool.let_go(token)
@@ -142,29 +142,15 @@ class Outlet:
             encoded.content,
             on.time_left,
             encoded.in_place,
-            previewable=not on.welcome.checksum,  # which comes first, and is written last
             terms=terms,
             remote=remote,
         )
         loan = on.expect(request, Loan)
         with on.pool.borrow(loan) as slot:
-            self._write(on.pool, key, encoded, loan.offset, loan.progress)
+            _write(on.pool, encoded, loan.offset, loan.progress)
             record = slot.read()
             slot.state = State.READY
         return record
-
-    def _write(
-        self, pool: Mapping, key: str, encoded: Encoded[Span], offset: int, progress: int = 0
-    ) -> None:
-        target = pool.memory[offset : offset + encoded.size]
-        if progress:
-            marks = map(progress_mark, itertools.count(1))
-            encoded.write_in_steps(target, marks, partial(pool.ring, progress))
-        else:
-            encoded.write(target, pool.address + offset)
-        if self._connections.welcome.checksum:
-            spans = [pool.memory[s.offset : s.offset + s.size] for s in encoded.in_place]
-            checksum.seal(key, [target, *spans])
 
     def _borrow(self) -> None:
         """After a put, so that its payload is on the way meanwhile."""
@@ -188,6 +174,15 @@ class Outlet:
             while True:
                 pool, _, token, _, _ = self._credits.popleft()
                 pool.ring(token)
+
+
+def _write(pool: Mapping, encoded: Encoded[Span], offset: int, progress: int = 0) -> None:
+    target = pool.memory[offset : offset + encoded.size]
+    if progress:
+        marks = map(progress_mark, itertools.count(1))
+        encoded.write_in_steps(target, marks, partial(pool.ring, progress))
+    else:
+        encoded.write(target, pool.address + offset)
 
 
 def _allocate(stage: str, size: int, on: Connection) -> memoryview:

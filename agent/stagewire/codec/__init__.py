@@ -1,6 +1,6 @@
 """Values to bytes and back, without pickle.
 
-    payload = header size (8 bytes) | checksum (8) | header (msgpack) | buffers, each aligned
+    payload = header size (8 bytes) | header (msgpack) | buffers, each aligned
 
 The header is the value's tree. Scalars and string-keyed dicts stand as themselves; every other
 node is a list that starts with a `Tag`. Tensors, arrays and long byte strings are buffers, which

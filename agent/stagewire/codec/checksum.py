@@ -1,41 +1,72 @@
-"""A payload's checksum: XXH3 of its key and its bytes, made and checked by the programs.
+"""XXH3, the checksum of payloads.
 
-A payload comes in parts when some of it lies elsewhere. Each counts as padded to the alignment.
+The agents make and check it, except for what an engine reads, which only the programs see. So that
+vLLM's image needs nothing installed, `omni.inject` copies xxhash's extension module to `LIBRARY`.
+The image's Python may be too old or too new to import that, but can call the C functions in it.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-from stagewire.codec.format import CHECKSUM, PREFIX
-from stagewire.errors import UnsupportedValue
-from stagewire.pool.layout import ALIGNMENT
+import ctypes
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Protocol
 
-_NONE = bytes(CHECKSUM.stop - CHECKSUM.start)
+from stagewire.codec.buffers import address_of
+from stagewire.errors import EngineUnavailable
 
-
-def seal(key: str, parts: Sequence[memoryview]) -> None:
-    parts[0][CHECKSUM] = _digest(key, parts)
-
-
-def is_intact(key: str, parts: Sequence[memoryview]) -> bool:
-    """True also of a payload that was not sealed."""
-    found = parts[0][CHECKSUM]
-    return found == _NONE or found == _digest(key, parts)
+LIBRARY = __file__.removesuffix("checksum.py") + "libxxh3.so"
 
 
-def new_hasher(key: str = "") -> Any:
+class Hasher(Protocol):
+    def update(self, data: Any, /) -> None: ...
+
+    def intdigest(self) -> int: ...
+
+
+def new_hasher() -> Hasher:
+    return _hasher_type()()
+
+
+def digest(data: bytes | memoryview) -> int:
+    hasher = new_hasher()
+    hasher.update(data)
+    return hasher.intdigest()
+
+
+@cache
+def _hasher_type() -> Callable[[], Hasher]:
     try:
-        import xxhash
+        from xxhash import xxh3_64
     except ImportError:
-        raise UnsupportedValue("transport.checksum is on; install xxhash in this stage") from None
-    return xxhash.xxh3_64(key.encode())
+        return _LibraryHasher
+    return xxh3_64
 
 
-def _digest(key: str, parts: Sequence[memoryview]) -> bytes:
-    hasher = new_hasher(key)
-    hasher.update(parts[0][: CHECKSUM.start])
-    hasher.update(parts[0][PREFIX.size :])
-    for part in parts[1:]:
-        hasher.update(part)
-        hasher.update(bytes(-len(part) % ALIGNMENT))
-    return int(hasher.intdigest() or 1).to_bytes(len(_NONE), "little")
+class _LibraryHasher:
+    def __init__(self) -> None:
+        self._library = library = _library()
+        self._state = ctypes.c_void_p(library.XXH3_createState())
+        weakref.finalize(self, library.XXH3_freeState, self._state).atexit = False
+        library.XXH3_64bits_reset(self._state)
+
+    def update(self, data: Any, /) -> None:
+        view = memoryview(data)
+        if size := view.nbytes:
+            source = view.tobytes() if view.readonly else ctypes.c_void_p(address_of(view))
+            self._library.XXH3_64bits_update(self._state, source, ctypes.c_size_t(size))
+
+    def intdigest(self) -> int:
+        return int(self._library.XXH3_64bits_digest(self._state))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        raise EngineUnavailable(f"checksums need xxhash; install it here ({error})") from None
+    library.XXH3_createState.restype = ctypes.c_void_p
+    library.XXH3_64bits_digest.restype = ctypes.c_uint64
+    return library

@@ -110,7 +110,7 @@ def label(payload: memoryview) -> str:
             case [Tag.TUPLE, str(text), *_]:
                 return text
             case [Tag.REMOTE, _, bytes(header)]:
-                return label(memoryview(PREFIX.pack(len(header), 0) + header))
+                return label(memoryview(PREFIX.pack(len(header)) + header))
     return ""
 
 

@@ -71,7 +71,7 @@ class Encoded(Generic[P]):
 
     def _write_all_but_buffers(self, target: memoryview) -> int:
         """Returns where the buffers begin. The gaps are zeroed, as they held another payload."""
-        head = PREFIX.pack(len(self.header), 0) + self.header
+        head = PREFIX.pack(len(self.header)) + self.header
         first = round_up(len(head), ALIGNMENT)
         target[:first] = head.ljust(first, b"\0")
         for offset, buffer in self.copies:

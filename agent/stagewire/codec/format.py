@@ -3,8 +3,7 @@
 import struct
 from enum import IntEnum
 
-PREFIX = struct.Struct("<QQ")  # the size of the header, and a checksum or 0
-CHECKSUM = slice(8, 16)
+PREFIX = struct.Struct("<Q")  # the size of the header
 MAX_DEPTH = 128
 MAX_ITEMS = 1 << 22  # in all of a value's dicts, lists and tuples, each time that they appear
 MAX_BUFFERS = 1 << 16

@@ -3,6 +3,8 @@
 Bulk bytes move in blocking calls on threads, which hold no GIL, over two connections at once.
 `sendfile` is no faster, and is unsafe: the kernel may read the pages after it has returned, by
 which time the pool may have reused them.
+
+Those threads also make and check the checksum, a piece at a time, while it is in the cache.
 """
 
 import asyncio
@@ -11,22 +13,25 @@ import socket
 import ssl
 import struct
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Thread
 from typing import Literal
 
+from stagewire.codec.checksum import new_hasher
 from stagewire.engines.tuning import defer_to_other_threads, fit_send_buffer
 from stagewire.errors import ProtocolError
 from stagewire.ledger.interfaces import Abort, Outcome, Read
 from stagewire.pool.layout import PAGE
-from stagewire.protocol.peer import FETCH, FOUND, NOT_FOUND
-from stagewire.units import MiB, round_up
+from stagewire.protocol.peer import CHECKED, CHECKSUM, FETCH, NOT_FOUND, UNCHECKED, crc_of
+from stagewire.units import KiB, MiB, round_up
 
 Reads = Callable[[int, int, int, Callable[[Read | None], None]], None]  # id, start, length, answer
 
 _NO_LINGER = struct.pack("ii", 1, 0)
+_REQUEST_SIZE = FETCH.size + len(crc_of(b""))
+_HASHED_AT_ONCE = 512 * KiB
 STRIPE_FROM = 1 * MiB
 FETCHES_AT_ONCE = 4  # from one sender, so that a 100 KiB payload need not wait for a 100 MiB one
 
@@ -38,6 +43,17 @@ def _receive_into(connection: socket.socket, target: memoryview) -> None:
         if not count:
             raise ConnectionError("the peer closed the connection")
         target = target[count:]
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    _receive_into(connection, data := memoryview(bytearray(size)))
+    return data.tobytes()
+
+
+def _pieces(*parts: memoryview) -> Iterator[memoryview]:
+    for part in parts:
+        for start in range(0, len(part), _HASHED_AT_ONCE):
+            yield part[start : start + _HASHED_AT_ONCE]
 
 
 def _shut(connection: socket.socket) -> None:
@@ -54,7 +70,10 @@ class StreamServer:
     use the connection at once, which TLS would not survive.
     """
 
-    def __init__(self, connection: socket.socket, reads: Reads, ended: Callable[[], None]) -> None:
+    def __init__(
+        self, connection: socket.socket, reads: Reads, ended: Callable[[], None], *, checksum: bool
+    ) -> None:
+        self._checksum = checksum
         self._connection = connection
         self._reads = reads
         self._ended = ended
@@ -70,19 +89,20 @@ class StreamServer:
 
     def _readable(self) -> None:
         try:
-            more = self._connection.recv(FETCH.size - len(self._request))
+            more = self._connection.recv(_REQUEST_SIZE - len(self._request))
         except (BlockingIOError, ssl.SSLWantReadError):
             return
         except OSError:
             more = b""
         self._request += more
-        if more and len(self._request) < FETCH.size:
+        if more and len(self._request) < _REQUEST_SIZE:
             return
         self._loop.remove_reader(self._connection.fileno())
-        if more:
-            (id_, start, length), self._request = FETCH.unpack(self._request), b""
+        request, crc, self._request = self._request[: FETCH.size], self._request[FETCH.size :], b""
+        if crc == crc_of(request):
+            id_, start, length = FETCH.unpack(request)
             self._reads(id_, start, length, self._answers.put)
-        else:
+        else:  # it is closed, or the request was damaged and the receiver will dial again
             self._finish()
 
     def _send_answers(self) -> None:
@@ -99,11 +119,20 @@ class StreamServer:
         connection = self._connection
         connection.setblocking(True)
         try:
-            plain = not isinstance(connection, ssl.SSLSocket)
-            more = socket.MSG_MORE if plain and read and read.parts else 0
-            connection.sendall(FOUND if read else NOT_FOUND, more)
-            for part in read.parts if read else ():
-                connection.sendall(part)
+            more = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_MORE
+            if read is None:
+                connection.sendall(NOT_FOUND)
+            elif self._checksum:
+                connection.sendall(CHECKED, more)
+                hasher = new_hasher()
+                for piece in _pieces(*read.parts):
+                    hasher.update(piece)
+                    connection.sendall(piece, more)
+                connection.sendall(CHECKSUM.pack(hasher.intdigest()))
+            else:
+                connection.sendall(UNCHECKED, more if read.parts else 0)
+                for part in read.parts:
+                    connection.sendall(part)
         finally:
             connection.setblocking(False)
 
@@ -142,7 +171,7 @@ class _Stripe:
     """The receiver's end of one bulk connection, with the thread that blocks on it."""
 
     def __init__(
-        self, connection: socket.socket, ended: Callable[[_Fetch, bool | OSError], None]
+        self, connection: socket.socket, ended: Callable[[_Fetch, Outcome | OSError], None]
     ) -> None:
         connection.setblocking(True)
         self.connection = connection
@@ -154,8 +183,9 @@ class _Stripe:
     def read(self, fetch: _Fetch, offset: int, size: int) -> None:
         """Asks at once, so that the sender's threads wake while ours does."""
         into = fetch.into[offset : offset + size]
+        request = FETCH.pack(fetch.id, fetch.start + offset, len(into))
         with contextlib.suppress(OSError):  # the thread will meet it too
-            self.connection.sendall(FETCH.pack(fetch.id, fetch.start + offset, len(into)))
+            self.connection.sendall(request + crc_of(request))
         self._jobs.put((fetch, into))
 
     def close(self) -> None:
@@ -170,19 +200,26 @@ class _Stripe:
         with contextlib.suppress(RuntimeError):  # the loop has closed: the agent is exiting
             for fetch, into in iter(self._jobs.get, None):
                 try:
-                    result: bool | OSError = self._read(into)
+                    result: Outcome | OSError = self._read(into)
                 except OSError as error:
                     result = error
                 self._loop.call_soon_threadsafe(self._ended, fetch, result)
 
-    def _read(self, into: memoryview) -> bool:
-        """Whether the sender has the payload."""
-        answer = self.connection.recv(1)
-        if answer not in (FOUND, NOT_FOUND):
-            raise ConnectionError("the sender did not answer a fetch")
-        if answer == FOUND:
+    def _read(self, into: memoryview) -> Outcome:
+        answer = _receive(self.connection, len(NOT_FOUND))
+        if answer == NOT_FOUND:
+            return Outcome.GONE
+        if answer == UNCHECKED:
             _receive_into(self.connection, into)
-        return answer == FOUND
+            return Outcome.DONE
+        if answer != CHECKED:
+            raise ConnectionError("the answer to a fetch was damaged on the network")
+        hasher = new_hasher()
+        for piece in _pieces(into):
+            _receive_into(self.connection, piece)
+            hasher.update(piece)
+        (checksum,) = CHECKSUM.unpack(_receive(self.connection, CHECKSUM.size))
+        return Outcome.DONE if checksum == hasher.intdigest() else Outcome.DAMAGED
 
 
 class StreamClient:
@@ -238,12 +275,12 @@ class StreamClient:
         for index, stripe in enumerate(fetch.stripes):
             stripe.read(fetch, index * step, step)
 
-    def _stripe_ended(self, fetch: _Fetch, result: bool | OSError) -> None:
+    def _stripe_ended(self, fetch: _Fetch, result: Outcome | OSError) -> None:
         """Only a thread's own word shows that it has stopped writing."""
         if isinstance(result, OSError):
             self._fail(fetch, result)
-        elif not result and fetch.outcome is Outcome.DONE:
-            fetch.outcome = Outcome.GONE
+        elif fetch.outcome is Outcome.DONE:
+            fetch.outcome = result
         fetch.running -= 1
         if not fetch.running:
             self._finish(fetch)

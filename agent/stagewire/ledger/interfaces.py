@@ -19,6 +19,7 @@ class Time(NamedTuple):
 
 class Outcome(Enum):
     DONE = auto()
+    DAMAGED = auto()  # all the bytes came, but their checksum is wrong
     GONE = auto()  # the sender has no such claim
     BROKEN = auto()  # aborted, or the link has been reported down
 

@@ -7,6 +7,9 @@ import shutil
 import sys
 from pathlib import Path
 
+import xxhash._xxhash
+
+from stagewire.codec.checksum import LIBRARY
 from stagewire.version import __version__
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,6 +23,7 @@ def inject(folder: Path) -> None:
 
     for source in _PACKAGE.rglob("*.py"):
         copy(source, folder / _PACKAGE.name / source.relative_to(_PACKAGE))
+    copy(Path(xxhash._xxhash.__file__), folder / Path(LIBRARY).relative_to(_PACKAGE.parent))
     copy(Path(__file__).with_name("restore_path.py"), folder / "sitecustomize.py")
     info = folder / f"stagewire-{__version__}.dist-info"
     info.mkdir(exist_ok=True)

@@ -100,7 +100,6 @@ class Reserve(Message):
     content: Count  # what counts against the budget: the bytes of its tensors, spans included
     timeout: Seconds
     spans: list[Span] = msgspec.field(default_factory=list)
-    previewable: bool = False  # it can be written from start to end, with a ring at each mark
     terms: Terms | None = None
     remote: Remote | None = None
 
@@ -226,7 +225,7 @@ class Welcome(Message):
     stage: str
     stage_grace: float
     pool_id: bytes
-    checksum: bool = False  # payloads that are put here get one
+    checksum: bool = False  # the program adds one to what it sends through an engine
     descriptors: bool = False  # a Loan can come with one
     place: Position = Position()
     stopping: bool = False
@@ -257,6 +256,7 @@ class Loan(Message):
     extents: list[Extent] = msgspec.field(default_factory=list)
     # The next offers, which the agent takes back after AHEAD_SECONDS.
     ahead: "list[Loan]" = msgspec.field(default_factory=list)
+    damaged: bool = False  # its checksum was wrong: mark it CORRUPT, and read nothing
 
 
 class Credits(Message):

@@ -15,6 +15,7 @@ The other messages are hints, which save time and decide no payload's fate.
 """
 
 import struct
+import zlib
 from typing import Annotated, Literal
 
 import msgspec
@@ -92,6 +93,7 @@ class Claim(Message):
     since: float = 0.0  # when an offer was made, in Unix time
     last_try: bool = False  # if it cannot be had whole this time, the sender drops it
     attempts: Count = 0
+    damaged: bool = False  # set on arrival, if `data` does not match its checksum
 
 
 class Offers(Message):
@@ -188,5 +190,11 @@ FromSender = (
     | Notice
 )
 
-FETCH = struct.Struct("<QQQ")  # payload id, start, length
-FOUND, NOT_FOUND = b"\1", b"\0"  # the first byte of the answer
+FETCH = struct.Struct("<QQQ")  # payload id, start, length; then `crc_of` those
+# The answer begins with one of these, which no damaged byte can turn into another.
+CHECKED, UNCHECKED, NOT_FOUND = b"HASH", b"bare", b"none"
+CHECKSUM = struct.Struct("<Q")  # follows the bytes of a CHECKED answer
+
+
+def crc_of(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")

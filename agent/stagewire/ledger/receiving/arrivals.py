@@ -82,6 +82,7 @@ class Arrival:
     phases: tuple[float, float] | None = None  # as in a Loan
     previewed: bool = False  # and not claimed yet, so no call may have it
     shareable: bool = False
+    damaged: bool = False  # the bytes that have come do not match their checksum
     phase: Phase = Phase.CLAIMED
     record: Record | None = None
     window: Window | None = None

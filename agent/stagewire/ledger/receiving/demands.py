@@ -193,7 +193,8 @@ class Demands:
             self._advance(demand)
 
     def _bounced(self, arrival: Arrival, call: Call, outcome: Outcome) -> None:
-        if outcome is Outcome.DONE:
+        if outcome in (Outcome.DONE, Outcome.DAMAGED):
+            arrival.damaged = outcome is Outcome.DAMAGED
             if record := self._landing.open_record(arrival, 0):
                 call.answer(self._handover.lend(arrival, record, call))
             else:

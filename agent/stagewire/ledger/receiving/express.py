@@ -47,7 +47,9 @@ class Express:
             self._collecting = True
             self._time.later(_COLLECT_SECONDS, self._collect_on_time)
         quiet = arrival.size <= self._largest_quiet
-        return Loan(token, record.slot.at, 0, 0, arrival.key, data, quiet, arrival.last_try)
+        loan = Loan(token, record.slot.at, 0, 0, arrival.key, data, quiet, arrival.last_try)
+        loan.damaged = arrival.damaged
+        return loan
 
     def lend_for_long(self, arrival: Arrival, call: Call) -> Loan | None:
         """To a client that will ring when it has done, so that there is nothing to collect."""

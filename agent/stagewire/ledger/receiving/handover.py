@@ -48,7 +48,7 @@ class Handover:
         arrival.phase = Phase.LENT
         token = self._loans.lend(record, partial(self.returned, arrival, record))
         loan = Loan(token, record.slot.at, record.offset, record.size, arrival.key)
-        loan.last_try, loan.phases = arrival.last_try, arrival.phases
+        loan.last_try, loan.phases, loan.damaged = arrival.last_try, arrival.phases, arrival.damaged
         if call.hold or arrival.key.startswith(MARK):
             loan.sender, loan.attempts = arrival.source.uid, arrival.attempts
         if arrival.window:

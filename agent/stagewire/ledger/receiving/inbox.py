@@ -141,7 +141,7 @@ class Inbox:
             arrival = source.arrivals[id_] = Arrival(
                 source, id_, claim.key, size, offered, claim.since, claim.data, claim.last_try
             )
-            arrival.attempts = claim.attempts
+            arrival.attempts, arrival.damaged = claim.attempts, claim.damaged
             arrival.shareable = source.near and size >= SMALLEST_KEPT
         return arrival
 

@@ -38,6 +38,7 @@ class Landing:
         arrival.record = record
         self.placed[arrival] = None
         arrival.phase = Phase.LANDED if data else Phase.FETCHING
+        arrival.damaged &= bool(data)
         if data:
             self._region.view(record)[:] = data
         elif arrival.shareable:
@@ -84,7 +85,9 @@ class Landing:
             return
         arrival.phase, arrival.abort = Phase.LANDED, None
         arrival.phases = record.stamp - arrival.began, self._clock() - record.stamp
-        if outcome is not Outcome.DONE:
+        if outcome is Outcome.DAMAGED:
+            arrival.damaged = True
+        elif outcome is not Outcome.DONE:
             self.vacate(arrival)
         self._ended(arrival, outcome)
 

@@ -41,7 +41,6 @@ class _Waiter:
     overtaken: int = 0  # bytes
     overtakers: int = 0
     patience: float | None = None  # set while it holds others back: how long a lull it waits out
-    previewable: bool = False
 
 
 class Intake:
@@ -133,8 +132,7 @@ class Intake:
             call.answer(Failure.of(UnsupportedValue, "a tensor in it lies in freed pool memory"))
         else:
             self._buffers.use(request.spans)
-            now = self._clock()
-            self._wait(_Waiter(call, request.size, envelope, now, previewable=request.previewable))
+            self._wait(_Waiter(call, request.size, envelope, self._clock()))
 
     def allocate(self, call: Call, request: local.Allocate) -> None:
         if request.size > self._edge.budget:
@@ -260,7 +258,7 @@ class Intake:
             record.slot.state = State.WRITING
             self._count_in(payload := Payload.of(record, waiter.envelope))
             loan.token = self._loans.lend(record, partial(self._returned, payload))
-            loan.progress = self._begun(payload) if waiter.previewable else 0
+            loan.progress = self._begun(payload)
         else:
             loan.token = self._buffers.lend(record)
         waiter.call.answer(loan)
