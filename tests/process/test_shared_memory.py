@@ -65,7 +65,7 @@ def test_a_receivers_writes_never_reach_the_sender(edge):
         assert received.min() == 1
         received[:] = 2
     assert (out.max(), received.min(), outbound(a).shared) == (1, 2, 2)
-    assert sorted(mappings_of(a)) == ["rw-p", "rw-s"]
+    assert sorted(mappings_of(a)) == ["rw-p", "rw-p", "rw-s"]  # both tensors, and the pool
 
 
 @pytest.mark.parametrize("fault", [None, "sender", "receiver"])

@@ -91,7 +91,7 @@ class EmptyView(View):
         super().__init__(lease, pages.address_of(loan.offset), loan.offset, loan.size, bound_for)
         self._pages = pages
         self._pool_address = pool_address
-        # The start and end of each protected range, in order. All pages that they touch are private.
+        # The start and end of each protected range, in order. Any page they touch is private.
         self._bounds: list[int] = []
 
     def publish(self, start: int, end: int, *, protect: bool) -> bool:
@@ -118,7 +118,7 @@ class EmptyView(View):
         return ranges[1 - begins_inside :: 2], ranges[begins_inside::2]
 
     def _shared_pages(self, start: int, end: int) -> tuple[int, int]:
-        """The pages of an unprotected range, less any that it has in common with a protected one."""
+        """The pages of an unprotected range, less any that a protected one also touches."""
         first, last = start & -PAGE_SIZE, round_up(end, PAGE_SIZE)
         index = bisect_right(self._bounds, start)
         if index and self._bounds[index - 1] > first:
