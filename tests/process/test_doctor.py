@@ -75,7 +75,7 @@ def parameters(method):
 def outcome(result):
     return [result.is_error(), int(result.get_code()), result.to_string().partition(",")[0]]
 
-names = "initialize", "get_rpc_port", "register_memory", "batch_transfer_sync_read"
+names = "initialize", "get_rpc_port", "register_memory", "batch_transfer_sync_read", "finalize"
 engine, memory = Engine(), ctypes.create_string_buffer(4096)
 print("\\n" + json.dumps([
     {name: parameters(getattr(Engine, name)) for name in names},
@@ -85,6 +85,7 @@ print("\\n" + json.dumps([
     outcome(Engine().initialize("127.0.0.1:21000", "ascend", "npu:0")),
     outcome(Engine().initialize("127.0.0.1:0", "ascend", "npu:0")),
     outcome(Engine().initialize("127.0.0.1:21001", "ascend", "cpu")),
+    outcome(engine.finalize()),
 ]))
 """
 

@@ -11,14 +11,17 @@ import pytest
 import torch
 
 import stagewire
-from dev import ROOT
+from dev import CACHE, ROOT, peers
 from dev.rig import wait_until
+from dev.shell import alone
 from tests.process.helpers import MiB, in_pool, outbound, payload, program, wait_empty
 
 # Evaluates a line at a time. `pause` holds the next large read until a line comes.
 SERVER = """
 import asyncio, logging, threading, time
 import numpy as np
+from stagewire.engines.mooncake import Mooncake
+from stagewire.engines.yuanrong import Yuanrong
 from tests.process.helpers import MiB, is_payload, payload
 
 def put(key, size=MiB, timeout=30, verb="put"):
@@ -28,11 +31,11 @@ def got(key, size=MiB, timeout=30):
     return is_payload(wire.get("a", key, timeout), key, size)
 
 def around_reads(before):
-    engine = wire.ends.inlet("a")._engine.station.engine
-    def read(peer, copies, read=engine.read):
-        before(copies)
-        read(peer, copies)
-    engine.read = read
+    for engine in (Mooncake, Yuanrong):
+        def read(self, peer, copies, read=engine.read):
+            before(copies)
+            read(self, peer, copies)
+        engine.read = read
 
 def pause():
     def wait(copies, once=[1]):
@@ -76,6 +79,14 @@ def rank(own_network, peers_folder):
         yield start
 
 
+@pytest.fixture(scope="session")
+def oldest_mooncake():
+    """It never drops a silent connection, so a read that has failed can finish at any time."""
+    with alone("tools"):
+        peers.install(peers.OLDEST_MOONCAKE, folder=CACHE / "oldest-peers")
+    return CACHE / "oldest-peers"
+
+
 def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(rank, edge):
     _, a, b = edge(engine="Mooncake", payloadSize="32Mi")
     a.wire.put("b", "small", payload("small", 4096))  # this process has no Mooncake
@@ -105,7 +116,7 @@ def test_tensors_from_empty_are_read_in_one_batch_from_where_they_lie(rank, edge
     _, a, b = edge(engine="Mooncake")
     sender, receiver = rank(a), rank(b)
     sender("len(made := [wire.empty('b', 5000, 'u1') for _ in range(1500)])")
-    sender("wire.put('b', 'k', made), [each.fill(n % 251) for n, each in enumerate(made)][0]")
+    sender("[each.fill(n % 251) for n, each in enumerate(made)][0], wire.put('b', 'k', made)")
     receiver("around_reads((batches := []).append)")
     check = "all((each == n % 251).all() for n, each in enumerate(wire.get('a', 'k')))"
     assert receiver(check) is True
@@ -212,6 +223,55 @@ def fail(copies):
     assert receiver("got('k'), len(set(targets))") == (True, 3)
 
 
+def test_a_late_write_lands_in_no_other_payload_and_the_budget_comes_back(
+    oldest_mooncake, rank, make_rig
+):
+    fields = {"engine": "Mooncake", "payloadSize": "8Mi", "inFlight": 1}
+    rig = make_rig([{"from": x, "to": y, **fields} for x, y in ("ab", "ba")])
+    pods = [rig.add(stage) for stage in "aab"]
+    rig.wait_connected()
+    pods[2].env["MC_TRANSFER_TIMEOUT"] = "5"  # the shortest that it accepts
+    suspended, other, receiver = (rank(pod, path=oldest_mooncake) for pod in pods)
+    suspended("put('connect')")
+    assert receiver("got('connect')") is True
+    suspended("put('first', 8 * MiB)")
+    other("put('second', 8 * MiB)")
+    receiver("wire.put('a', 'reply', payload('reply', MiB))")
+
+    suspended.process.send_signal(signal.SIGSTOP)
+    assert receiver("got('first', 8 * MiB, timeout=1)").startswith("ReadFailed")
+    receiver("setattr(time, 'monotonic', lambda now=time.monotonic: now() + 86400)")
+    assert receiver("is_payload(kept := wire.get('a', 'second'), 'second', 8 * MiB)") is True
+    suspended.process.send_signal(signal.SIGCONT)
+    assert receiver("got('first', 8 * MiB)") is True
+    assert receiver("is_payload(kept, 'second', 8 * MiB)") is True
+
+    station = "wire.ends.inlet('a')._engine.station"
+    assert receiver(f"0 <= kept.ctypes.data - {station}.memory.address < {station}.size") is True
+    assert other("is_payload(wire.get('b', 'reply'), 'reply', MiB)") is True
+
+
+def test_yuanrong_gets_fresh_memory_for_each_failed_read(rank, edge):
+    """It is a double, and the late writes are the test's."""
+    _, a, b = edge(engine="Yuanrong", payloadSize="8Mi", inFlight=1)
+    first = """
+import ctypes, torch, torch_npu
+from stagewire.errors import ReadFailed
+large = []
+def fail_twice(copies):
+    if copies[0].size > 1000:
+        large.append(copies[0])
+        if len(large) <= 2:
+            raise ReadFailed("no answer")
+"""
+    sender, receiver = (rank(pod, first, ROOT / "tests/doubles") for pod in (a, b))
+    sender("wire.put('b', 'k', torch.arange(MiB))")
+    receiver("around_reads(fail_twice), len(kept := wire.get('a', 'k'))")
+    receiver("[ctypes.memset(copy.here, 0xFF, copy.size) for copy in large[:2]]")
+    assert receiver("kept.equal(torch.arange(MiB))") is True
+    assert receiver("kept.data_ptr() == large[2].here") is True  # with no second copy
+
+
 def test_a_peer_that_cannot_be_read_is_tried_seldom_and_starves_no_other(rank, edge):
     _, broken, well, b = edge(senders=2, engine="Mooncake")
     polling = """
@@ -225,7 +285,7 @@ reads = []
 """
     sender, receiver = rank(broken), rank(b, polling)
     sender(
-        "setattr(wire.ends.outlet('b').engine.station.engine, 'name', '127.0.0.1:9'), put('broken')"
+        "setattr(wire.ends.outlet('b').engine.station.server, 'name', '127.0.0.1:9'), put('broken')"
     )
     rank(well)("put('k')")
     receiver("around_reads(reads.append)")
@@ -307,7 +367,7 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     a.env["LOCAL_RANK"] = "1"
     first = "import torch, torch_npu\n"
     sender, twin, receiver = (rank(pod, first, ROOT / "tests/doubles") for pod in (a, a, b))
-    where = "(s := wire.ends.outlet('b').engine.station).engine.name, s.memory.device"
+    where = "(s := wire.ends.outlet('b').engine.station).server.name, s.memory.device"
     assert sender(where) == (f"127.0.0.1:{a.pod.plan.rank_ports[1]}", "npu:1")
     assert twin(where)[0] != sender(where)[0]
 
@@ -315,7 +375,8 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     assert sender("torch_npu.synchronized") == ["stream"]
     receiver("around_reads(lambda _: torch_npu.synchronized.append('read'))")
     assert receiver("(found := wire.get('a', 'k')).equal(torch.arange(100_000))") is True
-    assert receiver("torch_npu.synchronized") == ["device", "read", "stream", "read"]
+    seal = ["read", "stream"]
+    assert receiver("torch_npu.synchronized") == [*seal, "device", "read", "stream", *seal]
     station = "wire.ends.inlet('a')._engine.station"
     assert receiver(f"0 <= found.data_ptr() - {station}.memory.address < {station}.size") is True
     used = f"sum(room.used for room in {station}.rooms.values())"

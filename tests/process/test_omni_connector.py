@@ -284,7 +284,7 @@ with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as
     _, _, metadata = sender.put("0", "1", "k", torch.arange(99999))
     found = receiver.get("0", "1", "k", metadata)[0].as_tensor(torch.int64, [99999])
     station = sender._route.wire.ends.outlet("~peers").engine.station
-    print(found.equal(torch.arange(99999)), station.engine.name, station.memory.device)
+    print(found.equal(torch.arange(99999)), station.server.name, station.memory.device)
 """
     path = f"{Path(__file__).parents[1] / 'doubles'}:{os.environ.get('PYTHONPATH', '')}"
     said = subprocess.check_output(

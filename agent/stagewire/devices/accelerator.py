@@ -58,6 +58,9 @@ class DeviceMemory:
         torch.frombuffer(copy, dtype=torch.uint8).copy_(block)
         return memoryview(copy)
 
+    def zero(self, block: torch.Tensor) -> None:
+        block.zero_()
+
     def block(self, offset: int, size: int) -> torch.Tensor:
         return self._bytes[offset : offset + size]
 

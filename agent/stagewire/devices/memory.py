@@ -23,6 +23,8 @@ class Memory(Protocol):
     def read(self, block: Block) -> memoryview:
         """Its bytes, for the host to look at."""
 
+    def zero(self, block: Block) -> None: ...
+
     def block(self, offset: int, size: int) -> Block: ...
 
     def lend(self, offset: int, size: int, returned: Callable[[], None]) -> Block:
@@ -70,6 +72,9 @@ class HostMemory:
 
     def read(self, block: memoryview) -> memoryview:
         return block
+
+    def zero(self, block: memoryview) -> None:
+        ctypes.memset(address_of(block), 0, len(block))
 
     def block(self, offset: int, size: int) -> memoryview:
         return self._bytes[offset : offset + size]

@@ -32,19 +32,25 @@ def check() -> None:
 
 
 def read_own(station: Station) -> None:
-    memory, engine, pattern = station.memory, station.engine, os.urandom(_SIZE)
-    memory.write(0, bytes_buffer(pattern))
+    """Read from this process's own pool, as a peer would."""
+    memory, server, pattern = station.memory, station.server, os.urandom(_SIZE)
+    target = station.reader.allocate(station.spare, 2 * _SIZE)
+    assert target is not None  # nothing has been read yet
+    here, there = target.offset, target.offset + _SIZE
+    memory.write(there, bytes_buffer(pattern))
     memory.synchronize()
+    copy = Copy(memory.address + here, memory.address + there, _SIZE)
     try:
-        engine.read(engine.name, [Copy(memory.address + _SIZE, memory.address, _SIZE)])
+        station.reader.read(server.name, [copy], target)
     except ReadFailed as failure:
-        if not engine.may_refuse_itself:
+        if not server.may_refuse_itself:
             raise
         print(f"its runtime loads, but it does not read from its own device: {failure}")
         return
     memory.synchronize()
-    if memory.read(memory.block(_SIZE, _SIZE)) != pattern:
+    if memory.read(memory.block(here, _SIZE)) != pattern:
         raise ReadFailed("a read gave other bytes than were there")
+    target.give_back()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from stagewire.units import MiB
 
 _FORCE_TCP = "MC_FORCE_TCP"
 _LARGEST_BATCH = 1024  # its TCP transport queues only so many reads for one peer
+_NO_BATCH = (1 << 64) - 1  # what some versions give for an unreachable peer; others give 0
 
 
 def load() -> Any:
@@ -39,18 +40,44 @@ class Mooncake:
             code = engine.initialize(host, "P2PHANDSHAKE", protocol, site.nics)
         if code:
             raise EngineUnavailable(f"Mooncake did not start with {protocol} (error {code})")
-        if code := engine.register_memory(site.address, site.size):
-            raise EngineUnavailable(f"Mooncake cannot register {site.device} memory (error {code})")
+        self._device = site.device
+        self.register(site.address, site.size)
         self.name = join(site.host, engine.get_rpc_port())
+
+    def register(self, address: int, size: int) -> None:
+        if code := self._engine.register_memory(address, size):
+            raise EngineUnavailable(
+                f"Mooncake cannot register {self._device} memory (error {code})"
+            )
 
     def read(self, peer: str, copies: Sequence[Copy]) -> None:
         for first in range(0, len(copies), _LARGEST_BATCH):
-            batch = columns(copies[first : first + _LARGEST_BATCH])
-            if code := self._engine.batch_transfer_sync_read(peer, *batch):
+            if code := self._read_batch(peer, copies[first : first + _LARGEST_BATCH]):
                 raise ReadFailed(f"Mooncake could not read from {peer} (error {code})")
+
+    def _read_batch(self, peer: str, copies: Sequence[Copy]) -> int:
+        # When one copy fails, the blocking call tries the batch again on another card, and can
+        # succeed while other copies of the first try are still writing. The async call tries once.
+        if len(copies) == 1:
+            return int(self._engine.batch_transfer_sync_read(peer, *columns(copies)))
+        batch = self._engine.batch_transfer_async_read(peer, *columns(copies))
+        started = 0 < batch < _NO_BATCH
+        return int(self._engine.get_batch_transfer_status([batch])) if started else -1
+
+    def stop(self) -> None:
+        """It has no call for this, so this is the only reference to it, and its destructor runs."""
+        del self._engine
 
 
 start = Mooncake
+
+
+def stop_ends_writes(site: Site) -> bool:
+    """Its destructor joins the thread that receives over TCP, and deregisters memory from RDMA.
+
+    Other transports, which builds for NPUs choose by themselves, leave it to a vendor's library.
+    """
+    return site.protocol in ("", "tcp", "rdma") and not site.device.startswith("npu")
 
 
 @contextlib.contextmanager

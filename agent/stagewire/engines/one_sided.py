@@ -5,9 +5,7 @@ Keys, leases, budgets and retries are not its concern.
 
 import importlib
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
-
-from stagewire.errors import EngineUnavailable
+from typing import NamedTuple, Protocol, cast
 
 # By name. In the order to load them: the other way round, their libraries crash the process.
 _MODULES = {"Mooncake": "mooncake", "Yuanrong": "yuanrong"}
@@ -32,42 +30,41 @@ class Copy(NamedTuple):
 
 
 class Engine(Protocol):
-    """Its module has `load()`, which imports its library, and `start(site)`, which returns one.
-
-    Both raise EngineUnavailable.
-    """
-
     name: str  # what peers pass to `read`
     may_refuse_itself: bool  # a failure to read from its own name proves nothing
 
+    def register(self, address: int, size: int) -> None:
+        """More memory on its site's device. Raises EngineUnavailable."""
+
     def read(self, peer: str, copies: Sequence[Copy]) -> None:
-        """All of them, in one batch, from any thread.
+        """All of them, in one batch, from any thread. Once it returns, it writes no more.
 
         Raises ReadFailed, after which bytes may still arrive; or EngineUnavailable, if no read from
         any peer can work.
         """
 
-
-class Stopped:
-    """Takes an engine's place, which ends when nothing refers to it."""
-
-    may_refuse_itself = False
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def read(self, peer: str, copies: Sequence[Copy]) -> None:
-        raise EngineUnavailable("the engine has been stopped")
+    def stop(self) -> None: ...
 
 
-def start(kind: str, site: Site, others: Collection[str] = ()) -> Engine:
+class Driver(Protocol):
+    """An engine's module. `load` and `start` raise EngineUnavailable."""
+
+    def load(self) -> object:
+        """Import its library."""
+
+    def start(self, site: Site) -> Engine: ...
+
+    def stop_ends_writes(self, site: Site) -> bool:
+        """Whether it is certain that no failed read writes anything after `stop` has returned."""
+
+
+def load(kind: str, others: Collection[str] = ()) -> Driver:
     """`others` are the kinds that this process may start later."""
     modules = {name: importlib.import_module(f"{__package__}.{m}") for name, m in _MODULES.items()}
     for name, module in modules.items():
         if name == kind or name in others:
             module.load()
-    engine: Engine = modules[kind].start(site)
-    return engine
+    return cast(Driver, modules[kind])
 
 
 def join(host: str, port: int) -> str:

@@ -38,7 +38,10 @@ class Yuanrong:
         # A pipeline has one protocol, which may be meant for its Mooncake edges.
         protocol = "ascend" if site.protocol in ("", "tcp", "rdma") else site.protocol
         _require(engine.initialize(self.name, protocol, site.device), "start")
-        _require(engine.register_memory(site.address, site.size), "register its pool")
+        self.register(site.address, site.size)
+
+    def register(self, address: int, size: int) -> None:
+        _require(self._engine.register_memory(address, size), "register its pool")
 
     def read(self, peer: str, copies: Sequence[Copy]) -> None:
         with self._turns.setdefault(peer, threading.Lock()):
@@ -48,8 +51,16 @@ class Yuanrong:
         if result.is_error():
             raise ReadFailed(f"Yuanrong could not read from {peer}: {_reason(result)}")
 
+    def stop(self) -> None:
+        self._engine.finalize()
+
 
 start = Yuanrong
+
+
+def stop_ends_writes(site: Site) -> bool:
+    """It closes a failed link on another thread, for which its destructor waits only 2 s."""
+    return False
 
 
 def _require(result: Any, action: str) -> None:

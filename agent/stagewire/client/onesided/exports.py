@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,10 @@ from typing import Any
 
 from stagewire import codec
 from stagewire.client.connection import Connections
+from stagewire.client.onesided.digest import digest
+from stagewire.client.onesided.room import Allocation
 from stagewire.client.onesided.station import Station, budget_of
-from stagewire.codec import Encoded, checksum
+from stagewire.codec import Encoded
 from stagewire.codec.buffers import Buffer, bytes_buffer
 from stagewire.devices.memory import Block
 from stagewire.errors import PoolFull, StagewireError
@@ -34,8 +36,7 @@ _BROKEN = bytes_buffer(bytes(SEAL_SIZE))
 
 @dataclass(eq=False)
 class _Export:
-    offset: int  # of its seal, which its copied buffers follow
-    size: int
+    room: Allocation  # for its seal, and then its copied buffers
     in_place: list[Buffer]  # kept alive
 
 
@@ -48,7 +49,7 @@ class Exports:
         if (exports := _all.setdefault((station, end), fresh)) is fresh:
             # Unlike atexit, this also runs in the children of multiprocessing.
             last = multiprocessing.util.Finalize(None, exports.outlast, [socket], exitpriority=0)
-            station.at_stop += last.cancel, partial(_all.pop, (station, end))
+            station.at_stop += last.cancel, partial(_all.pop, (station, end)), exports._free_all
         return exports
 
     def __init__(self, station: Station, end: EdgeEnd) -> None:
@@ -57,12 +58,16 @@ class Exports:
         self._budget = budget_of(end, station.welcome.place.ranks)
         self._sent: OrderedDict[Record, _Export] = OrderedDict()  # by descriptor, oldest first
         self._lock, self._turn = threading.Lock(), threading.Lock()
+        self._has_lent = False
 
     def allocate(self, size: int, connections: Connections, timeout: float) -> Block:
         """For a tensor from `empty`."""
         self._require_fit(size, size)
-        offset = self._find_room(size, connections, timeout)
-        return self._memory.lend(offset, size, partial(self._room.give_back, offset, size))
+        block = self._find_room(size, connections, timeout).lend()
+        self._has_lent = True
+        self._memory.zero(block)
+        self._memory.synchronize()
+        return block
 
     def send(
         self,
@@ -73,23 +78,24 @@ class Exports:
         in_place: bool,
     ) -> None:
         """With `in_place`, received tensors are sent from where they lie too."""
+        peer = self._station.server.name
         buffers, base = [buffer for _, buffer in encoded.copies], self._memory.address
         places = [self._place(buffer, in_place) for buffer in buffers]
         copied = (b for b, place in zip(buffers, places, strict=True) if place is None)
         size = ALIGNMENT + sum(round_up(buffer.size, ALIGNMENT) for buffer in copied)
         self._require_fit(encoded.content, size)
         kept = [b for b, place in zip(buffers, places, strict=True) if place is not None]
-        export = _Export(self._find_room(size, connections, timeout), size, kept)
+        export = _Export(self._find_room(size, connections, timeout), kept)
         try:
-            seal, spans = os.urandom(SEAL_SIZE), _joined(self._write(export, buffers, places))
-            self._memory.write(export.offset, bytes_buffer(seal))
+            seal, spans = os.urandom(SEAL_SIZE), self._write(export, buffers, places)
+            self._memory.write(export.room.offset, bytes_buffer(seal))
             self._memory.synchronize()
             station, welcome = self._station, self._station.welcome
             descriptor = Descriptor(
                 station.kind,
-                station.engine.name,
+                peer,
                 welcome.uid,
-                base + export.offset,
+                export.room.address,
                 seal,
                 [(base + offset, length) for offset, length in spans],
                 self._checksum(spans) if welcome.checksum else None,
@@ -124,30 +130,41 @@ class Exports:
 
     def _write(
         self, export: _Export, buffers: list[Buffer], places: list[int | None]
-    ) -> Iterator[tuple[int, int]]:
-        """Yields where each buffer lies in the end."""
-        free = export.offset + ALIGNMENT
+    ) -> list[tuple[int, int]]:
+        """Returns the spans to read. Buffers that lie here as they will there are joined.
+
+        A gap within a span is read too, so it is only ever one that has been zeroed.
+        """
+        spans: list[tuple[int, int]] = []
+        free, joins_at = export.room.offset + ALIGNMENT, None
         for buffer, place in zip(buffers, places, strict=True):
+            gap = -buffer.size % ALIGNMENT
+            start = free if place is None else place
+            end = start + buffer.size
             if place is None:
-                self._memory.write(place := free, buffer)
-                free += round_up(buffer.size, ALIGNMENT)
-            yield place, buffer.size
+                self._memory.write(start, buffer)
+                if gap:
+                    self._memory.zero(self._memory.block(end, gap))
+                free = end + gap
+            first = spans.pop()[0] if start == joins_at else start
+            spans.append((first, end - first))
+            joins_at = end + gap if place is None or not gap else None
+        return spans
 
     def _checksum(self, spans: list[tuple[int, int]]) -> int:
-        hasher = checksum.new_hasher()
-        for span in spans:
-            hasher.update(self._memory.read(self._memory.block(*span)))
-        return int(hasher.intdigest())
+        return digest(self._memory, (self._memory.block(*span) for span in spans))
 
-    def _find_room(self, size: int, connections: Connections, timeout: float) -> int:
+    def _find_room(self, size: int, connections: Connections, timeout: float) -> Allocation:
         """One call waits at a time, and holds up later ones, so that a large one is not starved."""
         deadline = time.monotonic() + timeout
         if self._turn.acquire(timeout=min(max(timeout, _LOOK_SECONDS), threading.TIMEOUT_MAX)):
             try:
                 for attempt in itertools.count():
                     self._reclaim(thoroughly=attempt > 0)
-                    if (offset := self._room.take(size)) is not None:
-                        return offset
+                    if allocation := self._room.take(size):
+                        if self._has_lent:  # kernels may still use a tensor that was dropped
+                            self._memory.synchronize(every_stream=True)
+                        return allocation
                     if attempt and time.monotonic() >= deadline:
                         break
                     if attempt:
@@ -178,13 +195,19 @@ class Exports:
                 freed += [self._sent.pop(record) for record in list(self._sent) if record.is_freed]
         self._free(freed)
 
+    def _free_all(self) -> None:
+        with self._lock:
+            exports = list(self._sent.values())
+            self._sent.clear()
+        self._free(exports)
+
     def _free(self, exports: list[_Export]) -> None:
         for export in exports:
-            self._memory.write(export.offset, _BROKEN)
+            self._memory.write(export.room.offset, _BROKEN)
         if exports:
             self._memory.synchronize()
         for export in exports:
-            self._room.give_back(export.offset, export.size)
+            export.room.give_back()
             export.in_place.clear()
 
     def _require_fit(self, content: int, size: int) -> None:
@@ -201,15 +224,3 @@ class Exports:
 
 
 _all: dict[tuple[Station, EdgeEnd], Exports] = {}
-
-
-def _joined(spans: Iterator[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Those that lie here as they will at the receiver are read as one."""
-    joined: list[tuple[int, int]] = []
-    for offset, size in spans:
-        start, length = joined[-1] if joined else (-1, 0)
-        if start + round_up(length, ALIGNMENT) == offset:
-            joined[-1] = start, offset + size - start
-        else:
-            joined.append((offset, size))
-    return joined

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
-from stagewire.client.onesided.room import Room
+from stagewire.client.onesided.digest import digest
+from stagewire.client.onesided.room import Allocation, Room
 from stagewire.client.onesided.station import PIECE_SIZE, Station
-from stagewire.codec import checksum
 from stagewire.devices.memory import Block
 from stagewire.engines.one_sided import Copy
 from stagewire.errors import PayloadLost, ReadFailed, UnsupportedValue
@@ -29,7 +27,7 @@ class _Failure(NamedTuple):
 
 class Imports:
     def __init__(self, station: Station, end: EdgeEnd) -> None:
-        self._station = station
+        self._station, self._reader = station, station.reader
         self._memory, self._room = station.memory, station.rooms[end]
         self._failing: dict[str, _Failure] = {}  # by peer, unless its last read worked
 
@@ -38,13 +36,13 @@ class Imports:
 
         Raises ReadFailed if it is worth another try, and PayloadLost if its seal is broken.
         """
-        # Each failure costs its room for a while. So a peer that fails is tried seldom, and first
-        # with the smallest read, or it would leave no room for the others.
+        # A failed read costs its target. So a peer that has failed is tried seldom, and first with
+        # the smallest read. Every peer is, if the target would be lost for good.
         last = self._failing.get(peer := descriptor.peer)
         if last and time.monotonic() < last.until:
             raise ReadFailed(last.reason)
         try:
-            if last:
+            if last or self._reader.loses_memory:
                 self._check_seal(descriptor)
             found = self._read(descriptor)
         except ReadFailed as failure:
@@ -56,26 +54,25 @@ class Imports:
 
     def _read(self, descriptor: Descriptor) -> tuple[Block, float]:
         size, began = descriptor.size, time.monotonic()
-        offset = self._room.take(size)
+        target = self._reader.allocate(self._room, size)
         self._memory.synchronize(every_stream=True)  # kernels may still use a view that was dropped
-        if offset is None:
+        if target is None:
             block = self._private(size)
             allocating = time.monotonic() - began
             self._bounce(descriptor, block)
         else:
             allocating = time.monotonic() - began
-            self._fill(self._room, offset, descriptor, 0, size)
-            block = self._memory.lend(offset, size, partial(self._room.give_back, offset, size))
+            self._fill(target, descriptor, start=0)
+            block = target.lend()
+        for start, _, length in _laid_out(descriptor):
+            if gap := -length % ALIGNMENT:  # it held another payload, and a view's storage has it
+                self._memory.zero(block[start + length : start + length + gap])
         self._check_seal(descriptor)
         return block, allocating
 
     def is_intact(self, descriptor: Descriptor, block: Block) -> bool:
-        if descriptor.checksum is None:
-            return True
-        hasher = checksum.new_hasher()
-        for start, _, size in _laid_out(descriptor):
-            hasher.update(self._memory.read(block[start : start + size]))
-        return bool(hasher.intdigest() == descriptor.checksum)
+        spans = (block[start : start + size] for start, _, size in _laid_out(descriptor))
+        return descriptor.checksum is None or descriptor.checksum == digest(self._memory, spans)
 
     def _private(self, size: int) -> Block:
         try:
@@ -90,31 +87,34 @@ class Imports:
         """A program that keeps all that it receives pays a second copy, and wedges nothing."""
         for start in range(0, len(block), PIECE_SIZE):
             size = min(PIECE_SIZE, len(block) - start)
-            offset = _take(self._station.spare, size)
-            self._fill(self._station.spare, offset, descriptor, start, size)
-            block[start : start + size] = self._memory.block(offset, size)
+            piece = self._allocate(self._station.spare, PIECE_SIZE)  # one size cannot fragment
+            self._fill(piece, descriptor, start)
+            block[start : start + size] = piece.block[:size]
             self._memory.synchronize()
-            self._station.spare.give_back(offset, size)
+            piece.give_back()
 
-    def _fill(self, room: Room, offset: int, descriptor: Descriptor, start: int, size: int) -> None:
-        """Read `size` bytes from `start` in the joined buffers."""
-        here, copies = self._memory.address + offset - start, []
+    def _allocate(self, room: Room, size: int) -> Allocation:
+        if (target := self._reader.allocate(room, size)) is None:
+            raise ReadFailed("the pool is taken up by other reads, or by ones that have failed")
+        return target
+
+    def _fill(self, target: Allocation, descriptor: Descriptor, start: int) -> None:
+        """With the bytes from `start` in the joined buffers."""
+        here, copies = target.address - start, []
         for at, there, length in _laid_out(descriptor):
-            first, last = max(at, start), min(at + length, start + size)
+            first, last = max(at, start), min(at + length, start + target.size)
             if first < last:
                 copies.append(Copy(here + first, there + first - at, last - first))
-        with _quarantining(room, offset, size):
-            self._station.engine.read(descriptor.peer, copies)
+        self._reader.read(descriptor.peer, copies, target)
         self._memory.synchronize()
 
     def _check_seal(self, descriptor: Descriptor) -> None:
-        seals = self._station.seals
-        offset = _take(seals, SEAL_SIZE)
-        with _quarantining(seals, offset, SEAL_SIZE):
-            copy = Copy(self._memory.address + offset, descriptor.seal_at, SEAL_SIZE)
-            self._station.engine.read(descriptor.peer, [copy])
-        found = bytes(self._memory.read(self._memory.block(offset, SEAL_SIZE)))
-        seals.give_back(offset, SEAL_SIZE)
+        target = self._allocate(self._station.seals, SEAL_SIZE)
+        copy = Copy(target.address, descriptor.seal_at, SEAL_SIZE)
+        self._reader.read(descriptor.peer, [copy], target)
+        self._memory.synchronize()
+        found = bytes(self._memory.read(target.block))
+        target.give_back()
         if found != descriptor.seal:
             raise PayloadLost(
                 f"the read from {descriptor.peer} outlived its lease: the payload was withdrawn, or"
@@ -128,18 +128,3 @@ def _laid_out(descriptor: Descriptor) -> Iterator[tuple[int, int, int]]:
     for address, size in descriptor.spans:
         yield start, address, size
         start += round_up(size, ALIGNMENT)
-
-
-def _take(room: Room, size: int) -> int:
-    if (offset := room.take(size)) is None:
-        raise ReadFailed("the pool is taken up by other reads, or by ones that failed lately")
-    return offset
-
-
-@contextlib.contextmanager
-def _quarantining(room: Room, offset: int, size: int) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        room.quarantine(offset, size)
-        raise

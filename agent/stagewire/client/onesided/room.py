@@ -1,26 +1,24 @@
-"""One stretch of a rank's pool, shared by its threads."""
+"""A part of a rank's pool, shared by its threads."""
 
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
+from typing import NamedTuple
 
+from stagewire.devices.memory import Block, Memory
 from stagewire.pool.allocator import Allocator
 from stagewire.units import round_up
 
 GRAIN = 512  # as device allocators align
-# A read that has failed may still be writing. Engines drop a silent connection after 30 s at most.
-QUARANTINE_SECONDS = 120.0
 
 
 class Room:
-    def __init__(self, start: int, size: int) -> None:
-        self.start, self.size = start, size
+    def __init__(self, memory: Memory, start: int, size: int) -> None:
+        self.memory, self.start, self.size = memory, start, size
         self._allocator = Allocator(start, start + size)
         self._lock = threading.Lock()
-        self._returned: deque[tuple[int, int]] = deque()
-        self._quarantined: deque[tuple[float, int, int]] = deque()
+        self._returned: deque[Allocation] = deque()
 
     @property
     def used(self) -> int:
@@ -28,21 +26,38 @@ class Room:
             self._collect()
             return self._allocator.used
 
-    def take(self, size: int) -> int | None:
+    def take(self, size: int) -> Allocation | None:
         with self._lock:
             self._collect()
-            return self._allocator.allocate(round_up(size, GRAIN))
+            offset = self._allocator.allocate(round_up(size, GRAIN))
+        return None if offset is None else Allocation(self, offset, size)
 
-    def give_back(self, offset: int, size: int) -> None:
+    def give_back(self, allocation: Allocation) -> None:
         """It takes no lock, so a finalizer can call it."""
-        self._returned.append((offset, size))
-
-    def quarantine(self, offset: int, size: int) -> None:
-        self._quarantined.append((time.monotonic() + QUARANTINE_SECONDS, offset, size))
+        self._returned.append(allocation)
 
     def _collect(self) -> None:
-        while self._quarantined and self._quarantined[0][0] <= time.monotonic():
-            self.give_back(*self._quarantined.popleft()[1:])
         while self._returned:
-            offset, size = self._returned.popleft()
+            _, offset, size = self._returned.popleft()
             self._allocator.free(offset, round_up(size, GRAIN))
+
+
+class Allocation(NamedTuple):
+    room: Room
+    offset: int  # in the room's memory
+    size: int
+
+    @property
+    def address(self) -> int:
+        return self.room.memory.address + self.offset
+
+    @property
+    def block(self) -> Block:
+        return self.room.memory.block(self.offset, self.size)
+
+    def lend(self) -> Block:
+        """The allocation is given back once no view of the result is left."""
+        return self.room.memory.lend(self.offset, self.size, self.give_back)
+
+    def give_back(self) -> None:
+        self.room.give_back(self)

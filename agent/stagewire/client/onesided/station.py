@@ -1,19 +1,23 @@
-"""One process's engine of one kind, with the pool that it has registered.
+"""One process's engines of one kind, with the pool that they have registered.
 
     pool  spare | seals | room for each end of an edge that has this engine
 
-It starts with the first large payload, so a process that moves none pays nothing, and it lasts as
-long as the process, as peers may be reading, unless it is stopped.
+An engine starts with the first large payload, so a process that moves none pays nothing. The
+station lasts as long as the process, as peers may be reading, unless it is stopped.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
+from stagewire.client.onesided.reader import Reader, ReplacingReader, RestartingReader
 from stagewire.client.onesided.room import GRAIN, Room
 from stagewire.client.presence import Presence, new_token
 from stagewire.devices.memory import open_memory
@@ -25,7 +29,7 @@ from stagewire.units import KiB, MiB, round_up
 
 PIECE_SIZE = 4 * MiB
 _SPARE, _SEALS = 4 * PIECE_SIZE, 1 * MiB
-_RETRY_SECONDS = 5.0  # each try allocates the whole pool, and callers may be polling
+_RETRY_SECONDS = 5.0  # each try allocates or registers the whole pool, and callers may be polling
 
 
 def budget_of(end: EdgeEnd, ranks: int) -> int:
@@ -41,58 +45,103 @@ def room_for(end: EdgeEnd, ranks: int) -> int:
 class Station:
     def __init__(self, folder: Path, welcome: Welcome, kind: str, rank: int) -> None:
         self.kind, self.welcome = kind, welcome
-        self.spare = Room(0, _SPARE)  # for payloads on their way to private memory
-        self.seals = Room(_SPARE, _SEALS)  # for reading peers' seals into
-        self.rooms: dict[EdgeEnd, Room] = {}
-        size = _SPARE + _SEALS
-        for end in (end for end in welcome.edges if end.engine == kind):
-            self.rooms[end] = Room(size, room_for(end, welcome.place.ranks))
-            size += self.rooms[end].size
-        setup = welcome.engines
-        self.memory = memory = open_memory(setup.device, rank, size)
-        self.size = size
+        self._driver = one_sided.load(kind, {end.engine for end in welcome.edges})
+        ends = [end for end in welcome.edges if end.engine == kind]
+        sizes = [_SPARE, _SEALS, *(room_for(end, welcome.place.ranks) for end in ends)]
+        self.size, setup = sum(sizes), welcome.engines
+        self.memory = memory = open_memory(setup.device, rank, self.size)
+        starts = accumulate(sizes, initial=0)
+        rooms = [Room(memory, start, size) for start, size in zip(starts, sizes, strict=False)]
+        self.spare = rooms[0]  # for payloads on their way to private memory
+        self.seals = rooms[1]  # for reading peers' seals into
+        self.rooms = dict(zip(ends, rooms[2:], strict=True))
         port = setup.ports[rank] if 0 <= rank < len(setup.ports) else 0
-        site = one_sided.Site(
+        self._site = one_sided.Site(
             welcome.address[0],
             port,
             setup.protocol,
             memory.device,
             setup.nics,
             memory.address,
-            size,
+            self.size,
         )
-        self.engine = one_sided.start(kind, site, {end.engine for end in welcome.edges})
+        self.reader: Reader = (
+            RestartingReader(self._start_reader)
+            if self._driver.stop_ends_writes(self._site)
+            else ReplacingReader(lambda: self.server, partial(open_memory, setup.device, rank))
+        )
         self.presence = Presence(folder, new_token())
         self.at_stop: list[Callable[[], object]] = []
+        self._server: one_sided.Engine | None = None
+        self._stopped = False
+
+    @property
+    def server(self) -> one_sided.Engine:
+        """The engine from which peers read. Raises EngineUnavailable."""
+        if server := self._server:
+            return server
+        with _starting():
+            self._server = self._server or self._start_engine(self._site)
+            return self._server
 
     @classmethod
     def of(cls, folder: Path, welcome: Welcome, kind: str, rank: int) -> Station:
         """Raises EngineUnavailable."""
         name = os.getpid(), welcome.pool_id, kind, rank  # an engine's threads do not survive a fork
-        with _starting.setdefault(os.getpid(), threading.Lock()):
-            reason, until = _failures.get(name, ("", 0.0))
-            if time.monotonic() < until:
-                raise EngineUnavailable(reason)
-            try:
-                _stations[name] = _stations.get(name) or cls(folder, welcome, kind, rank)
-            except EngineUnavailable as error:
-                _failures[name] = str(error), time.monotonic() + _RETRY_SECONDS
-                raise
+        with _starting():
+            if name not in _stations:
+                with _backing_off(name):
+                    _stations[name] = cls(folder, welcome, kind, rank)
             return _stations[name]
 
     @staticmethod
     def stop_all(pool_id: bytes) -> None:
         """Those of one agent's edges. What they hold is lost; received tensors stay valid."""
-        with _starting.setdefault(os.getpid(), threading.Lock()):
-            own = [name for name, each in _stations.items() if each.welcome.pool_id == pool_id]
+        with _starting():
+            own = [name for name in _stations if name[:2] == (os.getpid(), pool_id)]
             stations = [_stations.pop(name) for name in own]
         for station in stations:
-            station.presence.leave()
-            station.engine = one_sided.Stopped(station.engine.name)  # before its memory goes
-            while station.at_stop:
-                station.at_stop.pop()()
+            station._stop()
+
+    def _stop(self) -> None:
+        with _starting():
+            server, self._server, self._stopped = self._server, None, True
+        self.presence.leave()
+        self.reader.stop()
+        while self.at_stop:
+            self.at_stop.pop()()
+        if server:
+            server.stop()
+
+    def _start_reader(self) -> one_sided.Engine:
+        with _starting():
+            return self._start_engine(self._site._replace(port=0))
+
+    def _start_engine(self, site: one_sided.Site) -> one_sided.Engine:
+        if self._stopped:
+            raise EngineUnavailable("the engine has been stopped")
+        with _backing_off(self.presence.token):
+            return self._driver.start(site)
 
 
-_stations: dict[object, Station] = {}
+_stations: dict[tuple[int, bytes, str, int], Station] = {}
 _failures: dict[object, tuple[str, float]] = {}
-_starting: dict[int, threading.Lock] = {}
+_locks: dict[int, threading.Lock] = {}
+
+
+def _starting() -> threading.Lock:
+    """A forked child has its own, as its parent's may have been held."""
+    return _locks.setdefault(os.getpid(), threading.Lock())
+
+
+@contextlib.contextmanager
+def _backing_off(name: object) -> Iterator[None]:
+    """For a while after a start has failed, raises the same error without trying again."""
+    reason, until = _failures.get(name, ("", 0.0))
+    if time.monotonic() < until:
+        raise EngineUnavailable(reason)
+    try:
+        yield
+    except EngineUnavailable as error:
+        _failures[name] = str(error), time.monotonic() + _RETRY_SECONDS
+        raise

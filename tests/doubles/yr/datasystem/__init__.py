@@ -37,7 +37,14 @@ class TransferEngine:
         except OSError:
             return Result(5, "bind failed")
         self._server.daemon_threads = True
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
+        return Result()
+
+    def finalize(self):
+        assert not self._reading, "a read is in progress"
+        self._regions.clear()
+        self._server.shutdown()
+        self._server.server_close()
         return Result()
 
     def get_rpc_port(self):
