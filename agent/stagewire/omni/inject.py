@@ -3,11 +3,11 @@
 python -m stagewire.omni.inject FOLDER
 """
 
+import inspect
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
-
-import xxhash._xxhash
 
 from stagewire.codec.checksum import LIBRARY
 from stagewire.version import __version__
@@ -23,7 +23,8 @@ def inject(folder: Path) -> None:
 
     for source in _PACKAGE.rglob("*.py"):
         copy(source, folder / _PACKAGE.name / source.relative_to(_PACKAGE))
-    copy(Path(xxhash._xxhash.__file__), folder / Path(LIBRARY).relative_to(_PACKAGE.parent))
+    xxh3 = Path(inspect.getfile(import_module("xxhash._xxhash")))
+    copy(xxh3, folder / Path(LIBRARY).relative_to(_PACKAGE.parent))
     copy(Path(__file__).with_name("restore_path.py"), folder / "sitecustomize.py")
     info = folder / f"stagewire-{__version__}.dist-info"
     info.mkdir(exist_ok=True)
