@@ -1,10 +1,10 @@
-"""What programs in the pod are told unasked: how their streams progress, and what is called off."""
+"""What programs in the pod are told unasked: streams' progress, cancellations and the edges."""
 
 from collections import deque
 from itertools import islice
 
 from stagewire.ledger.interfaces import Call
-from stagewire.protocol.local import News, Notice, Progress
+from stagewire.protocol.local import Edges, News, Notice, Progress
 
 _MOST_KEPT = 4096  # notices for a program that is not listening just now
 _NOTICES_AT_ONCE, _STREAMS_AT_ONCE = 512, 16384  # so that an answer fits in a frame
@@ -16,6 +16,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.progress: dict[int, Progress] = {}
         self.notices: deque[Notice] = deque(maxlen=_MOST_KEPT)
+        self.edges: Edges | None = None  # if they have changed
         self._call: Call | None = None
 
     def listen(self, call: Call) -> None:
@@ -23,19 +24,29 @@ class Mailbox:
         self.deliver()
 
     def deliver(self) -> None:
-        if self._call and (self.progress or self.notices):
+        if self._call and (self.progress or self.notices or self.edges is not None):
             self._call.give_up()
 
     def _empty(self) -> News:
         self._call = None
         notices = [self.notices.popleft() for _ in range(min(len(self.notices), _NOTICES_AT_ONCE))]
         streams = list(islice(self.progress, _STREAMS_AT_ONCE))
-        return News({stream: self.progress.pop(stream) for stream in streams}, notices)
+        progress = {stream: self.progress.pop(stream) for stream in streams}
+        edges, self.edges = self.edges, None
+        return News(progress, notices, edges=edges)
 
 
 class Mail:
     def __init__(self) -> None:
         self.boxes: dict[int, Mailbox] = {}  # by writer
+        self.edges: Edges | None = None  # until the first assignment
+
+    def set_edges(self, edges: Edges) -> None:
+        if edges != self.edges:
+            self.edges = edges
+            for box in self.boxes.values():
+                box.edges = edges
+                box.deliver()
 
     def progress(self, writer: int, stream: int, progress: Progress) -> None:
         if box := self.boxes.get(writer):

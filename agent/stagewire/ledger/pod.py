@@ -60,6 +60,7 @@ class Ledger:
         for stage in self._receivers:
             if stage not in routes.outbound:
                 self.mail.announce(_removal(stage))
+        self.mail.set_edges(routes.edges)
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
@@ -113,7 +114,7 @@ class Ledger:
             call.give_up()
 
     def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
-        news = local.News({}, [], whole=True)
+        news = local.News({}, [], whole=True, edges=self.mail.edges)
         news.notices += [_removal(stage) for stage in self.outboxes if stage not in self._receivers]
         for outbox in self.outboxes.values():
             progress, notices = outbox.streams.standing(writer)

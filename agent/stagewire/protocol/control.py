@@ -9,7 +9,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import EngineSetup, Position
+from stagewire.protocol.local import Edges, EngineSetup, Position
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -83,6 +83,7 @@ class Routes(msgspec.Struct, frozen=True):
 
     inbound: dict[str, tuple[Sender, ...]] = msgspec.field(default_factory=dict)
     outbound: dict[str, Outbound] = msgspec.field(default_factory=dict)
+    edges: Edges = ()  # by which a Stage finds the way to a request's caller
 
 
 class Assignment(Message):

@@ -35,6 +35,7 @@ Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 Token = Annotated[int, msgspec.Meta(ge=0, le=1 << 61)]
 
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
+Edges = tuple[tuple[str, str], ...]  # of a whole pipeline, each as its sender and its receiver
 
 SOCKET_NAME = "agent.sock"
 MAX_AHEAD = 256  # credits in one grant, and offers fetched ahead of one `take`
@@ -293,6 +294,7 @@ class News(Message):
     progress: dict[int, Progress]  # by stream
     notices: list[Notice]
     whole: bool = False  # the first on a connection: a stream that it omits has nothing in the pool
+    edges: Edges | None = None  # in the first, if they are known, and whenever they change
 
 
 class Noted(Message):

@@ -22,7 +22,7 @@ from stagewire.client.connection import Connection, Connections
 from stagewire.client.ends import Ends
 from stagewire.client.presence import Presence, new_token
 from stagewire.errors import AgentUnavailable, StagewireError
-from stagewire.protocol.local import Abort, Listen, News, Noted, Notice, Notify, Progress
+from stagewire.protocol.local import Abort, Edges, Listen, News, Noted, Notice, Notify, Progress
 
 log = logging.getLogger("stagewire")
 
@@ -67,6 +67,8 @@ class Post:
         self._aborts: deque[Abort] = deque(maxlen=256)  # the latest, for an agent that restarts
         self._known: Connection | None = None  # on which the agent has told us everything
         self._next_tick = 0.0
+        self._edges: Edges = ()
+        self._has_edges = threading.Event()
 
     def start(self) -> int:
         """Returns the token by which the agent knows whether this process lives."""
@@ -78,6 +80,11 @@ class Post:
                 arguments = weakref.ref(self), self._line, presence.token
                 threading.Thread(target=_run, args=arguments, name="stagewire", daemon=True).start()
             return self._presence.token
+
+    def edges(self, timeout: float) -> Edges:
+        """The pipeline's, as of now. It waits for the agent's first routes, and else has none."""
+        self._has_edges.wait(min(timeout, threading.TIMEOUT_MAX))
+        return self._edges
 
     def add(self, id_: int, stream: Outgoing) -> None:
         with self._lock:
@@ -141,6 +148,9 @@ class Post:
             return on.expect(Listen(token, wait), News)
 
         news = self._line.call(timeout, listen)
+        if news.edges is not None:
+            self._edges = news.edges
+            self._has_edges.set()
         for notice in news.notices:
             self._hear(notice)
         if news.whole:  # what it omits has been delivered, if that was written before we asked

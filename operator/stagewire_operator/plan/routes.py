@@ -41,6 +41,8 @@ def routes_for(
         pair = (stage, other) if role == "sender" else (other, stage)
         declared.setdefault(pair, Edge(sender=pair[0], receiver=pair[1]))
 
+    graph = tuple(sorted(declared))
+    routes = {uid: replace(each, edges=graph) for uid, each in routes.items()}
     for edge in declared.values():
         senders = ends[edge.sender, "sender", edge.receiver]
         receivers = [pod for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
