@@ -1,7 +1,8 @@
 """The same calls for asyncio.
 
 Waiting for a payload takes no thread, and a `get` or `take` that is cancelled consumes nothing.
-Sending runs on a thread, so no copy holds up the loop; one that is cancelled may still happen.
+Sending runs on a thread, so no copy holds up the loop. One that is cancelled has either sent the
+value as it was by then, or sends nothing.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
+from stagewire.client import cancelling
 from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, user_key
 from stagewire.client.wording import context_of, named
 from stagewire.errors import StagewireError
@@ -34,7 +36,15 @@ class Threads:
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "stagewire")
 
     async def __call__(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        return await asyncio.wrap_future(self._pool.submit(work, *arguments, **options))
+        result: asyncio.Future[T] | None = None
+
+        def run() -> T:
+            # The future knows as soon as `cancel` is called. This task hears only a turn later.
+            with cancelling.watching(lambda: result is not None and result.cancelled()):
+                return work(*arguments, **options)
+
+        result = asyncio.wrap_future(self._pool.submit(run))
+        return await result
 
 
 class connect_async:

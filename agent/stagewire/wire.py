@@ -79,8 +79,9 @@ class Wire:
         """Hold `value` for whichever replica of `stage` gets `key`, replacing any earlier one.
 
         Returns once the value is in the pool. Raises PoolFull if there is no room in time. `ttl`
-        takes the place of the edge's. With `in_place`, large tensors that this program received
-        are sent on without a copy, and must not be written to any more.
+        takes the place of the edge's. Later writes to the value do not change the payload, unless
+        `in_place` is set: then large tensors that were received, or are from `empty`, are sent from
+        where they lie, and must not be written to any more.
         """
         self._send("put", stage, key, value, timeout, ttl, in_place)
 
@@ -133,11 +134,12 @@ class Wire:
         dtype: Any,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Any:
-        """An uninitialised tensor inside the pool, so that sending it to `stage` copies nothing.
+        """A tensor of zeros inside the pool, so that sending it to `stage` copies nothing.
 
         A torch dtype gives a tensor, and any other a numpy array. It counts against the edge's
-        budget for as long as it lives. Do not write to it after sending it. With an engine, it is
-        on the pool's device.
+        budget for as long as it lives. Writing to it after sending it changes no payload, and
+        copies the pages that are written. With an engine, it is on the pool's device, and `put`
+        copies it unless `in_place` is set.
         """
         context = context_of("empty", None, self.stage, stage)
         try:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from stagewire import codec
-from stagewire.client import forks
+from stagewire.client import cancelling, forks
 from stagewire.client.connection import Connection, Connections
 from stagewire.client.mapping import Mapping
 from stagewire.client.onesided.edges import EngineEnd
@@ -103,6 +103,7 @@ class Outlet:
             if slot := pool.hold(token, at) if size <= room else None:
                 pool.memory[offset : offset + len(packed)] = packed
                 _write(pool, encoded, offset + size - encoded.size)
+                cancelling.check()
                 slot.spend(len(packed), time.monotonic())
         finally:
             pool.let_go(token)
@@ -148,6 +149,7 @@ class Outlet:
         loan = on.expect(request, Loan)
         with on.pool.borrow(loan) as slot:
             _write(on.pool, encoded, loan.offset, loan.progress)
+            cancelling.check()
             record = slot.read()
             slot.state = State.READY
         return record

@@ -19,4 +19,10 @@ __all__ = [
     "encode",
     "encode_remote",
     "label",
+    "snapshot",
 ]
+
+
+def snapshot(value: object) -> object:
+    """A copy that encodes as `value` does now, for a send that comes later."""
+    return decode(memoryview(encode(value).snapshot()), share=True)

@@ -13,6 +13,7 @@ from stagewire.aio import Threads
 from stagewire.client.arguments import seconds
 from stagewire.stage.calls import AsyncCall, Call
 from stagewire.stage.front import Flight, Front
+from stagewire.stage.snapshots import snapshot_chunks
 
 DEFAULT_DEADLINE = 300.0
 
@@ -37,6 +38,8 @@ class Caller(Front):
         that have gathered since the last was read come as one.
         """
         stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        if isinstance(chunks, Iterable):
+            chunks = snapshot_chunks(chunks)
         place = self._admission.ask()
         try:
             if not place.done() and not futures.wait([place], self._patience(flight, wait)).done:
@@ -80,6 +83,8 @@ class AsyncCaller(Front):
         to: str | None = None,
     ) -> AsyncCall:
         stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        if isinstance(chunks, Iterable):
+            chunks = await self._threads(snapshot_chunks, chunks)
         place = self._admission.ask()
         try:
             if not place.done():

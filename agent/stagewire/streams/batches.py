@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from stagewire import codec
+from stagewire.client.cancelling import IsCancelled, never
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.local import Count, Token
@@ -58,6 +59,8 @@ class Entry:
     data: bytearray | None = None  # None while it is reserved; empty for the end of a segment
     large: tuple[Any] | None = None  # a chunk that its caller is waiting to see written
     skipped: bool = False
+    ends_stream: bool = False  # it was sent with `last`
+    is_cancelled: IsCancelled = never  # whether the caller of a large one has stopped waiting
 
     @property
     def ready(self) -> bool:

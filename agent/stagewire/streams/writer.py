@@ -17,7 +17,9 @@ from types import TracebackType
 from msgspec.structs import astuple
 
 from stagewire import codec
+from stagewire.client import cancelling
 from stagewire.client.arguments import seconds
+from stagewire.client.cancelling import Cancelled, IsCancelled
 from stagewire.client.presence import new_token
 from stagewire.client.wording import brief, context_of
 from stagewire.errors import (
@@ -39,6 +41,7 @@ from stagewire.units import MiB
 _MOST_BEHIND_A_PLACE = 16 * MiB
 _TTL_MARGIN = 1.0  # so that a writer that lives is the first to notice its timeout
 _NOTHING = bytearray()
+_CANCELLED_MIDWAY = "a send was cancelled before its chunk was copied"
 
 
 class StreamWriter:
@@ -76,15 +79,18 @@ class StreamWriter:
 
     def send(self, chunk: object, *, last: bool = False) -> Ticket:
         """Takes a copy, and waits only for room. With `last`, the stream ends here."""
+        is_cancelled = cancelling.current.get()
         if self._merger is not None:
             with self._lock:
                 self._check_open()
                 self._merger.add(chunk)
+                if is_cancelled():  # it may have changed meanwhile, and cannot be taken out again
+                    self._fail("cancelled", _CANCELLED_MIDWAY)
                 ticket = Ticket(self, self._outcome, self._issued)
             if last:
                 self.end()
             return ticket
-        return self._send(chunk, last)
+        return self._send(chunk, last, is_cancelled)
 
     def reserve(self) -> Place:
         """A place in the order, for a chunk that another thread is still computing."""
@@ -187,14 +193,18 @@ class StreamWriter:
             self._size += len(data)
         self._flush()
 
-    def _send(self, chunk: object, last: bool = False) -> Ticket:
-        entry = Entry(self._due(), _NOTHING)
+    def _send(
+        self, chunk: object, last: bool = False, is_cancelled: IsCancelled = cancelling.never
+    ) -> Ticket:
+        entry = Entry(self._due(), _NOTHING, ends_stream=last)
         encoded: codec.Encoded[None] = self._encode(chunk)
         with self._lock:
             if encoded.size > LARGE and all(earlier.ready for earlier in self._entries):
-                entry.large = (chunk,)
+                entry.large, entry.is_cancelled = (chunk,), is_cancelled
             else:
                 entry.data = encoded.snapshot()
+                if is_cancelled():
+                    raise Cancelled
                 self._size += encoded.size
             ticket = self._append(entry)
             if last:
@@ -288,13 +298,27 @@ class StreamWriter:
         terms = Terms(left + _TTL_MARGIN, self.id, number, self.writer, self._reader, batch.last)
         name = batch_key(self.key, self.id, number)
         patience, value = left if wait else 0.0, astuple(batch)
-        self._outlet.send(name, value, False, patience, terms, keeps_up, by_engine=bool(large))
+        try:
+            with cancelling.watching(taken[0].is_cancelled):
+                self._outlet.send(
+                    name, value, False, patience, terms, keeps_up, by_engine=bool(large)
+                )
+        except Cancelled:
+            self._skip(taken[0])
+            return True
         with self._lock:
             self.written += 1
             if self._outcome.rest == "pending":
                 self._size -= sum(len(self._entries.popleft().data or b"") for _ in taken)
                 self._outcome.announce()
         return True
+
+    def _skip(self, entry: Entry) -> None:
+        """Leave out a large chunk whose send was cancelled. With `last`, the end is off too."""
+        with self._lock:
+            entry.large, entry.skipped, entry.is_cancelled = None, True, cancelling.never
+        if entry.ends_stream:
+            self._fail("cancelled", _CANCELLED_MIDWAY)
 
     def _hurry(self, deadline: float) -> None:
         """End it, giving up on room at `deadline`."""

@@ -1,0 +1,216 @@
+"""A value stays as it was put or received, and carries nothing of any other."""
+
+import asyncio
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import stagewire
+from dev.rig import wait_until
+from stagewire.omni import StagewireConnector
+from tests.process.helpers import KiB, MiB, Proxy, in_pool, outbound, wait_empty
+
+SECRET = b"SECRET-1"
+SHARED = {"transport": {"sameNode": "SharedMemory"}}
+
+
+def filled_with(value):
+    return set(np.asarray(value).tolist())
+
+
+def in_child(work):
+    if (pid := os.fork()) == 0:
+        try:
+            work()
+        except BaseException:  # noqa: BLE001  (the parent sees the status)
+            os._exit(1)
+        os._exit(0)
+    return pid
+
+
+def succeeded(pid):
+    return os.waitpid(pid, 0)[1] == 0
+
+
+@pytest.mark.parametrize("spec", [{}, SHARED])
+def test_refilling_a_tensor_from_empty_changes_nothing_that_was_sent(edge, spec):
+    _, a, b = edge(spec=spec)
+    for size in (100, 500 * KiB):
+        for dtype in ("uint8", torch.uint8):
+            buffer = a.wire.empty("b", size, dtype)
+            buffer[:] = 1
+            a.wire.put("b", "put", buffer)
+            received = b.wire.get("a", "put")
+            buffer[:] = 2
+            a.wire.offer("b", "offered", {"nested": [buffer]})
+            buffer[:] = 3
+            assert filled_with(b.wire.take("a")[1]["nested"][0]) == {2}
+            assert filled_with(received) == {1}
+            assert filled_with(buffer) == {3}
+
+            buffer = a.wire.empty("b", size, dtype)
+            with a.wire.open_stream("b", "streamed") as stream:
+                for number in (4, 5):
+                    buffer[:] = number
+                    stream.send(buffer)
+            buffer[:] = 6
+            assert list(map(filled_with, b.wire.read_stream("a", "streamed"))) == [{4}, {5}]
+    del buffer, received
+    wait_empty(a, b)
+
+
+def test_parts_of_a_tensor_from_empty_can_be_written_and_sent_in_any_order(edge):
+    _, a, b = edge()
+    draw = random.Random(0)
+    for _ in range(30):
+        buffer, model, sent = a.wire.empty("b", 40_000, "uint8"), np.zeros(40_000, "uint8"), {}
+        for step in range(1, 12):
+            start = draw.randrange(len(model))
+            part = slice(start, start + draw.choice([1, 100, 4096, 9000]))
+            if draw.random() < 0.7:
+                buffer[part] = model[part] = step
+            if draw.random() < 0.7:
+                a.wire.put("b", str(step), buffer[part])
+                sent[str(step)] = model[part].copy()
+        assert np.array_equal(buffer, model)
+        for key, expected in sent.items():
+            assert np.array_equal(b.wire.get("a", key), expected)
+
+
+def test_a_tensor_from_empty_is_copied_only_once_it_has_changed(edge):
+    _, a, b = edge(inFlight=1)
+    rows = a.wire.empty("b", (4, MiB - 1), "uint8")  # so there is no room for a copy
+    for index, row in enumerate(rows):
+        row[:] = index
+        a.wire.put("b", f"row {index}", row, timeout=0)
+    a.wire.put("b", "again", rows, timeout=0)
+    assert [filled_with(b.wire.get("a", f"row {n}")) for n in range(4)] == [{0}, {1}, {2}, {3}]
+    assert b.wire.get("a", "again")[:, -1].tolist() == [0, 1, 2, 3]
+    rows[:] = 9
+    a.wire.put("b", "refilled", rows)  # the tensor gives up its room to its copy
+    assert b.wire.get("a", "refilled").min() == rows.min() == 9
+
+
+def test_one_tensor_that_is_sent_twice_in_a_value_arrives_as_two(edge):
+    _, a, b = edge(spec=SHARED)
+    buffer = a.wire.empty("b", MiB, "uint8")
+    a.wire.put("b", "k", [buffer, buffer])
+    first, second = b.wire.get("a", "k")
+    first[:] = 1
+    assert (outbound(a).shared, second.max()) == (1, 0)
+
+
+def test_after_a_fork_each_process_has_its_own_tensors(edge):
+    _, a, b = edge()
+    a.wire.put("b", "k", {"array": np.zeros(MiB, "uint8"), "tensor": torch.zeros(MiB // 4)})
+    value = b.wire.get("a", "k", device="cpu")
+    arrays = [value["array"], value["tensor"].numpy(), a.wire.empty("b", MiB, "uint8")]
+    assert all(in_pool(array.ctypes.data, b) for array in arrays[:2])
+
+    def write(number):
+        for array in arrays:
+            array[:] = number
+
+    assert succeeded(in_child(lambda: write(7)))
+    assert [array.max() for array in arrays] == [0, 0, 0]
+
+    written, tell = os.pipe()
+
+    def still_zeros():
+        os.read(written, 1)
+        assert [array.max() for array in arrays] == [0, 0, 0]
+
+    child = in_child(still_zeros)
+    write(8)
+    os.write(tell, b"x")
+    assert succeeded(child)
+    a.wire.put("b", "k", arrays[2])
+    assert filled_with(b.wire.get("a", "k")) == {8}
+
+
+def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put():
+    with StagewireConnector({"memory_pool_size": 16 * MiB}) as connector:
+        _, _, metadata = connector.put("0", "1", "k", b"\1" * MiB)
+        buffer, _ = connector.get("0", "1", "k", metadata)
+        puts = {}
+        for number in (1, 2, 3):
+            puts[number] = connector.put("1", "2", str(number), buffer)[2]
+            buffer.tensor.add_(1)
+        for number, metadata in puts.items():
+            found, _ = connector.get("1", "2", str(number), metadata)
+            assert filled_with(found.tensor) == {number}
+
+
+@pytest.mark.parametrize("verb", ["put", "offer", "send"])
+def test_a_cancelled_call_never_sends_what_was_written_afterwards(edge, verb):
+    _, a, b = edge(inFlight=1)
+    buffer = np.ones(MiB // 2, "uint8")
+
+    async def cancel_while_it_waits_for_room():
+        wire = await stagewire.connect_async(socket=a.socket)
+        await wire.put("b", "in the way", bytes(4 * MiB))
+        stream = wire.open_stream("b", "k")
+        sending = stream.send(buffer) if verb == "send" else getattr(wire, verb)("b", "k", buffer)
+        task = asyncio.ensure_future(sending)
+        await asyncio.to_thread(wait_until, lambda: outbound(a).waiting)
+        task.cancel()
+        buffer[:] = 2
+        b.wire.get("a", "in the way")  # before the task has heard
+        wait_until(lambda: not outbound(a).waiting and outbound(a).used < buffer.size)
+        await stream.send("later", last=True)
+        assert list(b.wire.read_stream("a", "k")) == ["later"]
+        await wire.close()
+
+    asyncio.run(cancel_while_it_waits_for_room())
+    wait_empty(a, b)
+    assert not a.wire.discard("b", "k")
+
+
+def test_a_list_of_chunks_can_be_changed_once_it_is_submitted(make_rig, background):
+    rig = make_rig(
+        [
+            {"from": "a", "to": "b", "payloadSize": "1Mi"},
+            {"from": "b", "to": "a", "payloadSize": "1Mi"},
+        ]
+    )
+    a, b = rig.add("a"), rig.add("b")
+    rig.wait_connected()
+    chunks = [np.ones(MiB // 2, "uint8") for _ in range(20)]  # more than can leave at once
+    stage = stagewire.Stage(lambda request: [int(c.max()) for c in request.chunks], wire=b.wire)
+    with stagewire.Caller(wire=a.wire) as caller:
+        call = caller.submit(chunks=chunks)
+        for chunk in chunks:
+            chunk[:] = 2
+        chunks.clear()
+        running = background(stage.run)
+        assert call.result().payload == [1] * 20
+    stage.stop()
+    running.result()
+
+
+def test_no_byte_of_one_payload_travels_in_another(edge):
+    rig, a, b = edge(payloadSize="1Mi", inFlight=1)
+    padded = np.zeros(40_000, {"names": ["x"], "formats": ["u1"], "itemsize": 16})
+    values = [
+        lambda: a.wire.empty("b", 900 * KiB, "uint8"),
+        lambda: a.wire.empty("b", 900, torch.uint8),
+        lambda: [np.zeros(4097, "uint8") for _ in range(200)],
+        lambda: [np.zeros(1, "uint8") for _ in range(200)],
+        lambda: padded[::2],
+    ]
+    with Proxy(rig, a) as proxy:
+        seen = []
+        proxy.alter = lambda data: seen.append(data) or data
+        for make in values:
+            for size in (MiB, *[30 * KiB] * 8):
+                a.wire.put("b", "private", SECRET * (size // len(SECRET)))
+                b.wire.get("a", "private")
+            wait_empty(a)
+            assert SECRET in b"".join(seen)
+            seen.clear()
+            a.wire.put("b", "next", make())
+            b.wire.get("a", "next")
+            assert SECRET not in b"".join(seen)
