@@ -145,9 +145,10 @@ def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put():
 
 
 @pytest.mark.parametrize("verb", ["put", "offer", "send"])
-def test_a_cancelled_call_never_sends_what_was_written_afterwards(edge, verb):
+def test_a_cancelled_call_never_sends_what_was_written_afterwards(edge, background, verb):
     _, a, b = edge(inFlight=1)
     buffer = np.ones(MiB // 2, "uint8")
+    reading = background(list, b.wire.read_stream("a", "k"))
 
     async def cancel_while_it_waits_for_room():
         wire = await stagewire.connect_async(socket=a.socket)
@@ -161,7 +162,7 @@ def test_a_cancelled_call_never_sends_what_was_written_afterwards(edge, verb):
         b.wire.get("a", "in the way")  # before the task has heard
         wait_until(lambda: not outbound(a).waiting and outbound(a).used < buffer.size)
         await stream.send("later", last=True)
-        assert list(b.wire.read_stream("a", "k")) == ["later"]
+        assert reading.result() == ["later"]
         await wire.close()
 
     asyncio.run(cancel_while_it_waits_for_room())
@@ -186,7 +187,7 @@ def test_a_list_of_chunks_can_be_changed_once_it_is_submitted(make_rig, backgrou
             chunk[:] = 2
         chunks.clear()
         running = background(stage.run)
-        assert call.result().payload == [1] * 20
+        assert call.result().value == [1] * 20
     stage.stop()
     running.result()
 
