@@ -13,17 +13,21 @@ from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.samples import Samples
+from bench.targets import OURS, UNCHECKED
 from dev import ROOT, clusters, images, peers
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
+_CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
 PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", "control"]
-_ON_A_SLOWER_LINK = ["Stagewire", "Two sockets"]
+_ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
 
 @click.command()
-@click.option("--part", "parts", multiple=True, type=click.Choice(PARTS), help="Only this part.")
+@click.option(
+    "--part", "parts", multiple=True, type=click.Choice([*PARTS, _CHECKSUM]), help="Only this part."
+)
 @click.option(
     "--method",
     "methods",
@@ -39,7 +43,8 @@ def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
         raise click.UsageError("--docs needs a whole run")
     use_cached_tools()
     try:
-        peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
+        if set(parts) != {_CHECKSUM}:
+            peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
         if not parts or "control" in parts:
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)
@@ -78,6 +83,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                     scale.measure(site, rounds, samples)
                 elif part == "runtime":
                     runtime.measure(site, rounds, samples)
+                elif part == _CHECKSUM:
+                    transfers.measure(site, [OURS, UNCHECKED], rounds, samples)
                 elif part == "25gbit":
                     transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
                 else:

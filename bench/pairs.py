@@ -29,12 +29,16 @@ class Method:
 
 # A rig sees only which ports are busy in this namespace, so each has a stretch of its own.
 _FIRST_PORTS = itertools.cycle(range(20000, 30000, 250))
+_UNCHECKED = {"checksum": False}  # to compare with the peers, none of which checks anything
 _SHARED = {"sameNode": "SharedMemory"}
 METHODS = {
     "Stagewire": Method(ours),
-    "Stagewire, checksum": Method(ours, transport={"checksum": True}),
+    "Stagewire, unchecked": Method(ours, transport=_UNCHECKED),
     "Stagewire, TLS": Method(ours, transport={"tls": True}),
     "Stagewire over Mooncake": Method(ours, mooncake.QUIET, engine="Mooncake"),
+    "Stagewire over Mooncake, unchecked": Method(
+        ours, mooncake.QUIET, transport=_UNCHECKED, engine="Mooncake"
+    ),
     "One socket": Method(bare, receiver_arguments=(1,)),
     "Two sockets": Method(bare, receiver_arguments=(2,)),
     "Two sockets, tuned": Method(bare, sender_arguments=(True,), receiver_arguments=(2,)),

@@ -7,7 +7,7 @@ from typing import Any
 from bench.pairs import METHODS
 from bench.payloads import CASES, DICT, LARGE, Case
 from bench.samples import Samples
-from bench.targets import Target, targets
+from bench.targets import OURS, UNCHECKED, Target, targets
 
 Runs = Mapping[str, Samples]  # by the link's setting; the targets are for cubic
 
@@ -34,6 +34,8 @@ def markdown(runs: Runs) -> str:
             for t, found in figures(cubic)
         ]
         sections.append(_section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
+        names = ["", *(case.name for case in CASES)]
+        sections.append(_section("Checksums: default ÷ unchecked", names, _checksums(cubic)))
         sections.append(_section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
     header = ["Link", "Payload", "`put`, then `get`", "`put` → waiting `get`"]
     sections.append(_section("Overlapping the copy with the transfer: p50", header, _overlap(runs)))
@@ -87,6 +89,18 @@ def _transfers(link: str, samples: Samples) -> list[str]:
         _section(f"`get` under {link}: GB/s", rate_names, rates),
         _section(f"`put` → `get` under {link}: p50", names, rows(put_to_get, CASES)),
     ]
+
+
+def _checksums(samples: Samples) -> Iterator[list[str]]:
+    measures = {"get": "`get`: time", "put to get": "`put` → `get`: time", "CPU s/GB": "CPU"}
+    for measure, label in measures.items():
+        with contextlib.suppress(KeyError):
+            ratios = [
+                samples.median(measure, OURS, case.name)
+                / samples.median(measure, UNCHECKED, case.name)
+                for case in CASES
+            ]
+            yield [label, *(f"{ratio:.2f}" for ratio in ratios)]
 
 
 def _overlap(runs: Runs) -> Iterator[list[str]]:

@@ -10,6 +10,7 @@ from bench.samples import Name, Samples
 from stagewire.units import MiB
 
 OURS, QUERY = "Stagewire", "Query-read-cleanup"
+UNCHECKED = "Stagewire, unchecked"  # for ratios to peers, none of which checks anything
 IN_PLACE, NIXL_ON_HOST = "Stagewire, same node, empty", "NIXL, one host"
 
 
@@ -53,8 +54,9 @@ def targets() -> Iterator[Target]:
         above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
         yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
     for size, peer, bound in ((SMALL.name, QUERY, 2), (LARGE.name, "Mooncake", 0.95)):
-        what = f"`get` over Mooncake, {size}: speed ÷ {peer}"
-        yield _at_least(what, bound, ("get", peer, size), ("get", f"{OURS} over Mooncake", size))
+        what = f"`get` over Mooncake, {size}, unchecked: speed ÷ {peer}"
+        ours = "get", f"{OURS} over Mooncake, unchecked", size
+        yield _at_least(what, bound, ("get", peer, size), ours)
     yield from _runtime()
     yield from _control()
 
@@ -63,20 +65,20 @@ def _bulk() -> Iterator[Target]:
     peers = {"Two sockets": 0.85, "Mooncake": 2.5, "Mooncake, tuned": 1.7, "NIXL, tuned": 1.3}
     for size in (MEDIUM.name, LARGE.name):
         for peer, bound in peers.items():
-            what = f"`get`, {size}: speed ÷ {peer}"
-            yield _at_least(what, bound, ("get", peer, size), ("get", OURS, size))
+            what = f"`get`, {size}, unchecked: speed ÷ {peer}"
+            yield _at_least(what, bound, ("get", peer, size), ("get", UNCHECKED, size))
     large = LARGE.name
     yield _at_most(
-        f"CPU per GB, {large}: ÷ Mooncake",
+        f"CPU per GB, {large}, unchecked: ÷ Mooncake",
         0.4,
-        ("CPU s/GB", OURS, large),
+        ("CPU s/GB", UNCHECKED, large),
         ("CPU s/GB", "Mooncake", large),
     )
     yield _at_least(
-        f"`put` → `get`, {DICT.name}: speed ÷ SharedMemoryConnector",
+        f"`put` → `get`, {DICT.name}, unchecked: speed ÷ SharedMemoryConnector",
         10,
         ("put + get", "SharedMemoryConnector", DICT.name),
-        ("put to get", OURS, DICT.name),
+        ("put to get", UNCHECKED, DICT.name),
     )
     for suffix, bound in (("", 20), (" + first read", 1.5)):
         yield _at_least(
@@ -89,7 +91,8 @@ def _bulk() -> Iterator[Target]:
 
 def _small() -> Iterator[Target]:
     size = SMALL.name
-    yield _at_least(f"`get`, {size}: speed ÷ {QUERY}", 3, ("get", QUERY, size), ("get", OURS, size))
+    what = f"`get`, {size}, unchecked: speed ÷ {QUERY}"
+    yield _at_least(what, 3, ("get", QUERY, size), ("get", UNCHECKED, size))
     yield _at_most(
         f"`put` → waiting `get`, {size}: time with a busy producer ÷ an idle one",
         1.5,
@@ -97,9 +100,9 @@ def _small() -> Iterator[Target]:
         ("put to get", OURS, "idle producer"),
     )
     yield _at_least(
-        f"`offer` → `take`, {size}: payloads per second ÷ {QUERY}",
+        f"`offer` → `take`, {size}, unchecked: payloads per second ÷ {QUERY}",
         15,
-        ("payloads/s", OURS, "flood"),
+        ("payloads/s", UNCHECKED, "flood"),
         ("payloads/s", QUERY, "flood"),
     )
     yield _at_least(
