@@ -7,6 +7,7 @@ from pathlib import Path
 from bench.pairs import Pair, Site
 from bench.payloads import LARGE, SMALL
 from bench.samples import Samples
+from bench.targets import UNCHECKED
 from bench.transfers import rounds
 
 _FLOOD = 20_000
@@ -17,6 +18,7 @@ _POLL_SECONDS = 2.0  # the interval between pings
 
 def measure(site: Site, count: int, samples: Samples) -> None:
     ours = Pair(site, "Stagewire", site.rig(operator=False))  # whose heartbeats would be counted
+    unchecked = Pair(site, UNCHECKED)
     theirs = Pair(site, "Query-read-cleanup")
     streaming = Pair(site, "Stagewire", ours.pods)
     polling = Pair(site, "Stagewire", site.rig(senders=8, payload_size="1Mi", operator=False))
@@ -27,6 +29,8 @@ def measure(site: Site, count: int, samples: Samples) -> None:
                 _flood(ours, streams, samples)
             with streaming.running():
                 _behind_large(ours, streaming, samples)
+        with unchecked.running():
+            _flood(unchecked, 0, samples)
         with theirs.running():
             numbers = theirs.numbers(1000)
             tickets, _ = theirs.sender.call("put", SMALL, numbers)

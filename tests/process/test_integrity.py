@@ -15,6 +15,7 @@ from dev.rig import wait_until
 from stagewire.agent.tls import Session
 from stagewire.errors import ProtocolError
 from stagewire.omni.inject import inject
+from stagewire.protocol.peer import CHECKED, FETCH, crc_of
 from stagewire_operator.api.spec import Transport
 from stagewire_operator.local.runner import write_secret
 from tests.process.helpers import (
@@ -35,14 +36,14 @@ UNCHECKED, TLS = {"transport": {"checksum": False}}, {"transport": {"tls": True}
 MARK = b"a recognisable stretch of bytes."
 
 
-def spoiling(times):
+def spoiling(times, mark=MARK):
     """Alters the first `times` chunks that hold the mark."""
     left = [times]
 
     def alter(data):
-        if left[0] and MARK in data:
+        if left[0] and mark in data:
             left[0] -= 1
-            return data.replace(MARK, MARK.upper(), 1)
+            return data.replace(mark, mark.swapcase(), 1)
         return data
 
     return alter
@@ -140,6 +141,18 @@ def test_a_spoilt_key_or_a_run_of_zeros_costs_only_another_try(edge):
         wait_empty(a, b)
     assert zeroed
     assert "damaged on the network" in b.log
+
+
+def test_a_spoilt_fetch_or_answer_costs_only_another_try(edge):
+    rig, a, b = edge()
+    with dial(a, b, "bulk") as bulk:
+        bulk.sendall(FETCH.pack(2, 0, 1) + crc_of(FETCH.pack(1, 0, 1)))
+        assert bulk.recv(100) == b""
+    with Proxy(rig, a) as proxy:
+        proxy.alter = spoiling(1, CHECKED)
+        a.wire.put("b", "k", bytes(MiB))
+        assert b.wire.get("a", "k") == bytes(MiB)
+    assert "the answer to a fetch was damaged" in b.log
 
 
 def test_a_program_needs_no_xxhash(edge):

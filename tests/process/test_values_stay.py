@@ -131,6 +131,14 @@ def test_after_a_fork_each_process_has_its_own_tensors(edge):
     assert filled_with(b.wire.get("a", "k")) == {8}
 
 
+def test_a_tensor_that_goes_to_a_device_keeps_no_room_in_the_pool(edge):
+    _, a, b = edge()
+    a.wire.put("b", "k", torch.zeros(MiB // 4))
+    tensor = b.wire.get("a", "k", device="meta")
+    wait_empty(a, b)
+    assert (tensor.device.type, tensor.shape) == ("meta", (MiB // 4,))
+
+
 def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put():
     with StagewireConnector({"memory_pool_size": 16 * MiB}) as connector:
         _, _, metadata = connector.put("0", "1", "k", b"\1" * MiB)
