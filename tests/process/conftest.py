@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -6,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from dev import peers
+from dev import ROOT, peers
 from dev.rig import Rig
 from dev.shell import alone
+from tests.process.helpers import program
+from tests.process.stage_process import SERVER, Rank
 
 
 @pytest.fixture
@@ -70,3 +73,15 @@ def peers_folder():
     with alone("tools"):
         peers.install(peers.MOONCAKE, peers.YUANRONG, peers.VLLM_OMNI)
     return peers.FOLDER
+
+
+@pytest.fixture
+def rank(own_network, peers_folder):
+    """Starts a stage's process in a pod. Ask for it before a rig, which must share its network."""
+    with contextlib.ExitStack() as stack:
+
+        def start(pod, first="", path=peers_folder, **options):
+            pod.env["PYTHONPATH"] = f"{path}:{ROOT}:{pod.env.get('PYTHONPATH', '')}"
+            return Rank(stack.enter_context(program(pod, first + SERVER, **options)))
+
+        yield start

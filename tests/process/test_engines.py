@@ -1,7 +1,5 @@
 """What a one-sided engine adds to an edge's faults, with the real Mooncake where it can be."""
 
-import ast
-import contextlib
 import re
 import signal
 import subprocess
@@ -15,68 +13,6 @@ from dev import CACHE, ROOT, peers
 from dev.rig import wait_until
 from dev.shell import alone
 from tests.process.helpers import MiB, in_pool, outbound, payload, program, wait_empty
-
-# Evaluates a line at a time. `pause` holds the next large read until a line comes.
-SERVER = """
-import asyncio, logging, threading, time
-import numpy as np
-from stagewire.engines.mooncake import Mooncake
-from stagewire.engines.yuanrong import Yuanrong
-from tests.process.helpers import MiB, is_payload, payload
-
-def put(key, size=MiB, timeout=30, verb="put"):
-    getattr(wire, verb)("b", key, payload(key, size), timeout)
-
-def got(key, size=MiB, timeout=30):
-    return is_payload(wire.get("a", key, timeout), key, size)
-
-def around_reads(before):
-    for engine in (Mooncake, Yuanrong):
-        def read(self, peer, copies, read=engine.read):
-            before(copies)
-            read(self, peer, copies)
-        engine.read = read
-
-def pause():
-    def wait(copies, once=[1]):
-        if copies[0].size > 1000 and once and once.pop():
-            print("'reading'")
-            sys.stdin.readline()
-    around_reads(wait)
-
-for line in sys.stdin:
-    try:
-        print(repr(eval(line)))
-    except stagewire.StagewireError as error:
-        print(repr(f"{type(error).__name__}: {error}"))
-"""
-
-
-class Rank:
-    def __init__(self, process):
-        self.process = process
-
-    def start(self, line):
-        print(line, file=self.process.stdin, flush=True)
-
-    def result(self):
-        return ast.literal_eval(self.process.stdout.readline())
-
-    def __call__(self, line):
-        self.start(line)
-        return self.result()
-
-
-@pytest.fixture
-def rank(own_network, peers_folder):
-    """Starts a stage's process in a pod. Ask for it before a rig, which must share its network."""
-    with contextlib.ExitStack() as stack:
-
-        def start(pod, first="", path=peers_folder, **options):
-            pod.env["PYTHONPATH"] = f"{path}:{ROOT}:{pod.env.get('PYTHONPATH', '')}"
-            return Rank(stack.enter_context(program(pod, first + SERVER, **options)))
-
-        yield start
 
 
 @pytest.fixture(scope="session")
@@ -306,14 +242,6 @@ def test_a_program_that_ends_waits_until_its_payloads_are_read(rank, edge):
         sender.process.wait(1)
     assert rank(b)("got('k')") is True
     assert sender.process.wait(30) == 0
-
-
-def test_a_checksum_covers_what_the_engine_reads(rank, edge):
-    _, a, b = edge(engine="Mooncake", spec={"transport": {"checksum": True}})
-    sender, receiver = rank(a), rank(b)
-    sender("put('k'), wire.put('b', 'bad', made := wire.empty('b', MiB, 'u1')), made.fill(1)")
-    assert receiver("got('k')") is True
-    assert re.match("PayloadLost: .*checksum", receiver("got('bad')"))
 
 
 def test_a_cancelled_read_blocks_no_loop_and_consumes_nothing(rank, edge):

@@ -93,7 +93,7 @@ class Mapping:
         pages = Pages(self._descriptor, start, start + size, shared=True, populate=True)
         with _remapping:
             self._has_buffers = True
-            view = EmptyView(self._lease(loan.token), loan, bound_for, pages, self.address)
+            view = EmptyView(self._lease(loan.token), start, size, bound_for, pages, self.address)
             return self._track(view, pages.view(start, size))
 
     def locator(self, stage: str, *, in_place: bool) -> Callable[[int, int], Span | None] | None:

@@ -86,9 +86,9 @@ class EmptyView(View):
     """From `empty`. Only the pages of what is sent turn private, so parts can be filled in turn."""
 
     def __init__(
-        self, lease: Lease, loan: Loan, bound_for: str, pages: Pages, pool_address: int
+        self, lease: Lease, offset: int, size: int, bound_for: str, pages: Pages, pool_address: int
     ) -> None:
-        super().__init__(lease, pages.address_of(loan.offset), loan.offset, loan.size, bound_for)
+        super().__init__(lease, pages.address_of(offset), offset, size, bound_for)
         self._pages = pages
         self._pool_address = pool_address
         # The start and end of each protected range, in order. Any page they touch is private.
@@ -97,7 +97,7 @@ class EmptyView(View):
     def publish(self, start: int, end: int, *, protect: bool) -> bool:
         protected, open_ = self._split(start, end)
         if not all(self._is_unchanged(*each) for each in protected):
-            self._leave_pool()
+            self.leave_pool()
             return False
         for each in open_:
             self._flush(*each)
@@ -145,7 +145,7 @@ class EmptyView(View):
     def _is_unchanged(self, start: int, end: int) -> bool:
         return same_bytes(self._pages.address_of(start), self._pool_address + start, end - start)
 
-    def _leave_pool(self) -> None:
+    def leave_pool(self) -> None:
         """Become ordinary memory, or a buffer that is refilled could leave no room for its copy."""
         self.protect_all()
         if self._pages.copy_out():

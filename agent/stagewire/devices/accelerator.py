@@ -31,6 +31,8 @@ def find_device(kind: str, rank: int) -> tuple[torch.device, Any]:
 
 
 class DeviceMemory:
+    descriptor: int | None = None
+
     def __init__(self, kind: str, rank: int, size: int) -> None:
         self._device, self._backend = find_device(kind, rank)
         self.device = f"{kind}:{rank % self._backend.device_count()}"

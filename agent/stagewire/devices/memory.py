@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 from stagewire.codec.buffers import Buffer, address_of, move
 from stagewire.errors import EngineUnavailable
 from stagewire.pool.fences import fence
+from stagewire.shared.pages import back_with_file
 from stagewire.units import format_size
 
 Block = Any  # bytes that can be sliced and assigned to: a memoryview, or a device's uint8 tensor
@@ -17,6 +19,7 @@ Block = Any  # bytes that can be sliced and assigned to: a memoryview, or a devi
 class Memory(Protocol):
     device: str
     address: int
+    descriptor: int | None  # of the file behind its first bytes, if they can be mapped again
 
     def write(self, offset: int, buffer: Buffer) -> None: ...
 
@@ -40,9 +43,10 @@ class Memory(Protocol):
         """Wait for work that is queued on the device, which an engine would not."""
 
 
-def open_memory(kind: str, rank: int, size: int) -> Memory:
+def open_memory(kind: str, rank: int, size: int, mappable: int = 0) -> Memory:
+    """On the host, its first `mappable` bytes are a file's. A fork copies the rest on write."""
     if kind == "cpu":
-        return HostMemory(size)
+        return HostMemory(size, mappable)
     try:
         from stagewire.devices.accelerator import DeviceMemory
     except ImportError as error:
@@ -53,16 +57,19 @@ def open_memory(kind: str, rank: int, size: int) -> Memory:
 class HostMemory:
     device = "cpu"
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, mappable: int = 0) -> None:
         try:
             self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            self._bytes = memoryview(self._map)
+            self.address = address_of(self._bytes)
+            self.descriptor = back_with_file(self.address, mappable) if mappable else None
         except OSError as error:
             raise EngineUnavailable(
                 f"no memory for a pool of {format_size(size)}: {error}"
             ) from None
-        self._bytes = memoryview(self._map)
         self._window_type = ctypes.c_ubyte * size
-        self.address = address_of(self._bytes)
+        if self.descriptor is not None:
+            weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def write(self, offset: int, buffer: Buffer) -> None:
         if buffer.address:

@@ -119,12 +119,26 @@ def scatter(end: End) -> None:
         made = [end.wire.empty(end.peer, size, torch.uint8) for _ in range(count)]
         for number, tensor in enumerate(made):
             tensor.copy_(end.tensor(number, size))
-        end.put(
-            "parts", [end.tensor(n, size) if n % 3 else made[n] for n in reversed(range(count))]
-        )
+        parts = [end.tensor(n, size) if n % 3 else made[n] for n in reversed(range(count))]
+        end.wire.put(end.peer, "parts", parts, in_place=True)
     else:
         for number, found in enumerate(reversed(end.get("parts"))):
             end.expect(found, number, size)
+
+
+def refilling(end: End) -> None:
+    """A tensor from `empty` starts as zeros, and refilling it changes nothing that was put"""
+    size = 3 * MiB + 5
+    if end.sends:
+        made = end.wire.empty(end.peer, size, torch.uint8)
+        require(not made.any(), "it holds the bytes of an earlier payload")
+        for number in range(3):
+            end.put(number, made.copy_(end.tensor(number, size)))
+        made.zero_()
+    end.meet()
+    if not end.sends:
+        for number in range(3):
+            end.expect(end.get(number), number, size)
 
 
 def pressure(end: End) -> None:
@@ -203,7 +217,7 @@ def emptiness(end: End) -> None:
 
 
 CHECKS: list[Callable[[End], None]] = [
-    *(values, views, hoarding, scatter, pressure, withdrawal, order, threads, emptiness)
+    *(values, views, hoarding, scatter, refilling, pressure, withdrawal, order, threads, emptiness)
 ]
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from stagewire.pool.allocator import Allocator
+from stagewire.pool.fences import fence
 from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
 from stagewire.pool.records import AT_A_RECEIVER, AT_A_SENDER, RECORD_SIZE, Record, Slot, State
 from stagewire.units import round_up
@@ -50,6 +51,7 @@ class Region:
         sends = self.layout.edge.role == "sender"
         allowed = AT_A_SENDER if sends else AT_A_RECEIVER
         states = bytes(self.pool[start : self.layout.lane : RECORD_SIZE]).rstrip(b"\0")
+        fence()  # a client may be committing one of them
         self._fresh_slot = start + len(states) * RECORD_SIZE
         found = [Slot(self.pool, at).read() for at in range(start, self._fresh_slot, RECORD_SIZE)]
         records: dict[int, Record] = {}

@@ -14,6 +14,8 @@ PAGE_SIZE = mmap.PAGESIZE
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE = 23
+_MFD_CLOEXEC = 1
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _PRIVATE = mmap.MAP_PRIVATE | _MAP_NORESERVE  # not populated, which would copy it
 _Memory = ctypes.c_ubyte * (1 << 46)  # one type for all sizes; only slices of it are handed out
@@ -62,11 +64,22 @@ class Pages:
         return not _libc.madvise(self._address, self.end - self.start, _MADV_POPULATE_WRITE)
 
     def _map(self, address: int | None, start: int, end: int, flags: int) -> int:
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        found: int = _libc.mmap(address, end - start, protection, flags, self._descriptor, start)
+        found: int = _libc.mmap(address, end - start, _READ_WRITE, flags, self._descriptor, start)
         if found == _MAP_FAILED:
             raise MemoryError(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
         return found
+
+
+def back_with_file(address: int, size: int) -> int:
+    """Put a new file's pages in place of these, and return its descriptor. Raises OSError."""
+    descriptor: int = _libc.memfd_create(b"stagewire", _MFD_CLOEXEC)  # not every Python has this
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
+    if descriptor >= 0:
+        os.ftruncate(descriptor, round_up(size, PAGE_SIZE))
+        if _libc.mmap(address, size, _READ_WRITE, flags, descriptor, 0) != _MAP_FAILED:
+            return descriptor
+        os.close(descriptor)
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def same_bytes(address: int, other: int, size: int) -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 from stagewire import codec
 from stagewire.client.connection import Connections
 from stagewire.client.onesided.digest import digest
+from stagewire.client.onesided.empties import Empties
 from stagewire.client.onesided.room import Allocation
 from stagewire.client.onesided.station import Station, budget_of
 from stagewire.codec import Encoded
@@ -37,7 +38,7 @@ _BROKEN = bytes_buffer(bytes(SEAL_SIZE))
 @dataclass(eq=False)
 class _Export:
     room: Allocation  # for its seal, and then its copied buffers
-    in_place: list[Buffer]  # kept alive
+    in_place: list[object]  # what keeps its other buffers where they lie
 
 
 class Exports:
@@ -59,12 +60,15 @@ class Exports:
         self._sent: OrderedDict[Record, _Export] = OrderedDict()  # by descriptor, oldest first
         self._lock, self._turn = threading.Lock(), threading.Lock()
         self._has_lent = False
+        descriptor = self._memory.descriptor
+        self._empties = None if descriptor is None else Empties(descriptor, end.stage)
 
     def allocate(self, size: int, connections: Connections, timeout: float) -> Block:
         """For a tensor from `empty`."""
         self._require_fit(size, size)
-        block = self._find_room(size, connections, timeout).lend()
+        allocation = self._find_room(size, connections, timeout)
         self._has_lent = True
+        block = self._empties.lend(allocation) if self._empties else allocation.lend()
         self._memory.zero(block)
         self._memory.synchronize()
         return block
@@ -77,14 +81,18 @@ class Exports:
         timeout: float,
         in_place: bool,
     ) -> None:
-        """With `in_place`, received tensors are sent from where they lie too."""
+        """Buffers are copied, except those from `empty` on the host, which turn copy-on-write.
+
+        With `in_place`, any that lies in the pool is sent from there, with no protection.
+        """
         peer = self._station.server.name
         buffers, base = [buffer for _, buffer in encoded.copies], self._memory.address
-        places = [self._place(buffer, in_place) for buffer in buffers]
+        found = self._locate(buffers, in_place)
+        places = [each[0] if each else None for each in found]
         copied = (b for b, place in zip(buffers, places, strict=True) if place is None)
         size = ALIGNMENT + sum(round_up(buffer.size, ALIGNMENT) for buffer in copied)
         self._require_fit(encoded.content, size)
-        kept = [b for b, place in zip(buffers, places, strict=True) if place is not None]
+        kept = [each[1] for each in found if each]
         export = _Export(self._find_room(size, connections, timeout), kept)
         try:
             seal, spans = os.urandom(SEAL_SIZE), self._write(export, buffers, places)
@@ -120,13 +128,17 @@ class Exports:
                     return
                 self._await_room(connections, left, leaving=True)
 
-    def _place(self, buffer: Buffer, received_too: bool) -> int | None:
-        """Its offset in the pool, if it can be read from there."""
-        if (address := self._memory.address_of(buffer)) is None:
-            return None
-        offset, room = address - self._memory.address, self._room
-        start, size = (0, self._station.size) if received_too else (room.start, room.size)
-        return offset if start <= offset <= start + size - buffer.size else None
+    def _locate(self, buffers: list[Buffer], in_place: bool) -> list[tuple[int, object] | None]:
+        """For each buffer that needs no copy: its offset in the pool, and what keeps it there."""
+        found: list[tuple[int, object] | None] = [None] * len(buffers)
+        if self._empties:
+            found[:] = self._empties.publish(buffers, protect=not in_place)
+        for index, buffer in enumerate(buffers):
+            if in_place and (address := self._memory.address_of(buffer)) is not None:
+                offset = address - self._memory.address
+                if 0 <= offset <= self._station.size - buffer.size:
+                    found[index] = offset, buffer
+        return found
 
     def _write(
         self, export: _Export, buffers: list[Buffer], places: list[int | None]
@@ -171,10 +183,12 @@ class Exports:
                         self._await_room(connections, deadline - time.monotonic())
             finally:
                 self._turn.release()
+        copies = self._has_lent and not self._empties
+        advice = "put those tensors with in_place=True, which copies nothing, " if copies else ""
         raise PoolFull(
             f"no room for {format_size(size)} within {timeout:.3g}s: {len(self._sent)} payloads and"
             f" `empty` tensors use {format_size(self._room.used)} of this rank's"
-            f" {format_size(self._budget)}; have {self._end.stage} consume faster, or raise"
+            f" {format_size(self._budget)}; {advice}have {self._end.stage} consume faster, or raise"
             f" {self._end.setting}"
         )
 

@@ -1,6 +1,6 @@
 """One process's engines of one kind, with the pool that they have registered.
 
-    pool  spare | seals | room for each end of an edge that has this engine
+    pool  room for each outbound edge | spare | seals | room for each inbound edge
 
 An engine starts with the first large payload, so a process that moves none pays nothing. The
 station lasts as long as the process, as peers may be reading, unless it is stopped.
@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 from stagewire.client.onesided.reader import Reader, ReplacingReader, RestartingReader
@@ -47,14 +46,17 @@ class Station:
         self.kind, self.welcome = kind, welcome
         self._driver = one_sided.load(kind, {end.engine for end in welcome.edges})
         ends = [end for end in welcome.edges if end.engine == kind]
-        sizes = [_SPARE, _SEALS, *(room_for(end, welcome.place.ranks) for end in ends)]
-        self.size, setup = sum(sizes), welcome.engines
-        self.memory = memory = open_memory(setup.device, rank, self.size)
-        starts = accumulate(sizes, initial=0)
-        rooms = [Room(memory, start, size) for start, size in zip(starts, sizes, strict=False)]
-        self.spare = rooms[0]  # for payloads on their way to private memory
-        self.seals = rooms[1]  # for reading peers' seals into
-        self.rooms = dict(zip(ends, rooms[2:], strict=True))
+        sizes = {end: room_for(end, welcome.place.ranks) for end in ends}
+        outbound = sum(size for end, size in sizes.items() if end.role == "sender")
+        self.size, setup = sum(sizes.values()) + _SPARE + _SEALS, welcome.engines
+        self.memory = memory = open_memory(setup.device, rank, self.size, mappable=outbound)
+        self.spare = Room(memory, outbound, _SPARE)  # for payloads on their way to private memory
+        self.seals = Room(memory, outbound + _SPARE, _SEALS)  # for reading peers' seals into
+        self.rooms: dict[EdgeEnd, Room] = {}
+        free = {"sender": 0, "receiver": outbound + _SPARE + _SEALS}
+        for end, size in sizes.items():
+            self.rooms[end] = Room(memory, free[end.role], size)
+            free[end.role] += size
         port = setup.ports[rank] if 0 <= rank < len(setup.ports) else 0
         self._site = one_sided.Site(
             welcome.address[0],
