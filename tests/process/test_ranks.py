@@ -61,6 +61,19 @@ def test_every_rank_gets_every_batch_in_order(replica, pods):
         assert [other.stdout.read() for other in others] == [expected] * (2 * pods - 1)
 
 
+def test_a_batch_carries_no_byte_of_the_one_that_had_its_slot(replica):
+    (queue,) = queues(replica(ranks=1)[0], 1, depth=1)
+    with queue:
+        queue.put(np.full(60_000, 0xEE, np.uint8))
+        queue.get()
+        queue.put([np.ones(5_001, np.uint8), np.ones(3, np.uint8)])
+        whole = queue.get()[0]
+        while not isinstance(whole, bytearray):  # the batch as it was copied out of its slot
+            whole = whole.obj if isinstance(whole, memoryview) else whole.base
+        assert len(whole) > 5_004
+        assert 0xEE not in whole
+
+
 @pytest.mark.parametrize(("pods", "victim"), [(1, 0), (2, 0), (2, 1), (2, 2)])
 def test_a_dead_rank_is_an_error_for_all_others_and_blocks_no_restart(replica, pods, victim):
     members = replica(pods)

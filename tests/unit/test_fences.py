@@ -9,9 +9,10 @@ import threading
 
 import pytest
 
+from stagewire.errors import RankLost
 from stagewire.pool import fences, records
 from stagewire.pool.records import RECORD_SIZE, Record, Slot, State
-from stagewire.ranks import futex, ring
+from stagewire.ranks import futex, ring, signals
 from stagewire.shared.poolfile import POOL_NAME
 
 
@@ -93,6 +94,26 @@ def test_a_seat_is_vacated_after_a_fence_and_seen_before_one(at_fences, queue):
     queue.vacate(0)
     assert queue.seen_seats()[0] == ring.Seat.LEFT
     assert seen == [ring.Seat.TAKEN, ring.Seat.LEFT]
+
+
+def test_a_failure_is_flagged_after_its_reason_and_seen_before_it(at_fences, queue):
+    def state():
+        return bytes(queue._reason[:2]), queue._words[ring._BROKEN]
+
+    seen = at_fences(ring, state)
+    queue.fail("no")
+    with pytest.raises(RankLost):
+        queue.check()
+    assert seen == [(b"no", 0), (b"no", 1)]
+
+
+def test_a_signal_is_set_after_a_fence_and_seen_before_one(at_fences, tmp_path):
+    (tmp_path / POOL_NAME).touch()
+    signal = signals.Signal(tmp_path, "step", 1, "int32", create=True, timeout=0)
+    seen = at_fences(signals, lambda: int(signal.array[0]))
+    signal.set(5)
+    signal.wait(lambda now: seen.append("look") or now[0] == 5)
+    assert seen == [0, "look", 5]
 
 
 def test_a_sleeper_and_its_waker_each_look_after_a_full_fence(at_fences):
