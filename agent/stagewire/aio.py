@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from stagewire.client import cancelling
 from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, user_key
 from stagewire.client.wording import context_of, named
+from stagewire.devices.streams import current_side_streams
 from stagewire.errors import StagewireError
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Receive
@@ -37,8 +38,11 @@ class Threads:
 
     async def __call__(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
         result: asyncio.Future[T] | None = None
+        streams = current_side_streams()
 
         def run() -> T:
+            for stream in streams:
+                stream.synchronize()
             # The future knows as soon as `cancel` is called. This task hears only a turn later.
             with cancelling.watching(lambda: result is not None and result.cancelled()):
                 return work(*arguments, **options)

@@ -1,9 +1,12 @@
 """What a one-sided engine adds to an edge's faults, with the real Mooncake where it can be."""
 
+import asyncio
 import re
 import signal
 import subprocess
 import sys
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -304,12 +307,32 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     receiver("around_reads(lambda _: torch_npu.synchronized.append('read'))")
     assert receiver("(found := wire.get('a', 'k')).equal(torch.arange(100_000))") is True
     seal = ["read", "stream"]
-    assert receiver("torch_npu.synchronized") == [*seal, "device", "read", "stream", *seal]
+    assert receiver("torch_npu.synchronized") == [
+        *seal,
+        "device",
+        "read",
+        "stream",
+        *seal,
+        "stream",
+    ]
     station = "wire.ends.inlet('a')._engine.station"
     assert receiver(f"0 <= found.data_ptr() - {station}.memory.address < {station}.size") is True
     used = f"sum(room.used for room in {station}.rooms.values())"
     assert receiver(f"len(found := found[5:9]), {used} > 0") == (4, True)
     assert receiver(f"(found := None), {used}") == (None, 0)
+
+
+@pytest.mark.parametrize("current", ["default", "side"])
+def test_an_async_put_comes_after_the_work_on_its_callers_stream(edge, monkeypatch, current):
+    """The streams are doubles, and the work that is queued on the side one fills the tensor."""
+    _, a, b = edge()
+    tensor = torch.zeros(3)
+    streams = {name: Mock(synchronize=partial(tensor.fill_, 1)) for name in ("default", "side")}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[current])
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda: streams["default"])
+    asyncio.run(stagewire.AsyncWire(a.wire).put("b", "k", tensor))
+    assert b.wire.get("a", "k").tolist() == [current == "side"] * 3
 
 
 def test_a_device_that_is_not_there_loses_nothing(edge):

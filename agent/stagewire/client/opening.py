@@ -149,7 +149,7 @@ class Opener:
         phases = allocating, time.monotonic() - began - allocating
         if not engine.imports.is_intact(descriptor, block):
             raise _corrupt(loan, slot)
-        return _Opened(codec.decode_apart(header, block, place), len(block), phases)
+        return _Opened(engine.imports.decode(header, block, place), len(block), phases)
 
     def _log(
         self,

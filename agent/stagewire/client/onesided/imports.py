@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stagewire.client.onesided.digest import digest
 from stagewire.client.onesided.room import Allocation, Room
 from stagewire.client.onesided.station import PIECE_SIZE, Station
+from stagewire.codec import Placing, decode_apart
 from stagewire.devices.memory import Block
 from stagewire.engines.one_sided import Copy
 from stagewire.errors import PayloadLost, ReadFailed, UnsupportedValue
@@ -73,6 +74,11 @@ class Imports:
     def is_intact(self, descriptor: Descriptor, block: Block) -> bool:
         spans = (block[start : start + size] for start, _, size in _laid_out(descriptor))
         return descriptor.checksum is None or descriptor.checksum == digest(self._memory, spans)
+
+    def decode(self, header: bytes, block: Block, place: Placing | None) -> Any:
+        value = decode_apart(header, block, place)
+        self._memory.synchronize()  # small tensors are copied out, and may be used on any stream
+        return value
 
     def _private(self, size: int) -> Block:
         try:
