@@ -222,7 +222,7 @@ spec:
                       type: object
                       properties:
                         min:
-                          description: The fewest replicas. 0 is allowed, but under Lockstep one stays.
+                          description: The fewest replicas; 0 is allowed.
                           type: integer
                           minimum: 0
                           maximum: 1000
@@ -254,6 +254,14 @@ spec:
                       x-kubernetes-validations:
                       - rule: self.min <= self.max
                         message: min is more than max
+                    readyWhen:
+                      enum:
+                      - AskingForWork
+                      - Running
+                      type: string
+                      description: 'When a pod whose probes pass is ready: at once, or when its program
+                        first asks for work, by a `Stage` or `take`. If it is left out, only the successors
+                        to a replica that asked must ask. Changing it replaces no pod.'
                   required:
                   - name
                   - template
@@ -323,8 +331,8 @@ spec:
                     engine:
                       description: What moves payloads of more than 64Ki. Stream runs in the agents and
                         needs nothing installed. The others run in the stages, can reach device memory,
-                        and have ports that are not authenticated. Changing it replaces the pods of both
-                        stages.
+                        and have ports that are not authenticated, so the manifest must state networkPolicy.
+                        Changing it replaces every pod.
                       enum:
                       - Mooncake
                       - Stream
@@ -381,13 +389,26 @@ spec:
                     description: 'The engines'' protocol. If it is left out: tcp for Mooncake, and ascend
                       for Yuanrong.'
                 description: How payloads travel. Changing it replaces every pod that it concerns.
+              agent:
+                type: object
+                properties:
+                  image:
+                    title: an image such as example.com/stagewire:0.2.0
+                    description: The agents' image, of the same release as the package in the stages'
+                      images. If it is left out, the chart's as of the pipeline's creation, or of its
+                      last whole `kubectl stagewire restart`. Changing it replaces every pod.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^\S*$
+                description: The sidecar that moves payloads.
               rollout:
                 type: object
                 properties:
                   strategy:
-                    description: Rolling replaces only the stages that changed, a few replicas at a time.
-                      Lockstep starts a whole new set of pods, switches the Services to it, and retires
-                      the old set once it is idle; no edge joins the two.
+                    description: Rolling replaces a few replicas at a time, and after an edit to one stage
+                      only that stage's. Lockstep starts a whole new set of pods, switches the Services
+                      to it, and retires the old set. Either way, each request is served by one manifest's
+                      stages.
                     enum:
                     - Lockstep
                     - Rolling
@@ -415,10 +436,10 @@ spec:
                     in [''0'', ''0%''])'
                   message: with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one
               networkPolicy:
-                description: Give each stage a NetworkPolicy that admits only its receivers, the operator,
-                  and anyone at its own and its metrics ports. Changing it replaces no pod.
                 type: boolean
-                default: false
+                description: Give each stage a NetworkPolicy that admits only its receivers, the operator,
+                  and anyone at its own and its metrics ports. If it is left out it is off, but with Mooncake
+                  or Yuanrong it must be stated. Changing it replaces no pod.
               vllmOmni:
                 type: object
                 properties:
@@ -470,6 +491,9 @@ spec:
             - rule: '!has(self.edges) || !has(self.transport) || !self.transport.tls || self.edges.all(e,
                 e.engine == ''Stream'')'
               message: 'Mooncake and Yuanrong cannot encrypt; use engine: Stream, or turn tls off'
+            - rule: '!has(self.edges) || has(self.networkPolicy) || self.edges.all(e, e.engine == ''Stream'')'
+              message: Mooncake and Yuanrong open ports that are not authenticated; set spec.networkPolicy
+                to true to admit only this pipeline's pods there, or to false to admit anyone
             - rule: '!has(self.edges) || self.stages.all(s, !has(s.pool) || !has(s.pool.device) || s.pool.device
                 == ''npu'' || self.edges.all(e, e.engine != ''Yuanrong'' || (e.from != s.name && e.to
                 != s.name)))'
@@ -537,14 +561,34 @@ spec:
               connectedEdges:
                 description: Connected edges, out of those that should be.
                 type: string
+              revision:
+                description: The number of the ControllerRevision that has this spec.
+                type: integer
+                default: 0
+              agentImage:
+                description: The image of that revision's agents.
+                type: string
               servingSet:
-                description: Under Lockstep, the set that the Services lead to.
+                description: The set of pods that the Services lead to.
                 type: string
               currentSet:
-                description: Under Lockstep, the set that follows the spec.
+                description: The set that follows the spec.
                 type: string
+              retiringSets:
+                description: The sets that only finish the work they have.
+                type: array
+                items:
+                  type: string
               switchedAt:
-                description: When either of those last changed.
+                description: When a set last began to retire.
+                type: string
+              flushingStages:
+                description: The stages that may still hold requests which a replaced stage served.
+                type: array
+                items:
+                  type: string
+              flushingSince:
+                description: When the last of those requests had reached them.
                 type: string
               stages:
                 description: What each stage was assigned.
@@ -583,8 +627,8 @@ spec:
                             description: The pod's name.
                             type: string
                           state:
-                            description: Starting, WaitingForRoom, Ready, Draining, Lost, Completed, or
-                              what is wrong.
+                            description: Starting, WaitingForRoom, Loading, Ready, Draining, Lost, Completed,
+                              or what is wrong.
                             type: string
                           problem:
                             description: What is wrong.

@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 import stagewire
 from stagewire.protocol.control import Pulse, Report, Routes
 from stagewire.protocol.local import SOCKET_NAME
@@ -25,6 +27,7 @@ from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.routes import routes_for
+from stagewire_operator.plan.sizing import stage_hash
 from stagewire_operator.plan.world import PORT_RANGE, Phase, Pod, PodPlan, Scale, SharedHost, World
 
 T = TypeVar("T")
@@ -110,7 +113,7 @@ class Rig:
         spec["stages"] = [
             {"name": n, "template": _TEMPLATE, **(stages or {}).get(n, {})} for n in names
         ]
-        spec["edges"] = list(edges)
+        spec |= {"edges": list(edges), "networkPolicy": False}
         self.pipeline = parse_pipeline({"metadata": {"name": "rig"}, "spec": spec})
         self.secret = secrets.token_bytes(32)
         self.pods: list[RigPod] = []  # those that agents are told of
@@ -127,7 +130,7 @@ class Rig:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._context = control_context()
-        self._hub = Hub(self._context, self.secret, lambda: None, Term())
+        self._hub = Hub(self._context, {"": self.secret}, lambda: None, Term())
 
     def add(
         self,
@@ -138,7 +141,7 @@ class Rig:
         node: str = "",
     ) -> RigPod:
         """Start a pod's agent. `prefix` begins its command, and `like` lends it its ports."""
-        pods = [pod.pod for pod in self.started]
+        pods = [self._as_current(pod.pod) for pod in self.started]
         size = next(s.pods_per_replica for s in self.pipeline.spec.stages if s.name == stage)
         replicas = 1 + sum(pod.plan.stage == stage for pod in pods) // size
         world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)
@@ -157,9 +160,8 @@ class Rig:
 
     def set_edges(self, edges: Sequence[Mapping[str, Any]]) -> None:
         stages = [{"name": s.name, "template": _TEMPLATE} for s in self.pipeline.spec.stages]
-        changed = parse_pipeline(
-            {"metadata": {"name": "rig"}, "spec": {"stages": stages, "edges": edges}}
-        )
+        spec = {"stages": stages, "edges": edges, "networkPolicy": False}
+        changed = parse_pipeline({"metadata": {"name": "rig"}, "spec": spec})
         self.pipeline = dataclasses.replace(self.pipeline, spec=changed.spec)
         self.push()
 
@@ -214,6 +216,12 @@ class Rig:
         self._thread.join()
         self._loop.close()
         self._folder.cleanup()
+
+    def _as_current(self, pod: Pod) -> Pod:
+        """So that the planner sees no rollout after `set_edges`."""
+        stage = next(each for each in self.pipeline.spec.stages if each.name == pod.plan.stage)
+        planned = replace(pod.plan, revision=stage_hash(self.pipeline, stage))
+        return dataclasses.replace(pod, plan=planned)
 
     def _routes(self) -> dict[str, Routes]:
         routes = routes_for(self.pipeline.spec.edges, [pod.pod for pod in self.pods])

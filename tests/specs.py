@@ -62,8 +62,11 @@ ACCEPTED = {
         [stage("a", pool={"device": "npu"}), stage("b", pool={"size": "1Gi"}), stage("c")],
         [edge(engine="Yuanrong"), edge("b", "c", engine="Mooncake")],
         transport={"protocol": "rdma"},
+        networkPolicy=False,
     ),
     "accelerator": with_stage(accelerator={"type": "Ascend", "resourceName": "huawei.com/a-1"}),
+    "readiness": with_stage(readyWhen="AskingForWork"),
+    "agent image": manifest(agent={"image": "example.com:5000/stagewire@sha256:0a"}),
     "ids": manifest([stage("a", id=7), stage("b")]),
     "vllmOmni": manifest(
         [stage("a", replicas=2), stage("b")], [], vllmOmni={"model": "org/m", "head": "b"}
@@ -126,11 +129,17 @@ REFUSED = {
     "interface with a space": (manifest(transport={"interface": "eth 0"}), "transport.interface"),
     "unknown engine": (with_edge(engine="NIXL"), "engine: expected Mooncake or Stream or Yuanrong"),
     "tls with an engine": (
-        manifest(edges=[edge(engine="Mooncake")], transport={"tls": True}),
+        manifest(edges=[edge(engine="Mooncake")], transport={"tls": True}, networkPolicy=True),
         "spec.edges[0].engine: Mooncake and Yuanrong cannot encrypt",
     ),
+    "an engine with no networkPolicy": (with_edge(engine="Mooncake"), "set spec.networkPolicy"),
+    "a space in an image": (manifest(agent={"image": "a b"}), "agent.image: expected an image"),
     "Yuanrong on a GPU": (
-        manifest([stage("a"), stage("b", pool={"device": "cuda"})], [edge(engine="Yuanrong")]),
+        manifest(
+            [stage("a"), stage("b", pool={"device": "cuda"})],
+            [edge(engine="Yuanrong")],
+            networkPolicy=True,
+        ),
         "spec.stages[1].pool.device: Yuanrong moves only NPU memory",
     ),
     "unknown accelerator": (with_stage(accelerator={"type": "TPU"}), "expected Ascend or NVIDIA"),

@@ -21,6 +21,7 @@ spec:
     - name: code2wav
       accelerator: {type: Ascend}
       template: *template
+  networkPolicy: true  # Yuanrong's ports are not authenticated
   edges:
     - {from: thinker, to: talker, engine: Yuanrong}
     - {from: talker, to: code2wav}  # its chunks are small, and need no engine

@@ -61,7 +61,11 @@ def test_upstreams_callers_move_a_kv_cache_and_chunks_between_nodes(kubectl, omn
 
 
 def test_describe_says_why_an_engine_or_a_base_config_does_not_work(kubectl, omni_image):
-    kubectl.apply(manifest([stage("a"), stage("b")], [edge(engine="Yuanrong")], name="npu"))
+    kubectl.apply(
+        manifest(
+            [stage("a"), stage("b")], [edge(engine="Yuanrong")], name="npu", networkPolicy=True
+        )
+    )
     stages = [stage(name, template=template(image=omni_image)) for name in "ab"]
     kubectl.apply(manifest(stages, [edge()], vllmOmni=OMNI))
     eventually(lambda: kubectl.degraded("npu").startswith("EngineUnavailable"))

@@ -3,17 +3,23 @@
 import dataclasses
 import itertools
 
+from stagewire.protocol import VERSION
 from stagewire.protocol.control import Pulse, Report
 from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.sizing import stage_hash
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.world import Phase, Pod, Scale, World
 
 
-def figures(to=None, backlog=0, blocked=0, asking=0, **load):
-    outbound = {to: EdgeFigures(1, backlog=backlog, waiting=blocked)} if to else {}
+def image(version):
+    return {"spec": {"containers": [{"name": "main", "image": f"app:{version}"}]}}
+
+
+def figures(to=None, backlog=0, age=0, blocked=0, asking=0, **load):
+    outbound = {to: EdgeFigures(1, backlog=backlog, oldest_age=age, waiting=blocked)} if to else {}
     return Figures(outbound, {"a": EdgeFigures(1, waiting=asking)}, False, **load)
 
 
@@ -21,6 +27,10 @@ class Site:
     def __init__(self, document, **world):
         self.pods = []
         self.previous = PipelineStatus()
+        self.revisions = []
+        self.applied = []
+        self.asking = {}  # since when, by pod UID
+        self.reported = {"protocol": VERSION}  # by every agent
         self.busy = {}  # figures, by pod UID
         self.now = 1000.0
         self.world_fields = world
@@ -29,6 +39,7 @@ class Site:
 
     def apply(self, document):
         self.pipeline = parse_pipeline(document)
+        self.applied.append(self.pipeline)
         self.scales = {
             s.name: Scale(f"uid-{s.name}", s.replicas) for s in self.pipeline.spec.stages
         }
@@ -40,6 +51,7 @@ class Site:
             if pod.host
         }
         fields = {"pods": self.pods, "pulses": pulses, "previous": self.previous}
+        fields["revisions"] = self.revisions
         return World(self.now, self.scales, **fields | self.world_fields | changes)
 
     def plan(self):
@@ -53,12 +65,17 @@ class Site:
         return self.act(self.plan())
 
     def act(self, steps):
+        if steps.revision not in self.revisions:
+            self.revisions = [*self.revisions, steps.revision]
+        self.revisions = [each for each in self.revisions if each not in steps.obsolete]
+        images = {each.number: each.image for each in self.revisions}
         for planned in steps.create:
             assert planned.name not in [pod.plan.name for pod in self.pods]
             uid = f"pod-{next(self._numbers):04}"
-            self.pods.append(Pod(planned, uid, f"uid-{planned.stage}", Phase.STARTING, self.now))
+            pod = Pod(planned, uid, f"uid-{planned.stage}", Phase.STARTING, self.now)
+            self.pods.append(dataclasses.replace(pod, image=images[planned.revision_number]))
         for pod, _ in steps.delete:
-            self.change(pod, terminating=True)
+            self.change(pod, terminating=True, stop_began=self.now)
         world = self.world(reports=self.reports())
         self.previous = describe(self.pipeline, world, steps.sets, steps.obstacles)
         created = [f"+{pod.stage}{pod.replica}" for pod in steps.create]
@@ -72,7 +89,8 @@ class Site:
     def become_ready(self):
         for pod in self.pods:
             if pod.phase is Phase.STARTING:
-                self.change(pod, phase=Phase.READY, host=f"host-{pod.uid}", ready_since=self.now)
+                ready = {"phase": Phase.READY, "problem": None, "ready_since": self.now}
+                self.change(pod, host=f"host-{pod.uid}", **ready)
 
     def finish_draining(self):
         self.pods = [pod for pod in self.pods if not pod.terminating]
@@ -84,16 +102,16 @@ class Site:
             self.become_ready()
             self.finish_draining()
             self.now += 100
-            serving = self.previous.serving_set
+            before = self.previous
             if done := self.step():
                 history.append(done)
-            elif serving == self.previous.serving_set and not self.plan().retry_at:
+            elif before == self.previous and not self.plan().retry_at:
                 return history
         raise AssertionError("it never settles")
 
     @property
     def routes(self):
-        return plan(self.pipeline, self.world()).routes
+        return self.plan().routes
 
     def reports(self):
         """What agents say when every link is up."""
@@ -105,8 +123,10 @@ class Site:
                 {stage: outbound.receivers for stage, outbound in routes.outbound.items()},
                 {},
                 {},
+                asking_since=self.asking.get(uid, 0.0),
+                **self.reported,
             )
-            for uid, routes in self.routes.items()
+            for uid, routes in plan(self.pipeline, self.world()).routes.items()
         }
 
     def status(self, reports=None, refusals=None, previous=None):
@@ -120,3 +140,32 @@ def settled(document, **world):
     site = Site(document, **world)
     site.settle()
     return site
+
+
+def mixed_paths(site, entry):
+    """What a request could meet, by the agents' routes, that no applied manifest had.
+
+    A path ends when it is back at the entry.
+    """
+    routes, pods = site.routes, {pod.uid: pod for pod in site.pods}
+    hashes = [{(s.name, stage_hash(p, s)) for s in p.spec.stages} for p in site.applied]
+    found, seen = [], set()
+
+    def walk(pod, met):
+        met = met | {(pod.plan.stage, pod.plan.revision)}
+        if (pod.uid, met) in seen:
+            return
+        seen.add((pod.uid, met))
+        if not any(met <= each for each in hashes):
+            found.append(met)
+        for stage, outbound in routes[pod.uid].outbound.items():
+            for receiver in map(pods.get, outbound.receivers):
+                if (pod.image, pod.plan.secret) != (receiver.image, receiver.plan.secret):
+                    found.append({pod.plan.name, receiver.plan.name})
+                if stage != entry:
+                    walk(receiver, met)
+
+    for pod in site.pods:
+        if pod.plan.stage == entry and pod.uid in routes:
+            walk(pod, frozenset())
+    return found

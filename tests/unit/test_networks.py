@@ -25,7 +25,7 @@ def ports_of(pods):
 
 def built(site, pod):
     (declared,) = [s for s in site.pipeline.spec.stages if s.name == pod.plan.stage]
-    return build_pod(OWNER, OWNER, declared, pod.plan, SETTINGS.image)
+    return build_pod(OWNER, OWNER, declared, pod.plan, SETTINGS.image, "secret")
 
 
 def fitted(site, kind):

@@ -23,9 +23,8 @@ def built(site, name):
     spec = site.pipeline.spec
     declared = next(each for each in spec.stages if each.name == name)
     plan = site.live(name)[0].plan
-    return build_pod(OWNER, OWNER, declared, plan, AgentImage("ours", "Never"), spec.vllm_omni)[
-        "spec"
-    ]
+    image = AgentImage("ours", "Never")
+    return build_pod(OWNER, OWNER, declared, plan, image, "secret", spec.vllm_omni)["spec"]
 
 
 def heads_of_workers(site):
@@ -50,7 +49,7 @@ def test_workers_are_replaced_with_their_head(fate):
     else:
         site.change(head, **{"terminating": True} if fate == "deleted" else {"starts": 1})
     site.step()
-    assert len(site.live("a")) <= 1
+    assert len(site.live("a")) == 1 + (fate == "edited")  # the old one serves until then
     site.settle()
     assert heads_of_workers(site) == {site.live("a")[0].run} != {head.run}
     assert len(site.live("b")) == 2
@@ -113,23 +112,23 @@ def test_ports_that_others_choose_are_open_only_between_the_stages_concerned():
         {"b", "c"},
         {"a"},
     ]
-    mixed = manifest(stages, [edge(engine="Mooncake"), edge("b", "c")])
+    mixed = manifest(stages, [edge(engine="Mooncake"), edge("b", "c")], networkPolicy=True)
     assert [open_to(mixed, name) for name in "abc"] == [{"b"}, {"a"}, set()]
 
 
 @pytest.mark.parametrize(
     ("before", "after", "replaced"),
     [
-        ({}, {"edges": [edge(engine="Mooncake")]}, "ab"),
+        ({}, {"edges": [edge(engine="Mooncake")]}, "abc"),
         ({}, {"transport": {"protocol": "rdma"}}, ""),
-        ({"edges": [edge(engine="Mooncake")]}, {"transport": {"protocol": "rdma"}}, "ab"),
+        ({"edges": [edge(engine="Mooncake")]}, {"transport": {"protocol": "rdma"}}, "abc"),
         ({}, {"stages": [stage("a", accelerator={"type": "NVIDIA"}), stage("b"), stage("c")]}, "a"),
-        ({}, {"stages": [stage("a", id=5), stage("b"), stage("c")]}, "ab"),
+        ({}, {"stages": [stage("a", id=5), stage("b"), stage("c")]}, "abc"),
         ({}, {"stages": [stage("a", pool={"device": "cuda"}), stage("b"), stage("c")]}, ""),
     ],
 )
 def test_which_edits_replace_pods(before, after, replaced):
-    fields = {"stages": [stage(name) for name in "abc"]} | before
+    fields = {"stages": [stage(name) for name in "abc"], "networkPolicy": False} | before
     site = settled(manifest(**fields))
     site.apply(manifest(**fields | after))
     assert "".join(step[1] for step in site.step()) == replaced
@@ -145,7 +144,8 @@ def test_the_pools_device_follows_the_engine_and_then_the_accelerator():
     stages = [stage("a"), stage("b", **gpu), stage("c", pool={"device": "cpu"}, **gpu), stage("d")]
     edges = [edge("b", "c", engine="Mooncake"), edge("a", "d", engine="Yuanrong")]
     assert [
-        each.pods[0].engine_pool for each in settled(manifest(stages, edges)).status().stages
+        each.pods[0].engine_pool
+        for each in settled(manifest(stages, edges, networkPolicy=True)).status().stages
     ] == [
         "256Mi of npu memory",
         "128Mi of cuda memory for each of 2 ranks",
@@ -183,5 +183,6 @@ def test_an_accelerator_adds_only_what_the_template_lacks():
 )
 def test_init_steps_start_python_as_the_stage_would(command, python):
     template = {"spec": {"containers": [{"name": "main", "command": command}]}}
-    spec = built(settled(omni({"template": template}, edges=[edge(engine="Mooncake")])), "a")
+    document = omni({"template": template}, edges=[edge(engine="Mooncake")], networkPolicy=True)
+    spec = built(settled(document), "a")
     assert [step["command"][:-2] for step in spec["initContainers"][2:]] == [python, python]

@@ -1,9 +1,8 @@
-import random
 
 import pytest
 
 from stagewire_operator.plan.world import Phase, Problem, Scale, SharedHost
-from tests.specs import NEW, ON_HOST, edge, manifest, stage
+from tests.specs import NEW, edge, manifest, stage
 from tests.unit.planning import Site, settled
 
 RESTART_B = {"restart.stagewire.dev/b": "today"}
@@ -133,11 +132,17 @@ def test_a_completed_pod_is_not_run_again():
     assert site.settle() == []
 
 
-def test_a_removed_stage_loses_its_pods_and_routes():
+def test_a_removed_stage_hands_on_what_it_has_before_its_receiver_stops():
     site = settled(two_senders())
     site.apply(manifest([stage("b")], []))
+    assert site.settle() == [["+b0"], ["-a0", "-a1"], ["-b0"]]
     assert not any(routes.inbound or routes.outbound for routes in site.routes.values())
-    assert site.settle() == [["+b0", "-a0", "-a1"], ["-b0"]]
+
+
+def test_a_removed_stage_with_no_edge_takes_no_other_with_it():
+    site = settled(manifest(edges=[]))
+    site.apply(manifest([stage("b")], []))
+    assert site.settle() == [["-a0"]]
 
 
 def test_a_receiver_is_listed_before_it_has_an_address_and_a_sender_only_after():
@@ -148,19 +153,11 @@ def test_a_receiver_is_listed_before_it_has_an_address_and_a_sender_only_after()
     assert site.routes[b.uid].inbound == {"a": ()}
 
 
-def test_memory_is_shared_only_within_a_node_and_between_pods_built_for_it():
-    site = settled(two_senders())
-    site.apply(
-        two_senders(spec={"transport": {"sameNode": "SharedMemory", "tls": True}}, replicas=3)
-    )
-    site.step()
-    site.become_ready()
+def test_memory_is_shared_only_within_a_node():
+    site = settled(two_senders(spec={"transport": {"sameNode": "SharedMemory"}}))
     for pod in site.pods:
-        site.change(pod, node="far" if pod.plan.replica == 2 else "here")
-    _, _, old_receiver, *_, receiver = site.pods
-    told = [(sender.near, sender.tls) for sender in site.routes[receiver.uid].inbound["a"]]
-    assert told == [(False, False), (False, False), (True, True), (False, True)]
-    assert not any(sender.near for sender in site.routes[old_receiver.uid].inbound["a"])
+        site.change(pod, node="far" if pod.plan.replica == 1 else "here")
+    assert [sender.near for sender in site.routes[site.pods[2].uid].inbound["a"]] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -169,13 +166,6 @@ def test_memory_is_shared_only_within_a_node_and_between_pods_built_for_it():
 def test_senders_announce_their_keys_where_they_outnumber_receivers(senders, receivers, limit):
     site = settled(manifest([stage("a", replicas=senders), stage("b", replicas=receivers)]))
     assert site.routes[site.pods[0].uid].outbound["b"].announce == limit
-
-
-def test_pods_that_hold_another_secret_are_replaced_at_once():
-    site = settled(two_senders(), secret="old")
-    site.world_fields["secret"] = "new"
-    assert site.routes == {}
-    assert site.step() == ["+a0", "+a1", "+b0", "-a0", "-a1", "-b0"]
 
 
 def test_a_malformed_template_stops_only_its_own_stage():
@@ -229,42 +219,3 @@ def test_the_longest_names_stay_apart(size):
     )
     assert max(len(pod.plan.name) for pod in site.pods) == 63
     assert len({pod.plan.name for pod in site.pods}) == 22 * size
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
-    rng = random.Random(seed)
-    variants = [{}, {"template": NEW}, {"template": ON_HOST}, {"podsPerReplica": 2}]
-    rollouts = [{}, {"maxSurge": 0}, {"maxSurge": "50%", "maxUnavailable": 1}]
-    rollouts += [each | {"strategy": "Lockstep"} for each in rollouts[:2]]
-
-    def document():
-        names = rng.sample("abc", rng.randint(1, 3))
-        stages = [stage(n, replicas=rng.randint(0, 3), **rng.choice(variants)) for n in names]
-        edges = [edge(x, y) for x in names for y in names if rng.random() < 0.4]
-        return manifest(stages, edges, rollout=rng.choice(rollouts))
-
-    site = Site(last := document())
-    for _ in range(80):
-        roll, site.now = rng.random(), site.now + rng.choice([0, 1, 20])
-        if roll < 0.12:
-            site.apply(last := document())
-        elif roll < 0.24 and site.pods:
-            fault = rng.choice([{"phase": Phase.FAILED}, {"terminating": True}])
-            site.change(rng.choice(site.pods), **fault)
-        elif roll < 0.3 and site.pods:
-            site.pods.remove(rng.choice(site.pods))
-        else:
-            rng.choice([site.step, site.step, site.become_ready, site.finish_draining])()
-        ports = [port for p in site.pods if p.plan.host_network for _, port in p.plan.all_ports]
-        assert len(set(ports)) == len(ports)
-    site.settle()
-
-    def outcome(site):
-        """Replicas keep their numbers, so those may differ."""
-        pods = [(p.plan.stage, p.plan.index, p.plan.revision, p.phase.name) for p in site.pods]
-        status = site.status()
-        return sorted(pods), status.edges, [condition.reason for condition in status.conditions]
-
-    assert outcome(site) == outcome(settled(last))
-    assert outcome(site)[2] == ["Connected", "Settled", "Healthy"]

@@ -34,6 +34,7 @@ def built():
         Stage(name="a", template=TEMPLATE),
         PLAN,
         AgentImage("agent", "Never", ("pull",)),
+        "secret",
     )
 
 
@@ -218,7 +219,12 @@ def test_only_shared_memory_brings_a_host_folder_and_only_to_our_containers():
     assert not any("hostPath" in volume for volume in built()["spec"]["volumes"])
     plan = settled(manifest(transport={"sameNode": "SharedMemory"})).pods[0].plan
     spec = build_pod(
-        OWNER, OWNER, Stage(name="a", template=TEMPLATE), plan, AgentImage("agent", "Never")
+        OWNER,
+        OWNER,
+        Stage(name="a", template=TEMPLATE),
+        plan,
+        AgentImage("agent", "Never"),
+        "secret",
     )["spec"]
     (folder,) = (volume["name"] for volume in spec["volumes"] if "hostPath" in volume)
     containers = *spec["initContainers"], *spec["containers"]

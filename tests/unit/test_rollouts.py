@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stagewire_operator.plan.world import Phase, Problem
-from tests.specs import NEW, TEMPLATE, edge, manifest, stage
+from tests.specs import NEW, TEMPLATE, manifest, stage
 from tests.unit.planning import figures, settled
 
 HTTP = [{"name": "http", "port": 80}]
@@ -94,16 +94,10 @@ def test_a_surge_that_cannot_be_scheduled_gets_its_predecessors_room_if_that_is_
     assert site.step() == ["-a0"]
 
 
-def test_only_one_stage_at_a_time_has_nothing_serving():
-    def cycle(template):
-        stages = [stage(name, template=template) for name in "ab"]
-        return manifest(stages, [edge(), edge("b", "a")], rollout={"maxSurge": 0})
-
-    site = settled(cycle(TEMPLATE))
-    site.apply(cycle(NEW))
-    assert [site.step(), site.step(), site.step()] == [["-a0"], ["+a0"], []]
-    site.finish_draining()
-    assert site.step() == ["-b0"]
+def test_with_a_surge_the_last_replica_stays_until_its_successor_serves():
+    site = settled(rolling(replicas=1, maxUnavailable=1))
+    site.apply(rolling(NEW, replicas=1, maxUnavailable=1))
+    assert site.settle() == [["+a0"], ["-a0"]]
 
 
 def test_lockstep_starts_a_whole_set_that_no_edge_joins_to_the_old_one():
@@ -133,11 +127,21 @@ def switched(make=lockstep):
     return site
 
 
-def test_the_old_set_goes_together_once_all_of_it_is_idle():
+def test_the_old_set_goes_stage_by_stage_once_all_of_it_is_idle():
     site = switched()
     assert site.step() == []
     site.busy.clear()
-    assert site.step() == ["-a0", "-b0"]
+    assert [site.step(), site.step()] == [["-a0"], []]
+    site.finish_draining()
+    assert site.step() == ["-b0"]
+
+
+def test_a_program_that_ignores_sigterm_holds_up_the_next_stage_only_for_its_grace_period():
+    site = switched()
+    site.busy.clear()
+    site.step()
+    site.now += 30
+    assert site.step() == ["-b0"]
 
 
 def test_an_old_set_that_is_never_idle_goes_after_the_drain_timeout_and_its_source_at_once():
@@ -181,7 +185,7 @@ def test_a_broken_set_never_serves_and_a_revert_removes_it_once_it_is_idle():
     site.now += 100
     assert site.step() == []
     site.busy.clear()
-    assert (site.step(), site.live()) == (["-a0", "-b0"], old)
+    assert (site.settle(), site.live()) == ([["-a0"], ["-b0"]], old)
 
 
 def test_the_old_set_keeps_an_edge_and_a_stage_that_the_spec_has_dropped():
@@ -195,7 +199,7 @@ def test_the_old_set_keeps_an_edge_and_a_stage_that_the_spec_has_dropped():
 def test_lockstep_with_no_surge_retires_the_old_set_first():
     site = settled(lockstep(maxSurge=0))
     site.apply(lockstep(NEW, maxSurge=0))
-    assert site.settle() == [["-a0", "-b0"], ["+a0", "+b0"]]
+    assert site.settle() == [["-a0"], ["+a0", "-b0"], ["+b0"]]
 
 
 @pytest.mark.parametrize("surge", [0, 1])

@@ -60,9 +60,9 @@ def test_a_stage_that_keeps_up_with_steady_work_keeps_a_replica():
     assert [scaled.after(0), scaled.after(1000)] == [1, 1]
 
 
-def test_under_lockstep_one_replica_stays():
+def test_under_lockstep_a_stage_scales_to_zero_too():
     scaled = Scaled({"strategy": "Lockstep"})
-    assert [scaled.after(0), scaled.after(1000)] == [1, 1]
+    assert [scaled.after(0), scaled.after(1000)] == [1, 0]
 
 
 def test_silence_is_not_taken_for_an_empty_backlog():

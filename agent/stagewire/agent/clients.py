@@ -5,12 +5,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from stagewire.agent.channel import Channel
 from stagewire.agent.doorman import Doorman
+from stagewire.agent.programs import Programs
 from stagewire.agent.standalone import StandIn
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.ledger.interfaces import Call
@@ -18,6 +19,7 @@ from stagewire.ledger.mail import Mailbox
 from stagewire.ledger.pod import Ledger
 from stagewire.protocol import MAX_CLIENTS, VERSION, local
 from stagewire.protocol.figures import Figures
+from stagewire.protocol.versions import mismatch
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Desk:
     drain: Callable[[], None]
     figures: Callable[[], Figures]
     stand_in: StandIn | None
-    welcomed: set[object] = field(default_factory=set)
+    programs: Programs
 
 
 class ClientChannel(Channel[local.Request]):
@@ -58,20 +60,26 @@ class ClientChannel(Channel[local.Request]):
             raise ProtocolError("a client made a second call on one connection")
         self._desk.doorman.catch_up()
         match message:
-            case local.Receive() | local.Reserve() | local.Allocate() | local.AwaitRoom():
+            case local.Receive():
+                self._desk.programs.asked(self)
+                self._begin(message, message.timeout)
+            case local.Reserve() | local.Allocate() | local.AwaitRoom():
                 self._begin(message, message.timeout)
             case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
                 self._begin(message, 0.0)
             case local.Hello(version):
-                self.send(self._welcome() if version == VERSION else _mismatch(version))
+                self.send(self._welcome(version))
             case _:
                 self._serve(message)
 
-    def _welcome(self) -> local.Reply:
-        if len(self._desk.welcomed) >= MAX_CLIENTS:
+    def _welcome(self, version: int) -> local.Reply:
+        if version != VERSION:
+            self._desk.programs.refused(version)
+            return local.Failure.of(AgentUnavailable, mismatch(version, VERSION))
+        if len(self._desk.programs.connections) >= MAX_CLIENTS:
             reason = f"the agent has {MAX_CLIENTS:,} connections; make fewer calls or wires at once"
             return local.Failure.of(AgentUnavailable, reason)
-        self._desk.welcomed.add(self)
+        self._desk.programs.connected(self)
         return replace(self._desk.welcome, stopping=self._desk.ledger.draining)
 
     def _serve(self, message: local.PodRequest) -> None:
@@ -98,7 +106,7 @@ class ClientChannel(Channel[local.Request]):
                 self.send(local.Noted())
 
     def ended(self, reason: str) -> None:
-        self._desk.welcomed.discard(self)
+        self._desk.programs.disconnected(self)
         self._desk.doorman.catch_up()
         if self._call:
             self._call.give_up()
@@ -160,11 +168,3 @@ class ClientChannel(Channel[local.Request]):
     def _timer_fired(self) -> None:
         self._timer_due = math.inf
         self._keep_deadline()
-
-
-def _mismatch(version: int) -> local.Failure:
-    older = "the stagewire package in the stage's image"
-    if version > VERSION:
-        older = "the operator, and renew the agents with `kubectl stagewire restart`"
-    reason = f"the client speaks protocol {version} and the agent {VERSION}; upgrade {older}"
-    return local.Failure.of(AgentUnavailable, reason)

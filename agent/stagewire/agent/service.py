@@ -18,6 +18,7 @@ from stagewire.agent.clients import ClientChannel, Desk
 from stagewire.agent.control import ControlServer
 from stagewire.agent.doorman import Doorman
 from stagewire.agent.node import listen_on_node
+from stagewire.agent.programs import Programs
 from stagewire.agent.receiving import Senders
 from stagewire.agent.sending import Receivers
 from stagewire.agent.settings import Settings
@@ -27,6 +28,7 @@ from stagewire.ledger.interfaces import Time
 from stagewire.ledger.pod import Ledger
 from stagewire.ledger.vitals import Vitals
 from stagewire.pool.tokens import tokens
+from stagewire.protocol import VERSION
 from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Welcome
@@ -90,13 +92,14 @@ class Agent:
         )
         stand_in = StandIn(settings, alone, self._accept, self._report) if alone else None
         self._doorman = Doorman(Bell.install(folder), ledger)
-        self._desk = Desk(
-            ledger, self._doorman, welcome, self._begin_drain, self._figures, stand_in
-        )
         self._control = stand_in or ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
+        self._programs = programs = Programs(changed)
+        self._desk = Desk(
+            ledger, self._doorman, welcome, self._begin_drain, self._figures, stand_in, programs
+        )
         self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed, stand_in)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
@@ -139,6 +142,7 @@ class Agent:
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
             self._doorman.catch_up()
+            self._programs.tick()
             for stage, keys in self._ledger.tick().items():
                 log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
             if time.monotonic() >= next_report and losses != self._ledger.losses():
@@ -185,6 +189,9 @@ class Agent:
             strains=self._vitals.strains,
             version=__version__,
             data_host="" if self._data_host == self._settings.host else self._data_host,
+            protocol=VERSION,
+            asking_since=self._programs.asking_since,
+            refused_protocol=self._programs.refused_protocol,
         )
 
     def _begin_drain(self) -> None:

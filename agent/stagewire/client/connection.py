@@ -20,6 +20,7 @@ from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol import VERSION
 from stagewire.protocol.framing import FrameReader, frame
 from stagewire.protocol.local import Failure, Hello, Reply, Request, Welcome
+from stagewire.protocol.versions import with_current_advice
 from stagewire.units import KiB
 
 R = TypeVar("R")
@@ -60,7 +61,11 @@ class Connection:
 
     def open(self, path: Path) -> None:
         self._socket.connect(str(path))
-        self.welcome = self.expect(Hello(VERSION), Welcome)
+        try:
+            self.welcome = self.expect(Hello(VERSION), Welcome)
+        except Refused as refused:
+            refused.failure.reason = with_current_advice(refused.failure.reason)
+            raise
         self.pool = Mapping.open(path.parent, self.welcome.pool_id)
         if self.welcome.descriptors:
             self._receive = partial(_receive_with_descriptors, self._socket, self._descriptors)

@@ -72,6 +72,7 @@ class Ledger:
             if stage not in routes.inbound:
                 inbox.demands.refuse_all(_REMOVED)
             inbox.assign(routes.inbound.get(stage, ()))
+            inbox.set_paused(stage in routes.paused)
 
     def handle(self, call: Call, request: local.EdgeRequest) -> None:
         if isinstance(request, local.Receive):

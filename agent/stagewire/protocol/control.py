@@ -84,6 +84,7 @@ class Routes(msgspec.Struct, frozen=True):
     inbound: dict[str, tuple[Sender, ...]] = msgspec.field(default_factory=dict)
     outbound: dict[str, Outbound] = msgspec.field(default_factory=dict)
     edges: Edges = ()  # by which a Stage finds the way to a request's caller
+    paused: tuple[str, ...] = ()  # the sending stages whose offers it must not claim
 
 
 class Assignment(Message):
@@ -139,6 +140,9 @@ class Report(Message):
     version: str = ""
     data_host: str = ""  # its address on transport.interface
     serial: int = 0  # counts the reports that this process has sent
+    protocol: int = 1  # its data protocol; agents of the first report nothing below, nor pause
+    asking_since: float = 0.0  # Unix time of its program's first `take`; 0 if there is none
+    refused_protocol: int = 0  # that of its program, if that differs from its own
 
 
 class Pulse(Message):

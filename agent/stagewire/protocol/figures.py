@@ -23,6 +23,7 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     mismatches: int = 0  # wrong checksums
     # The rest are a sender's.
     backlog: int = 0  # payloads that no receiving program has yet
+    oldest_age: int = 0  # of those, in whole seconds
     claimed: int = 0  # those of them that a receiver has asked for
     waits: int = 0  # calls that found no room at first
     refused: int = 0  # calls that ended in PoolFull

@@ -28,7 +28,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, delete]
-  # The readiness gate by which the pods of one replica become ready together.
+  # The readiness gate, for pods that wait for their program or for the rest of their replica.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
@@ -41,10 +41,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch, create, patch, delete]
-  # Each pipeline's own Secret, by name. RBAC cannot narrow this to generated names.
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list, create, delete]
+  # Each pipeline's own Secrets, by name. RBAC cannot narrow this to generated names.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create]
+    verbs: [get, create, delete]
   # It reads pods' warnings, which alone tell of a volume that will not mount.
   - apiGroups: [""]
     resources: [events]

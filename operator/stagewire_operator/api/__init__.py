@@ -13,6 +13,7 @@ SET_LABEL = f"{GROUP}/set"
 HOST_NETWORK_LABEL = f"{GROUP}/host-network"
 
 RESTART_PREFIX = f"restart.{GROUP}/"  # and a stage: an annotation whose change replaces its pods
+RENEWAL_ANNOTATION = f"{GROUP}/renew-secret"  # whose change renews the Secret
 PLAN_ANNOTATION = f"{GROUP}/plan"
 REPLICA_ID_MARK = "$(STAGEWIRE_REPLICA_ID)"  # filled in, in a template's labels and annotations
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from stagewire_operator.api import RESTART_PREFIX, InvalidSpec
+from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX, InvalidSpec
 from stagewire_operator.api.conform import violations, without_nulls
+from stagewire_operator.api.old_defaults import unstated_fields
 from stagewire_operator.api.omni import with_omni_defaults
 from stagewire_operator.api.rules import broken_rules, clashes, excesses
 from stagewire_operator.api.schema import schema_of
@@ -26,6 +27,7 @@ _SCHEMA = {
                 "name": {"type": "string"},
                 "generation": {"type": "integer"},
                 "annotations": _OPEN,
+                "managedFields": {"type": "array", "items": _OPEN},
             },
             "x-kubernetes-preserve-unknown-fields": True,
         },
@@ -50,13 +52,21 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
             Template.read(stage.template, f"spec.stages[{index}].template")
         except InvalidSpec as fault:
             template_faults[stage.name] = str(fault)
+    annotations = metadata.get("annotations", {})
     restarts = {
         name.removeprefix(RESTART_PREFIX): str(mark)
-        for name, mark in metadata.get("annotations", {}).items()
+        for name, mark in annotations.items()
         if name.startswith(RESTART_PREFIX)
     }
-    generation = metadata.get("generation", 1)
-    return Pipeline(metadata["name"], spec, generation, template_faults, restarts)
+    return Pipeline(
+        name=metadata["name"],
+        spec=spec,
+        generation=metadata.get("generation", 1),
+        template_faults=template_faults,
+        restarts=restarts,
+        renewal=str(annotations.get(RENEWAL_ANNOTATION, "")),
+        unstated=unstated_fields(document),
+    )
 
 
 def _refuse(faults: list[str]) -> None:

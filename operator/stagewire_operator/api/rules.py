@@ -22,6 +22,10 @@ _MIN_OVER_MAX = "min is more than max"
 _NO_MOVE = "with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one"
 _SAME_ID = "two stages have the same id"
 _TLS_AND_ENGINE = "Mooncake and Yuanrong cannot encrypt; use engine: Stream, or turn tls off"
+OPEN_PORTS = (
+    "Mooncake and Yuanrong open ports that are not authenticated; set spec.networkPolicy to true to"
+    " admit only this pipeline's pods there, or to false to admit anyone"
+)
 _NOT_ON_NPU = "Yuanrong moves only NPU memory; set pool.device: npu at both ends, or leave it out"
 _NO_HEAD = "vllmOmni.head names an unknown stage"
 _ONE_HEAD = "vLLM-Omni's head can have only one replica"
@@ -66,6 +70,11 @@ CEL: dict[str, list[dict[str, str]]] = {
             "rule": "!has(self.edges) || !has(self.transport) || !self.transport.tls"
             " || self.edges.all(e, e.engine == 'Stream')",
             "message": _TLS_AND_ENGINE,
+        },
+        {
+            "rule": "!has(self.edges) || has(self.networkPolicy)"
+            " || self.edges.all(e, e.engine == 'Stream')",
+            "message": OPEN_PORTS,
         },
         {
             "rule": "!has(self.edges) || self.stages.all(s,"
@@ -140,6 +149,8 @@ def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
     for index, edge in enumerate(spec.edges):
         if edge.engine != "Stream" and spec.transport and spec.transport.tls:
             yield f"spec.edges[{index}].engine: {_TLS_AND_ENGINE}"
+        if edge.engine != "Stream" and spec.network_policy is None:
+            yield f"spec.edges[{index}].engine: {OPEN_PORTS}"
     on_npu = {end for e in spec.edges if e.engine == "Yuanrong" for end in (e.sender, e.receiver)}
     for index, stage in enumerate(spec.stages):
         if stage.name in on_npu and stage.pool and stage.pool.device not in (None, "npu"):

@@ -99,9 +99,7 @@ class Accelerator(Node, kw_only=True, frozen=True):
 
 
 class Autoscale(Node, kw_only=True, frozen=True):
-    min: Annotated[
-        Replicas, doc("The fewest replicas. 0 is allowed, but under Lockstep one stays.")
-    ] = 1
+    min: Annotated[Replicas, doc("The fewest replicas; 0 is allowed.")] = 1
     max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS), doc("The most replicas.")]
     target_backlog: Annotated[
         int,
@@ -184,6 +182,14 @@ class Stage(Node, kw_only=True, frozen=True):
         Autoscale | None,
         doc("Scale on waiting work. Do not also aim a HorizontalPodAutoscaler at the stage."),
     ] = None
+    ready_when: Annotated[
+        Literal["Running", "AskingForWork"] | None,
+        doc(
+            "When a pod whose probes pass is ready: at once, or when its program first asks for"
+            " work, by a `Stage` or `take`. If it is left out, only the successors to a replica"
+            " that asked must ask. Changing it replaces no pod."
+        ),
+    ] = None
 
 
 class Edge(Node, kw_only=True, frozen=True):
@@ -224,7 +230,8 @@ class Edge(Node, kw_only=True, frozen=True):
         doc(
             "What moves payloads of more than 64Ki. Stream runs in the agents and needs nothing"
             " installed. The others run in the stages, can reach device memory, and have ports that"
-            " are not authenticated. Changing it replaces the pods of both stages."
+            " are not authenticated, so the manifest must state networkPolicy. Changing it replaces"
+            " every pod."
         ),
     ] = "Stream"
 
@@ -296,9 +303,9 @@ class Rollout(Node, kw_only=True, frozen=True):
     strategy: Annotated[
         Literal["Rolling", "Lockstep"],
         doc(
-            "Rolling replaces only the stages that changed, a few replicas at a time. Lockstep"
-            " starts a whole new set of pods, switches the Services to it, and retires the old set"
-            " once it is idle; no edge joins the two."
+            "Rolling replaces a few replicas at a time, and after an edit to one stage only that"
+            " stage's. Lockstep starts a whole new set of pods, switches the Services to it, and"
+            " retires the old set. Either way, each request is served by one manifest's stages."
         ),
     ] = "Rolling"
     max_surge: Annotated[
@@ -315,6 +322,20 @@ class Rollout(Node, kw_only=True, frozen=True):
             " rounded down. If it is left out it is 0, or 1 with a maxSurge of 0."
         ),
     ] = None
+
+
+class Agent(Node, kw_only=True, frozen=True):
+    image: Annotated[
+        str,
+        Meta(
+            pattern="^\\S*$", max_length=1024, title="an image such as example.com/stagewire:0.2.0"
+        ),
+        doc(
+            "The agents' image, of the same release as the package in the stages' images. If it is"
+            " left out, the chart's as of the pipeline's creation, or of its last whole `kubectl"
+            " stagewire restart`. Changing it replaces every pod."
+        ),
+    ] = ""
 
 
 class PipelineSpec(Node, kw_only=True, frozen=True):
@@ -343,16 +364,18 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
         Transport | None,
         doc("How payloads travel. Changing it replaces every pod that it concerns."),
     ] = None
+    agent: Annotated[Agent | None, doc("The sidecar that moves payloads.")] = None
     rollout: Annotated[Rollout | None, doc("How pods are replaced. Changing it replaces none.")] = (
         None
     )
     network_policy: Annotated[
-        bool,
+        bool | None,
         doc(
             "Give each stage a NetworkPolicy that admits only its receivers, the operator, and"
-            " anyone at its own and its metrics ports. Changing it replaces no pod."
+            " anyone at its own and its metrics ports. If it is left out it is off, but with"
+            " Mooncake or Yuanrong it must be stated. Changing it replaces no pod."
         ),
-    ] = False
+    ] = None
     vllm_omni: Annotated[
         VllmOmni | None,
         doc(
@@ -388,6 +411,8 @@ class Pipeline:
     # By stage. The API server does not look inside templates, and one bad one stops no other stage.
     template_faults: dict[str, str]
     restarts: dict[str, str]  # by stage, the mark of the last `kubectl stagewire restart`
+    renewal: str = ""  # the mark of the last `kubectl stagewire renew-secret`
+    unstated: tuple[str, ...] = ()  # see `old_defaults`
 
     @property
     def rollout(self) -> Rollout:

@@ -19,7 +19,10 @@ class Condition(Node, kw_only=True, frozen=True):
 class PodStatus(Node, kw_only=True, frozen=True):
     name: Annotated[str, doc("The pod's name.")]
     state: Annotated[
-        str, doc("Starting, WaitingForRoom, Ready, Draining, Lost, Completed, or what is wrong.")
+        str,
+        doc(
+            "Starting, WaitingForRoom, Loading, Ready, Draining, Lost, Completed, or what is wrong."
+        ),
     ]
     problem: Annotated[str, doc("What is wrong.")] = ""
     restarts: Annotated[int, doc("How often its containers have been restarted.")] = 0
@@ -66,9 +69,18 @@ class PipelineStatus(Node, kw_only=True, frozen=True):
     ] = field(default_factory=list)
     ready_replicas: Annotated[str, doc("Ready replicas, out of those wanted.")] = ""
     connected_edges: Annotated[str, doc("Connected edges, out of those that should be.")] = ""
-    serving_set: Annotated[str, doc("Under Lockstep, the set that the Services lead to.")] = ""
-    current_set: Annotated[str, doc("Under Lockstep, the set that follows the spec.")] = ""
-    switched_at: Annotated[str, doc("When either of those last changed.")] = ""
+    revision: Annotated[int, doc("The number of the ControllerRevision that has this spec.")] = 0
+    agent_image: Annotated[str, doc("The image of that revision's agents.")] = ""
+    serving_set: Annotated[str, doc("The set of pods that the Services lead to.")] = ""
+    current_set: Annotated[str, doc("The set that follows the spec.")] = ""
+    retiring_sets: Annotated[list[str], doc("The sets that only finish the work they have.")] = (
+        field(default_factory=list)
+    )
+    switched_at: Annotated[str, doc("When a set last began to retire.")] = ""
+    flushing_stages: Annotated[
+        list[str], doc("The stages that may still hold requests which a replaced stage served.")
+    ] = field(default_factory=list)
+    flushing_since: Annotated[str, doc("When the last of those requests had reached them.")] = ""
     stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
         default_factory=list
     )

@@ -9,6 +9,7 @@ from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.plan.pods import child_name, first_pods
+from stagewire_operator.plan.rollout import has_outages
 from stagewire_operator.plan.sizing import memory_request
 from stagewire_operator.plan.views import describe_engine_pool, describe_ports
 
@@ -54,6 +55,11 @@ def print_plan(pipeline: Pipeline) -> None:
     for name, pod in pods.items():
         if pool := describe_engine_pool(pod):
             console.print(f"\nStage {name}'s own containers also need {pool}, for engines.")
+    if has_outages(pipeline):
+        console.print(
+            "\nWith maxSurge: 0, an edit causes an outage if it replaces a stage's only replica,"
+            " or under Lockstep. An edit to several stages replaces every stage but a shared entry."
+        )
     if any(pod.host_network for pod in pods.values()):
         console.print("\nWith hostNetwork each pod gets other ports; these are an example.")
     console.print(

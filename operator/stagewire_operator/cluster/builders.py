@@ -1,16 +1,18 @@
-"""A pipeline's Secret, its PipelineStages and its events, as objects to create."""
+"""A pipeline's Secrets, its revisions, its PipelineStages and its events, as objects to create."""
 
 import base64
-import hashlib
+
+import msgspec
 
 from stagewire_operator.api import GROUP
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Stage
-from stagewire_operator.cluster.children import labels, owned_by, reference, secret_name
+from stagewire_operator.cluster.children import labels, owned_by, reference, revision_name
 from stagewire_operator.cluster.kube import PIPELINE, Object
 from stagewire_operator.control.identity import secret_files
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.pods import child_name
+from stagewire_operator.plan.world import Revision
 
 # The pipeline's `replicas` when it was last copied, to tell an edit from a re-apply.
 DECLARED_REPLICAS = f"{GROUP}/declared-replicas"
@@ -18,21 +20,29 @@ DECLARED_REPLICAS = f"{GROUP}/declared-replicas"
 _LONGEST_EVENT = 1024
 
 
-def fingerprint(secret: bytes) -> str:
-    return hashlib.sha256(b"stagewire fingerprint" + secret).hexdigest()[:12]
-
-
-def build_secret(pipeline: Object, secret: bytes) -> Object:
+def build_secret(pipeline: Object, name: str, secret: bytes) -> Object:
     return {
         "metadata": {
-            "name": secret_name(pipeline),
+            "name": name,
             "labels": labels(pipeline),
             "ownerReferences": owned_by(PIPELINE, pipeline),
         },
         "immutable": True,
         "data": {
-            name: base64.b64encode(data).decode() for name, data in secret_files(secret).items()
+            file: base64.b64encode(data).decode() for file, data in secret_files(secret).items()
         },
+    }
+
+
+def build_revision(pipeline: Object, revision: Revision) -> Object:
+    return {
+        "metadata": {
+            "name": revision_name(pipeline, revision.number),
+            "labels": labels(pipeline),
+            "ownerReferences": owned_by(PIPELINE, pipeline),
+        },
+        "revision": revision.number,
+        "data": msgspec.to_builtins(revision),
     }
 
 

@@ -46,6 +46,10 @@ def secret_name(pipeline: Object) -> str:
     return f"{pipeline['metadata']['name']}-stagewire-{pipeline['metadata']['uid'][:8]}"
 
 
+def revision_name(pipeline: Object, number: int) -> str:
+    return f"{pipeline['metadata']['name']}-{pipeline['metadata']['uid'][:8]}-{number}"
+
+
 def reference(kind: Kind, target: Object) -> Object:
     name, uid = target["metadata"]["name"], target["metadata"]["uid"]
     return {"apiVersion": kind.api_version, "kind": kind.name, "name": name, "uid": uid}

@@ -10,7 +10,7 @@ from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE, STAGE, Kind
 from stagewire_operator.cluster.podports import port_name
 from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.plan.isolation import Party, openings
-from stagewire_operator.plan.lockstep import Sets
+from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
 
 
@@ -23,10 +23,13 @@ class Context:
     planned: Sequence[PodPlan]  # of those, and of any that may come
     settings: Settings
 
+    def serving(self, stage: Stage) -> dict[str, str]:
+        """Selects its pods in the set that serves."""
+        return {SET_LABEL: self.sets.serving.label(stage.name)}
+
     @property
-    def serving(self) -> dict[str, str]:
-        """Under Lockstep, selects the set that serves."""
-        return {SET_LABEL: self.sets.serving} if self.sets.serving else {}
+    def in_lockstep(self) -> bool:
+        return self.pipeline.rollout.strategy == "Lockstep"
 
     def child(self, stage: Stage, owner: Object, spec: Object, name: str = "") -> Object:
         metadata = {
@@ -44,8 +47,10 @@ def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
             {"name": p.name, "protocol": "TCP", "port": p.port, "targetPort": port_name(p.name)}
             for p in stage.ports
         ]
-        spec = {"selector": leaders(context.resource, stage.name) | context.serving, "ports": ports}
-        yield context.child(stage, owner, spec)
+        chosen = leaders(context.resource, stage.name)
+        if context.in_lockstep or len(context.sets.all) > 1:
+            chosen |= context.serving(stage)
+        yield context.child(stage, owner, {"selector": chosen, "ports": ports})
     if any(pod.stage == stage.name and (pod.size > 1 or pod.is_head) for pod in context.planned):
         # It gives each pod a name in DNS, before any is ready.
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
@@ -58,8 +63,9 @@ def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
     done = sum(
         pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in context.pods
     )
+    serving = context.serving(stage) if context.in_lockstep else {}
     spec = {
-        "selector": {"matchLabels": labels(context.resource, stage.name) | context.serving},
+        "selector": {"matchLabels": labels(context.resource, stage.name) | serving},
         "minAvailable": max(0, owner["spec"]["replicas"] * stage.pods_per_replica - done - 1),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 import msgspec
 
-from stagewire_operator.api import (
-    PLAN_ANNOTATION,
-)
+from stagewire_operator.api import AGENT_CONTAINER, PLAN_ANNOTATION
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.children import owner_uid
 from stagewire_operator.cluster.kube import Object
 from stagewire_operator.cluster.pods import READY_GATE
 from stagewire_operator.cluster.podstatus import conditions_of, containers_of, holds, is_cut_off
 from stagewire_operator.cluster.problems import diagnose, last_crash
-from stagewire_operator.plan.world import Phase, Pod, PodPlan
+from stagewire_operator.plan.world import Image, Phase, Pod, PodPlan
 
 _OVERDUE_SECONDS = 60.0  # past its grace period, by when any kubelet would have ended a pod
 _decode_plan = msgspec.json.Decoder(PodPlan).decode
@@ -35,7 +33,7 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
     conditions = conditions_of(status)
     phase, problem = diagnose(pod, _phase(pod, conditions), plan.host_network, now, warnings)
     deadline = parse_timestamp(metadata.get("deletionTimestamp"))
-    ready = conditions.get("ContainersReady" if plan.leader else "Ready", {})
+    ready = conditions.get("ContainersReady" if plan.is_gated else "Ready", {})
     return Pod(
         plan=plan,
         uid=metadata["uid"],
@@ -49,9 +47,11 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
         problem=problem,
         restarts=sum(container.get("restartCount", 0) for container in containers_of(status)),
         crash=last_crash(status),
-        gate=holds(conditions, READY_GATE) if plan.leader else None,
+        gate=holds(conditions, READY_GATE) if plan.is_gated else None,
         lost=bool(deadline) and (is_cut_off(conditions) or now > deadline + _OVERDUE_SECONDS),
         starts=_starts(pod),
+        stop_began=deadline - metadata.get("deletionGracePeriodSeconds", 0),
+        image=_agent_image(pod),
     )
 
 
@@ -61,10 +61,15 @@ def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
             return Phase.FAILED if holds(conditions, "DisruptionTarget") else Phase.COMPLETED
         case "Succeeded" | "Failed":
             return Phase.FAILED
-    # By itself: our own gate waits for the rest of its replica.
+    # By itself: our own gate waits for its program, and for the rest of its replica.
     gates = {gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())}
     needed = gates - {READY_GATE} | {"ContainersReady"} if READY_GATE in gates else {"Ready"}
     return Phase.READY if all(holds(conditions, kind) for kind in needed) else Phase.STARTING
+
+
+def _agent_image(pod: Object) -> Image:
+    agents = (c for c in pod["spec"].get("initContainers", ()) if c["name"] == AGENT_CONTAINER)
+    return next((Image(each["image"], each["imagePullPolicy"]) for each in agents), Image())
 
 
 def _starts(pod: Object) -> int:

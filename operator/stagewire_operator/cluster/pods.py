@@ -27,7 +27,7 @@ from stagewire_operator.api.quantities import parse_size
 from stagewire_operator.api.spec import Stage, VllmOmni
 from stagewire_operator.cluster import omni
 from stagewire_operator.cluster.accelerators import equip
-from stagewire_operator.cluster.children import labels, owned_by, peers_service, secret_name
+from stagewire_operator.cluster.children import labels, owned_by, peers_service
 from stagewire_operator.cluster.containers import CONFINED, like, ours, variables
 from stagewire_operator.cluster.kube import STAGE, Object
 from stagewire_operator.cluster.podports import declare, follow_plan
@@ -58,6 +58,7 @@ def build_pod(
     stage: Stage,
     plan: PodPlan,
     image: AgentImage,
+    secret_name: str,
     vllm_omni: VllmOmni | None = None,
 ) -> Object:
     template = copy.deepcopy(stage.template)
@@ -84,8 +85,9 @@ def build_pod(
     leader, domain = "", f"{pipeline['metadata']['namespace']}.svc"
     if plan.leader or plan.is_head:
         spec |= {"hostname": plan.name, "subdomain": peers_service(owner)}
-    if plan.leader:
+    if plan.is_gated:
         spec["readinessGates"] = [*spec.get("readinessGates", ()), {"conditionType": READY_GATE}]
+    if plan.leader:
         leader = f"{plan.leader}.{peers_service(owner)}.{domain}"
     if stage.accelerator:
         equip(spec, stage.accelerator, device_count(stage))
@@ -96,7 +98,7 @@ def build_pod(
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
     if any(end.engine for end in plan.ends):
         spec["initContainers"].append(like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES))
-    spec["volumes"] = [*spec.get("volumes", ()), *_volumes(pipeline, stage, plan)]
+    spec["volumes"] = [*spec.get("volumes", ()), *_volumes(secret_name, stage, plan)]
     agent = plan.agent
     if agent.transport.shared_memory:
         _share_node_folder(spec, image)
@@ -165,9 +167,9 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
     }
 
 
-def _volumes(pipeline: Object, stage: Stage, plan: PodPlan) -> list[Object]:
+def _volumes(secret_name: str, stage: Stage, plan: PodPlan) -> list[Object]:
     size = format_size(pool_size(plan.agent.edges) + _SAVED_STATE + parse_size(stage.scratch_size))
     return [
         {"name": POOL_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": size}},
-        {"name": SECRET_VOLUME, "secret": {"secretName": secret_name(pipeline)}},
+        {"name": SECRET_VOLUME, "secret": {"secretName": secret_name}},
     ]

@@ -1,9 +1,6 @@
 """Every pipeline that this leader looks after, from its first sighting until its pods are gone."""
 
 import asyncio
-import base64
-import secrets
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,25 +8,17 @@ from typing import Any, NamedTuple
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
-from stagewire_operator.cluster import builders, children, reporting
+from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
-from stagewire_operator.cluster.kube import (
-    PIPELINE,
-    SECRET,
-    ApiError,
-    Kind,
-    Namespace,
-    NamespaceEnding,
-    Object,
-)
+from stagewire_operator.cluster.keyring import Keyring
+from stagewire_operator.cluster.kube import PIPELINE, Kind, Namespace, NamespaceEnding, Object
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.settings import Settings
-from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Steward
+from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Refused, Steward
 from stagewire_operator.cluster.throttle import Throttle
 from stagewire_operator.control.hub import Hub, Term, control_context
-from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.world import Problem, World
 
 _REQUESTS_AT_ONCE = 32
@@ -102,35 +91,21 @@ class Reconciler:
     ) -> float | None:
         try:
             pipeline = parse_pipeline(resource)
-            steward = await self._steward(reader, key, resource)
+            return await self._steward(reader, key, resource).converge(resource, pipeline, found)
         except InvalidSpec as error:
             await reporting.report_blocked(reader.api, resource, Problem("InvalidSpec", str(error)))
             return None
-        except ApiError as error:
-            if error.is_refusal:
-                why = f"the API server refused the pipeline's Secret: {error}"
-                await reporting.report_blocked(reader.api, resource, Problem("Refused", why))
-            raise
-        return await steward.converge(resource, pipeline, found)
+        except Refused as error:
+            await reporting.report_blocked(reader.api, resource, Problem("Refused", str(error)))
+            return UNSETTLED_SECONDS
 
-    async def _steward(self, reader: Reader, key: Key, resource: Object) -> Steward:
+    def _steward(self, reader: Reader, key: Key, resource: Object) -> Steward:
         stewards, uid = self._stewards.setdefault(key, {}), resource["metadata"]["uid"]
-        steward = stewards.get(uid)
-        if steward and time.monotonic() < steward.secret_seen_at + 1:
-            return steward
-        if stored := await reader.api.get(SECRET, children.secret_name(resource)):
-            secret = base64.b64decode(stored["data"][SECRET_FILE])
-        else:  # if it was deleted, put the same one back: running agents still hold it
-            secret = steward.hub.secret if steward else secrets.token_bytes(32)
-            await reader.api.create(SECRET, builders.build_secret(resource, secret))
-        if steward is None or steward.hub.secret != secret:
-            if steward:
-                steward.close()
-            wake = partial(self._queue.add, key)
-            hub = Hub(self._context, secret, wake, self._term)
-            steward = stewards[uid] = Steward(reader, hub, self._host_ports, self._settings, wake)
-        steward.secret_seen_at = time.monotonic()
-        return steward
+        if uid not in stewards:
+            wake, keyring = partial(self._queue.add, key), Keyring(reader.api)
+            hub = Hub(self._context, keyring.values, wake, self._term)
+            stewards[uid] = Steward(reader, keyring, hub, self._host_ports, self._settings, wake)
+        return stewards[uid]
 
     def _release_others(self, key: Key, live_uid: str | None, found: list[Object]) -> None:
         """See to it that the pods of a deleted pipeline wait for no receiver."""

@@ -1,15 +1,18 @@
 """Looking after one pipeline. Each pass reads, plans, acts and reports."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from stagewire.protocol.control import Routes
+from stagewire.protocol.control import PULSE_SECONDS, Routes
 from stagewire_operator.api.spec import Pipeline
-from stagewire_operator.cluster import builders, reporting
+from stagewire_operator.cluster import reporting
+from stagewire_operator.cluster.history import History
 from stagewire_operator.cluster.hostports import HostPorts
-from stagewire_operator.cluster.kube import STAGE, Object
+from stagewire_operator.cluster.keyring import Keyring
+from stagewire_operator.cluster.kube import STAGE, ApiError, Object
 from stagewire_operator.cluster.reads import Reader, observe_all
 from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.cluster.writes import Writer
@@ -17,25 +20,34 @@ from stagewire_operator.control.hub import FIRST_REPORT_SECONDS, Hub
 from stagewire_operator.plan.autoscale import Autoscaler
 from stagewire_operator.plan.events import pod_events, scale_event
 from stagewire_operator.plan.planner import Plan, plan
+from stagewire_operator.plan.readiness import has_first_agents
+from stagewire_operator.plan.revisions import unused_secrets
 from stagewire_operator.plan.status import describe
-from stagewire_operator.plan.world import Phase, SharedHost, World
+from stagewire_operator.plan.world import Image, Phase, SharedHost, World
 
 UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
 _BACKLOG_SECONDS = 0.5  # how often the agents' pulses are weighed, which reads nothing from the API
+_LISTEN_SECONDS = 0.5
 _SETTLED = {"Connected", "Settled", "Healthy"}
+
+
+class Refused(Exception):
+    """The API server refused something without which no pod can be made."""
 
 
 class Steward:
     def __init__(
         self,
         reader: Reader,
+        keyring: Keyring,
         hub: Hub,
         host_ports: HostPorts,
         settings: Settings,
         wake: Callable[[], None],
     ) -> None:
-        self.hub = hub
-        self.secret_seen_at = 0.0
+        self._hub = hub
+        self._keyring = keyring
+        self._listen_until: float | None = None  # for the agents' first words
         self._reader = reader
         self._host_ports = host_ports
         self._settings = settings
@@ -53,20 +65,29 @@ class Steward:
         self, resource: Object, pipeline: Pipeline, found: list[Object]
     ) -> float | None:
         """Returns how soon to look again if nothing happens."""
-        reader, hub, uid = self._reader, self.hub, resource["metadata"]["uid"]
+        reader, hub, uid = self._reader, self._hub, resource["metadata"]["uid"]
         writer = Writer(reader, resource, pipeline, self._settings)
         await writer.sync_stages(await reader.children(STAGE))
         pods = observe_all(found, uid)
         if warnings := await reader.warnings(pods):
             pods = observe_all(found, uid, warnings)
+        history = History(reader, resource)
+        revisions = await history.read()
+        with _refusal_of("Secret"):
+            secret = await self._keyring.current(resource, pipeline.renewal, revisions, pods)
         world = World(
             now=time.time(),
             stages=writer.scales,
-            secret=builders.fingerprint(hub.secret),
+            image=Image(self._settings.image.name, self._settings.image.pull_policy),
+            secret=secret,
+            old_secrets=set(self._keyring.values),
+            revisions=revisions,
             pods=pods,
             shared_host=SharedHost(ports=self._settings.host_ports, by_all=False),
             previous=reporting.status_of(resource),
         )
+        if self._last is None and self._must_listen(world):
+            return _LISTEN_SECONDS
         rescales = self._autoscaler.decide(pipeline, self._refreshed(world))
         for change in rescales:
             await writer.scale(change.stage, change.after)
@@ -74,8 +95,11 @@ class Steward:
 
         steps = await self._plan(pipeline, world)
         with self._host_ports.promise(steps.create):
+            with _refusal_of("ControllerRevision"):
+                await history.write(steps)
             hub.assign(pods, steps.routes)
             await writer.apply(steps, pods)
+        await self._keyring.remove(unused_secrets(world, steps.sets.all))
         events = *map(scale_event, rescales), *pod_events(writer.created, writer.deleted)
         await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
         self._last = pipeline, world
@@ -98,12 +122,22 @@ class Steward:
         """Tell a deleted pipeline's stopping pods that their edges are gone. False once all are."""
         self._last = None
         pods = [pod for pod in observe_all(found, uid) if pod.running]
-        self.hub.assign(pods, {pod.uid: Routes() for pod in pods if pod.terminating})
+        self._hub.assign(pods, {pod.uid: Routes() for pod in pods if pod.terminating})
         return bool(pods)
 
     def close(self) -> None:
         self._watcher.cancel()
-        self.hub.close()
+        self._hub.close()
+
+    def _must_listen(self, world: World) -> bool:
+        """Whether to wait before the first plan: it follows from what the running programs do."""
+        self._hub.connect(pod for pod in world.pods if pod.running)
+        self._listen_until = self._listen_until or time.monotonic() + PULSE_SECONDS + 1
+        world = self._refreshed(world)
+        if any(pod.phase is Phase.READY and self._hub.is_awaited(pod.uid) for pod in world.pods):
+            return True
+        unheard = has_first_agents(world) and world.reports.keys() - world.pulses.keys()
+        return bool(unheard) and time.monotonic() < self._listen_until
 
     async def _plan(self, pipeline: Pipeline, world: World) -> Plan:
         steps = plan(pipeline, world)
@@ -113,7 +147,7 @@ class Steward:
         return plan(pipeline, replace(world, shared_host=host))
 
     def _refreshed(self, world: World) -> World:
-        return replace(world, now=time.time(), reports=self.hub.reports, pulses=self.hub.pulses)
+        return replace(world, now=time.time(), reports=self._hub.reports, pulses=self._hub.pulses)
 
     async def _watch_backlog(self) -> None:
         while True:
@@ -122,3 +156,13 @@ class Steward:
                 pipeline, world = self._last
                 if self._autoscaler.decide(pipeline, self._refreshed(world)):
                     self._wake()
+
+
+@contextlib.contextmanager
+def _refusal_of(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if not error.is_refusal or error.status == 409:  # that one is of a pass that read too early
+            raise
+        raise Refused(f"the API server refused the pipeline's {kind}: {error}") from None

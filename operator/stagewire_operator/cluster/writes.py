@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -18,7 +19,7 @@ from stagewire_operator.cluster.settings import Settings
 from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.pods import first_pods
 from stagewire_operator.plan.replicas import replicas_by_stage
-from stagewire_operator.plan.world import Pod, PodPlan, Problem, Scale, World
+from stagewire_operator.plan.world import Pod, PodPlan, Problem, Revision, Scale, World
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Writer:
         self._declared = {stage.name: stage for stage in pipeline.spec.stages}
         self._stages: dict[str, Object] = {}  # the PipelineStages, by stage
         self._removed: list[Object] = []  # those that the spec no longer has
+        self._revisions: dict[int, Revision] = {}  # by number
 
     @property
     def scales(self) -> dict[str, Scale]:
@@ -65,6 +67,7 @@ class Writer:
 
     async def apply(self, plan: Plan, pods: Sequence[Pod]) -> None:
         """Policies and Services first: a new pod needs them, and an old one may be left by them."""
+        self._revisions = {each.number: each for s in plan.sets.all for each in s.revisions}
         planned = [pod.plan for pod in pods] + plan.create
         if self._pipeline.spec.network_policy:
             planned += first_pods(self._pipeline).values()
@@ -76,7 +79,7 @@ class Writer:
         by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self._stages]
         await _all(map(self._create_pods, by_stage))
         await self._delete_pods([each for each in plan.delete if not each[0].running])
-        # Deleting a PipelineStage takes its pods, which under Lockstep may have to serve on.
+        # Deleting a PipelineStage takes its pods, which may have to serve on in an older set.
         stopped = {pod.uid for pod, _ in self.deleted}
         needed = {pod.owner for pod in pods if not pod.terminating and pod.uid not in stopped}
         await self._delete(STAGE, [s for s in self._removed if s["metadata"]["uid"] not in needed])
@@ -112,7 +115,7 @@ class Writer:
     async def _sync_fittings(self, kind: Kind, context: fittings.Context) -> None:
         existing, busy = self._sort_out(await self._reader.children(kind))
         # Until they are switched, Services keep the ports that the old set has.
-        held = kind is SERVICE and context.sets.serving not in ("", context.sets.current)
+        held = kind is SERVICE and context.sets.serving is not context.sets.current
         buildable = self._stages.keys() - self._pipeline.template_faults.keys()
         for name in sorted(buildable):
             for wanted in fittings.BUILDERS[kind](
@@ -147,9 +150,13 @@ class Writer:
             size = min(2 * size, _LARGEST_BATCH)
 
     async def _create_pod(self, pod: PodPlan) -> bool:
-        stage, owner = self._declared[pod.stage], self._stages[pod.stage]
-        image, omni = self._settings.image, self._pipeline.spec.vllm_omni
-        body = build_pod(self._resource, owner, stage, pod, image, omni)
+        revision, owner = self._revisions[pod.revision_number], self._stages[pod.stage]
+        spec, pinned = revision.pipeline.spec, revision.image
+        stage = next(stage for stage in spec.stages if stage.name == pod.stage)
+        image = replace(self._settings.image, name=pinned.name, pull_policy=pinned.pull_policy)
+        body = build_pod(
+            self._resource, owner, stage, pod, image, revision.secret.name, spec.vllm_omni
+        )
         with self._noting_refusal(pod.stage, "its pod"):
             self._reader.wrote(await self._api.create(POD, body))
             self.created.append(pod)

@@ -1,7 +1,8 @@
 """A connection to each agent of one pipeline: assignments down, reports up.
 
-A report repeats the assignment that its agent holds, so nothing has to be remembered or
-acknowledged: whenever that differs from the routes the agent should have, they are sent again.
+A report repeats the assignment that its agent holds, so nothing has to be acknowledged: whenever
+that is not the last one sent, that is sent again. Only their terms and numbers are compared, as an
+agent of an earlier release leaves out the fields that it does not know.
 A connection that breaks loses messages without a sign, so each pulse is checked for such a loss.
 """
 
@@ -48,12 +49,15 @@ def control_context() -> zmq.asyncio.Context:
 
 class Hub:
     def __init__(
-        self, context: zmq.asyncio.Context, secret: bytes, changed: Callable[[], None], term: Term
+        self,
+        context: zmq.asyncio.Context,
+        secrets: Mapping[str, bytes],
+        changed: Callable[[], None],
+        term: Term,
     ) -> None:
-        self.secret = secret
+        """`secrets` are by the fingerprints in pods' plans. The caller may add to them."""
         self._context = context
-        self._keys = KeyPair.derive(secret, "operator")
-        self._agent_key = KeyPair.derive(secret, "agent").public
+        self._secrets = secrets
         self._changed = changed
         self._term = term
         self._lines: dict[str, _Line] = {}
@@ -76,9 +80,9 @@ class Hub:
         events, self._events[:] = self._events.copy(), []
         return events
 
-    def assign(self, pods: Iterable[Pod], routes: Mapping[str, Routes]) -> None:
-        """Keep exactly these pods' agents told of these routes."""
-        listed = {pod.uid: pod for pod in pods if pod.host and pod.uid in routes}
+    def connect(self, pods: Iterable[Pod]) -> None:
+        """Keep a connection to exactly these pods' agents, as far as their secrets are known."""
+        listed = {pod.uid: pod for pod in pods if pod.host and pod.plan.secret in self._secrets}
         for uid, line in list(self._lines.items()):
             if uid not in listed or listed[uid].host != line.pod.host:
                 self._lines.pop(uid).close()
@@ -86,14 +90,20 @@ class Hub:
             if uid not in self._lines:
                 socket = self._dial(pod)
                 self._lines[uid] = _Line(pod, socket, self._term, self._changed, self._events)
-            self._lines[uid].push(routes[uid])
+
+    def assign(self, pods: Iterable[Pod], routes: Mapping[str, Routes]) -> None:
+        """Keep exactly these pods' agents told of these routes."""
+        self.connect(pod for pod in pods if pod.uid in routes)
+        for uid, line in self._lines.items():
+            line.push(routes[uid])
 
     def close(self) -> None:
-        self.assign([], {})
+        self.connect([])
 
     def _dial(self, pod: Pod) -> zmq.asyncio.Socket:
-        socket = control_socket(self._context, zmq.DEALER, self._keys)
-        socket.curve_serverkey = self._agent_key
+        secret = self._secrets[pod.plan.secret]
+        socket = control_socket(self._context, zmq.DEALER, KeyPair.derive(secret, "operator"))
+        socket.curve_serverkey = KeyPair.derive(secret, "agent").public
         socket.routing_id = b"%d" % self._term.number
         socket.probe_router = True  # on the first connection only; `_hears` asks on later ones
         socket.reconnect_ivl = 50
@@ -122,12 +132,13 @@ class _Line:
         self._routes: Routes | None = None
         self._latest: Report | None = None
         self._serial = 0  # of the latest report
-        self._number = 0
+        self._number = 0  # of the latest assignment
+        self._sent: Assignment | None = None  # that, if it has the routes as they are now
         self._listener = asyncio.create_task(self._listen())
 
     def push(self, routes: Routes) -> None:
         if routes != self._routes:
-            self._routes = routes
+            self._routes, self._sent = routes, None
             self._send()
 
     def close(self) -> None:
@@ -180,7 +191,7 @@ class _Line:
             self._show(self._latest)
 
     def _is_current(self, held: Assignment | None) -> bool:
-        return held is not None and (held.term, held.routes) == (self._term.number, self._routes)
+        return bool(held and self._sent and held.rank == self._sent.rank)
 
     def _show(self, report: Report | None) -> None:
         if report != self.report:
@@ -191,9 +202,10 @@ class _Line:
         if self._latest is None or self._routes is None:  # its first report says what is next
             return
         held = self._latest.assignment
-        self._number = 1 + max(self._number, held.number if held else 0)
-        assignment = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
-        self._post(msgspec.msgpack.encode(assignment))
+        if self._sent is None or (held and held.rank > self._sent.rank):
+            self._number = 1 + max(self._number, held.number if held else 0)
+            self._sent = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
+        self._post(msgspec.msgpack.encode(self._sent))
 
     def _post(self, message: bytes) -> None:
         """A full queue means that the agent is away. It is asked for a report when it is back."""

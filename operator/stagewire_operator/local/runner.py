@@ -54,7 +54,7 @@ def write_secret(folder: Path, secret: bytes) -> Path:
 class PortsInUse:
     def __contains__(self, port: object) -> bool:
         try:
-            socket.create_server(("", port)).close()
+            socket.create_server((HOST, port)).close()
         except OSError:
             return True
         return False
@@ -81,7 +81,7 @@ class _Run:
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(signum, self._interrupt, signum)
         with control_context() as context:
-            hub = Hub(context, self._secret_file.read_bytes(), self._changed.set, Term())
+            hub = Hub(context, {"": self._secret_file.read_bytes()}, self._changed.set, Term())
             try:
                 with contextlib.closing(hub):
                     while (status := self._outcome()) is None:

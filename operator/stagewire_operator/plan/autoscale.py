@@ -49,9 +49,6 @@ class Autoscaler:
                 memory = self._memories[scale.uid] = earlier.get(scale.uid) or _Memory()
                 waiting = backlog(stage.name, world)
                 wish = max(math.ceil(waiting / limits.target_backlog), _floor(stage.name, world))
-                # An old set cannot be given pods, so what it held for a stage at zero would be
-                # lost.
-                wish = max(wish, int(pipeline.rollout.strategy == "Lockstep"))
                 after = _settle(memory, limits, scale.replicas, wish, world.now)
                 if after != scale.replicas:
                     changes.append(Rescale(stage.name, scale.replicas, after, waiting))

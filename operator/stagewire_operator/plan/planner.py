@@ -1,32 +1,38 @@
 """The next step toward a pipeline's spec."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stagewire.protocol.control import Routes
 from stagewire_operator.api.spec import Pipeline, Rollout, Stage
-from stagewire_operator.plan.lockstep import SWITCH_SECONDS, Sets, find_sets, retirements, surges
+from stagewire_operator.plan.flush import FLUSH_SECONDS
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
-from stagewire_operator.plan.replicas import Replica, Target, live_heads, replicas_by_stage
+from stagewire_operator.plan.readiness import unsupported, with_readiness
+from stagewire_operator.plan.replicas import Target, live_heads, wanted_replicas
+from stagewire_operator.plan.retirement import SWITCH_SECONDS, Retirement
+from stagewire_operator.plan.revisions import obsolete, revision_for
 from stagewire_operator.plan.rolling import Steps, steps_toward
-from stagewire_operator.plan.routes import routes_for
-from stagewire_operator.plan.sizing import revision
-from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
+from stagewire_operator.plan.rollout import Sets, roll_out
+from stagewire_operator.plan.routes import routes_by_set
+from stagewire_operator.plan.sets import PodSet, live_sets
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision, World
 
 MOST_STARTS = 128  # pods of one stage in one plan, so that a huge stage holds up nothing else
 
-# A head is ready only once workers have registered, and they cannot serve two.
-_ONE_HEAD_AT_A_TIME = Rollout(max_surge=0)
 _SECOND_HEAD = Problem("OneHead", "vLLM-Omni's head can have only one replica; scale it back")
 
 
 @dataclass
 class Plan:
-    """Delete running pods before creating, to stay within `maxSurge`. Delete failed ones after,
-    as they are what tells their successors' attempt numbers.
+    """Store the revision first: it is what keeps a new set's pods apart from the others.
+
+    Delete running pods before creating, to stay within `maxSurge`. Delete failed ones after, as
+    they are what tells their successors' attempt numbers.
     """
 
+    revision: Revision
+    obsolete: list[Revision]
     sets: Sets
     routes: dict[str, Routes]  # by pod UID
     create: list[PodPlan] = field(default_factory=list)
@@ -37,96 +43,104 @@ class Plan:
 
 
 def plan(pipeline: Pipeline, world: World) -> Plan:
-    by_stage, replicas = targets(pipeline, world), replicas_by_stage(world)
-    sets = find_sets(pipeline, by_stage, replicas, world)
-    result = Plan(sets, _routes(pipeline, sets, world))
-    result.gates = [
+    """Raises InvalidSpec for an edit that the pipeline's history forbids."""
+    world = with_readiness(pipeline, world)
+    revision, wanted = revision_for(pipeline, world), wanted_replicas(pipeline, world)
+    revisions = [*(each for each in world.revisions if each.number < revision.number), revision]
+    sets = roll_out(pipeline, live_sets(revisions, world), wanted, world)
+    routes = routes_by_set(pipeline.spec.edges, sets)
+    result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
+
+    _advance(sets.current, revision, sets.counts[sets.current], pipeline.rollout, world, result)
+    removed = (pod for pod in sets.current.pods if pod.plan.stage not in revision.hashes)
+    result.delete += [(pod, "its stage was removed") for pod in removed if not pod.terminating]
+    for old in sets.kept:
+        _advance(old, old.proven_revision, sets.counts[old], None, world, result)
+    for old in sets.retiring:
+        retirement = Retirement(pipeline, old, sets, world)
+        result.delete += [(pod, "its set is retired") for pod in retirement.pods_to_stop()]
+        restored = {stage: 1 for stage in retirement.stages_to_restore() if wanted.get(stage)}
+        _advance(old, old.proven_revision, restored, None, world, result)
+
+    if world.previous.flushing_stages:
+        result.retry_at.append(world.now + FLUSH_SECONDS)
+    if sets.retiring:
+        result.retry_at.append(sets.switched_at + SWITCH_SECONDS)
+    if sets.kept or sets.retiring:
+        replicas = (each for stage in wanted for each in sets.current.live(stage))
+        result.retry_at += [each.proven_at for each in replicas if each.phase is Phase.READY]
+    result.retry_at = [at for at in result.retry_at if at > world.now]
+    result.obstacles |= _refusals(pipeline, sets.current, world)
+    return result
+
+
+def _gates(sets: Sets) -> list[tuple[Pod, bool]]:
+    replicas = dict.fromkeys(r for s in sets.all for stage in s.replicas.values() for r in stage)
+    return [
         (pod, ready)
-        for each in replicas.values()
-        for replica in each
+        for replica in replicas
         for pod in replica.pods
         if pod.gate is (not (ready := replica.phase is Phase.READY and not replica.stopping))
         if not pod.terminating
     ]
 
-    if sets.serving:
-        result.delete += [(pod, "its set is retired") for pod in retirements(pipeline, sets, world)]
-        result.retry_at += [at for at in [sets.switched_at + SWITCH_SECONDS] if at > world.now]
-        in_the_way = any(p.plan.pod_set != sets.current and not p.terminating for p in world.pods)
-        if in_the_way and not surges(pipeline):
-            return result
-    else:
-        declared = {stage.name for stage in pipeline.spec.stages}
-        removed = [pod for pod in world.pods if pod.plan.stage not in declared]
-        result.delete += [(pod, "its stage was removed") for pod in removed if not pod.terminating]
 
-    # Two stages with nothing serving could each be draining to the other, and holding the
-    # accelerators that its successor needs. So only one at a time is taken down.
-    dark = any(map(_is_dark, replicas.values()))
-    head = _head(pipeline, by_stage, sets, world)
-    planner = PodPlanner(pipeline, world, sets.current, head)
-    for stage in planner.buildable:
-        if target := by_stage.get(stage.name):
-            own = sets.among(replicas[stage.name], sets.current)
-            is_head = stage.name == pipeline.spec.head
-            rollout = _ONE_HEAD_AT_A_TIME if is_head else pipeline.rollout
-            steps = steps_toward(target, rollout, own, world, may_go_dark=not dark)
-            dark |= steps.goes_dark
-            if is_head and world.stages[stage.name].replicas > 1:
-                result.obstacles[stage.name] = _SECOND_HEAD
-            elif pipeline.spec.head and not (is_head or head):
-                steps.start.clear()
-            _take_steps(stage, target, steps, planner, result)
-    return result
+def _refusals(pipeline: Pipeline, current: PodSet, world: World) -> dict[str, Problem]:
+    reports = [world.reports[pod.uid] for pod in current.pods if pod.uid in world.reports]
+    found = {stage.name: unsupported(pipeline, stage, reports) for stage in pipeline.spec.stages}
+    if (head := pipeline.spec.head) and head in world.stages and world.stages[head].replicas > 1:
+        found[head] = _SECOND_HEAD
+    return {stage: problem for stage, problem in found.items() if problem}
 
 
-def targets(pipeline: Pipeline, world: World) -> dict[str, Target]:
-    """For each stage that exists so far."""
-    found = {}
-    for stage in pipeline.spec.stages:
-        if scale := world.stages.get(stage.name):
-            count = min(scale.replicas, 1) if stage.name == pipeline.spec.head else scale.replicas
-            found[stage.name] = Target(scale.uid, count, revision(pipeline, stage), world.secret)
-    return found
-
-
-def _head(pipeline: Pipeline, by_stage: dict[str, Target], sets: Sets, world: World) -> Pod | None:
-    """The one for new workers of vLLM-Omni."""
-    target = by_stage.get(pipeline.spec.head or "")
-    heads = (pod for pod in live_heads(world) if target and target.is_current(pod))
-    return next(
-        (pod for pod in heads if not sets.serving or pod.plan.pod_set == sets.current), None
-    )
-
-
-def _routes(pipeline: Pipeline, sets: Sets, world: World) -> dict[str, Routes]:
-    by_set: dict[str, list[Pod]] = defaultdict(list)
-    for pod in world.pods:
-        if pod.running and pod.plan.secret == world.secret:
-            by_set[pod.plan.pod_set if sets.serving else sets.current].append(pod)
-    routes: dict[str, Routes] = {}
-    for name, pods in by_set.items():
-        routes |= routes_for(pipeline.spec.edges, pods, as_built=name != sets.current)
-    return routes
-
-
-def _is_dark(replicas: list[Replica]) -> bool:
-    draining = any(pod.terminating and pod.running for each in replicas for pod in each.pods)
-    return draining and not any(r.phase is Phase.READY and not r.stopping for r in replicas)
-
-
-def _take_steps(
-    stage: Stage, target: Target, steps: Steps, planner: PodPlanner, result: Plan
+def _advance(
+    pod_set: PodSet,
+    revision: Revision | None,
+    counts: Mapping[str, int],
+    rollout: Rollout | None,
+    world: World,
+    result: Plan,
 ) -> None:
-    result.retry_at += steps.retry_at
+    """Bring stages of one set to these counts. Only with a `rollout` are outdated pods replaced."""
+    if revision is None or not world.has_secret(revision.secret.fingerprint):
+        _shrink(pod_set, counts, world, result)
+        return
+    spec = revision.pipeline.spec
+    head = next((pod for pod in live_heads(world) if pod.plan.pod_set == pod_set.name), None)
+    planner = PodPlanner(revision, world, head, result.create)
+    for stage in planner.buildable:
+        if stage.name in counts:
+            owner = world.stages[stage.name].uid
+            target = Target(owner, counts[stage.name], revision.hashes[stage.name])
+            replicas = pod_set.replicas.get(stage.name, [])
+            steps = steps_toward(target, rollout, replicas, world)
+            if spec.head and not (head or stage.name == spec.head):
+                steps.start.clear()
+            _stop(steps, result)
+            _start(stage, owner, steps, planner, result)
+
+
+def _shrink(pod_set: PodSet, counts: Mapping[str, int], world: World, result: Plan) -> None:
+    """An old set to which no pod can be added."""
+    for stage, count in counts.items():
+        if replicas := pod_set.replicas.get(stage):
+            target = Target(world.stages[stage].uid, count, replicas[0].plan.revision)
+            _stop(steps_toward(target, None, replicas, world), result)
+
+
+def _stop(steps: Steps, result: Plan) -> None:
     for replica, reason in steps.stop:
         why = f"{reason}: {replica.problem.message}" if replica.problem else reason
         result.delete += [(pod, why) for pod in replica.pods if not pod.terminating]
+
+
+def _start(stage: Stage, owner: str, steps: Steps, planner: PodPlanner, result: Plan) -> None:
+    result.retry_at += steps.retry_at
     try:
         for replica in steps.complete:
-            result.create += planner.rest_of(stage, target, replica)
+            result.create += planner.rest_of(stage, replica)
         for number in sorted(steps.start)[: MOST_STARTS // stage.pods_per_replica]:
-            result.create += planner.replica(stage, target, number)
+            result.create += planner.replica(stage, owner, number)
     except OutOfPorts as error:
         fix = "run fewer pods with hostNetwork, or widen the chart's hostPorts"
         result.obstacles[stage.name] = Problem("PortsExhausted", f"{error}; {fix}")

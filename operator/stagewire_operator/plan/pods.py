@@ -1,7 +1,7 @@
 """All that is decided for a new pod: its name, its ports and its agent's settings."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,7 +11,9 @@ from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
 from stagewire_operator.plan.ports import Ports
-from stagewire_operator.plan.replicas import Replica, Target, member_name
+from stagewire_operator.plan.readiness import awaited_call
+from stagewire_operator.plan.replicas import Replica, member_name
+from stagewire_operator.plan.revisions import revision_for
 from stagewire_operator.plan.sizing import (
     digest,
     edge_ends,
@@ -21,7 +23,7 @@ from stagewire_operator.plan.sizing import (
     omni_layout,
     transport_of,
 )
-from stagewire_operator.plan.world import FIRST_SET, OmniPlan, Pod, PodPlan, World
+from stagewire_operator.plan.world import Awaits, OmniPlan, Pod, PodPlan, Revision, World
 
 
 def child_name(pipeline: str, stage: str) -> str:
@@ -36,51 +38,58 @@ def peers_name(child: str, owner: str) -> str:
 
 def first_pods(pipeline: Pipeline) -> dict[str, PodPlan]:
     """By stage, the first pod that it would get in an empty cluster."""
-    planner = PodPlanner(pipeline, World(0.0, {}), FIRST_SET)
-    nobody = Target("", 1, "", "")
-    return {stage.name: planner.replica(stage, nobody, 0)[0] for stage in planner.buildable}
+    empty = World(0.0, {})
+    planner = PodPlanner(revision_for(pipeline, empty), empty)
+    return {stage.name: planner.replica(stage, "", 0)[0] for stage in planner.buildable}
 
 
 class PodPlanner:
     def __init__(
-        self, pipeline: Pipeline, world: World, pod_set: str, head: Pod | None = None
+        self,
+        revision: Revision,
+        world: World,
+        head: Pod | None = None,
+        planned: Sequence[PodPlan] = (),
     ) -> None:
-        """`head` is the one that vLLM-Omni's workers are to register with."""
+        """`head` is the one that vLLM-Omni's workers are to register with.
+
+        `planned` are pods that are about to be created for other sets.
+        """
+        pipeline, plans = revision.pipeline, [*(pod.plan for pod in world.pods), *planned]
+        self._revision = revision
+        self._world = world
+        self._awaits: dict[str, Awaits] = {}  # by stage
         self._head = head
         self._scales = {name: scale.replicas for name, scale in world.stages.items()}
         stages = pipeline.spec.stages
         self.buildable = [stage for stage in stages if stage.name not in pipeline.template_faults]
         self._pipeline = pipeline
-        self._pod_set = pod_set
         self._local = world.shared_host.by_all
         self._templates = {stage.name: Template.read(stage.template) for stage in self.buildable}
-        self._ports = Ports(self._templates, self.buildable, world)
+        self._ports = Ports(self._templates, self.buildable, world.shared_host, plans)
         self._next_attempts: dict[tuple[str, int], int] = defaultdict(int)
-        for plan in (pod.plan for pod in world.pods):
+        for plan in plans:
             place = plan.stage, plan.replica
             self._next_attempts[place] = max(self._next_attempts[place], plan.attempt + 1)
 
-    def replica(self, stage: Stage, target: Target, number: int) -> list[PodPlan]:
+    def replica(self, stage: Stage, owner: str, number: int) -> list[PodPlan]:
+        """`owner` is the stage's UID."""
         # The name follows from what is observed, so a repeated create is refused, not doubled.
         attempt = self._next_attempts[stage.name, number]
-        suffix = f"{number}-{digest([target.owner, target.revision])[:6]}-{attempt}"
+        suffix = f"{number}-{digest([owner, self._revision.hashes[stage.name]])[:6]}-{attempt}"
         room = 62 - len(member_name(suffix, stage.pods_per_replica - 1))
         name = f"{child_name(self._pipeline.name, stage.name)[:room].rstrip('-')}-{suffix}"
-        first = self._pod(stage, target, (name, number, attempt), 0, 0)
-        return [first, *self._others(stage, target, first, range(1, stage.pods_per_replica))]
+        first = self._pod(stage, (name, number, attempt), 0, 0)
+        return [first, *self._others(stage, first, range(1, stage.pods_per_replica))]
 
-    def rest_of(self, stage: Stage, target: Target, replica: Replica) -> list[PodPlan]:
-        return self._others(stage, target, replica.plan, replica.uncreated)
+    def rest_of(self, stage: Stage, replica: Replica) -> list[PodPlan]:
+        return self._others(stage, replica.plan, replica.uncreated)
 
-    def _others(
-        self, stage: Stage, target: Target, like: PodPlan, indexes: Iterable[int]
-    ) -> list[PodPlan]:
+    def _others(self, stage: Stage, like: PodPlan, indexes: Iterable[int]) -> list[PodPlan]:
         identity = like.replica_id, like.replica, like.attempt
-        return [self._pod(stage, target, identity, index, like.leader_port) for index in indexes]
+        return [self._pod(stage, identity, index, like.leader_port) for index in indexes]
 
-    def _pod(
-        self, stage: Stage, target: Target, replica: tuple[str, int, int], index: int, port: int
-    ) -> PodPlan:
+    def _pod(self, stage: Stage, replica: tuple[str, int, int], index: int, port: int) -> PodPlan:
         """`port` is the leader's, once it has one."""
         (leader, number, attempt), size = replica, stage.pods_per_replica
         spec, pod = self._pipeline.spec, self._templates[stage.name].spec
@@ -109,17 +118,26 @@ class PodPlanner:
             name=name,
             replica=number,
             attempt=attempt,
-            revision=target.revision,
-            secret=target.secret,
+            revision=self._revision.hashes[stage.name],
+            secret=self._revision.secret.fingerprint,
             agent=agent,
             ports=block.own,
             rank_ports=block.ranks,
             host_network=on_host,
-            pod_set=self._pod_set,
+            pod_set=self._revision.label(stage.name),
             leader=leader if size > 1 else "",
             leader_port=leader_port,
             omni=self._omni(stage, block.leader) if spec.vllm_omni else None,
+            revision_number=self._revision.number,
+            awaits=self._awaited_call(stage),
         )
+
+    def _awaited_call(self, stage: Stage) -> Awaits:
+        if self._local:  # `stagewire run` starts the programs only when the pods are ready
+            return ""
+        if stage.name not in self._awaits:
+            self._awaits[stage.name] = awaited_call(stage, self._revision, self._world)
+        return self._awaits[stage.name]
 
     def _omni(self, stage: Stage, master_port: int) -> OmniPlan:
         spec, head = self._pipeline.spec, self._head

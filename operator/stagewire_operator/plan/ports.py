@@ -1,14 +1,14 @@
 """Each pod's block of ports."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
 from stagewire.protocol.control import AgentPorts
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.api.template import Template
-from stagewire_operator.plan.world import PORT_RANGE, World
+from stagewire_operator.plan.world import PORT_RANGE, PodPlan, SharedHost
 
 
 class OutOfPorts(Exception):
@@ -26,13 +26,17 @@ class Ports:
     """Hands out ports for the pods of one plan."""
 
     def __init__(
-        self, templates: Mapping[str, Template], stages: list[Stage], world: World
+        self,
+        templates: Mapping[str, Template],
+        stages: list[Stage],
+        host: SharedHost,
+        pods: Iterable[PodPlan],
     ) -> None:
-        self._host = world.shared_host
+        self._host = host
         self._declared = {stage.name: _declared(stage, templates[stage.name]) for stage in stages}
         # A pod's ports stay taken until it is gone.
-        sharing = (pod for pod in world.pods if pod.plan.host_network or self._host.by_all)
-        self._taken = {port for pod in sharing for _, port in pod.plan.all_ports}
+        sharing = (pod for pod in pods if pod.host_network or host.by_all)
+        self._taken = {port for pod in sharing for _, port in pod.all_ports}
 
     def assign(self, stage: Stage, pod: str, host_network: bool, leads: bool, ranks: int) -> Block:
         if self._host.by_all or host_network:

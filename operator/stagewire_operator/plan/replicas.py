@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
 PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
@@ -17,13 +18,12 @@ class Target:
     owner: str
     replicas: int
     revision: str
-    secret: str
 
     def is_current(self, pod: Pod) -> bool:
         return pod.plan.revision == self.revision and self.can_serve(pod)
 
     def can_serve(self, pod: Pod) -> bool:
-        return pod.owner == self.owner and pod.plan.secret == self.secret
+        return pod.owner == self.owner
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,15 @@ class Replica:
         return next(filter(None, map(problem_of, self.pods)), None)
 
     @property
+    def is_unschedulable(self) -> bool:
+        return self.problem is not None and self.problem.reason == "Unschedulable"
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it has a problem that more room would not solve."""
+        return self.problem is not None and not self.is_unschedulable
+
+    @property
     def proven_at(self) -> float:
         """From when it can be relied on, if it stays as it is."""
         if self.phase is Phase.READY:
@@ -78,6 +87,15 @@ class Replica:
 def problem_of(pod: Pod) -> Problem | None:
     """One crash is no problem for a pod on its own, but it is the end of a replica of several."""
     return pod.problem or (pod.crash if pod.plan.size > 1 else None)
+
+
+def wanted_replicas(pipeline: Pipeline, world: World) -> dict[str, int]:
+    """For each stage that exists so far. vLLM-Omni's head has one at most."""
+    return {
+        stage.name: min(scale.replicas, 1) if stage.name == pipeline.spec.head else scale.replicas
+        for stage in pipeline.spec.stages
+        if (scale := world.stages.get(stage.name))
+    }
 
 
 def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
@@ -109,11 +127,11 @@ def member_name(leader: str, index: int) -> str:
 
 
 def representatives(target: Target, replicas: Iterable[Replica]) -> list[Replica]:
-    """The best under each number, and no more than are wanted."""
+    """The best under each number of each set, and no more than are wanted."""
 
     def rank(replica: Replica) -> tuple[object, ...]:
         return replica.phase is Phase.READY, target.is_current(replica.first), replica.worth
 
     able = [each for each in replicas if not each.stopping and target.can_serve(each.first)]
-    best = {replica.number: replica for replica in sorted(able, key=rank)}
+    best = {(each.plan.pod_set, each.number): each for each in sorted(able, key=rank)}
     return sorted(best.values(), key=rank, reverse=True)[: target.replicas]

@@ -1,4 +1,4 @@
-"""Which of a stage's replicas to start and to stop.
+"""Which of a stage's replicas to start and to stop, within one set.
 
 Each number should have one replica of the current revision. A ready one of an older revision stands
 in until its successor has stayed ready for a while. Nothing that serves is stopped, and no surge is
@@ -27,7 +27,6 @@ class Steps:
     complete: list[Replica] = field(default_factory=list)  # some of whose pods are not made yet
     stop: list[tuple[Replica, str]] = field(default_factory=list)  # with the reason
     retry_at: list[float] = field(default_factory=list)
-    goes_dark: bool = False  # these steps stop the last replica that serves
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,9 @@ class _Place:
 
 
 def steps_toward(
-    target: Target, rollout: Rollout, replicas: list[Replica], world: World, may_go_dark: bool
+    target: Target, rollout: Rollout | None, replicas: list[Replica], world: World
 ) -> Steps:
+    """An old set has no `rollout`: it only shrinks, or replaces what it has lost."""
     steps = Steps()
     by_number: dict[int, list[Replica]] = defaultdict(list)
     for replica in replicas:
@@ -51,13 +51,14 @@ def steps_toward(
             by_number[replica.number].append(replica)
 
     kept = sorted(by_number, key=lambda n: (_value(by_number[n], world.pulses), -n), reverse=True)
+    reason = "the stage was scaled down" if rollout else "it is replaced"
     for number in sorted(kept[target.replicas :]):
-        steps.stop += [(each, "the stage was scaled down") for each in by_number.pop(number)]
+        steps.stop += [(each, reason) for each in by_number.pop(number)]
     unused = (number for number in count() if number not in by_number)
     numbers = sorted([*by_number, *islice(unused, target.replicas - len(by_number))])
 
     currents = (each for n in by_number for each in by_number[n] if target.is_current(each.first))
-    stalled = any(each.problem and each.problem.reason != "Unschedulable" for each in currents)
+    stalled = any(each.is_broken for each in currents)
     places = [
         _sort_out(target, n, by_number.get(n, []), world.now, stalled, steps) for n in numbers
     ]
@@ -66,8 +67,8 @@ def steps_toward(
             _tend(place.current, world.now, steps)
         elif not place.stand_in:
             steps.start.append(place.number)
-    if not stalled:
-        _roll(places, rollout, world.now, may_go_dark, steps)
+    if rollout and not stalled:
+        _roll(places, rollout, world.now, steps)
     return steps
 
 
@@ -118,9 +119,7 @@ def _tend(replica: Replica, now: float, steps: Steps) -> None:
         steps.complete.append(replica)
 
 
-def _roll(
-    places: list[_Place], rollout: Rollout, now: float, may_go_dark: bool, steps: Steps
-) -> None:
+def _roll(places: list[_Place], rollout: Rollout, now: float, steps: Steps) -> None:
     """Retire stand-ins and start their successors, as far as the bounds allow."""
     # Those with a successor go first: it may be waiting for their accelerators.
     old = sorted((p for p in places if p.stand_in), key=lambda place: place.current is None)
@@ -130,11 +129,12 @@ def _roll(
     steps.retry_at += [each.proven_at for each in currents if now < each.proven_at < math.inf]
 
     surge, unavailable = bounds(rollout, len(places))
+    # With a surge, the last replica that serves yields only to a successor that needs its room.
+    fewest = 0 if not surge or any(each.is_unschedulable for each in currents) else 1
     serving = len(old) + sum(now >= each.proven_at for each in currents)
-    spare = max(0, serving - max(len(places) - unavailable, 0 if may_go_dark else 1))
+    spare = max(0, serving - max(len(places) - unavailable, fewest))
     retired, old = old[:spare], old[spare:]
     steps.stop += [(place.stand_in, "it is replaced") for place in retired if place.stand_in]
-    steps.goes_dark = spare >= serving
     if not any(each.problem for each in currents):
         waiting = [place.number for place in old if place.current is None]
         steps.start += waiting[: max(0, surge - (len(old) - len(waiting)))]

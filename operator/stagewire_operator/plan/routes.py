@@ -6,7 +6,7 @@ counts as gone.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -15,35 +15,80 @@ from stagewire.protocol.control import MAX_ANNOUNCED, ORPHAN_SECONDS, Outbound, 
 from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge
+from stagewire_operator.plan.rollout import Sets
+from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import Phase, Pod
 
 _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
 
-def routes_for(
-    edges: Sequence[Edge], pods: Iterable[Pod], as_built: bool = False
-) -> dict[str, Routes]:
-    """By pod UID. Only pods that were built with an edge have a part in it.
+def routes_by_set(edges: Sequence[Edge], sets: Sets) -> dict[str, Routes]:
+    """By pod UID. A shared pod has its peers in each of its sets. `edges` are the spec's."""
+    routes: dict[str, Routes] = {}
+    for pod_set in sets.all:
+        own = edges if pod_set is sets.current else _edges_as_built(pod_set, edges, sets)
+        running = [pod for pod in pod_set.pods if pod.running]
+        for uid, part in routes_for(own, running, _paused_senders(pod_set, sets)).items():
+            routes[uid] = _merged(routes[uid], part) if uid in routes else part
+    return routes
 
-    `as_built` keeps the edges that have since been deleted, for a set that must finish its work.
+
+def _edges_as_built(old: PodSet, edges: Sequence[Edge], sets: Sets) -> list[Edge]:
+    """It keeps those that were deleted since, until it is retiring and has no receiver for them."""
+    then = old.revisions[-1].pipeline.spec.edges if old.revisions else []
+    now = {(edge.sender, edge.receiver): edge for edge in edges}
+    built = {pair: Edge(sender=pair[0], receiver=pair[1]) for pair in sorted(old.edges)}
+    built |= {(edge.sender, edge.receiver): edge for edge in then}
+    running = {pod.plan.stage for pod in old.pods if pod.running}
+    return [
+        now.get(pair, edge)
+        for pair, edge in built.items()
+        if pair in now or edge.receiver in running or old not in sets.retiring
+    ]
+
+
+def _paused_senders(pod_set: PodSet, sets: Sets) -> set[str]:
+    """The shared stages whose offers it must leave to another set."""
+    if pod_set in sets.working:
+        return set()
+    preferred = [*sets.working, *sets.all]
+    before = preferred[: preferred.index(pod_set)]
+    return {stage for stage in pod_set.stages if any(pod_set.shares(stage, s) for s in before)}
+
+
+def _merged(first: Routes, other: Routes) -> Routes:
+    inbound, outbound = other.inbound | first.inbound, other.outbound | first.outbound
+    for stage in first.inbound.keys() & other.inbound.keys():
+        inbound[stage] = tuple(dict.fromkeys(first.inbound[stage] + other.inbound[stage]))
+    for stage in first.outbound.keys() & other.outbound.keys():
+        ours, theirs = first.outbound[stage], other.outbound[stage]
+        outbound[stage] = replace(
+            ours,
+            receivers=tuple(dict.fromkeys(ours.receivers + theirs.receivers)),
+            turns=None if ours.turns is None else ours.turns + (theirs.turns or ()),
+        )
+    return replace(first, inbound=inbound, outbound=outbound)
+
+
+def routes_for(
+    edges: Sequence[Edge], pods: Iterable[Pod], paused: Collection[str] = ()
+) -> dict[str, Routes]:
+    """By pod UID, within one set. Only pods that were built with an edge have a part in it.
+
+    No offer of a `paused` stage is claimed.
     """
     routes: dict[str, Routes] = {}
     ends: dict[tuple[str, str, str], list[tuple[Pod, EdgeEnd]]] = defaultdict(list)
     replicas: dict[str, list[Pod]] = defaultdict(list)
+    graph = tuple(sorted((edge.sender, edge.receiver) for edge in edges))
     for pod in sorted(pods, key=lambda pod: pod.uid):
-        routes[pod.uid] = Routes()
+        sources = (end.stage for end in pod.plan.ends if end.role == "receiver")
+        routes[pod.uid] = Routes(edges=graph, paused=tuple(s for s in sources if s in paused))
         replicas[pod.plan.leader].append(pod)
         for end in pod.plan.ends:
             ends[pod.plan.stage, end.role, end.stage].append((pod, end))
 
-    declared = {(edge.sender, edge.receiver): edge for edge in edges}
-    for stage, role, other in ends if as_built else ():
-        pair = (stage, other) if role == "sender" else (other, stage)
-        declared.setdefault(pair, Edge(sender=pair[0], receiver=pair[1]))
-
-    graph = tuple(sorted(declared))
-    routes = {uid: replace(each, edges=graph) for uid, each in routes.items()}
-    for edge in declared.values():
+    for edge in edges:
         senders = ends[edge.sender, "sender", edge.receiver]
         receivers = [pod for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
         listed = [(pod, _sender(pod, end)) for pod, end in senders if pod.host]
@@ -58,9 +103,7 @@ def routes_for(
             tuple(pod.uid for pod in receivers),
             _announce(len(senders), len(receivers)),
         )
-        able = (
-            p for p in receivers if p.phase is Phase.READY and not (p.terminating or p.plan.index)
-        )
+        able = () if edge.sender in paused else filter(_takes_turns, receivers)
         turns = tuple(pod.uid for pod in able) if edge.dispatch == "RoundRobin" else None
         for pod, _ in senders:
             routes[pod.uid].outbound[edge.receiver] = Outbound(
@@ -74,6 +117,10 @@ def routes_for(
         if leader:
             _join(members, routes)
     return routes
+
+
+def _takes_turns(pod: Pod) -> bool:
+    return pod.phase is Phase.READY and not (pod.terminating or pod.plan.index)
 
 
 def _join(members: list[Pod], routes: dict[str, Routes]) -> None:

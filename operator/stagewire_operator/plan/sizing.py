@@ -1,4 +1,4 @@
-"""What a stage's pods need: budgets, memory, and the revision that says when to replace them."""
+"""What a stage's pods need: budgets, memory, and the hash that says when to replace them."""
 
 import hashlib
 import math
@@ -111,15 +111,16 @@ def grace_period(stage_grace: float, drain_timeout: float) -> int:
     return math.ceil(stage_grace + drain_timeout)
 
 
-def revision(pipeline: Pipeline, stage: Stage) -> str:
+def stage_hash(pipeline: Pipeline, stage: Stage) -> str:
     """A hash of what the user wrote and the pod depends on, and of nothing that we add.
 
     A change to this function replaces every pod when the operator is upgraded.
     """
     spec, ends = pipeline.spec, edge_ends(pipeline.spec, stage)
     numbered = {each.name: each.id for each in spec.stages if each.id is not None}
+    transport = msgspec.to_builtins(transport_of(spec))
     if_set = {
-        "transport": msgspec.to_builtins(transport_of(spec)),
+        "transport": {name: value for name, value in transport.items() if value},
         "ranks": stage.ranks - 1,
         "podsPerReplica": stage.pods_per_replica - 1,
         "scratch": parse_size(stage.scratch_size) - parse_size(SCRATCH_SIZE),

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import Condition, PipelineStatus
-from stagewire_operator.plan.lockstep import Sets
-from stagewire_operator.plan.planner import targets
-from stagewire_operator.plan.replicas import replicas_by_stage
+from stagewire_operator.plan.flush import next_flush
+from stagewire_operator.plan.readiness import with_readiness
+from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
+from stagewire_operator.plan.rollout import Sets, has_outages
 from stagewire_operator.plan.views import STRAINS, StageView, edge_status
 from stagewire_operator.plan.world import Problem, World
 
 _Verdict = tuple[bool, str, str]  # whether a condition holds, its reason, and its message
+_OUTAGE = "there is an outage, as the old pods must stop before their successors can start"
 _LISTED = 3  # things named in one message
 
 
@@ -21,32 +23,43 @@ def describe(
     pipeline: Pipeline, world: World, sets: Sets, obstacles: Mapping[str, Problem]
 ) -> PipelineStatus:
     """`obstacles` holds, by stage, what could not be done for it."""
-    by_stage, replicas = targets(pipeline, world), replicas_by_stage(world)
-    views = {
-        stage.name: StageView(pipeline, stage, by_stage.get(stage.name), replicas[stage.name], sets)
-        for stage in pipeline.spec.stages
-    }
+    world, revision = with_readiness(pipeline, world), sets.current.revisions[-1]
+    counts, replicas = wanted_replicas(pipeline, world), replicas_by_stage(world)
+    views = {}
+    for stage in pipeline.spec.stages:
+        owner = world.stages[stage.name].uid if stage.name in counts else ""
+        target = Target(owner, counts.get(stage.name, stage.replicas), revision.hashes[stage.name])
+        views[stage.name] = StageView(pipeline, stage, target, replicas[stage.name], sets)
     faults = {name: Problem("Refused", fault) for name, fault in pipeline.template_faults.items()}
     obstacles = {**obstacles, **faults}
     stages = [view.status(obstacles.get(name), world) for name, view in views.items()]
     edges = [edge_status(e, views[e.sender], views[e.receiver], world) for e in pipeline.spec.edges]
     states = [edge.state for edge in edges]
     wanted = sum(view.wanted for view in views.values())
+    flush = next_flush(pipeline, sets.current, world)
     status = PipelineStatus(
         observed_generation=pipeline.generation,
         ready_replicas=f"{sum(stage.ready_replicas for stage in stages)}/{wanted}",
         connected_edges=f"{states.count('Connected')}/{len(states) - states.count('Idle')}",
-        serving_set=sets.serving,
-        current_set=sets.current if sets.serving else "",
+        revision=revision.number,
+        agent_image=revision.image.name,
+        serving_set=sets.serving.name if sets.has_served else "",
+        current_set=sets.current.name,
+        retiring_sets=[each.name for each in sets.retiring],
         switched_at=timestamp(sets.switched_at) if sets.switched_at else "",
+        flushing_stages=flush.stages,
+        flushing_since=timestamp(flush.since) if flush.since else "",
         stages=stages,
         edges=edges,
     )
     found = list(problems(status).values())
     removed = sorted({pod.plan.stage for pod in world.pods} - views.keys())
+    outage = sets.outage or (
+        has_outages(pipeline) and any(view.is_down_for_rollout for view in views.values())
+    )
     verdicts = {
         "Ready": _ready(list(views.values()), status, found),
-        "Progressing": _progressing(list(views.values()), status, removed),
+        "Progressing": _progressing(list(views.values()), status, removed, outage),
         "Degraded": (True, *_summary(found)) if found else (False, "Healthy", "Nothing is wrong"),
     }
     return replace(
@@ -66,9 +79,14 @@ def blocked(
     return PipelineStatus(
         observed_generation=generation,
         conditions=conditions,
+        revision=previous.revision,
+        agent_image=previous.agent_image,
         serving_set=previous.serving_set,
         current_set=previous.current_set,
+        retiring_sets=previous.retiring_sets,
         switched_at=previous.switched_at,
+        flushing_stages=previous.flushing_stages,
+        flushing_since=previous.flushing_since,
     )
 
 
@@ -115,7 +133,9 @@ def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem])
     return True, "Connected", message
 
 
-def _progressing(views: list[StageView], status: PipelineStatus, removed: list[str]) -> _Verdict:
+def _progressing(
+    views: list[StageView], status: PipelineStatus, removed: list[str], outage: bool
+) -> _Verdict:
     active = {view.stage.name: activity for view in views if (activity := view.activity)}
     active |= {name: Problem("Draining", f"stage {name} is being removed") for name in removed}
     if not active:
@@ -123,7 +143,8 @@ def _progressing(views: list[StageView], status: PipelineStatus, removed: list[s
     busy = PipelineStatus(stages=[stage for stage in status.stages if stage.name in active])
     if obstacles := list(problems(busy).values()):
         return False, "Stalled", _summary(obstacles)[1]
-    return True, *_summary(list(active.values()))
+    reason, message = _summary(list(active.values()))
+    return True, reason, f"{_OUTAGE}; {message}" if outage else message
 
 
 def _summary(items: list[Problem]) -> tuple[str, str]:

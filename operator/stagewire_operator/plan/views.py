@@ -6,10 +6,10 @@ from stagewire.units import format_size
 from stagewire_operator.api.spec import Edge, Pipeline, Stage
 from stagewire_operator.api.status import EdgeStatus, PodStatus, StageStatus
 from stagewire_operator.plan.links import count_links
-from stagewire_operator.plan.lockstep import Sets
 from stagewire_operator.plan.pods import child_name
 from stagewire_operator.plan.replicas import Replica, Target, problem_of, representatives
-from stagewire_operator.plan.sizing import edge_ends, revision
+from stagewire_operator.plan.rollout import Sets
+from stagewire_operator.plan.sizing import edge_ends, stage_hash
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
 STRAINS = _PRESSURE, _WINDOW, _EXPIRY = "PoolPressure", "InFlightLimited", "PayloadsExpiring"
@@ -28,20 +28,16 @@ def describe_engine_pool(pod: PodPlan) -> str:
 
 class StageView:
     def __init__(
-        self,
-        pipeline: Pipeline,
-        stage: Stage,
-        target: Target | None,
-        replicas: list[Replica],
-        sets: Sets,
+        self, pipeline: Pipeline, stage: Stage, target: Target, replicas: list[Replica], sets: Sets
     ) -> None:
         self.pipeline = pipeline
         self.stage = stage
-        self.target = target or Target("", stage.replicas, revision(pipeline, stage), "")
+        self.target = target
+        self.sets = sets
         self.pods = [pod for replica in replicas for pod in replica.pods]
         self._live = [replica for replica in replicas if not replica.stopping]
-        self._sets = sets
-        chosen = representatives(self.target, sets.among(replicas, sets.serving))
+        working = {pod_set.label(stage.name) for pod_set in sets.working}
+        chosen = representatives(target, (r for r in replicas if r.plan.pod_set in working))
         self.serving = [pod for replica in chosen for pod in replica.pods if pod.running]
         self.wanted = self.target.replicas - sum(each.phase is Phase.COMPLETED for each in chosen)
         self.ready = sum(each.phase is Phase.READY for each in chosen)
@@ -63,21 +59,39 @@ class StageView:
         )
 
     @property
+    def is_down_for_rollout(self) -> bool:
+        """Whether its outdated pods are stopping, and no successor serves yet."""
+        stopping = (pod for pod in self.pods if pod.terminating and not self._is_current(pod))
+        return self.ready == 0 < self.wanted and any(stopping)
+
+    def _is_current(self, pod: Pod) -> bool:
+        label = self.sets.current.label(self.stage.name)
+        return self.target.is_current(pod) and pod.plan.pod_set == label
+
+    @property
     def activity(self) -> Problem | None:
         """What is under way here."""
         name, target = self.stage.name, self.target
-        in_set = self._sets.among(self._live, self._sets.current)
-        if sum(target.is_current(replica.first) for replica in in_set) < len(self._live):
-            return Problem("RollingOut", f"stage {name} is moving to revision {target.revision}")
+        loading = [pod.plan.name for pod in self.pods if pod.loading and not pod.terminating]
+        wait = f", and waits for {loading[0]} to ask for work (see readyWhen)" if loading else ""
+        if target.revision != stage_hash(self.pipeline, self.stage):
+            held = (
+                f"stage {name}'s edit waits for the requests from before the last rollout to pass"
+            )
+            return Problem("RollingOut", held)
+        if not all(self._is_current(replica.first) for replica in self._live):
+            moving = f"stage {name} is moving to revision {target.revision}"
+            return Problem("RollingOut", moving + wait)
         if self.ready < self.wanted:
-            return Problem("Starting", f"stage {name} has {self.ready} of {self.wanted} ready")
+            ready = f"stage {name} has {self.ready} of {self.wanted} ready"
+            return Problem("Starting", ready + wait)
         if len(self._live) > target.replicas or any(pod.terminating for pod in self.pods):
             return Problem("Draining", f"stage {name} has pods that are stopping")
         return None
 
 
 def _pod(pod: Pod, report: Report | None, making_room: bool) -> PodStatus:
-    problem, state = problem_of(pod), pod.phase.name.capitalize()
+    problem, state = problem_of(pod), "Loading" if pod.loading else pod.phase.name.capitalize()
     if pod.terminating:
         problem, state = None, "Lost" if pod.lost else "Draining"
     elif problem and problem.reason == "Unschedulable" and making_room:
@@ -98,10 +112,7 @@ def _pod(pod: Pod, report: Report | None, making_room: bool) -> PodStatus:
 
 
 def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: World) -> EdgeStatus:
-    pairs = senders.ends * receivers.ends
-    connected, fault = count_links(
-        edge, senders.serving, receivers.serving, world.reports, world.now
-    )
+    connected, pairs, fault = _links(edge, senders, receivers, world)
     if connected == pairs:
         state = "Connected" if pairs else "Idle"
     else:
@@ -121,6 +132,24 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
         reason=problem.reason if problem else "",
         problem=problem.message if problem else "",
     )
+
+
+def _links(
+    edge: Edge, senders: StageView, receivers: StageView, world: World
+) -> tuple[int, int, str]:
+    """How many there are, how many there should be, and why one is missing."""
+    working = senders.sets.working
+    connected, pairs, fault = 0, 0, ""
+    for pod_set in working:
+        sending, receiving = (
+            [pod for pod in view.serving if pod.plan.pod_set == pod_set.label(view.stage.name)]
+            for view in (senders, receivers)
+        )
+        if len(working) == 1 or (edge.sender, edge.receiver) in pod_set.edges:
+            found, why = count_links(edge, sending, receiving, world.reports, world.now)
+            connected, fault = connected + found, fault or why
+            pairs += len(sending) * len(receiving)
+    return connected, pairs if len(working) > 1 else senders.ends * receivers.ends, fault
 
 
 def _strain(edge: Edge, senders: StageView, receivers: StageView, world: World) -> Problem | None:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Literal
 
 import msgspec
 
@@ -10,10 +11,45 @@ from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.control import AgentConfig, Pulse, Report
 from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.protocol.omni import Layout
+from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import PipelineStatus
 
 FIRST_SET = "0"
 PORT_RANGE = range(20000, 30000)  # clear of NodePorts and of ephemeral ports
+
+Awaits = Literal["", "take", "receive"]  # a call; "receive" is a `take` or a `get`
+
+
+class Image(msgspec.Struct, frozen=True, rename="camel"):
+    """That of the agents."""
+
+    name: str = ""
+    pull_policy: str = ""
+
+
+class Secret(msgspec.Struct, frozen=True):
+    """The one with which a revision's agents prove themselves."""
+
+    name: str = ""
+    fingerprint: str = ""
+    renewal: str = ""  # the mark of the `renew-secret` that it was made for
+
+
+class Revision(msgspec.Struct, frozen=True, rename="camel"):
+    """One applied manifest, with all that its pods are built from. A ControllerRevision has it."""
+
+    number: int
+    pipeline: Pipeline
+    hashes: dict[str, str]  # by stage
+    image: Image
+    default_image: Image  # for as long as `spec.agent.image` is unset
+    secret: Secret
+    pod_set: str
+    shared: dict[str, str]  # as in PodSet
+    old_defaults: tuple[str, ...]  # the fields whose `false` no user wrote
+
+    def label(self, stage: str) -> str:
+        return self.shared.get(stage, self.pod_set)
 
 
 class OmniPlan(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -32,7 +68,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     replica: int
     attempt: int
-    revision: str
+    revision: str  # its stage's hash
     secret: str  # a fingerprint of the Secret that its agent holds
     agent: AgentConfig
     ports: dict[str, int]  # the stage's own
@@ -43,6 +79,13 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     leader: str = ""  # the first one's name
     leader_port: int = 0
     omni: OmniPlan | None = None
+    revision_number: int = 0  # of the Revision that it is built from
+    awaits: Awaits = ""  # what its program must call before the pod is ready
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether it is ready only when the operator says so."""
+        return bool(self.leader or self.awaits)
 
     @property
     def is_head(self) -> bool:
@@ -111,6 +154,9 @@ class Pod:
     gate: bool | None = None  # whether it is marked as of a ready replica; None if it needs no mark
     lost: bool = False  # terminating on a node that does not answer, which may be for ever
     starts: int = 0  # how often its first container has been started again
+    stop_began: float = 0.0  # if it is terminating
+    loading: bool = False  # its containers are ready, but its program has not asked for work
+    image: Image = field(default_factory=Image)
 
     @property
     def run(self) -> str:
@@ -145,9 +191,15 @@ class SharedHost:
 class World:
     now: float
     stages: Mapping[str, Scale]
-    secret: str = ""
+    image: Image = field(default_factory=Image)  # the chart's
+    secret: Secret = field(default_factory=Secret)  # for new pods
+    old_secrets: Container[str] = frozenset()  # the fingerprints of others whose values are known
+    revisions: Sequence[Revision] = ()  # oldest first
     pods: Sequence[Pod] = ()
     reports: Mapping[str, Report] = field(default_factory=dict)  # these two by pod UID
     pulses: Mapping[str, Pulse] = field(default_factory=dict)
     shared_host: SharedHost = SharedHost(by_all=False)
     previous: PipelineStatus = field(default_factory=PipelineStatus)
+
+    def has_secret(self, fingerprint: str) -> bool:
+        return fingerprint == self.secret.fingerprint or fingerprint in self.old_secrets

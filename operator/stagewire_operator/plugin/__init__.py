@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from stagewire.protocol import MAX_KEY_BYTES
-from stagewire_operator.api import RESTART_PREFIX
+from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX
 from stagewire_operator.plugin import drawing, tracing
 from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
 from stagewire_operator.plugin.overview import overview
@@ -50,7 +50,7 @@ def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
 @click.version_option(package_name="stagewire")
 @_where
 def main() -> None:
-    """Look into a running StagePipeline, or restart it."""
+    """Look into a running StagePipeline, restart it, or renew its Secret."""
     for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
         signal.signal(signum, lambda number, _: sys.exit(128 + number))
 
@@ -113,13 +113,30 @@ def trace(kubectl: Kubectl, name: str, key: str) -> None:
 @click.argument("stages", nargs=-1)
 @_with_kubectl
 def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
-    """Replace the pods of STAGES, or of all, in a rollout. That renews their agents."""
+    """Replace the pods of STAGES, or of all, in a rollout.
+
+    Restarting all also moves the agents to the chart's image, unless spec.agent.image is set.
+    """
     known = [stage.name for stage in kubectl.pipeline(name).spec.stages]
     if unknown := [stage for stage in stages if stage not in known]:
         message = f"{name} has no stage {unknown[0]!r}, only {', '.join(known)}"
         raise click.BadParameter(message, param_hint="STAGES")
-    # Outside the spec, where the next `kubectl apply` would undo it and so restart them again.
-    now = datetime.now(UTC).isoformat(timespec="milliseconds")
-    marks = [f"{RESTART_PREFIX}{stage}={now}" for stage in stages or known]
-    kubectl("annotate", "--overwrite", f"stagepipelines.stagewire.dev/{name}", *marks)
+    _mark(kubectl, name, [f"{RESTART_PREFIX}{stage}" for stage in stages or known])
     click.echo(f"stagepipeline/{name}: restarting {', '.join(stages or known)}")
+
+
+@main.command(short_help="Give a pipeline a new Secret.")
+@click.argument("name")
+@_with_kubectl
+def renew_secret(kubectl: Kubectl, name: str) -> None:
+    """Replace the Secret and its certificate, and with them every pod, in a rollout."""
+    kubectl.pipeline(name)
+    _mark(kubectl, name, [RENEWAL_ANNOTATION])
+    click.echo(f"stagepipeline/{name}: renewing its Secret")
+
+
+def _mark(kubectl: Kubectl, name: str, annotations: list[str]) -> None:
+    """Outside the spec, where the next `kubectl apply` would undo it and roll out again."""
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    marks = [f"{annotation}={now}" for annotation in annotations]
+    kubectl("annotate", "--overwrite", f"stagepipelines.stagewire.dev/{name}", *marks)

@@ -308,8 +308,8 @@ class Demands:
     def _withdraw(self, demand: Demand, call: Call) -> Failure:
         demand.calls.remove(call)
         self._renew(demand.key)
-        sources, draining = self._sources.values(), self.shelves.draining
-        failure = failures.nothing_came(call, demand, self._stage, sources, draining)
+        sources = self._sources.values()
+        failure = failures.nothing_came(call, demand, self._stage, sources, self.shelves)
         if call.timeout == 0 and not self._has_news(demand):
             if demand.watch is None:
                 demand.watch = self._watches.choose()

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from stagewire.errors import PayloadLost, PoolFull, StreamAborted, Timeout
 from stagewire.ledger.interfaces import Call
 from stagewire.ledger.receiving.arrivals import Arrival, Demand, Source
+from stagewire.ledger.receiving.shelves import Shelves
 from stagewire.protocol import MAX_AWAITED
 from stagewire.protocol.keys import plain
 from stagewire.protocol.local import Failure
@@ -23,13 +24,15 @@ def lost(arrival: Arrival) -> Failure:
 
 
 def nothing_came(
-    call: Call, demand: Demand, stage: str, sources: Collection[Source], draining: bool
+    call: Call, demand: Demand, stage: str, sources: Collection[Source], shelves: Shelves
 ) -> Failure:
     if demand.arrivals:
         pod = demand.arrivals[0].source.pod
         reason = f"it is on its way from {pod}; call again, or raise the timeout"
-    elif demand.key is None and draining:
+    elif demand.key is None and shelves.draining:
         reason = "this pod is stopping, and takes no more offers"
+    elif demand.key is None and shelves.paused:
+        reason = "a rollout is under way, and this pod's revision gets no work just now"
     elif connected := sum(source.link is not None for source in sources):
         deed = "offers anything" if demand.key is None else "put this key"
         reason = (

@@ -70,6 +70,12 @@ class Inbox:
         self.hand_back_ahead()
         self.demands.lapse(idle_seconds=0)
 
+    def set_paused(self, paused: bool) -> None:
+        """While it is paused, it claims no offers."""
+        if paused != self.demands.shelves.paused:
+            self.demands.shelves.paused = paused
+            self.hand_back_ahead()
+
     def hand_back_ahead(self) -> None:
         self._express.collect(take_back_ahead=True)
         for source in self._sources.values():

@@ -18,6 +18,7 @@ ASK_SECONDS = 0.25  # after this, a silent sender no longer keeps us from asking
 class Shelves:
     def __init__(self, time: Time, changed: Callable[[], None]) -> None:
         self.draining = False
+        self.paused = False  # by the operator, while this pod's revision is to get no work
         self._time = time
         self._changed = changed
         self._offering: dict[Source, None] = {}  # may include some that have nothing any more
@@ -56,7 +57,7 @@ class Shelves:
         ask, source.ask = source.ask, None
         if ask is None or not arrivals:
             return None
-        if ask.void or self.draining:
+        if ask.void or self.draining or self.paused:
             source.shelf.extend(arrivals[1:])
             source.give_back(arrivals[0])
             return None
@@ -75,7 +76,7 @@ class Shelves:
             self._changed()
 
     def _ask(self, source: Source, needed: bool, ahead: int) -> None:
-        if not self.draining:
+        if not (self.draining or self.paused):
             source.ask = Asking(self._time.now(), needed)
             source.tell(peer.Ask(needed, ahead // len(self._offering)))
 

@@ -44,9 +44,11 @@ class Outbox(Custody):
 
     def figures(self) -> EdgeFigures:
         self._pins.reclaim()
+        oldest = next(iter(self._current), None)
         return replace(
             self.tally.figures(),
             backlog=len(self._current),
+            oldest_age=int(self._time.now() - oldest.record.stamp) if oldest else 0,
             claimed=sum(len(receiver.claims) for receiver in self._receivers.values()),
             waits=self.intake.waits,
             refused=self.intake.refused,

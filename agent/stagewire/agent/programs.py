@@ -1,0 +1,46 @@
+"""What an agent knows of its pod's programs, from which the operator judges their readiness."""
+
+import time
+from collections.abc import Callable
+
+_RECONNECT_SECONDS = 3.0  # a program that has had no connection for this long has ended
+
+
+class Programs:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.connections: set[object] = set()
+        self.asking_since = 0.0  # these two as in a Report
+        self.refused_protocol = 0
+        self._changed = changed
+        self._takers: set[object] = set()  # the connections that have asked for an offer
+        self._taker_left_at = 0.0
+
+    def connected(self, connection: object) -> None:
+        self.connections.add(connection)
+        if self.refused_protocol:
+            self.refused_protocol = 0
+            self._changed()
+
+    def refused(self, protocol: int) -> None:
+        """It counts only if no other program is connected: it may be a stray `kubectl exec`."""
+        if not self.connections and protocol != self.refused_protocol:
+            self.refused_protocol = protocol
+            self._changed()
+
+    def asked(self, connection: object) -> None:
+        self._takers.add(connection)
+        if not self.asking_since:
+            self.asking_since = time.time()
+            self._changed()
+
+    def disconnected(self, connection: object) -> None:
+        self.connections.discard(connection)
+        if connection in self._takers:
+            self._takers.remove(connection)
+            self._taker_left_at = time.monotonic()
+
+    def tick(self) -> None:
+        ended = not self._takers and time.monotonic() >= self._taker_left_at + _RECONNECT_SECONDS
+        if self.asking_since and ended:
+            self.asking_since = 0.0
+            self._changed()

@@ -1,0 +1,35 @@
+"""A pipeline's revisions, as ControllerRevisions."""
+
+import msgspec
+
+from stagewire_operator.cluster import builders, children
+from stagewire_operator.cluster.kube import REVISION, Object
+from stagewire_operator.cluster.reads import Reader
+from stagewire_operator.plan.planner import Plan
+from stagewire_operator.plan.world import Revision
+
+
+class History:
+    def __init__(self, reader: Reader, resource: Object) -> None:
+        self._reader = reader
+        self._resource = resource
+        self._stored: dict[int, Object] = {}  # by number
+
+    async def read(self) -> list[Revision]:
+        """Oldest first."""
+        uid, found = self._resource["metadata"]["uid"], await self._reader.children(REVISION)
+        self._stored = {
+            each["revision"]: each for each in found if children.pipeline_uid(each) == uid
+        }
+        return [msgspec.convert(self._stored[n]["data"], Revision) for n in sorted(self._stored)]
+
+    async def write(self, plan: Plan) -> None:
+        """A name follows from its number, so a plan that was made from an old list is refused."""
+        api = self._reader.api
+        if plan.revision.number not in self._stored:
+            self._reader.forget(REVISION)
+            await api.create(REVISION, builders.build_revision(self._resource, plan.revision))
+        for revision in plan.obsolete:
+            self._reader.forget(REVISION)
+            metadata = self._stored[revision.number]["metadata"]
+            await api.delete(REVISION, metadata["name"], metadata["uid"])

@@ -1,0 +1,81 @@
+"""A pipeline's Secrets: the one for new pods, and those that older sets still use.
+
+A Secret never changes. Renewal makes another with a new name, as kubelets keep serving what they
+have read under the old one.
+"""
+
+import base64
+import hashlib
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+
+from stagewire_operator.cluster import builders, children
+from stagewire_operator.cluster.kube import SECRET, Namespace, Object
+from stagewire_operator.control.identity import SECRET_FILE
+from stagewire_operator.plan.sizing import digest
+from stagewire_operator.plan.world import Pod, Revision, Secret
+
+_RECHECK_SECONDS = 1.0  # Secrets are not watched
+
+
+class Keyring:
+    def __init__(self, api: Namespace) -> None:
+        self.values: dict[str, bytes] = {}  # by fingerprint
+        self._api = api
+        self._seen: dict[str, tuple[float, str]] = {}  # by name: when, and its fingerprint
+        self._removed: set[Secret] = set()
+
+    async def current(
+        self, resource: Object, renewal: str, revisions: Sequence[Revision], pods: Sequence[Pod]
+    ) -> Secret:
+        """The one for new pods. `renewal` is the mark of the last request for a new one."""
+        held = {pod.plan.secret for pod in pods}
+        first = children.secret_name(resource)
+        if not revisions:
+            last = Secret(first, await self._read(first) or min(held, default=""))
+        else:
+            last = revisions[-1].secret
+            for older in {each.secret for each in revisions if each.secret.fingerprint in held}:
+                await self._restore(resource, older)
+        if not last.fingerprint:
+            return await self._create(resource, first, renewal)
+        if await self._restore(resource, last) and renewal in ("", last.renewal):
+            return last
+        name = f"{first}-{digest([last.fingerprint, renewal])[:6]}"
+        return await self._create(resource, name, renewal)
+
+    async def remove(self, unused: Iterable[Secret]) -> None:
+        for secret in set(unused) - self._removed:
+            if stored := await self._api.get(SECRET, secret.name):
+                await self._api.delete(SECRET, secret.name, stored["metadata"]["uid"])
+            self.values.pop(secret.fingerprint, None)
+            self._removed.add(secret)
+
+    async def _restore(self, resource: Object, secret: Secret) -> bool:
+        """If it was deleted, put it back: running agents hold it. False if its value is lost."""
+        found = await self._read(secret.name)
+        if not found and secret.fingerprint in self.values:
+            body = builders.build_secret(resource, secret.name, self.values[secret.fingerprint])
+            found = self._note(await self._api.create(SECRET, body))
+        return found == secret.fingerprint
+
+    async def _create(self, resource: Object, name: str, renewal: str) -> Secret:
+        if not (found := await self._read(name)):
+            body = builders.build_secret(resource, name, secrets.token_bytes(32))
+            found = self._note(await self._api.create(SECRET, body))
+        return Secret(name, found, renewal)
+
+    async def _read(self, name: str) -> str:
+        """Its fingerprint, or nothing if it does not exist."""
+        if name in self._seen and time.monotonic() < self._seen[name][0] + _RECHECK_SECONDS:
+            return self._seen[name][1]
+        stored = await self._api.get(SECRET, name)
+        return self._note(stored) if stored else ""
+
+    def _note(self, stored: Object) -> str:
+        value = base64.b64decode(stored["data"][SECRET_FILE])
+        fingerprint = hashlib.sha256(b"stagewire fingerprint" + value).hexdigest()[:12]
+        self._seen[stored["metadata"]["name"]] = time.monotonic(), fingerprint
+        self.values[fingerprint] = value
+        return fingerprint

@@ -1,0 +1,107 @@
+"""Readiness that follows the program, and not only its container.
+
+A pod with no probe is ready as soon as it runs, though its model may load for minutes and then
+crash. So the successor to a replica that asks for work serves only once its own program asks.
+"""
+
+import dataclasses
+
+from stagewire.protocol.control import Report
+from stagewire.protocol.versions import mismatch
+from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.plan.world import Awaits, Phase, Pod, Problem, Revision, World
+
+_STALE_SECONDS = 5.0  # after a restart, an agent may go on reporting the last run for this long
+
+
+def has_first_agents(world: World) -> bool:
+    """Whether any is of the first release, which neither pauses nor reports on its programs."""
+    return any(report.protocol == 1 for report in world.reports.values())
+
+
+def takers(world: World) -> set[str]:
+    """The stages that are known to ask for offers."""
+    return {pod.plan.stage for pod in world.pods if _is_taker(pod, world)}
+
+
+def awaited_call(stage: Stage, revision: Revision, world: World) -> Awaits:
+    """What the program of a new pod must do before the pod is ready."""
+    if stage.ready_when:
+        return "take" if stage.ready_when == "AskingForWork" else ""
+    if all(edge.receiver != stage.name for edge in revision.pipeline.spec.edges):
+        return ""
+    own = [pod for pod in world.pods if pod.plan.stage == stage.name]
+    like = revision.hashes[stage.name], revision.label(stage.name)
+    replaced = [pod for pod in own if (pod.plan.revision, pod.plan.pod_set) != like]
+    if any(pod.plan.awaits == "take" for pod in own) or any(_takes(p, world) for p in replaced):
+        return "take"
+    # The first agents do not tell a `take` from a `get`, which may wait for a call at a port.
+    unclear = [pod for pod in replaced if _has_first_agent(pod, world) and _receives(pod, world)]
+    return "receive" if any(not stage.ports or _is_taker(pod, world) for pod in unclear) else ""
+
+
+def with_readiness(pipeline: Pipeline, world: World) -> World:
+    """The world in which a pod is ready only if its program is."""
+    exempt = {stage.name for stage in pipeline.spec.stages if stage.ready_when == "Running"}
+    was_ready = {
+        (pod.name, pod.restarts)
+        for stage in world.previous.stages
+        for pod in stage.pods
+        if pod.state == "Ready"
+    }
+    # One pod may ask for its whole replica. It stays ready while it is too busy to ask again.
+    asking = {
+        pod.plan.replica_id
+        for pod in world.pods
+        if (pod.plan.name, pod.restarts) in was_ready or _has_asked(pod, world)
+    }
+
+    def judged(pod: Pod) -> Pod:
+        report = world.reports.get(pod.uid)
+        if report and report.refused_protocol and pod.running:
+            problem = Problem("VersionMismatch", mismatch(report.refused_protocol, report.protocol))
+            return dataclasses.replace(pod, phase=Phase.STARTING, problem=problem)
+        if pod.phase is not Phase.READY or not pod.plan.awaits or pod.plan.stage in exempt:
+            return pod
+        if pod.plan.replica_id not in asking:
+            return dataclasses.replace(pod, phase=Phase.STARTING, loading=True)
+        since = max(pod.ready_since, report.asking_since if report else 0.0)
+        return dataclasses.replace(pod, ready_since=since)
+
+    return dataclasses.replace(world, pods=[judged(pod) for pod in world.pods])
+
+
+def unsupported(pipeline: Pipeline, stage: Stage, reports: list[Report]) -> Problem | None:
+    """A field of the stage that the agents which made these reports are too old for."""
+    if stage.ready_when != "AskingForWork" or all(report.protocol > 1 for report in reports):
+        return None
+    field = f"spec.stages[{pipeline.spec.stages.index(stage)}].readyWhen"
+    advice = "remove it, or set spec.agent.image and the stages' images to a later release"
+    return Problem("AgentTooOld", f"this pipeline's agents are too old for {field}; {advice}")
+
+
+def _has_asked(pod: Pod, world: World) -> bool:
+    if pod.restarts and world.now < pod.ready_since + _STALE_SECONDS:
+        return False
+    loosely = pod.plan.awaits == "receive" or _has_first_agent(pod, world)
+    return _takes(pod, world) or (loosely and _receives(pod, world))
+
+
+def _has_first_agent(pod: Pod, world: World) -> bool:
+    return pod.uid in world.reports and world.reports[pod.uid].protocol == 1
+
+
+def _is_taker(pod: Pod, world: World) -> bool:
+    holds_offers = pod.uid in world.pulses and world.pulses[pod.uid].figures.held > 0
+    return pod.plan.awaits == "take" or holds_offers or _takes(pod, world)
+
+
+def _takes(pod: Pod, world: World) -> bool:
+    return pod.uid in world.reports and world.reports[pod.uid].asking_since > 0
+
+
+def _receives(pod: Pod, world: World) -> bool:
+    if (pulse := world.pulses.get(pod.uid)) is None:
+        return False
+    waits = any(edge.subscriptions for edge in pulse.figures.inbound.values())
+    return waits or pulse.figures.load > 0

@@ -1,0 +1,173 @@
+"""What an applied manifest becomes: its agents' image, and the set that its pods join.
+
+Every request must be served by the stages of one applied manifest. If a manifest differs from all
+that a set runs in a single stage, which a request passes once, then any path through old and new
+pods is one manifest's, and the stage is replaced within the set. Any other edit makes a new set.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stagewire_operator.api.old_defaults import without_old_defaults
+from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.plan.graph import graph_of
+from stagewire_operator.plan.readiness import has_first_agents
+from stagewire_operator.plan.sets import PodSet, live_sets
+from stagewire_operator.plan.sizing import digest, stage_hash, transport_of
+from stagewire_operator.plan.world import FIRST_SET, Image, Phase, Revision, Secret, World
+
+HISTORY = 10  # revisions that are kept, beside those that older sets need
+
+
+def revision_for(pipeline: Pipeline, world: World) -> Revision:
+    """The latest, if nothing has changed or the edit must wait for a flush; or else the next.
+
+    Raises InvalidSpec.
+    """
+    last = world.revisions[-1] if world.revisions else None
+    pipeline, old_defaults = _effective(pipeline, last, world)
+    hashes = {stage.name: stage_hash(pipeline, stage) for stage in pipeline.spec.stages}
+    default_image = _default_image(pipeline, hashes, last, world)
+    wanted = Revision(
+        number=last.number if last else 0,
+        pipeline=pipeline,
+        hashes=hashes,
+        image=_image(pipeline, default_image, last, world),
+        default_image=default_image,
+        secret=world.secret,
+        pod_set=last.pod_set if last else FIRST_SET,
+        shared=last.shared if last else {},
+        old_defaults=old_defaults,
+    )
+    if wanted == last:
+        return wanted
+    wanted = replace(wanted, number=wanted.number + 1)
+    same_pods = (
+        (last.hashes, _agents(last)) == (hashes, _agents(wanted)) if last else not world.pods
+    )
+    return wanted if same_pods else _placed(wanted, live_sets(world.revisions, world), world)
+
+
+def obsolete(revisions: Sequence[Revision], older_sets: Sequence[PodSet]) -> list[Revision]:
+    needed = {each.name for each in older_sets}
+    return [revision for revision in revisions[:-HISTORY] if revision.pod_set not in needed]
+
+
+def unused_secrets(world: World, live: Sequence[PodSet]) -> set[Secret]:
+    used = {pod.plan.secret for pod in world.pods}
+    used |= {each.revisions[-1].secret.fingerprint for each in live if each.revisions}
+    return {each.secret for each in world.revisions if each.secret.fingerprint not in used}
+
+
+def _effective(
+    pipeline: Pipeline, last: Revision | None, world: World
+) -> tuple[Pipeline, tuple[str, ...]]:
+    """With only what its pods follow from, and the fields that still hold an old default."""
+    if last:
+        old_defaults = tuple(field for field in pipeline.unstated if field in last.old_defaults)
+    else:  # only a pipeline that was planned for, but has no revision, can be that old
+        old_defaults = pipeline.unstated if world.previous.stages else ()
+    spec = without_old_defaults(pipeline.spec, old_defaults, last.pipeline.spec if last else None)
+    bare = dataclasses.replace(pipeline, spec=spec, generation=0, renewal="", unstated=())
+    return bare, old_defaults
+
+
+def _default_image(
+    pipeline: Pipeline, hashes: dict[str, str], last: Revision | None, world: World
+) -> Image:
+    """The chart's, as of the pipeline's creation or its last whole restart."""
+    marks = {stage: pipeline.restarts.get(stage) for stage in hashes}
+    whole = len(set(marks.values())) == 1 and all(marks.values())
+    if last:
+        restarted = all(last.pipeline.restarts.get(stage) != marks[stage] for stage in marks)
+        return world.image if whole and restarted else last.default_image
+    restarted = all(hashes.get(pod.plan.stage) != pod.plan.revision for pod in world.pods)
+    return world.image if whole and restarted else _image_of_pods(world)
+
+
+def _image_of_pods(world: World) -> Image:
+    ready = [pod for pod in world.pods if pod.phase is Phase.READY and not pod.terminating]
+    counts = Counter(pod.image for pod in ready or world.pods)
+    return max(counts, key=counts.__getitem__, default=world.image)
+
+
+def _image(pipeline: Pipeline, default: Image, last: Revision | None, world: World) -> Image:
+    name = pipeline.spec.agent and pipeline.spec.agent.image
+    if not name:
+        return default
+    before = last.image if last else default
+    return before if before.name == name else Image(name, world.image.pull_policy)
+
+
+def _agents(revision: Revision) -> tuple[str, str, bool]:
+    """What the agents of a set all have, and no stage's hash covers."""
+    unchecked = transport_of(revision.pipeline.spec).checksum is False
+    return revision.image.name, revision.secret.fingerprint, unchecked
+
+
+def _placed(wanted: Revision, live: list[PodSet], world: World) -> Revision:
+    previous, pipeline = world.previous, wanted.pipeline
+    graph = graph_of(pipeline, world)
+    edited = {
+        each: _edited_stages(each, wanted)
+        for each in sorted(live, key=lambda each: each.name != previous.serving_set)
+        if _has_same_agents(each, wanted, world)
+    }
+    usable = [each for each in edited if each.name not in previous.retiring_sets]
+    if pipeline.rollout.strategy == "Lockstep":
+        usable = []
+
+    def fits(pod_set: PodSet) -> bool:
+        stage, *more = edited[pod_set]
+        # vLLM-Omni's workers serve one head, and go with it.
+        alone = not (more or graph.is_on_loop(stage) or stage == pipeline.spec.head)
+        return alone and not any(pod_set.shares(stage, other) for other in live)
+
+    def joining(pod_set: PodSet) -> Revision:
+        return replace(wanted, pod_set=pod_set.name, shared=dict(pod_set.shared))
+
+    if unchanged := next((each for each in edited if not edited[each]), None):
+        return joining(unchanged)
+    for pod_set in filter(fits, usable):
+        if all(edited[pod_set].isdisjoint(graph.onward(s)) for s in previous.flushing_stages):
+            return joining(pod_set)
+        if pod_set.revisions and pod_set is live[0]:
+            return pod_set.revisions[-1]
+
+    # A shared entry offers to both sets, so each must be able to pause, which its agents report.
+    can_share = bool(world.reports) and not has_first_agents(world) and not pipeline.spec.vllm_omni
+    entries = graph.shareable_entries if can_share else set()
+    lenders = (s for s in usable if edited[s].isdisjoint(entries) and _has_same_engines(s, wanted))
+    lender = next(lenders, None)
+    return replace(
+        wanted,
+        pod_set=digest([wanted.number, wanted.hashes, _agents(wanted)])[:8],
+        shared={stage: lender.label(stage) for stage in sorted(entries)} if lender else {},
+    )
+
+
+def _edited_stages(pod_set: PodSet, wanted: Revision) -> set[str]:
+    """Those in which the manifest differs from the set's latest, or from a pod that still runs."""
+    latest = pod_set.revisions[-1].hashes if pod_set.revisions else wanted.hashes
+    running = {(pod.plan.stage, pod.plan.revision) for pod in pod_set.pods if pod.running}
+    differing = (latest.items() ^ wanted.hashes.items()) | (running - wanted.hashes.items())
+    return {stage for stage, _ in differing}
+
+
+def _has_same_agents(pod_set: PodSet, wanted: Revision, world: World) -> bool:
+    if pod_set.revisions:
+        return _agents(pod_set.revisions[-1]) == _agents(wanted)
+    secrets = {pod.plan.secret for pod in pod_set.pods if pod.running}
+    same_image = _image_of_pods(world).name == wanted.image.name
+    return same_image and secrets <= {wanted.secret.fingerprint}
+
+
+def _has_same_engines(pod_set: PodSet, wanted: Revision) -> bool:
+    def engines(revision: Revision) -> set[tuple[str, str]]:
+        edges = revision.pipeline.spec.edges
+        return {(str(edge), edge.engine) for edge in edges if edge.engine != "Stream"}
+
+    return bool(pod_set.revisions) and engines(pod_set.revisions[-1]) == engines(wanted)
