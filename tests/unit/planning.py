@@ -20,7 +20,9 @@ def image(version):
 
 def figures(to=None, backlog=0, age=0, blocked=0, asking=0, **load):
     outbound = {to: EdgeFigures(1, backlog=backlog, oldest_age=age, waiting=blocked)} if to else {}
-    return Figures(outbound, {"a": EdgeFigures(1, waiting=asking)}, False, **load)
+    return Figures(
+        outbound, {"a": EdgeFigures(1, waiting=asking, subscriptions=asking)}, False, **load
+    )
 
 
 class Site:
@@ -28,7 +30,8 @@ class Site:
         self.pods = []
         self.previous = PipelineStatus()
         self.revisions = []
-        self.applied = []
+        self.applied = []  # each manifest's stages, with their hashes
+        self.assigned = {}  # the routes that agents hold, by pod UID
         self.asking = {}  # since when, by pod UID
         self.reported = {"protocol": VERSION}  # by every agent
         self.busy = {}  # figures, by pod UID
@@ -39,7 +42,8 @@ class Site:
 
     def apply(self, document):
         self.pipeline = parse_pipeline(document)
-        self.applied.append(self.pipeline)
+        stages = self.pipeline.spec.stages
+        self.applied.append({(each.name, stage_hash(self.pipeline, each)) for each in stages})
         self.scales = {
             s.name: Scale(f"uid-{s.name}", s.replicas) for s in self.pipeline.spec.stages
         }
@@ -65,6 +69,7 @@ class Site:
         return self.act(self.plan())
 
     def act(self, steps):
+        self.assigned = steps.routes
         if steps.revision not in self.revisions:
             self.revisions = [*self.revisions, steps.revision]
         self.revisions = [each for each in self.revisions if each not in steps.obsolete]
@@ -147,8 +152,7 @@ def mixed_paths(site, entry):
 
     A path ends when it is back at the entry.
     """
-    routes, pods = site.routes, {pod.uid: pod for pod in site.pods}
-    hashes = [{(s.name, stage_hash(p, s)) for s in p.spec.stages} for p in site.applied]
+    routes, pods = site.assigned, {pod.uid: pod for pod in site.pods}
     found, seen = [], set()
 
     def walk(pod, met):
@@ -156,10 +160,10 @@ def mixed_paths(site, entry):
         if (pod.uid, met) in seen:
             return
         seen.add((pod.uid, met))
-        if not any(met <= each for each in hashes):
+        if not any(met <= each for each in site.applied):
             found.append(met)
         for stage, outbound in routes[pod.uid].outbound.items():
-            for receiver in map(pods.get, outbound.receivers):
+            for receiver in filter(None, map(pods.get, outbound.receivers)):
                 if (pod.image, pod.plan.secret) != (receiver.image, receiver.plan.secret):
                     found.append({pod.plan.name, receiver.plan.name})
                 if stage != entry:

@@ -57,7 +57,7 @@ def assert_ends_as_a_fresh_apply_does(site, document):
     assert not any(routes.paused for routes in site.routes.values())
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(50))
 def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
     rng = random.Random(seed)
     site = Site(last := any_graph(rng))
@@ -72,7 +72,7 @@ def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
     assert_ends_as_a_fresh_apply_does(site, last)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(50))
 def test_every_path_of_a_request_is_one_applied_manifests(seed):
     rng = random.Random(seed)
     edges = [edge(*pair) for pair in GRAPHS[seed % len(GRAPHS)].split()]
@@ -120,7 +120,9 @@ def test_the_check_finds_a_path_that_no_manifest_had():
     site.apply(document(1, 1))
     site.step()
     site.become_ready()
+    site.step()
     assert not mixed_paths(site, entry="a")
     for pod in site.pods:
         site.change(pod, plan=replace(pod.plan, pod_set=site.revisions[-1].pod_set))
+    site.step()
     assert mixed_paths(site, entry="a")

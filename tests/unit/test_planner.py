@@ -1,4 +1,3 @@
-
 import pytest
 
 from stagewire_operator.plan.world import Phase, Problem, Scale, SharedHost
