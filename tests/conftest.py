@@ -17,7 +17,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # and so would numpy's, at e
 os.environ.setdefault("GOGC", "300")  # less collecting in kubectl and the namespace cluster
 
 # For a parallel run. Each lane is one process, and the two that need a cluster have one each.
-_SECOND_CLUSTER = {"test_day_two", "test_examples", "test_omni", "test_problems", "test_runtime"}
+_SECOND_CLUSTER = {
+    *("test_day_two", "test_examples", "test_omni", "test_problems", "test_runtime"),
+    "test_upgrade",
+}
 # These make folders in /dev/shm, and some check that none is left.
 _COMMANDS = "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
 

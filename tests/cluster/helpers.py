@@ -151,7 +151,7 @@ class Kubectl:
         """Those that describe the current spec."""
         return _conditions(self._pipeline(name))
 
-    def wait_settled(self, name="p"):
+    def wait_settled(self, name="p", seconds=180):
         """Until it is Ready with nothing under way, and its status names the pods that exist."""
 
         def settled():
@@ -167,7 +167,7 @@ class Kubectl:
                 if p["metadata"]["labels"]["stagewire.dev/pipeline"] == name
             }
 
-        eventually(settled, "the pipeline to settle", 180)
+        eventually(settled, "the pipeline to settle", seconds)
 
     def run(self, pod, source):
         """Python in a pod's stage container, with `wire` connected."""

@@ -2,10 +2,9 @@
 
 import contextlib
 import re
-import shutil
 import time
 
-from tests.cluster.helpers import CHART, IDLE, Refused, edge, eventually, name_of, stage, template
+from tests.cluster.helpers import IDLE, Refused, edge, eventually, name_of, stage, template
 from tests.specs import manifest
 
 DATA = "bytes(range(256)) * 16384"
@@ -57,7 +56,10 @@ def test_describe_tells_what_was_assigned_and_deleting_removes_everything(kubect
         kubectl.pods("a")[0], "wire.put('b', 'never wanted', 1)"
     )  # this must not hold it up
     kubectl("delete", "stagepipeline", "p")
-    eventually(lambda: not kubectl.get("stagewire,pods,services,secrets")["items"], seconds=60)
+    eventually(
+        lambda: not kubectl.get("stagewire,pods,services,secrets,controllerrevisions")["items"],
+        seconds=60,
+    )
 
 
 def test_it_follows_edits_and_a_scaled_count_survives_a_reapply(kubectl):
@@ -152,21 +154,6 @@ def test_with_no_operator_a_namespace_can_still_be_deleted(kubectl, reinstall):
     started(kubectl)
     reinstall("replicaCount=0")
     assert "deleted" in kubectl("delete", "namespace", kubectl.namespace, "--timeout=90s")
-
-
-def test_an_upgrade_renews_the_crd_and_replaces_no_pod(kubectl, system, reinstall, tmp_path):
-    started(kubectl)
-    pods, crd = kubectl.uids(), "crd/stagepipelines.stagewire.dev"
-    older = shutil.copytree(CHART, tmp_path / "chart") / "templates/crd-stagepipelines.yaml"
-    older.write_text(older.read_text().replace("networkPolicy:", "somethingElse:"))
-    system.helm("upgrade", "stagewire", tmp_path / "chart", "--reuse-values")
-    assert "networkPolicy" not in system("get", crd, "--output=json")
-    reinstall("image.pullPolicy=Never")
-    assert "networkPolicy" in system("get", crd, "--output=json")
-    kubectl("scale", "pipelinestage/p-a", "--replicas=2")
-    eventually(lambda: len(kubectl.pods("a")) == 2)
-    kubectl.wait_settled()
-    assert pods < kubectl.uids()
 
 
 def test_a_restarted_agent_carries_on(kubectl):

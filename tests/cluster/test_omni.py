@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cluster.helpers import Refused, edge, eventually, name_of, on_node, stage, template
+from tests.cluster.traffic import Traffic, row
 from tests.specs import manifest
 
 OMNI = {"model": "Qwen/Qwen3-Omni-30B-A3B-Instruct", "baseConfig": "qwen3_omni_moe.yaml"}
@@ -31,7 +32,7 @@ def test_upstreams_callers_move_a_kv_cache_and_chunks_between_nodes(kubectl, omn
         for name, node in zip("abc", (one, two, one), strict=True)
     ]
     edges = [edge(engine=engine, payloadSize="128Mi"), edge("b", "c", engine=engine)]
-    kubectl.apply(manifest(stages, edges, vllmOmni=OMNI))
+    kubectl.apply(manifest(stages, edges, vllmOmni=OMNI, networkPolicy=False))
     kubectl.wait_settled()
     with pytest.raises(Refused, match="No module named 'stagewire'"):
         kubectl(
@@ -116,3 +117,30 @@ def test_accelerators_are_requested_and_set_up(namespaces, devices):
     assert kubectl.run(b, seen) == f"{b['status']['podIP']} hccn"
     kubectl("scale", "pipelinestage/p-b", "--replicas=2")
     eventually(lambda: "Insufficient huawei.com/ascend-1980" in kubectl.degraded())
+
+
+@pytest.mark.timeout(600)
+def test_changing_an_edges_engine_under_load_loses_no_request(kubectl, omni_image):
+    def document(engine):
+        """The image has Mooncake, and is given Stagewire as vLLM-Omni's are."""
+        pipeline = row("a", omni_image, networkPolicy=False)
+        mount = {"volumeMounts": [{"name": "client", "mountPath": "/client"}]}
+        copy = ["python", "-m", "stagewire.omni.inject", "/client"]
+        copier = template(name="copy", command=copy, **mount)["spec"]["containers"]
+        for pod in (each["template"]["spec"] for each in pipeline["spec"]["stages"]):
+            pod |= {"initContainers": copier, "volumes": [{"name": "client", "emptyDir": {}}]}
+            pod["containers"][0] |= mount
+            pod["containers"][0].setdefault("env", []).append(
+                {"name": "PYTHONPATH", "value": "/client"}
+            )
+        pipeline["spec"]["edges"][0]["engine"] = engine
+        return pipeline
+
+    kubectl.apply(document("Stream"))
+    kubectl.wait_settled()
+    traffic, pods = Traffic(kubectl, "a"), kubectl.uids()
+    kubectl.apply(document("Mooncake"))
+    kubectl.wait_settled(seconds=300)
+    traffic.goes_on_with("a")
+    assert (set(traffic.answers()), kubectl.uids() & pods) == ({"a"}, set())
+    assert kubectl.get("spl", "p")["status"]["edges"][0]["engine"] == "Mooncake"

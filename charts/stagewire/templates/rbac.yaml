@@ -47,7 +47,7 @@ rules:
   # Each pipeline's own Secrets, by name. RBAC cannot narrow this to generated names.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create, delete]
+    verbs: [get, create]
   # It reads pods' warnings, which alone tell of a volume that will not mount.
   - apiGroups: [""]
     resources: [events]

@@ -1,14 +1,15 @@
 """A pipeline's Secrets: the one for new pods, and those that older sets still use.
 
 A Secret never changes. Renewal makes another with a new name, as kubelets keep serving what they
-have read under the old one.
+have read under the old one. The operator has no right to delete a Secret: `renew-secret` hands the
+old one to the pods that use it, and it goes with the last of them.
 """
 
 import base64
 import hashlib
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from stagewire_operator.cluster import builders, children
 from stagewire_operator.cluster.kube import SECRET, Namespace, Object
@@ -24,7 +25,6 @@ class Keyring:
         self.values: dict[str, bytes] = {}  # by fingerprint
         self._api = api
         self._seen: dict[str, tuple[float, str]] = {}  # by name: when, and its fingerprint
-        self._removed: set[Secret] = set()
 
     async def current(
         self, resource: Object, renewal: str, revisions: Sequence[Revision], pods: Sequence[Pod]
@@ -44,13 +44,6 @@ class Keyring:
             return last
         name = f"{first}-{digest([last.fingerprint, renewal])[:6]}"
         return await self._create(resource, name, renewal)
-
-    async def remove(self, unused: Iterable[Secret]) -> None:
-        for secret in set(unused) - self._removed:
-            if stored := await self._api.get(SECRET, secret.name):
-                await self._api.delete(SECRET, secret.name, stored["metadata"]["uid"])
-            self.values.pop(secret.fingerprint, None)
-            self._removed.add(secret)
 
     async def _restore(self, resource: Object, secret: Secret) -> bool:
         """If it was deleted, put it back: running agents hold it. False if its value is lost."""

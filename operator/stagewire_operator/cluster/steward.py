@@ -21,7 +21,6 @@ from stagewire_operator.plan.autoscale import Autoscaler
 from stagewire_operator.plan.events import pod_events, scale_event
 from stagewire_operator.plan.planner import Plan, plan
 from stagewire_operator.plan.readiness import has_first_agents
-from stagewire_operator.plan.revisions import unused_secrets
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.world import Image, Phase, SharedHost, World
 
@@ -99,7 +98,6 @@ class Steward:
                 await history.write(steps)
             hub.assign(pods, steps.routes)
             await writer.apply(steps, pods)
-        await self._keyring.remove(unused_secrets(world, steps.sets.all))
         events = *map(scale_event, rescales), *pod_events(writer.created, writer.deleted)
         await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
         self._last = pipeline, world

@@ -17,7 +17,7 @@ from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.readiness import has_first_agents
 from stagewire_operator.plan.sets import PodSet, live_sets
 from stagewire_operator.plan.sizing import digest, stage_hash, transport_of
-from stagewire_operator.plan.world import FIRST_SET, Image, Phase, Revision, Secret, World
+from stagewire_operator.plan.world import FIRST_SET, Image, Phase, Revision, World
 
 HISTORY = 10  # revisions that are kept, beside those that older sets need
 
@@ -54,12 +54,6 @@ def revision_for(pipeline: Pipeline, world: World) -> Revision:
 def obsolete(revisions: Sequence[Revision], older_sets: Sequence[PodSet]) -> list[Revision]:
     needed = {each.name for each in older_sets}
     return [revision for revision in revisions[:-HISTORY] if revision.pod_set not in needed]
-
-
-def unused_secrets(world: World, live: Sequence[PodSet]) -> set[Secret]:
-    used = {pod.plan.secret for pod in world.pods}
-    used |= {each.revisions[-1].secret.fingerprint for each in live if each.revisions}
-    return {each.secret for each in world.revisions if each.secret.fingerprint not in used}
 
 
 def _effective(

@@ -129,10 +129,16 @@ def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
 @click.argument("name")
 @_with_kubectl
 def renew_secret(kubectl: Kubectl, name: str) -> None:
-    """Replace the Secret and its certificate, and with them every pod, in a rollout."""
+    """Replace the Secret and its certificate, and with them every pod, in a rollout.
+
+    The old Secret is deleted when the last pod that uses it has gone.
+    """
     kubectl.pipeline(name)
+    users = kubectl.secret_users(name)
     _mark(kubectl, name, [RENEWAL_ANNOTATION])
     click.echo(f"stagepipeline/{name}: renewing its Secret")
+    for secret, pods in users.items():
+        kubectl.set_owners(f"secret/{secret}", pods)
 
 
 def _mark(kubectl: Kubectl, name: str, annotations: list[str]) -> None:

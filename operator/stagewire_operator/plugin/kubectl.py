@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from stagewire.protocol.figures import Figures, Sightings
-from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, STAGE_LABEL
+from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, SECRET_VOLUME, STAGE_LABEL
 from stagewire_operator.api.status import PodStatus
 from stagewire_operator.plugin.overview import Resource, Sample
 from stagewire_operator.plugin.tracing import Witness
@@ -46,6 +46,24 @@ class Kubectl:
     def pipeline(self, name: str) -> Resource:
         found = self("get", f"stagepipelines.stagewire.dev/{name}", "--output=json")
         return msgspec.json.decode(found, type=Resource)
+
+    def secret_users(self, pipeline: str) -> dict[str, list[dict[str, str]]]:
+        """By the name of each of its Secrets, references to the pods that mount it."""
+        found = self("get", "pods", f"--selector={PIPELINE_LABEL}={pipeline}", "--output=json")
+        users: dict[str, list[dict[str, str]]] = {}
+        for pod in msgspec.json.decode(found)["items"]:
+            identity = {field: pod["metadata"][field] for field in ("name", "uid")}
+            for volume in pod["spec"].get("volumes", ()):
+                if volume["name"] == SECRET_VOLUME:
+                    reference = {"apiVersion": "v1", "kind": "Pod", **identity}
+                    users.setdefault(volume["secret"]["secretName"], []).append(reference)
+        return users
+
+    def set_owners(self, resource: str, owners: list[dict[str, str]]) -> None:
+        with tempfile.NamedTemporaryFile() as patch:  # it may be too long for an argument
+            patch.write(msgspec.json.encode({"metadata": {"ownerReferences": owners}}))
+            patch.flush()
+            self("patch", resource, "--type=merge", f"--patch-file={patch.name}")
 
     @contextlib.contextmanager
     def sampler(self) -> Iterator[Callable[[Resource], dict[str, Sample | str]]]:
