@@ -1,5 +1,7 @@
 """What the operator has in common with the agents and objects of every earlier release."""
 
+import copy
+import dataclasses
 import json
 
 import msgspec
@@ -7,10 +9,22 @@ import pytest
 
 from dev import ROOT
 from stagewire.protocol import control
+from stagewire_operator.api import PLAN_ANNOTATION
+from stagewire_operator.api.parse import parse_pipeline
+from stagewire_operator.api.status import PipelineStatus, StageStatus
+from stagewire_operator.cluster.children import secret_name
+from stagewire_operator.cluster.observe import observe
+from stagewire_operator.cluster.pods import build_pod
+from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.revisions import revision_for
+from stagewire_operator.plan.world import Image, Revision, Scale, Secret, World
 
-every_format = pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/formats").iterdir()), ids=lambda folder: folder.name
-)
+
+def every_format_of(name):
+    paths = sorted((ROOT / "tests/formats").glob(f"*/{name}.json"))
+    samples = [pytest.param(json.loads(path.read_text()), id=path.parent.name) for path in paths]
+    return pytest.mark.parametrize("samples", samples)
 
 
 def holds(now, then):
@@ -22,9 +36,75 @@ def holds(now, then):
     return now == then
 
 
-@every_format
-def test_control_messages_are_still_read(folder):
-    for name, sample in json.loads((folder / "messages.json").read_text()).items():
+@every_format_of("messages")
+def test_control_messages_are_still_read(samples):
+    for name, sample in samples.items():
         kind = getattr(control, name)
         message = msgspec.msgpack.decode(bytes.fromhex(sample["bytes"]), type=kind)
         assert holds(json.loads(msgspec.json.encode(message)), sample["fields"]), name
+
+
+def running(body):
+    pod = copy.deepcopy(body)
+    pod["metadata"] |= {"uid": pod["metadata"]["name"], "creationTimestamp": "2026-01-01T00:00:00Z"}
+    ready = [{"type": kind, "status": "True"} for kind in ("Ready", "ContainersReady")]
+    pod["spec"]["restartPolicy"] = "Always"
+    return observe(pod | {"status": {"phase": "Running", "conditions": ready}}, 0.0)
+
+
+@every_format_of("pipelines")
+def test_stored_pods_stay_and_their_successors_are_built_as_they_were(samples):
+    """That covers the stage hash, the agent's config, the pool's size and the commands."""
+    for sample in samples:
+        resource, pods = sample["pipeline"], list(map(running, sample["pods"]))
+        pipeline = parse_pipeline(resource)
+        stages = {stage.name: stage for stage in pipeline.spec.stages}
+        world = World(
+            now=0.0,
+            stages={name: Scale(f"uid-{name}", 1) for name in stages},
+            image=Image("new", "Always"),
+            secret=Secret(secret_name(resource), "f"),
+            pods=pods,
+            previous=PipelineStatus(
+                stages=[StageStatus(name="a", replicas=1, ready_replicas=1, revision="")]
+            ),
+        )
+        steps = plan(pipeline, world)
+        assert (steps.create, steps.delete) == ([], [])
+
+        revision = steps.revision
+        for stage in stages.values():
+            others = [pod for pod in pods if pod.plan.stage != stage.name]
+            lost = dataclasses.replace(world, pods=others, revisions=[revision])
+            owner = {
+                "metadata": {"name": f"{pipeline.name}-{stage.name}", "uid": f"uid-{stage.name}"}
+            }
+            image = AgentImage(revision.image.name, revision.image.pull_policy)
+            rebuilt = [
+                build_pod(
+                    resource,
+                    owner,
+                    stage,
+                    each,
+                    image,
+                    revision.secret.name,
+                    pipeline.spec.vllm_omni,
+                )
+                for each in plan(pipeline, lost).create
+                if each.stage == stage.name
+            ]
+            stored = [b for b, p in zip(sample["pods"], pods, strict=True) if p not in others]
+            assert [body["spec"] for body in rebuilt] == [body["spec"] for body in stored]
+            assert holds(list(map(annotated_plan, rebuilt)), list(map(annotated_plan, stored)))
+
+
+def annotated_plan(pod):
+    return json.loads(pod["metadata"]["annotations"][PLAN_ANNOTATION])
+
+
+@every_format_of("revisions")
+def test_a_stored_revision_is_still_that_of_its_manifest(samples):
+    for sample in samples:
+        stored = msgspec.convert(sample["revision"], Revision)
+        world = World(0.0, {}, secret=stored.secret, revisions=[stored])
+        assert revision_for(parse_pipeline(sample["pipeline"]), world) == stored
