@@ -139,7 +139,7 @@ def test_a_tensor_that_goes_to_a_device_keeps_no_room_in_the_pool(edge):
     assert (tensor.device.type, tensor.shape) == ("meta", (MiB // 4,))
 
 
-def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put():
+def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put(own_network):
     with StagewireConnector({"memory_pool_size": 16 * MiB}) as connector:
         _, _, metadata = connector.put("0", "1", "k", b"\1" * MiB)
         buffer, _ = connector.get("0", "1", "k", metadata)
