@@ -16,6 +16,7 @@ import zmq
 from kubernetes.aio import client
 
 from stagewire.curve import KeyPair, control_socket, endpoint
+from stagewire.protocol import VERSION
 from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire_operator.api.quantities import timestamp
@@ -99,7 +100,7 @@ async def _be_agent(socket: Any, uid: str) -> None:
             routes = held.routes if held else Routes()
             senders = {stage: tuple(s.uid for s in each) for stage, each in routes.inbound.items()}
             receivers = {stage: each.receivers for stage, each in routes.outbound.items()}
-            message = Report(uid, held, senders, receivers, {}, {})
+            message = Report(uid, held, senders, receivers, {}, {}, protocol=VERSION)
         if operator:
             await socket.send_multipart([operator, msgspec.msgpack.encode(message)])
 

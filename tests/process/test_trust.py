@@ -89,11 +89,11 @@ def test_a_client_that_breaks_the_protocol_is_dropped_and_an_old_one_told_what_t
             connection.connect(str(a.socket))
             connection.sendall(data)
             assert read_to_end(connection) == b""
-    for version, advice in ((0, b"upgrade the stagewire package"), (99, b"upgrade the operator")):
+    for version in (0, 99):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str(a.socket))
             connection.sendall(frame(local.Hello(version)))
-            assert advice in connection.recv(4096)
+            assert b"set spec.agent.image" in connection.recv(4096)
     assert_serves(a, b)
 
 

@@ -1,11 +1,15 @@
 """What the planner and the pod builder make of vllmOmni, engines and accelerators."""
 
+import subprocess
+
 import pytest
 
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
+from stagewire_operator.api.template import Container
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.local.pod import LocalPod
 from stagewire_operator.plan.isolation import openings
 from stagewire_operator.plan.world import Scale
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
@@ -91,6 +95,14 @@ def test_on_the_host_the_heads_ports_are_assigned_and_its_workers_are_told():
         worker["containers"][0]["args"]
     )
     assert "readinessProbe" not in worker["containers"][0]
+
+
+def test_in_a_local_run_the_heads_api_listens_on_loopback(tmp_path, monkeypatch):
+    site = settled(omni())
+    monkeypatch.setattr(subprocess, "run", lambda argv, **_: subprocess.CompletedProcess(argv, 0))
+    head = LocalPod(site.live("a")[0].plan, "a", tmp_path / "secret", lambda: None)
+    container = head.for_omni(Container(name="main"), site.pipeline.spec.vllm_omni)
+    assert "--host 127.0.0.1" in " ".join(container.args)
 
 
 def test_a_models_name_stays_text():

@@ -3,6 +3,7 @@
 import pytest
 
 from stagewire_operator.api.status import PipelineStatus
+from stagewire_operator.cli.plan_tables import print_plan
 from stagewire_operator.plan.world import Image, Phase, Problem, Scale, Secret
 from tests.specs import edge, manifest, stage
 from tests.unit.planning import figures, image, settled
@@ -183,8 +184,11 @@ def test_a_retiring_set_gets_a_replica_for_what_waits_at_a_stage_that_was_at_zer
 
 
 @pytest.mark.parametrize("edited", ["b", "ac"])
-def test_with_no_surge_and_one_replica_describe_names_the_outage(edited):
-    site = settled(pipeline(rollout={"maxSurge": 0}))
+def test_with_no_surge_and_one_replica_check_and_describe_name_the_outage(edited, capsys):
+    for surge in (1, 0):
+        site = settled(pipeline(rollout={"maxSurge": surge}))
+        print_plan(site.pipeline)
+        assert ("outage" in capsys.readouterr().out) == (surge == 0)
     site.apply(pipeline(edited, rollout={"maxSurge": 0}))
     site.step()
     assert "there is an outage" in site.previous.conditions[1].message

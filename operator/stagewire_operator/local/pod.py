@@ -75,9 +75,7 @@ class LocalPod:
         env = {**os.environ, **resolve(container, {})[1], **omni.layout_variable(self.plan.omni)}
         if (done := subprocess.run(argv, env=env, capture_output=True, text=True)).returncode:
             self.fault = done.stderr.strip().rpartition("\n")[2]
-        if self.plan.is_head:  # or its API would listen on every interface
-            settings = replace(settings, args=["--host", HOST, *settings.args])
-        arguments = omni.arguments(settings, self.plan, str(self._folder), HOST)
+        arguments = omni.arguments(settings, self.plan, str(self._folder), HOST, api_host=HOST)
         command = container.command or omni.COMMAND
         return replace(container, command=command, args=[*arguments, *container.args])
 

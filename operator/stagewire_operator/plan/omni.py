@@ -11,8 +11,13 @@ COMMAND = ["vllm", "serve"]
 _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
 
 
-def arguments(settings: VllmOmni, pod: PodPlan, folder: str, head_address: str) -> list[str]:
-    """`folder` has the deploy config. The user's own come last, and so win."""
+def arguments(
+    settings: VllmOmni, pod: PodPlan, folder: str, head_address: str, api_host: str = ""
+) -> list[str]:
+    """`folder` has the deploy config. The user's own come last, and so win.
+
+    With no `api_host`, the head's API listens on every interface.
+    """
     assert pod.omni is not None
     flags = {
         "--deploy-config": f"{folder}/{CONFIG_FILE}",
@@ -22,6 +27,7 @@ def arguments(settings: VllmOmni, pod: PodPlan, folder: str, head_address: str) 
     }
     words = [str(word) for pair in flags.items() for word in pair]
     if pod.is_head:
+        words += ["--host", api_host] if api_host else []
         words += ["--port", str(pod.ports[API_PORT.name])]
     else:
         words += ["--headless", "--omni-replica-address", _OWN_ADDRESS]

@@ -9,6 +9,7 @@ import dataclasses
 from stagewire.protocol.control import Report
 from stagewire.protocol.versions import mismatch
 from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.api.template import Template
 from stagewire_operator.plan.world import Awaits, Phase, Pod, Problem, Revision, World
 
 _STALE_SECONDS = 5.0  # after a restart, an agent may go on reporting the last run for this long
@@ -37,7 +38,9 @@ def awaited_call(stage: Stage, revision: Revision, world: World) -> Awaits:
         return "take"
     # The first agents do not tell a `take` from a `get`, which may wait for a call at a port.
     unclear = [pod for pod in replaced if _has_first_agent(pod, world) and _receives(pod, world)]
-    return "receive" if any(not stage.ports or _is_taker(pod, world) for pod in unclear) else ""
+    if unclear and not _may_be_called(stage, revision.pipeline):
+        return "receive"
+    return "receive" if any(_is_taker(pod, world) for pod in unclear) else ""
 
 
 def with_readiness(pipeline: Pipeline, world: World) -> World:
@@ -78,6 +81,11 @@ def unsupported(pipeline: Pipeline, stage: Stage, reports: list[Report]) -> Prob
     field = f"spec.stages[{pipeline.spec.stages.index(stage)}].readyWhen"
     advice = "remove it, or set spec.agent.image and the stages' images to a later release"
     return Problem("AgentTooOld", f"this pipeline's agents are too old for {field}; {advice}")
+
+
+def _may_be_called(stage: Stage, pipeline: Pipeline) -> bool:
+    containers = Template.read(stage.template).all_containers
+    return bool(stage.ports or pipeline.spec.vllm_omni or any(each.ports for each in containers))
 
 
 def _has_asked(pod: Pod, world: World) -> bool:
