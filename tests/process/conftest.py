@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import itertools
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from dev.rig import Rig
 from dev.shell import alone
 from tests.process.helpers import program
 from tests.process.stage_process import SERVER, Rank
+from tests.process.stages import Pipeline
 
 
 @pytest.fixture
@@ -41,6 +43,19 @@ def edge(make_rig):
         return rig, *pods
 
     return make
+
+
+@pytest.fixture
+def pipeline(make_rig):
+    """Makes the edges of paths such as "front a b front"."""
+    with contextlib.ExitStack() as stack:
+
+        def make(*paths, **fields):
+            pairs = {pair for path in paths for pair in itertools.pairwise(path.split())}
+            edges = [{"from": x, "to": y, "payloadSize": "2Mi", **fields} for x, y in sorted(pairs)]
+            return Pipeline(make_rig(edges), stack)
+
+        yield make
 
 
 @pytest.fixture

@@ -2,11 +2,8 @@
 
 import asyncio
 import collections
-import contextlib
-import itertools
 import queue
 import signal
-import textwrap
 import threading
 
 import numpy as np
@@ -16,56 +13,7 @@ import stagewire
 from dev.rig import wait_until
 from stagewire import RequestFailed, Stage, StreamAborted, To
 from tests.process.helpers import KiB, MiB, outbound, program, wait_empty
-
-
-class Pipeline:
-    def __init__(self, rig, stack):
-        self.rig, self._stack = rig, stack
-
-    def pod(self, stage):
-        pod = self.rig.add(stage)
-        self.rig.wait_connected()
-        return pod
-
-    def serve(self, stage, handler, **options):
-        """A worker on a thread, in a pod of its own."""
-        worker = Stage(handler, wire=(pod := self.pod(stage)).wire, **options)
-        (thread := threading.Thread(target=worker.run, daemon=True)).start()
-        self._stack.callback(thread.join, 20)
-        self._stack.callback(worker.stop)
-        return pod
-
-    def process(self, pod, source, **options):
-        run = f"\nstagewire.Stage(handle, **{options}).run()"
-        return self._stack.enter_context(program(pod, textwrap.dedent(source) + run))
-
-    def caller(self, kind=stagewire.Caller, **options):
-        self.front = self.pod("front")
-        caller = kind(wire=self.front.wire, **options)
-        if kind is stagewire.Caller:
-            self._stack.callback(caller.close, 0)
-        return caller
-
-
-@pytest.fixture
-def pipeline(make_rig):
-    """Makes the edges of paths such as "front a b front"."""
-    with contextlib.ExitStack() as stack:
-
-        def make(*paths, **fields):
-            pairs = {pair for path in paths for pair in itertools.pairwise(path.split())}
-            edges = [{"from": x, "to": y, "payloadSize": "2Mi", **fields} for x, y in sorted(pairs)]
-            return Pipeline(make_rig(edges), stack)
-
-        yield make
-
-
-def values(call):
-    return [result.value for result in call]
-
-
-def echo(request):
-    return request.payload
+from tests.process.stages import echo, values
 
 
 def count_up(request):
@@ -166,19 +114,16 @@ def test_an_exception_fails_its_request_alone_after_its_earlier_results(pipeline
     wait_empty(*p.rig.pods)
 
 
-def test_a_malformed_request_is_reported_and_skipped_and_an_undecodable_one_fails(pipeline):
+def test_a_payload_that_a_worker_cannot_decode_is_reported(pipeline):
     p = pipeline("front a front")
     caller = p.caller()
     source = "sys.stderr, sys.modules['numpy'] = sys.stdout, None\nhandle = lambda r: r.payload"
     worker = p.process(p.pod("a"), source)
-    for junk in (1, ("not json", 2), np.zeros(1)):
-        p.front.wire.offer("a", f"junk{junk!r}", junk)
+    p.front.wire.offer("a", "plain", np.zeros(1))
+    assert "'plain' failed: the payload holds numpy values; install" in worker.stdout.readline()
     with pytest.raises(RequestFailed, match="install numpy"):
         caller.submit(np.zeros(3)).result()
     assert caller.submit(5).result().value == 5
-    assert worker.stdout.readline().startswith(
-        "skipped 'junk1' from front: it is not from a Caller"
-    )
     wait_empty(p.front)
 
 
@@ -281,7 +226,7 @@ def test_the_deadline_and_not_the_ttl_bounds_a_wait_for_a_slow_start(pipeline):
     seen = []
     p.serve("a", lambda r: seen.append(r.payload) or r.time_left)
     assert all(200 < call.result().value < 300 for call in (patient, streamed))
-    assert sorted(seen) == [1, 2]
+    assert seen in ([1, [2]], [[2], 1])
 
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "break"])
@@ -372,9 +317,7 @@ def test_the_asyncio_caller(pipeline):
 
 def test_mistakes_in_setting_up_are_named(pipeline):
     p = pipeline("front a b front", "a c front")
-    with pytest.raises(ValueError, match="pass gather=True if all"):
-        p.caller()
-    caller = p.caller(gather=False)
+    caller = p.caller()
     pod = p.serve("a", echo)
     p.serve("b", echo)
     with pytest.raises(RequestFailed, match=r"has edges to b, c; name one with To"):

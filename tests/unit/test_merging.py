@@ -16,7 +16,7 @@ def span(start, end):
     return {"x": np.arange(start, end), "x_start": start, "x_end": end}
 
 
-def test_tensors_join_lists_extend_and_the_rest_replaces_at_any_depth():
+def test_tensors_join_lists_extend_and_numbers_replace_at_any_depth():
     def chunk(n):
         return {"h": torch.full((n, 2), n), "ids": [n], "n": n, "deep": {"er": {"a": np.arange(n)}}}
 
@@ -26,7 +26,52 @@ def test_tensors_join_lists_extend_and_the_rest_replaces_at_any_depth():
     assert result["h"].tolist() == [[1, 1], [2, 2], [2, 2]]
     assert (result["ids"], result["n"], result["scalar"].item()) == ([1, 2], 2, 2)
     assert result["deep"]["er"]["a"].tolist() == [0, 0, 1]
-    assert (merged([1], [2]), merged("a", "b"), merged()) == ([1, 2], "b", None)
+    assert (merged([1], [2]), merged()) == ([1, 2], None)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "whole"),
+    [
+        (["Hel", "lo, ", "", "world"], "Hello, world"),
+        ([None, "a", None, "a"], "aa"),
+        ([b"a", bytearray(b"b"), memoryview(b"c")], b"abc"),
+        ([7, 7, 9], [7, 7, 9]),
+        ([7], [7]),
+        ([None, 0.5, True, (1, "a"), None], [None, 0.5, True, (1, "a"), None]),
+        ([np.int64(1), torch.tensor(2)], [1, 2]),
+        ([{"role": "user", "n": 1}, {"role": "user", "n": 2}], {"role": "user", "n": 2}),
+        ([{"end": None}, {"end": "stop"}, {"end": None}], {"end": "stop"}),
+        ([{"done": False}, {"done": np.True_}], {"done": True}),
+        ([{"size": (1, 2)}, {"size": (1, 2)}], {"size": (1, 2)}),
+        ([{"meta": {"state": "a"}}, {"meta": {"state": "b"}}], {"meta": {"state": "b"}}),
+    ],
+)
+def test_no_chunk_is_lost(chunks, whole):
+    assert merged(*chunks) == whole
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("a", "b"), (b"a", b"b"), ((1,), (2,)), ("a", 1), (1, "a"), (np.str_("a"), np.str_("b"))],
+)
+def test_a_field_that_may_be_a_piece_or_a_status_is_refused_with_advice_that_works(first, second):
+    chunks = [{"out": {"text": each}} for each in (first, second)]
+    with pytest.raises(UnsupportedValue) as caught:
+        merged(*chunks)
+    assert "{'text': [piece]}" in str(caught.value)
+    assert "'meta': {'override_keys': [['out', 'text']]}" in str(caught.value)
+    marked = merged(chunks[0], chunks[1] | {"meta": {"override_keys": [["out", "text"]]}})
+    assert marked["out"] == {"text": second}
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [["a", b"b"], ["a", 1], [1, [2]], ["a", {"n": 1}], [{"x": "a"}, {"x": ["b"]}]],
+    ids=str,
+)
+def test_chunks_of_different_kinds_are_refused(chunks):
+    with pytest.raises(UnsupportedValue, match="read the chunks one by one"):
+        merged(*chunks)
 
 
 def test_meta_and_override_keys_replace_also_in_later_chunks():

@@ -25,6 +25,11 @@ def request_key(id_: str, nonce: str) -> str:
     return f"{id_}{MARK}{nonce}"
 
 
+def branch_key(key: str, branch: int) -> str:
+    """For a request's stream, as two of its branches can take one edge."""
+    return f"{key}{MARK}{branch:x}" if branch else key
+
+
 def plain(key: str) -> str:
     """As the user knows it."""
     return (key[2:] if key.startswith(MARK) else key).partition(MARK)[0]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from stagewire.aio import Threads
-from stagewire.client.arguments import seconds
+from stagewire.stage.branches import Branch
 from stagewire.stage.calls import AsyncCall, Call
 from stagewire.stage.front import Flight, Front
 from stagewire.stage.snapshots import snapshot_chunks
@@ -37,7 +37,7 @@ class Caller(Front):
         It waits up to `wait` for a place among `max_requests`, and for room. With `merge`, results
         that have gathered since the last was read come as one.
         """
-        stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        stage, flight = self._destination(to), self._flight(payload, chunks, id, timeout, merge)
         if isinstance(chunks, Iterable):
             chunks = snapshot_chunks(chunks)
         place = self._admission.ask()
@@ -82,7 +82,7 @@ class AsyncCaller(Front):
         merge: bool = False,
         to: str | None = None,
     ) -> AsyncCall:
-        stage, flight = self._destination(to), Flight(self._wire, id, seconds(timeout), merge)
+        stage, flight = self._destination(to), self._flight(payload, chunks, id, timeout, merge)
         if isinstance(chunks, Iterable):
             chunks = await self._threads(snapshot_chunks, chunks)
         place = self._admission.ask()
@@ -126,7 +126,7 @@ class AsyncCaller(Front):
             async for chunk in chunks:
                 if flight.results.ended:
                     return
-                await self._threads(flight.outputs.chunk, stage, chunk)
+                await self._threads(flight.outputs.chunk, stage, chunk, Branch())
             await self._threads(self._end_input, flight, stage)
         except Exception as error:  # noqa: BLE001  (the call raises it)
             self._input_failed(flight, error)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
+from functools import reduce
 from typing import Any, NamedTuple
 
-from stagewire.errors import StagewireError
+from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.stage.notes import Timing
-from stagewire.streams.merging import Merger
+from stagewire.streams.merging import Merger, combine
 
 
 class Result(NamedTuple):
@@ -24,13 +25,20 @@ class Result(NamedTuple):
         return self.timings[-2].stage if self.timings else ""
 
 
+class Entry(NamedTuple):
+    result: Result
+    answer: int  # the same for all the results of one branch, which are in order
+    whole: bool  # it was returned, and not yielded
+
+
 class Results:
     """Filled by one thread, and read by another or by an event loop."""
 
     def __init__(self, merge: bool) -> None:
-        self._merger = Merger() if merge else None
+        self._mergers: dict[int, Merger] | None = defaultdict(Merger) if merge else None
         self._lock = threading.Lock()
-        self._unread: deque[Result] = deque()
+        self._unread: deque[Entry] = deque()
+        self._kept: list[Entry] = []  # those that `result` has read
         self._ended = False
         self._error: StagewireError | None = None
         self._waiter: Future[None] | None = None
@@ -39,9 +47,9 @@ class Results:
     def ended(self) -> bool:
         return self._ended
 
-    def add(self, result: Result) -> None:
+    def add(self, entry: Entry) -> None:
         with self._lock:
-            self._unread.append(result)
+            self._unread.append(entry)
             self._wake()
 
     def end(self, error: StagewireError | None) -> bool:
@@ -61,16 +69,36 @@ class Results:
 
     def take(self, all_at_once: bool) -> list[Result]:
         """Empty at the end."""
+        if self._mergers is None:
+            return [entry.result for entry in self._take(all_at_once)]
+        answers = _by_answer(self._take(all_at_once=True))
+        return [_merged(entries, self._mergers[answer]) for answer, entries in answers.items()]
+
+    def keep(self) -> bool:
+        """Set aside what has come, for `whole`. False at the end."""
+        self._kept += (entries := self._take(all_at_once=True))
+        return bool(entries)
+
+    def whole(self) -> Result:
+        answers = [_merged(entries, Merger()) for entries in _by_answer(self._kept).values()]
+        if not answers:
+            return Result(None, ())
+        try:
+            value = reduce(combine, (answer.value for answer in answers))
+        except UnsupportedValue as error:
+            stages = " and ".join(answer.stage for answer in answers)
+            raise UnsupportedValue(
+                f"cannot merge the answers of {stages}, as {error}; iterate over the call, or"
+                " answer with dicts that have different keys"
+            ) from None
+        return Result(value, self._kept[-1].result.timings)
+
+    def _take(self, all_at_once: bool) -> list[Entry]:
         with self._lock:
             if not self._unread and self._error:
                 raise self._error
-            count = len(self._unread) if all_at_once or self._merger is not None else 1
-            taken = [self._unread.popleft() for _ in range(min(count, len(self._unread)))]
-        if self._merger is None or not taken:
-            return taken
-        for result in taken:
-            self._merger.add(result.value)
-        return [Result(self._merger.take(), taken[-1].timings)]
+            count = len(self._unread) if all_at_once else min(1, len(self._unread))
+            return [self._unread.popleft() for _ in range(count)]
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -93,7 +121,7 @@ class Call(_Call):
     """Iterate over it for its results. Leaving that, or a `with` block, early cancels it."""
 
     def __iter__(self) -> Iterator[Result]:
-        return (batch[0] for batch in self._read(all_at_once=False))
+        return (result for batch in self._read(all_at_once=False) for result in batch)
 
     def batches(self) -> Iterator[list[Result]]:
         """Each time, all the results that have come."""
@@ -101,7 +129,11 @@ class Call(_Call):
 
     def result(self) -> Result:
         """All its results, merged. The value is None if there were none."""
-        return _merged(list(self))
+        with self:
+            self._wait()
+            while self._results.keep():
+                self._wait()
+        return self._results.whole()
 
     def __enter__(self) -> Call:
         return self
@@ -112,11 +144,14 @@ class Call(_Call):
     def _read(self, all_at_once: bool) -> Iterator[list[Result]]:
         with self:
             while True:
-                if waiter := self._results.awaited():
-                    waiter.result()
+                self._wait()
                 if not (batch := self._results.take(all_at_once)):
                     return
                 yield batch
+
+    def _wait(self) -> None:
+        if waiter := self._results.awaited():
+            waiter.result()
 
 
 class AsyncCall(_Call):
@@ -125,7 +160,8 @@ class AsyncCall(_Call):
     async def __aiter__(self) -> AsyncIterator[Result]:
         async with self:
             while batch := await self._next(all_at_once=False):
-                yield batch[0]
+                for result in batch:
+                    yield result
 
     async def batches(self) -> AsyncIterator[list[Result]]:
         async with self:
@@ -133,7 +169,11 @@ class AsyncCall(_Call):
                 yield batch
 
     async def result(self) -> Result:
-        return _merged([result async for result in self])
+        async with self:
+            await self._wait()
+            while self._results.keep():
+                await self._wait()
+        return self._results.whole()
 
     async def __aenter__(self) -> AsyncCall:
         return self
@@ -142,15 +182,24 @@ class AsyncCall(_Call):
         self.cancel()
 
     async def _next(self, all_at_once: bool) -> list[Result]:
-        if waiter := self._results.awaited():
-            await asyncio.wrap_future(waiter)
+        await self._wait()
         return self._results.take(all_at_once)
 
+    async def _wait(self) -> None:
+        if waiter := self._results.awaited():
+            await asyncio.wrap_future(waiter)
 
-def _merged(results: list[Result]) -> Result:
-    if len(results) == 1:
-        return results[0]
-    merger = Merger()
-    for result in results:
-        merger.add(result.value)
-    return Result(merger.take(), results[-1].timings if results else ())
+
+def _by_answer(entries: list[Entry]) -> dict[int, list[Entry]]:
+    answers = defaultdict(list)
+    for entry in entries:
+        answers[entry.answer].append(entry)
+    return answers
+
+
+def _merged(entries: list[Entry], merger: Merger) -> Result:
+    if len(entries) == 1 and entries[0].whole:
+        return entries[0].result
+    for entry in entries:
+        merger.add(entry.result.value)
+    return Result(merger.take(), entries[-1].result.timings)

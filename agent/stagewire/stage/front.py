@@ -11,36 +11,37 @@ import math
 import os
 import threading
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
-from stagewire.aio import AsyncStreamReader
 from stagewire.client.arguments import seconds, user_key
 from stagewire.client.wording import brief
 from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import REPLICA_EDGE, request_key
 from stagewire.protocol.local import Notice, Notify
 from stagewire.stage.admission import Admission
-from stagewire.stage.calls import Result, Results
-from stagewire.stage.notes import Note, Timing, unpack
+from stagewire.stage.branches import Branch
+from stagewire.stage.calls import Results
+from stagewire.stage.notes import Note
 from stagewire.stage.outputs import Outputs
-from stagewire.streams.reader import StreamReader
+from stagewire.stage.replies import Replies
 from stagewire.wire import Wire, connect
 
 
 class Flight:
     """One request in progress."""
 
-    def __init__(self, wire: Wire, id_: str | None, timeout: float, merge: bool) -> None:
+    def __init__(
+        self, wire: Wire, id_: str | None, timeout: float, merge: bool, unread: tuple[str, ...]
+    ) -> None:
         self.id = user_key(id_) if id_ else os.urandom(8).hex()
         self.key = request_key(self.id, os.urandom(8).hex())
         self.timeout = timeout
         deadline = time.time() + timeout if timeout < math.inf else None
-        origin = Note(wire.stage, wire.post.start(), deadline, 0.0)
+        origin = Note(wire.stage, wire.post.start(), deadline, 0.0, unread=unread)
         self.outputs = Outputs(wire, self.key, origin, tuple)
         self.began = time.monotonic()
-        self.has_strays = False  # another reply may be on its way, that nobody will read
         self.results = Results(merge)
         self.draining: futures.Future[None] | None = None
 
@@ -51,13 +52,13 @@ class Front:
         *,
         to: str | None = None,
         sources: Sequence[str] | None = None,
-        gather: bool | None = None,
+        gather: bool = True,
         max_requests: int = 256,
         wire: Wire | None = None,
     ) -> None:
         """Requests go `to` the one outbound edge, and results come from the `sources`.
 
-        With several, `gather` says whether all of them answer each request, or just one.
+        Without `gather`, a request that is answered by a second branch fails.
         """
         if max_requests < 1:
             raise ValueError("max_requests must be 1 or more")
@@ -72,11 +73,7 @@ class Front:
                 f"stage {wire.stage} receives from {inbound}; add an edge for results"
                 " to come back by"
             )
-        if len(self._sources) > 1 and gather is None:
-            raise ValueError(
-                f"results can come from each of {self._sources}; pass gather=True if all of them"
-                " answer every request, or gather=False if only one does"
-            )
+        self._unread = tuple(stage for stage in inbound if stage not in self._sources)
         self._gather = gather
         self._to = to
         self._max_requests = max_requests
@@ -86,6 +83,18 @@ class Front:
         wire.post.start()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="stagewire-caller", daemon=True).start()
+
+    def _flight(
+        self, payload: Any, chunks: object, id_: str | None, timeout: float | None, merge: bool
+    ) -> Flight:
+        if chunks is not None and payload is not None:
+            raise ValueError(
+                "submit takes a payload or chunks, and not both; to send both, make the payload the"
+                " first chunk: chunks=itertools.chain([payload], chunks)"
+            )
+        if isinstance(chunks, Mapping):
+            raise TypeError("a dict as `chunks` would send only its keys; pass it as the payload")
+        return Flight(self._wire, id_, seconds(timeout), merge, self._unread)
 
     def _destination(self, to: str | None) -> str:
         stages = [named] if (named := to or self._to) else self._outbound
@@ -116,7 +125,7 @@ class Front:
     def _send(self, flight: Flight, stage: str, payload: Any, wait: float | None) -> None:
         flight.outputs.patience = self._patience(flight, wait)
         try:
-            flight.outputs.whole(stage, payload)
+            flight.outputs.last(stage, payload, Branch())
         except BaseException as error:
             self._cancel(flight, error)
             raise
@@ -126,15 +135,16 @@ class Front:
             for chunk in chunks:
                 if flight.results.ended:
                     return
-                flight.outputs.chunk(stage, chunk)
+                flight.outputs.chunk(stage, chunk, Branch())
             self._end_input(flight, stage)
         except Exception as error:  # noqa: BLE001  (the call raises it)
             self._input_failed(flight, error)
 
     def _end_input(self, flight: Flight, stage: str) -> None:
-        flight.outputs.end()
-        if not flight.outputs.sent_to:
-            flight.outputs.whole(stage, None, empty=True)
+        if flight.outputs.sent_to:
+            flight.outputs.end(stage)
+        else:
+            flight.outputs.last(stage, None, Branch(), empty=True)
 
     def _input_failed(self, flight: Flight, error: Exception) -> None:
         if not isinstance(error, StreamAborted):  # or the stage wants no more, and will say why
@@ -149,9 +159,9 @@ class Front:
         flight.outputs.abort("the request has ended")
         if error and flight.draining:
             flight.draining.cancel()
-        if error or flight.has_strays:
-            notice = Notice(flight.key, brief(str(error or "it has been answered")), request=True)
-            for stage in self._outbound if error else ():
+        if error:
+            notice = Notice(flight.key, brief(str(error)), request=True)
+            for stage in self._outbound:
                 self._wire.post.tell(Notify(stage, notice))
             for stage in self._sources:
                 self._wire.post.tell(Notify(stage, notice, upstream=True))
@@ -162,37 +172,16 @@ class Front:
         late = Timeout(f"request {flight.id!r} did not end within {flight.timeout:g}s")
         left = min(flight.outputs.time_left, threading.TIMEOUT_MAX)
         timer = self._loop.call_later(left, self._end, flight, late)
-        readers = [StreamReader(self._wire.post, s, flight.key, math.inf) for s in self._sources]
         try:
-            if len(readers) == 1:
-                await self._collect(flight, readers[0])
-            elif self._gather:
-                await _race(
-                    [self._collect(flight, each) for each in readers], asyncio.FIRST_EXCEPTION
-                )
-            else:
-                flight.has_strays = True
-                first = await _race(
-                    [each.fill_async() for each in readers], asyncio.FIRST_COMPLETED
-                )
-                await self._collect(flight, readers[first])
+            await Replies(self._wire, flight.key, flight.results, self._gather).collect(
+                self._sources
+            )
         except StagewireError as error:
             self._end(flight, error)
         else:
             self._end(flight, None)
         finally:
             timer.cancel()
-
-    async def _collect(self, flight: Flight, reader: StreamReader) -> None:
-        async for pair in AsyncStreamReader(reader):
-            note, value = unpack(pair, self._wire.stage)
-            if note.failure:
-                raise note.failure.error(flight.id)
-            if note.empty:  # word of that takes every way
-                flight.has_strays = True
-            else:
-                back = Timing(self._wire.stage, 0.0, max(0.0, time.time() - note.sent), 0.0)
-                flight.results.add(Result(value, (*note.timings, back)))
 
     def _close(self, timeout: float | None) -> list[str]:
         self._closed = True
@@ -212,17 +201,3 @@ class Front:
         if left:
             self._loop.run_until_complete(asyncio.wait(left))
         self._loop.close()
-
-
-async def _race(work: Sequence[Awaitable[Any]], until: str) -> int:
-    """The index of one that has ended. Raises if any failed, and cancels the rest."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=until)
-    finally:
-        for task in tasks:
-            task.cancel()
-    for error in [task.exception() for task in done]:
-        if error:
-            raise error
-    return tasks.index(done.pop())

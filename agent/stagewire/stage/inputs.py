@@ -12,8 +12,8 @@ from typing import Any
 
 from stagewire.client.receiving import Delivery
 from stagewire.errors import StagewireError, StreamAborted, Timeout
-from stagewire.protocol.keys import plain
-from stagewire.stage.notes import Failure, unpack
+from stagewire.protocol.keys import MARK, branch_key, plain
+from stagewire.stage.notes import Failure, unpack, unwrap_plain
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
 from stagewire.wire import Wire
@@ -27,7 +27,13 @@ class Input:
     """Read it as `payload` or as `chunks`, however it came."""
 
     def __init__(self, wire: Wire, stage: str, key: str, delivery: Delivery, budget: int) -> None:
-        self.note, self._value = unpack(delivery.value, wire.stage)
+        self.is_plain_offer = MARK not in key  # and no Caller's request
+        if self.is_plain_offer:
+            self.note, self._value = unwrap_plain(delivery.value, stage, wire.stage)
+        else:
+            self.note, self._value = unpack(delivery.value, wire.stage)
+        self._share_comes_last = self.note.branch.share is None
+        self._is_merged = False
         self.waited = 0.0  # for chunks, while the handler ran
         self.peers: Iterable[Input] = ()  # all the inputs of a join
         self._stage, self._here, self._id = stage, wire.stage, plain(key)
@@ -38,7 +44,8 @@ class Input:
         self._pulled_at = time.monotonic()
         self._reader: StreamReader | None = None
         if self.note.stream:
-            self._reader = StreamReader(wire.post, stage, key, math.inf)
+            name = branch_key(key, self.note.branch.id)
+            self._reader = StreamReader(wire.post, stage, name, math.inf)
             self._reader.follow(delivery.sender, self.note.stream, self.note.writer)
             self._reader.held = []
 
@@ -50,11 +57,18 @@ class Input:
         merger = Merger()
         for chunk in self.chunks:
             merger.add(chunk)
+        self._is_merged = True
         return merger.take()
 
-    @cached_property
+    @property
     def chunks(self) -> Iterator[Any]:
         """If it came whole, just that."""
+        if self._is_merged:
+            raise ValueError("`payload` has used up the chunks; read either `payload` or `chunks`")
+        return self._chunks
+
+    @cached_property
+    def _chunks(self) -> Iterator[Any]:
         return self._read() if self._reader else iter([] if self.note.empty else [self._value])
 
     # For the worker
@@ -79,6 +93,12 @@ class Input:
         for _ in range(_MOST_KEPT):
             if self._is_over or self._pulling.locked() or not self._pull(_TURN_SECONDS):
                 return
+
+    def await_share(self) -> None:
+        """Read to the end if its share comes there. Raises if it fails first."""
+        if self._share_comes_last:
+            for _ in self._read():
+                pass
 
     def start(self) -> None:
         if self._held:
@@ -126,7 +146,8 @@ class Input:
                 self._reader.fill(timeout)
                 for note, value in (unpack(pair, self._here) for pair in self._reader.unread()):
                     self.note.timings, self.note.failure = note.timings, note.failure
-                    self._ahead += [] if note.failure else [value]
+                    self.note.branch = note.branch
+                    self._ahead += [] if note.failure or note.empty else [value]
             except Timeout:
                 return False
             except StagewireError as error:

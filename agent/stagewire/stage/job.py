@@ -6,8 +6,8 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from stagewire.client.receiving import Delivery
@@ -15,9 +15,12 @@ from stagewire.client.wording import brief
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import offer_key
 from stagewire.protocol.local import Receive
+from stagewire.stage.branches import Branch, Fork, joined
+from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch, To, addressed
+from stagewire.stage.graph import graph_of
 from stagewire.stage.inputs import Input
-from stagewire.stage.notes import Failure, Timing
-from stagewire.stage.outputs import Outputs, To
+from stagewire.stage.notes import Failure, Timing, unpack
+from stagewire.stage.outputs import Outputs
 from stagewire.stage.request import Request
 from stagewire.wire import Wire
 
@@ -27,6 +30,9 @@ Handler = Callable[[Request], Any]
 
 _LOOK_SECONDS = 0.25  # how often a wait for data looks at whether it is still wanted
 _REPLAY_SECONDS = 5.0
+_JOIN_SECONDS = 300.0  # how long a plain offer, which has no deadline, waits for the others
+_SKIP_SECONDS = 5.0
+_EDGES_SECONDS = 5.0  # the first request can come just before the agent has told us of them
 _LONGEST_MESSAGE = 2000
 
 
@@ -41,6 +47,8 @@ class Setting:
     outbound: tuple[str, ...]
     to: str | None
     attempts: int
+    unserved: tuple[str, ...]  # the inbound edges that are not among its sources
+    known_workers: set[str] = field(default_factory=set)  # next stages that say they run a Stage
 
 
 class Job:
@@ -55,7 +63,10 @@ class Job:
         self.is_wanted_here = True
         self._setting = setting
         self._note = note = first.note
-        self._outputs = Outputs(wire, self.key, note, self._timings)
+        self._is_plain_offer = first.is_plain_offer
+        self._graph = graph_of(wire.post.edges(_EDGES_SECONDS), note.caller, note.unread)
+        self._default: str | None = setting.to
+        self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
         self._queued, self._transfer = max(0.0, began - note.sent), self._ready_at - began
@@ -80,7 +91,7 @@ class Job:
         if self._has_failed_input():
             return self._fail("")
         if all(each.note.empty for each in self.request.inputs.values()):
-            self._guarded(self._send_nothing)
+            self._guarded(lambda: self._dispatch.finish({}, self._came()))
             return False
         self._transfer += time.time() - self._ready_at
         self._ready_at = time.time()
@@ -95,7 +106,7 @@ class Job:
     def cancel(self, reason: str) -> None:
         """Any thread may call it."""
         self.request.reason = reason
-        self._outputs.abort(reason)
+        self._dispatch.abort(reason)
         for each in list(self.request.inputs.values()):
             each.abort(reason)
 
@@ -109,6 +120,52 @@ class Job:
         for each in self.request.inputs.values():
             each.abort(f"stage {self._setting.wire.stage} needs no more of it")
 
+    @property
+    def may_leave_skips(self) -> bool:
+        """Whether one may have been sent for it on an edge that this worker does not serve."""
+        return bool(self._setting.unserved) and self._setting.wire.stage in self._came().others
+
+    def drop_skips(self) -> None:
+        """Such an edge carries the program's own payloads, and nothing else would take them."""
+        wire = self._setting.wire
+        for stage in self._setting.unserved:
+            with contextlib.suppress(StagewireError):
+                found = self._fetch_by_name(stage, _SKIP_SECONDS)
+                assert found.held is not None
+                found.held.settle(consumed=unpack(found.value, wire.stage)[0].branch.is_skip)
+
+    def _came(self) -> Branch:
+        branches = [each.note.branch for each in self.request.inputs.values()]
+        return joined(branches, self._setting.wire.stage)
+
+    def _plan_outputs(self) -> None:
+        """From the inputs that have come. Nothing may have been sent yet."""
+        wire, outbound, is_join = self._setting.wire, self._setting.outbound, self._setting.joined
+        self._fork = Fork(self._graph, wire.stage, outbound, self._came(), bool(is_join))
+        self._dispatch: Dispatch = (
+            OfferDispatch(wire, self.key)
+            if self._is_plain_offer
+            else RequestDispatch(Outputs(wire, self.key, self._note, self._timings), self._fork)
+        )
+
+    def _fetch_by_name(self, stage: str, timeout: float) -> Delivery:
+        by_name = Receive(stage, offer_key(self.key), 0, hold=True)
+        return self._setting.wire.ends.inlet(stage).fetch(by_name, timeout)
+
+    def _check_is_joinable(self, missing: list[str], waited: float) -> None:
+        """Raises if waiting for the `missing` inputs is of no use."""
+        for each in self.request.inputs.values():
+            if stage := each.note.branch.unjoined_at:
+                raise UnknownEdge(
+                    f"two of its branches can meet in stage {stage}, and this join takes one input"
+                    f" from each edge; run {stage} with Stage(join=True) as well"
+                )
+        if self._is_plain_offer and missing and waited > _JOIN_SECONDS:
+            raise Timeout(
+                f"{', '.join(missing)} offered nothing under its key in {_JOIN_SECONDS:g}s; offer"
+                " something on each edge of a join, or submit requests with a Caller"
+            )
+
     def _fetch(self) -> bool:
         request, wire = self.request, self._setting.wire
         missing, began = list(self._setting.joined), time.monotonic()
@@ -117,11 +174,13 @@ class Job:
                 return True
             for stage in list(missing):
                 with contextlib.suppress(Timeout):
-                    by_name = Receive(stage, offer_key(self.key), 0, hold=True)
-                    found = wire.ends.inlet(stage).fetch(by_name, _LOOK_SECONDS)
+                    found = self._fetch_by_name(stage, _LOOK_SECONDS)
                     budget = self._setting.budgets[stage]
                     request.inputs[stage] = Input(wire, stage, self.key, found, budget)
                     missing.remove(stage)
+                    self._plan_outputs()
+            if self._setting.joined:
+                self._check_is_joinable(missing, time.monotonic() - began)
             for each in request.inputs.values() if self._setting.joined else ():
                 each.peers = list(request.inputs.values())
                 if missing:  # what has not come may be waiting for this to be read
@@ -144,33 +203,40 @@ class Job:
         self._computing += time.monotonic() - began
         if inspect.isgenerator(result):
             with contextlib.closing(result):
-                self._stream(result)
+                result = self._stream(result)
         elif inspect.iscoroutine(result) or inspect.isasyncgen(result):
             raise TypeError("a handler is a plain function or a generator, and this one is async")
-        elif result is not None and not self.request.cancelled:
-            several = (
-                type(result) in (list, tuple) and result and all(type(r) is To for r in result)
-            )
-            outputs = dict(map(self._addressed, results := result if several else [result]))
-            if len(outputs) < len(results) or outputs.keys() - self._setting.outbound:
-                raise ValueError(f"return at most one output for each of {self._setting.outbound}")
-            for stage, value in outputs.items():
-                self._outputs.whole(stage, value)
-        if not self.request.cancelled:
-            self._outputs.end()
-            if not self._outputs.sent_to:
-                self._send_nothing()
+        if self.request.cancelled:
+            return
+        outputs = [] if result is None else self._addressed(result)
+        last = {output.stage: index for index, output in enumerate(outputs)}
+        for index, output in enumerate(outputs):
+            if index != last[output.stage]:
+                self._send_chunk(output)
+        for each in self.request.inputs.values():
+            each.await_share()
+        values = {output.stage: output.value for output in outputs}
+        self._dispatch.finish(values, self._came())
 
-    def _stream(self, results: Iterator[Any]) -> None:
-        began = time.monotonic()
-        for result in results:
-            self._computing += time.monotonic() - began
-            if self.request.cancelled:
-                return
-            self._outputs.chunk(*self._addressed(result))
-            if self.is_kept:
-                self._settle(consumed=True)
+    def _stream(self, results: Generator[Any, Any, Any]) -> Any:
+        """Send what it yields, and return what it returns."""
+        while True:
             began = time.monotonic()
+            try:
+                result = next(results)
+            except StopIteration as end:
+                return end.value
+            finally:
+                self._computing += time.monotonic() - began
+            if self.request.cancelled:
+                return None
+            for output in self._addressed(result):
+                self._send_chunk(output)
+
+    def _send_chunk(self, output: To) -> None:
+        self._dispatch.chunk(output.stage, output.value)
+        if self.is_kept and not self._is_plain_offer:  # whose chunks are sent only at the end
+            self._settle(consumed=True)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -180,49 +246,41 @@ class Job:
             passed_on = isinstance(error, RequestFailed) and any(
                 each.note.failure for each in inputs
             )
-            if not (passed_on or self.request.cancelled):
-                trace = not isinstance(error, StreamAborted)
+            trace = not isinstance(error, StreamAborted)
+            if is_logged := not (passed_on or self.request.cancelled):
                 log.error("request %r failed: %s", self.request.id, brief(error), exc_info=trace)
-            self._fail(brief(error, _LONGEST_MESSAGE))
+            self._fail(brief(error, _LONGEST_MESSAGE), is_logged)
 
-    def _fail(self, message: str) -> bool:
+    def _fail(self, message: str, is_logged: bool = False) -> bool:
         """With an input's own failure, if it has one."""
         if not self.request.cancelled:
+            here = self._setting.wire.stage
             earlier = filter(None, (each.note.failure for each in self.request.inputs.values()))
-            failure = next(earlier, Failure(self._setting.wire.stage, message))
-            self._outputs.fail(failure, self._toward_caller(), self._passed())
+            failure = next(earlier, Failure(here, message))
+            if failure.stage == here and not is_logged:  # it may have no way to a caller
+                log.error("request %r failed: %s", self.request.id, failure.message)
+            self._dispatch.fail(failure)
         self.is_wanted_here = True
         return False
 
-    def _send_nothing(self) -> None:
-        for stage in self._setting.outbound:
-            if stage not in self._passed():
-                self._outputs.whole(stage, None, empty=True, passed=self._passed())
-
-    def _passed(self) -> tuple[str, ...]:
-        return *self._note.passed, self._setting.wire.stage
-
-    def _toward_caller(self) -> list[str]:
-        """A stage knows only its own edges, so any may be the way."""
+    def _addressed(self, result: Any) -> list[To]:
+        """Raises if it names a stage that would not get it."""
         setting = self._setting
-        if self._note.caller in setting.outbound:
-            return [self._note.caller]
-        return [stage for stage in setting.outbound if stage not in self._passed()]
-
-    def _addressed(self, result: Any) -> To:
-        if type(result) is To:
-            return result
-        setting = self._setting
-        onward = [stage for stage in setting.outbound if stage != self._note.caller]
-        stages = [setting.to] if setting.to else onward or list(setting.outbound)
-        if len(stages) != 1:
-            edges = (
-                f"edges to {', '.join(stages)}; name one with To, or Stage(to=)"
-                if stages
-                else "no outbound edge"
-            )
-            raise UnknownEdge(f"the handler gave a result, and the stage has {edges}")
-        return To(stages[0], result)
+        if (outputs := addressed(result)) is None:
+            self._default = self._default or self._fork.default(setting.known_workers)
+            outputs = [To(self._default, result)]
+        for stage in (output.stage for output in outputs):
+            if stage not in setting.outbound:
+                raise UnknownEdge(
+                    f"the handler gave a result for {stage!r}, and the stage has edges only to"
+                    f" {list(setting.outbound)}"
+                )
+            if stage == self._note.caller and setting.wire.stage in self._note.unread:
+                raise UnknownEdge(
+                    f"the handler gave a result for {stage}, whose Caller does not read this edge;"
+                    f" add {setting.wire.stage!r} to its `sources`"
+                )
+        return outputs
 
     def _settle(self, consumed: bool) -> None:
         self.is_kept = False

@@ -11,6 +11,7 @@ import msgspec
 from stagewire.client.opening import Undecodable
 from stagewire.errors import RequestFailed, UnsupportedValue
 from stagewire.protocol.local import Token
+from stagewire.stage.branches import Branch
 
 
 class Timing(NamedTuple):
@@ -40,7 +41,9 @@ class Note(msgspec.Struct, omit_defaults=True):
     timings: tuple[Timing, ...] = ()
     failure: Failure | None = None  # with these two, there is no value
     empty: bool = False
-    passed: tuple[str, ...] = ()  # the stages that have only passed that on
+    whole: bool = False  # in a reply: the value was returned, and is no chunk
+    branch: Branch = Branch()
+    unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
     stream: Token = 0  # the value is this stream's chunks
     writer: Token = 0
 
@@ -50,6 +53,14 @@ class Note(msgspec.Struct, omit_defaults=True):
 
 
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Note).decode
+
+
+def unwrap_plain(value: Any, sender: str, stage: str) -> tuple[Note, Any]:
+    """A note for an offer that came with none. It has no deadline, and nobody awaits its end."""
+    note = Note(sender, 0, None, time.time(), branch=Branch(share=0))
+    if isinstance(value, Undecodable):
+        note.failure, value = Failure(stage, str(value.error)), None
+    return note, value
 
 
 def pack(note: Note, value: object) -> tuple[str, object]:

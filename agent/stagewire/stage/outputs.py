@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from stagewire.client.wording import context_of, named
 from stagewire.errors import StagewireError
-from stagewire.protocol.keys import plain
+from stagewire.protocol.keys import branch_key, plain
 from stagewire.protocol.local import Terms
-from stagewire.stage.notes import Failure, Note, Timing, pack
+from stagewire.stage.branches import Branch
+from stagewire.stage.notes import Note, Timing, pack
 from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
 
 _GRACE = 2.0  # past the deadline, by when the caller has called it off and nothing has to expire
-
-
-class To(NamedTuple):
-    """Return or yield this to send `value` to a named stage."""
-
-    stage: str
-    value: Any
 
 
 class Outputs:
@@ -46,29 +39,26 @@ class Outputs:
     def time_left(self) -> float:
         return self._origin.time_left
 
-    def whole(self, stage: str, value: object, **extra: Any) -> None:
+    @property
+    def streaming(self) -> list[str]:
+        return list(self._streams)
+
+    def last(self, stage: str, value: object, branch: Branch, **extra: Any) -> None:
+        """The whole output for `stage`, or else the last chunk of its stream."""
         if stage in self._streams or self._is_reply(stage):
-            self._stream(stage).send(pack(self._note(**extra), value), last=True)
+            note = self._note(branch, whole=stage not in self._streams, **extra)
+            self._stream(stage, branch).send(pack(note, value), last=True)
             del self._streams[stage]
         else:
             modest = self._wire.post.is_streaming_to(stage)
-            self._offer(stage, pack(self._note(**extra), value), self.patience, modest)
+            self._offer(stage, pack(self._note(branch, **extra), value), self.patience, modest)
 
-    def chunk(self, stage: str, value: object) -> None:
-        self._stream(stage).send(pack(self._note(), value))
+    def chunk(self, stage: str, value: object, branch: Branch) -> None:
+        self._stream(stage, branch).send(pack(self._note(branch), value))
 
-    def end(self) -> None:
-        for stage in list(self._streams):
-            self._streams[stage].end()
-            del self._streams[stage]
-
-    def fail(self, failure: Failure, stages: Sequence[str], passed: tuple[str, ...]) -> None:
-        """After what has been streamed; or if nothing has, to each of `stages`."""
-        streaming = list(self._streams)
-        for stage in streaming or [stage for stage in stages if stage not in self.sent_to]:
-            with contextlib.suppress(StagewireError):  # then the deadline will tell the caller
-                self.whole(stage, None, failure=failure, passed=passed)
-        self.abort(failure.message)
+    def end(self, stage: str) -> None:
+        self._streams[stage].end()
+        del self._streams[stage]
 
     def abort(self, reason: object) -> None:
         """Any thread may call it."""
@@ -78,32 +68,28 @@ class Outputs:
     def _is_reply(self, stage: str) -> bool:
         return stage == self._origin.caller != self._wire.stage
 
-    def _note(self, **extra: Any) -> Note:
-        origin = self._origin
-        return Note(
-            origin.caller, origin.reader, origin.deadline, time.time(), self._timings(), **extra
-        )
+    def _note(self, branch: Branch, **extra: Any) -> Note:
+        origin, now = self._origin, time.time()
+        extra |= {"timings": self._timings(), "branch": branch, "unread": origin.unread}
+        return Note(origin.caller, origin.reader, origin.deadline, now, **extra)
 
-    def _stream(self, stage: str) -> StreamWriter:
+    def _stream(self, stage: str, branch: Branch) -> StreamWriter:
         if (stream := self._streams.get(stage)) is None:
-            deadline = time.monotonic() + self.time_left + _GRACE
-            reader = self._origin.reader if self._is_reply(stage) else 0
+            deadline, is_reply = time.monotonic() + self.time_left + _GRACE, self._is_reply(stage)
+            key = self._key if is_reply else branch_key(self._key, branch.id)
+            reader = self._origin.reader if is_reply else 0
             post = self._wire.post
-            stream = StreamWriter(
-                post, stage, self._key, math.inf, deadline=deadline, reader=reader
-            )
-            if self._is_reply(stage):
-                self._first(stage)
-                self.sent_to.add(stage)
-            else:
-                self._offer(stage, pack(self._note(stream=stream.id, writer=stream.writer), None))
+            stream = StreamWriter(post, stage, key, math.inf, deadline=deadline, reader=reader)
+            if not is_reply:
+                header = self._note(branch, stream=stream.id, writer=stream.writer)
+                self._offer(stage, pack(header, None))
+            self.sent_to.add(stage)
             self._streams[stage] = stream
         return stream
 
     def _offer(
         self, stage: str, pair: object, patience: float = math.inf, modest: bool = False
     ) -> None:
-        self._first(stage)
         left = self.time_left
         try:
             outlet, terms = self._wire.ends.outlet(stage), Terms(left + _GRACE, modest=modest)
@@ -113,7 +99,3 @@ class Outputs:
                 context_of("offer", plain(self._key), self._wire.stage, stage), error
             ) from None
         self.sent_to.add(stage)
-
-    def _first(self, stage: str) -> None:
-        if stage in self.sent_to:
-            raise ValueError(f"the output for {stage} is complete; yield to send several values")

@@ -31,8 +31,18 @@ class Request:
 
     @property
     def chunks(self) -> Iterator[Any]:
-        """Its input, as it comes. In a join, use those of `inputs`."""
+        """Its input, as it comes."""
+        if self._joined:
+            raise ValueError(
+                f"a join has an input from each of {list(self.inputs)};"
+                " read request.inputs[stage].chunks"
+            )
         return self._first.chunks
+
+    @property
+    def caller(self) -> str:
+        """The stage that submitted it; for a plain offer, the stage that offered it."""
+        return self._first.note.caller
 
     @property
     def time_left(self) -> float:

@@ -14,8 +14,9 @@ from enum import Enum, auto
 from queue import SimpleQueue
 
 from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
-from stagewire.protocol.keys import REPLICA_EDGE, plain
+from stagewire.protocol.keys import MARK, REPLICA_EDGE, plain
 from stagewire.protocol.local import Load, Notice, Notify, Receive
+from stagewire.stage.graph import graph_of
 from stagewire.stage.job import Handler, Job, Setting
 from stagewire.wire import Wire, connect
 
@@ -23,6 +24,9 @@ log = logging.getLogger("stagewire")
 
 _REPORT_SECONDS = 0.25
 _MOST_REMEMBERED = 16384
+# Tells the stages that send to this one that it is a worker, which the edges alone may not show.
+_SERVING = Notice(MARK, "a Stage serves this edge", request=True)
+_SERVING_SECONDS = 1.0
 
 
 class _Queue(Enum):
@@ -70,7 +74,8 @@ class Stage:
             )
         self._sources = sources[:1] if join else sources
         joined = tuple(sources[len(self._sources) :])
-        self._setting = Setting(wire, handler, budgets, joined, outbound, to, attempts)
+        unserved = tuple(name for name in budgets if name not in sources)
+        self._setting = Setting(wire, handler, budgets, joined, outbound, to, attempts, unserved)
         self._concurrency, self._slots = concurrency, concurrency + prefetch
         self._changed = threading.Condition()
         self._jobs: dict[Job, _Queue] = {}
@@ -91,6 +96,7 @@ class Stage:
             for stage in self._sources:
                 self._spawn(self._accept, stage)
             others = [self._spawn(self._execute) for _ in range(self._concurrency - 1)]
+            self._spawn(self._announce)
             reporter = self._spawn(self._report)
             try:
                 self._execute()
@@ -181,6 +187,8 @@ class Stage:
 
     def _finish(self, job: Job) -> None:
         job.finish()
+        if job.is_wanted_here and job.may_leave_skips:
+            self._spawn(job.drop_skips)
         with self._changed:
             del self._jobs[job]
             self._changed.notify_all()
@@ -198,6 +206,9 @@ class Stage:
             self._finish(job)
 
     def _cancel(self, notice: Notice) -> None:
+        if notice.key == _SERVING.key:
+            self._setting.known_workers.add(notice.stage)
+            return
         with self._changed:
             is_news = self._remember(notice.key) is None
             self._seen[notice.key] = notice.reason
@@ -229,6 +240,17 @@ class Stage:
             )
             with contextlib.suppress(StagewireError):
                 self._wire.ends.report(load, 0.0)
+
+    def _announce(self) -> None:
+        """To the senders that could take this stage for a caller, as it leads back to them."""
+        wire = self._wire
+        while not self._stopping:
+            edges = wire.post.edges(0.0)
+            for stage in self._sources:
+                has_choice = sum(sender == stage for sender, _ in edges) > 1
+                if has_choice and graph_of(edges, "").distance(wire.stage, stage) is not None:
+                    wire.post.tell(Notify(stage, _SERVING, upstream=True))
+            time.sleep(_SERVING_SECONDS)
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         def guarded() -> None:

@@ -178,7 +178,8 @@ class Streams:
     # From the reader
 
     def refuse(self, notice: Notice) -> None:
-        named = [id_ for id_, stream in self._held.items() if stream.key == notice.key]
+        prefix = notice.key + MARK  # so that a request's key names the streams of all its branches
+        named = [id_ for id_, each in self._held.items() if (each.key + MARK).startswith(prefix)]
         for id_ in [notice.stream] if notice.stream else named:
             self.abort(replace(notice, stream=id_), by_reader=not notice.request)
 

@@ -1,0 +1,115 @@
+"""From what a handler yields and returns to messages on the stage's edges."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from stagewire.errors import StagewireError
+from stagewire.stage.branches import Branch, Fork
+from stagewire.stage.notes import Failure
+from stagewire.stage.outputs import Outputs
+from stagewire.streams.merging import Merger
+from stagewire.wire import Wire
+
+
+class To:
+    """Return or yield this, or a list of these, to send `value` to a named stage."""
+
+    # No tuple and no dataclass, so that one inside a value is refused, and not sent as data.
+    __slots__ = ("stage", "value")
+
+    def __init__(self, stage: str, value: Any) -> None:
+        self.stage, self.value = stage, value
+
+    def __repr__(self) -> str:
+        return f"To({self.stage!r}, {self.value!r})"
+
+
+def addressed(result: Any) -> list[To] | None:
+    """The outputs that `result` names. None if it is a plain value."""
+    if isinstance(result, To):
+        return [result]
+    if isinstance(result, (list, tuple, dict)):
+        items = list(result.values() if isinstance(result, dict) else result)
+        if count := sum(isinstance(item, To) for item in items):
+            if count < len(items) or isinstance(result, dict):
+                raise TypeError("To cannot be part of a value; give one To, or a list of only To")
+            return items
+    return None
+
+
+class Dispatch(Protocol):
+    """The calls are any number of `chunk`, and then `finish`, or `fail` at any point."""
+
+    def chunk(self, stage: str, value: object) -> None: ...
+
+    def finish(self, values: Mapping[str, object], came: Branch) -> None:
+        """With the last value for some stages, and the input's branch as it stood at its end."""
+
+    def fail(self, failure: Failure) -> None: ...
+
+    def abort(self, reason: object) -> None:
+        """Any thread may call it."""
+
+
+class RequestDispatch:
+    """For a Caller's request."""
+
+    def __init__(self, outputs: Outputs, fork: Fork) -> None:
+        self._outputs, self._fork = outputs, fork
+        self._opened: dict[str, Branch] = {}
+
+    def chunk(self, stage: str, value: object) -> None:
+        if stage not in self._opened:
+            self._opened[stage] = self._fork.open(stage)
+        self._outputs.chunk(stage, value, self._opened[stage])
+
+    def finish(self, values: Mapping[str, object], came: Branch) -> None:
+        for stage, branch in self._fork.close(values, came).items():
+            if stage in values:
+                self._outputs.last(stage, values[stage], branch)
+            elif stage in self._opened and self._opened[stage].share is not None:
+                self._outputs.end(stage)
+            else:
+                self._outputs.last(stage, None, branch, empty=True)
+
+    def fail(self, failure: Failure) -> None:
+        outputs = self._outputs
+        streaming = outputs.streaming
+        for stage, branch in self._fork.fail(streaming, outputs.sent_to - {*streaming}).items():
+            with contextlib.suppress(StagewireError):  # then the deadline will tell the caller
+                if branch.is_skip and streaming:  # or the failure could overtake earlier chunks
+                    outputs.last(stage, None, branch, empty=True)
+                else:
+                    outputs.last(stage, None, branch, failure=failure)
+        outputs.abort(failure.message)
+
+    def abort(self, reason: object) -> None:
+        self._outputs.abort(reason)
+
+
+class OfferDispatch:
+    """For a plain offer. Each output is a plain offer too, which `take` or a Stage can read."""
+
+    def __init__(self, wire: Wire, key: str) -> None:
+        self._wire, self._key = wire, key
+        self._chunks: dict[str, Merger] = defaultdict(lambda: Merger(copy=True))
+
+    def chunk(self, stage: str, value: object) -> None:
+        self._chunks[stage].add(value)
+
+    def finish(self, values: Mapping[str, object], came: Branch) -> None:
+        for stage in self._chunks.keys() & values.keys():
+            self.chunk(stage, values[stage])
+        merged = {stage: merger.take() for stage, merger in self._chunks.items()}
+        for stage, value in {**values, **merged}.items():
+            self._wire.offer(stage, self._key, value, timeout=None)
+
+    def fail(self, failure: Failure) -> None:
+        """There is no caller to tell. The worker logs it."""
+
+    def abort(self, reason: object) -> None:
+        """Nothing is open."""

@@ -1,0 +1,82 @@
+"""Where a request can go, judged from the pipeline's edges.
+
+The edges do not say which stages run a Caller. Another calling stage looks like a loop: it has an
+edge from the last worker and one to the first. It is told from a worker by what it leads to first,
+the request's caller or a stage that the request has passed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+
+from stagewire.protocol.local import Edges
+
+
+class Graph:
+    """For one caller's requests, which end when they reach it.
+
+    A `path` is the stages that a request has passed, up to and including the one that asks.
+    """
+
+    def __init__(self, edges: Edges, caller: str, unread: tuple[str, ...] = ()) -> None:
+        """`unread` are the stages whose edge to the caller carries no results."""
+        self.caller, self.unread = caller, unread
+        self._receivers: dict[str, set[str]] = defaultdict(set)
+        self._senders: dict[str, set[str]] = defaultdict(set)
+        for sender, receiver in edges:
+            if sender != caller and not (receiver == caller and sender in unread):
+                self._receivers[sender].add(receiver)
+                self._senders[receiver].add(sender)
+
+    def distance(self, start: str, goal: str, avoiding: Collection[str] = ()) -> int | None:
+        """The fewest edges from `start` to `goal`, by stages other than those in `avoiding`."""
+        steps = enumerate(self._spread(start, avoiding))
+        return next((count for count, stages in steps if goal in stages), None)
+
+    def leads_back(self, start: str, path: Collection[str]) -> bool:
+        """Whether `start` leads to `path` again before the caller, as a loop or a caller does."""
+        for count, stages in enumerate(self._spread(start, ())):
+            returns = not stages.isdisjoint(path)
+            if self.caller in stages and (count <= 1 or not returns):
+                return False
+            if returns:
+                return True
+        return False
+
+    def workers_from(self, start: str, path: Collection[str]) -> set[str]:
+        """The workers that a branch can pass from `start` on, until it ends or comes round."""
+        found, ahead = set[str](), [start]
+        while ahead:
+            stage = ahead.pop()
+            if not (stage in found or stage in path or stage == self.caller):
+                found.add(stage)
+                ahead += (to for to in self._receivers.get(stage, ()) if not self.may_call(to))
+        return found
+
+    def may_call(self, stage: str) -> bool:
+        """Whether it stands as the caller does: only stages that answer requests send to it,
+        and it leads to one of those before it leads to the caller.
+        """
+        senders = self._senders.get(stage, set())
+        if stage == self.caller or not senders <= self._senders.get(self.caller, set()):
+            return False
+        for stages in self._spread(stage, ()):
+            if self.caller in stages:
+                return False
+            if not stages.isdisjoint(senders):
+                return True
+        return False
+
+    def _spread(self, start: str, avoiding: Collection[str]) -> Iterator[set[str]]:
+        """The stages that are no edges from `start`, then one edge, and so on."""
+        seen, stages = {start}, {start}
+        while stages:
+            yield stages
+            passable = (stage for stage in stages if stage not in avoiding)
+            stages = {to for stage in passable for to in self._receivers.get(stage, ())} - seen
+            seen |= stages
+
+
+graph_of = lru_cache(maxsize=64)(Graph)

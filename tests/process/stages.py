@@ -1,0 +1,45 @@
+"""Callers and workers in a rig's pods."""
+
+import textwrap
+import threading
+
+import stagewire
+from stagewire import Stage
+from tests.process.helpers import program
+
+
+class Pipeline:
+    def __init__(self, rig, stack):
+        self.rig, self._stack = rig, stack
+
+    def pod(self, stage):
+        pod = self.rig.add(stage)
+        self.rig.wait_connected()
+        return pod
+
+    def serve(self, stage, handler, **options):
+        """A worker on a thread, in a pod of its own."""
+        worker = Stage(handler, wire=(pod := self.pod(stage)).wire, **options)
+        (thread := threading.Thread(target=worker.run, daemon=True)).start()
+        self._stack.callback(thread.join, 20)
+        self._stack.callback(worker.stop)
+        return pod
+
+    def process(self, pod, source, **options):
+        run = f"\nstagewire.Stage(handle, **{options}).run()"
+        return self._stack.enter_context(program(pod, textwrap.dedent(source) + run))
+
+    def caller(self, kind=stagewire.Caller, **options):
+        self.front = self.pod("front")
+        caller = kind(wire=self.front.wire, **options)
+        if kind is stagewire.Caller:
+            self._stack.callback(caller.close, 0)
+        return caller
+
+
+def values(call):
+    return [result.value for result in call]
+
+
+def echo(request):
+    return request.payload

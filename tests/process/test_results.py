@@ -1,0 +1,267 @@
+"""Every chunk, return value, offer and branch reaches whom it was meant for, or is an error."""
+
+import asyncio
+import itertools
+import queue
+import threading
+
+import pytest
+
+import stagewire
+from dev.rig import wait_until
+from stagewire import RequestFailed, To, UnsupportedValue
+from tests.process.helpers import wait_empty
+from tests.process.stages import echo, values
+
+
+def by_id(**handlers):
+    """A handler that runs the one that the request's id names."""
+    return lambda request: handlers.get(request.id, echo)(request)
+
+
+def each(request):
+    yield from request.payload
+
+
+def answers(call):
+    return sorted((result.stage, result.value) for result in call)
+
+
+def test_chunks_and_return_values_arrive_whole(pipeline):
+    p = pipeline("front a b front")
+
+    def then_returns(request):
+        yield from request.payload[:-1]
+        return request.payload[-1]
+
+    caller = p.caller()
+    p.serve("a", by_id(merged=each, returns=then_returns))
+    p.serve("b", by_id(streamed=each, late=lambda r: (r.payload, r.chunks)))
+    for id_ in ("merged", "streamed"):  # by the next stage's `payload`, and by `result`
+        for chunks, whole in [
+            (["a", "b"], "ab"),
+            ([b"a", b"b"], b"ab"),
+            ([7, 7], [7, 7]),
+            ([7], [7]),
+        ]:
+            assert caller.submit(chunks, id=id_).result().value == whole
+        with pytest.raises(stagewire.StagewireError, match=r"\{'text': \[piece\]\}"):
+            caller.submit([{"text": "a"}, {"text": "b"}], id=id_).result()
+    assert "".join(values(caller.submit("abcdef", id="streamed", merge=True))) == "abcdef"
+    assert values(caller.submit(7, merge=True)) == [7]
+    assert caller.submit(["a", "b", "c"], id="returns").result().value == "abc"
+    call = caller.submit([7], id="returns")
+    assert [call.result().value, call.result().value] == [7, 7]
+    assert caller.submit(chunks=["a", "b"]).result().value == "ab"
+
+    with pytest.raises(ValueError, match="a payload or chunks, and not both"):
+        caller.submit(0, chunks=[1])
+    with pytest.raises(TypeError, match="only its keys"):
+        caller.submit(chunks={"a": 1})
+    wait_empty(*p.rig.pods)
+
+
+def test_a_handler_that_misuses_its_input_or_to_is_told_what_to_write(pipeline):
+    p = pipeline("front a front")
+    handlers = {
+        "mixed": (lambda r: [To("front", 1), 2], "a list of only To"),
+        "keyed": (lambda r: {"x": To("front", 1)}, "a list of only To"),
+        "nested": (lambda r: To("front", [[To("front", 1)]]), "of type To"),
+        "typo": (lambda r: To("frnt", 1), r"'frnt'.*\['front'\]"),
+        "yielded": (lambda r: (To("frnt", n) for n in r.chunks), r"'frnt'.*\['front'\]"),
+        "twice": (lambda r: [r.payload, *r.chunks], "either `payload` or `chunks`"),
+    }
+    caller = p.caller()
+    p.serve("a", by_id(**{name: handler for name, (handler, _) in handlers.items()}))
+    for name, (_, advice) in handlers.items():
+        with pytest.raises(RequestFailed, match=advice):
+            caller.submit(chunks=[1], id=name).result()
+
+
+def test_a_result_goes_to_whichever_front_asked(pipeline):
+    p = pipeline("front a b front", "admin a b admin", "a front", "a admin")
+    p.serve("a", by_id(early=lambda r: To(r.caller, "early"), none=lambda r: None))
+    p.serve("b", by_id(streamed=each, bad=lambda r: 1 / 0))
+    callers = {"front": p.caller(), "admin": stagewire.Caller(wire=p.pod("admin").wire)}
+    for name, caller in callers.items():
+        assert answers(caller.submit(name)) == [("b", name)]
+        assert caller.submit(name, id="streamed").result().value == name
+        assert answers(caller.submit(name, id="early")) == [("a", "early")]
+        assert values(caller.submit(name, id="none")) == []
+        with pytest.raises(RequestFailed, match="in stage b: ZeroDivisionError"):
+            caller.submit(name, id="bad").result()
+    assert callers["admin"].close() == []
+    wait_empty(*p.rig.pods)
+
+
+def route(request):
+    return [To(stage, stage) for stage in request.payload] or None
+
+
+def route_chunks(request):
+    for n in range(2):
+        yield [To(stage, [n]) for stage in request.payload] or To("front", [n])
+
+
+def test_a_caller_gets_every_branch_and_waits_for_no_unused_one(pipeline):
+    p = pipeline("front s left front", "s right front", "s idle front", "s front", "s log")
+    logged = queue.Queue()
+
+    def first_then_returns(request):
+        yield To("left", [0])
+        return [To("right", 1), To("front", 2)]
+
+    def fails_late(request):
+        yield To("left", [0])
+        raise KeyError("late")
+
+    caller, strict = p.caller(), p.caller(gather=False)
+    streams = {"streamed": route_chunks, "hasty": route_chunks}
+    p.serve(
+        "s", by_id(whole=route, keyed=route, last=first_then_returns, bad=fails_late, **streams)
+    )
+    keyed = lambda r: {r.payload: 1}  # noqa: E731
+    hasty = lambda r: next(r.chunks)  # noqa: E731
+    p.serve("left", by_id(keyed=keyed, hasty=hasty, bad=hasty))
+    p.serve("right", by_id(keyed=keyed))
+    p.serve("log", lambda r: logged.put(r.payload))
+
+    for count in range(4):
+        for stages in itertools.combinations(["left", "right", "front"], count):
+            expected = sorted((stage.replace("front", "s"), stage) for stage in stages)
+            assert answers(caller.submit(stages, id="whole", timeout=30)) == expected
+    both = ["left", "right"]
+    assert answers(caller.submit(both, id="streamed")) == [("left", [0, 1]), ("right", [0, 1])]
+    assert answers(caller.submit(both, id="hasty")) == [("left", [0]), ("right", [0, 1])]
+    assert answers(caller.submit(0, id="last")) == [("left", [0]), ("right", 1), ("s", 2)]
+    with pytest.raises(RequestFailed, match="in stage s: KeyError"):
+        caller.submit(0, id="bad").result()
+
+    assert caller.submit(both, id="keyed").result().value == {"left": 1, "right": 1}
+    with pytest.raises(UnsupportedValue, match="iterate over the call"):
+        caller.submit(both, id="whole").result()
+    assert values(strict.submit(["right"], id="streamed")) == [[0, 1]]
+    with pytest.raises(RequestFailed, match=r"and again by .* gather=True"):
+        values(strict.submit(both, id="whole"))
+
+    assert values(caller.submit(["log"], id="whole")) == []
+    assert values(caller.submit(["log", "front"], id="whole")) == ["front"]
+    assert [logged.get(timeout=20) for _ in range(2)] == ["log", "log"]
+    wait_empty(*p.rig.pods)
+
+
+def test_branches_that_meet_with_no_join_all_arrive(pipeline):
+    p = pipeline("front s left meet last front", "s right meet")
+    caller = p.caller(stagewire.AsyncCaller)
+    p.serve("s", by_id(whole=route, streamed=route_chunks))
+    p.serve("left", lambda r: ["left"])
+    p.serve("right", lambda r: (["right"] for _ in range(2)))
+    for _ in range(2):
+        p.serve("meet", lambda r: (chunk for chunk in r.chunks))
+        p.serve("last", echo)
+
+    async def ask(stages, id_):
+        return sorted([r.value async for r in await caller.submit(stages, id=id_, timeout=60)])
+
+    async def scenario():
+        gives = {"left": ["left"], "right": ["right", "right"]}
+        for stages in (["left"], ["right"], ["left", "right"]):
+            got = await asyncio.gather(*(ask(stages, id_) for id_ in ["whole", "streamed"] * 5))
+            assert got == [[gives[stage] for stage in stages]] * 10
+        with pytest.raises(ValueError, match="not both"):
+            await caller.submit(1, chunks=[2])
+        assert await caller.close() == []
+
+    asyncio.run(scenario())
+    wait_empty(*p.rig.pods)
+
+
+def test_a_join_gets_none_for_an_unused_branch(pipeline):
+    p = pipeline("front s left j front", "s right more j", "s j", "s front")
+    caller = p.caller()
+    p.serve("s", by_id(whole=route, streamed=route_chunks, bad=route, chunks=route))
+    p.serve("left", by_id(bad=lambda r: 1 / 0))
+    for stage in ("right", "more"):
+        p.serve(stage, echo)
+    for _ in range(2):
+        p.serve("j", by_id(chunks=lambda r: list(r.chunks)), join=True)
+    heads = {"left": "left", "more": "right", "s": "j"}
+    for count in range(1, 4):
+        for used in itertools.combinations(heads.values(), count):
+            whole = {source: head if head in used else None for source, head in heads.items()}
+            assert values(caller.submit(used, id="whole", timeout=30)) == [whole]
+            streamed = {source: value and [0, 1] for source, value in whole.items()}
+            assert values(caller.submit(used, id="streamed", timeout=30)) == [streamed]
+    assert values(caller.submit(["front"], id="whole")) == ["front"]
+    with pytest.raises(RequestFailed, match="in stage left: ZeroDivisionError"):
+        caller.submit(["left"], id="bad").result()
+    with pytest.raises(RequestFailed, match=r"read request.inputs\[stage\].chunks"):
+        caller.submit(["left"], id="chunks").result()
+    wait_empty(*p.rig.pods)
+
+
+def test_a_join_after_branches_that_met_with_none_says_so(pipeline):
+    p = pipeline("front s a meet j front", "s meet", "s j")
+    caller = p.caller()
+    p.serve("s", route)
+    p.serve("a", echo)
+    p.serve("meet", echo)
+    p.serve("j", echo, join=True)
+    assert caller.submit(["a"]).result().value == {"meet": "a", "s": None}
+    assert caller.submit(["j"]).result().value == {"meet": None, "s": "j"}
+    with pytest.raises(RequestFailed, match=r"run meet with Stage\(join=True\)"):
+        caller.submit(["a", "meet"]).result()
+
+
+def test_an_edge_that_carries_only_the_programs_own_payloads_does_not_fill(pipeline):
+    p = pipeline("front a b c front", "a c")
+    caller = p.caller()
+    p.serve("a", lambda r: r.wire.put("c", r.id, "aside") or r.payload, to="b")
+    p.serve("b", echo)
+    p.serve("c", lambda r: r.wire.get("a", r.id), sources=["b"])
+    assert [caller.submit(n).result().value for n in range(5)] == ["aside"] * 5
+    wait_empty(*p.rig.pods)
+
+
+def test_a_loop_can_answer_on_every_lap(pipeline):
+    p = pipeline("front a tool a front")
+
+    def lap(request):
+        number = request.payload
+        if request.id == "bare":
+            return number or To("tool", number)
+        yield To("front", f"{number},")
+        return To("tool", number) if number < 20 else None
+
+    caller = p.caller()
+    for _ in range(2):
+        p.serve("a", lap)
+    p.serve("tool", lambda r: None if r.payload < 0 else r.payload + 1)
+    assert caller.submit(0).result().value == "".join(f"{n}," for n in range(21))
+    assert values(caller.submit(-1)) == ["-1,"]
+    with pytest.raises(RequestFailed, match="or for the loop through tool; name one with To"):
+        caller.submit(0, id="bare").result()
+
+    def is_refused():
+        try:
+            return not caller.submit(1, id="bare").result()
+        except RequestFailed:
+            return True
+
+    wait_until(is_refused, "the first lap to be refused too")
+    wait_empty(*p.rig.pods)
+
+
+def test_a_plain_offer_runs_the_handlers_and_its_result_is_a_plain_offer(pipeline, caplog):
+    p, failed = pipeline("first a b last"), threading.Event()
+    first, last = p.pod("first").wire, p.pod("last").wire
+    p.serve("a", by_id(streamed=each, bad=lambda r: failed.set() or 1 / 0))
+    p.serve("b", lambda r: (r.caller, r.payload))
+    offers = [("bad", 0), ("k", ("text", 1)), ("k", 2), ("streamed", ["a", "b"])]
+    for key, value in offers:
+        first.offer("a", key, value)
+    got = [last.take("b") for _ in range(3)]
+    assert got == [("k", ("a", ("text", 1))), ("k", ("a", 2)), ("streamed", ("a", "ab"))]
+    assert failed.is_set()
+    assert "request 'bad' failed: ZeroDivisionError" in caplog.text
+    wait_empty(*p.rig.pods)
