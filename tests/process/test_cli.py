@@ -14,6 +14,7 @@ import yaml
 from dev import ROOT
 from dev.rig import wait_until
 from tests.examples import PROMPT, reference_answer, reference_transcript
+from tests.specs import edge, manifest
 
 STAGEWIRE = Path(sys.executable).with_name("stagewire")
 
@@ -165,6 +166,14 @@ def test_check_prints_the_plan(cli):
     assert any(row.startswith("a 3 ") and "data 20001" in row for row in rows)
     assert "a -> b 1Mi 4 4Mi 4Mi 300s Stream" in rows
     assert status == 0
+
+
+def test_a_local_run_opens_no_engine_port_that_the_manifest_wants_closed(tmp_path):
+    document = manifest(edges=[edge(engine="Mooncake")], networkPolicy=True)
+    (tmp_path / "p.yaml").write_text(yaml.dump(document))
+    done = subprocess.run([STAGEWIRE, "run", tmp_path / "p.yaml"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Mooncake listens on every interface" in done.stderr
 
 
 def test_check_names_the_field(cli):

@@ -27,6 +27,10 @@ from stagewire_operator.plan.views import describe_ports
 from stagewire_operator.plan.world import PORT_RANGE, Scale, SharedHost, World
 
 STOP_SECONDS = 5.0  # for programs to exit after SIGTERM
+_OPEN_TO_ALL = (
+    "Mooncake listens on every interface, with no authentication, and no network policy applies"
+    " here; run it with engine: Stream, or accept that with networkPolicy: false"
+)
 _MEMORY_FOLDER = Path("/dev/shm")
 
 
@@ -36,6 +40,8 @@ class RunFailed(Exception):
 
 def run(pipeline: Pipeline, until: str | None) -> int:
     """Run until stopped, or until the programs (of stage `until`, or all) have exited."""
+    if pipeline.spec.network_policy and any(e.engine == "Mooncake" for e in pipeline.spec.edges):
+        raise RunFailed(_OPEN_TO_ALL)
     adopt_strays()
     parent = _MEMORY_FOLDER if _MEMORY_FOLDER.is_dir() else None
     with tempfile.TemporaryDirectory(prefix="stagewire-", dir=parent) as folder:
