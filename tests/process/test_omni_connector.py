@@ -34,8 +34,8 @@ def make(own_network, monkeypatch):
             with monkeypatch.context() as patch:
                 if pod:
                     patch.setenv("STAGEWIRE_SOCKET", str(pod.socket))
-                config = {"memory_pool_size": 8 * MiB, "put_timeout": 0.3, **config}
-                return stack.enter_context(StagewireConnector(config))
+                usual = {"memory_pool_size": 8 * MiB, "put_timeout": 0.3, "drain_timeout": 0}
+                return stack.enter_context(StagewireConnector(usual | config))
 
         yield make
     assert set(Path("/dev/shm").glob("stagewire-0-*")) <= before
@@ -266,6 +266,8 @@ def test_an_agent_that_dies_is_started_again_with_its_payloads(make):
         ({"memory_pool_device": "tpu"}, "memory_pool_device is 'tpu'"),
         ({"token": "$NO_SUCH_TOKEN"}, "token refers to an environment variable"),
         ({"engine": "Mooncake"}, "Mooncake listens on every interface"),
+        ({"engine": "Yuanrong"}, "Yuanrong listens on a port that any user can reach"),
+        ({"drain_timeout": "soon"}, "drain_timeout is 'soon'"),
     ],
 )
 def test_a_bad_config_names_its_key(make, config, message):
@@ -279,6 +281,7 @@ def test_the_yuanrong_keys_choose_the_engine_its_device_and_its_port(own_network
 import torch, torch_npu
 from stagewire.omni import StagewireConnector
 config = {"protocol": "ascend", "memory_pool_device": "npu", "memory_pool_size": 1 << 23}
+config |= {"insecure": True, "host": "127.0.0.1"}
 sender = StagewireConnector(config | {"zmq_port": 0, "rpc_port": 21001, "device_name": "npu:1"})
 with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as receiver:
     _, _, metadata = sender.put("0", "1", "k", torch.arange(99999))

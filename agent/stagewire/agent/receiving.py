@@ -50,7 +50,7 @@ class Senders:
         loop = asyncio.get_running_loop()
         delay = _FIRST_RETRY
         while True:
-            started = loop.time()
+            started, level = loop.time(), logging.INFO
             try:
                 reason = await self._hold_link(stage, sender)
             except TimeoutError:
@@ -59,8 +59,10 @@ class Senders:
                 reason = "connection refused"
             except (OSError, ProtocolError) as error:
                 reason = str(error)
+                if isinstance(error, ProtocolError) and self._settings.config.standalone:
+                    level = logging.WARNING  # no operator's status will show it
             if self.errors.get(sender.uid) != reason:
-                log.info("no link to %s: %s", sender.pod, reason)
+                log.log(level, "no link to %s: %s", sender.pod, reason)
                 self.errors[sender.uid] = reason
                 self._changed()
             if loop.time() - started > _LONGEST_RETRY:

@@ -90,7 +90,7 @@ class Agent:
             engines=config.engines,
             ids=config.ids,
         )
-        stand_in = StandIn(settings, alone, self._accept, self._report) if alone else None
+        stand_in = StandIn(settings, alone, ledger, self._accept, self._report) if alone else None
         self._doorman = Doorman(Bell.install(folder), ledger)
         self._control = stand_in or ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report

@@ -1,22 +1,26 @@
 """What stands in for the operator, for an agent that a program has started on a bare host.
 
-It admits any receiver that proves the secret, dials the senders that its programs name, and ends
-with the last of those programs.
+It admits any receiver that proves the secret, dials the senders that its programs name, and drains
+and ends when the last of those programs has left, whether it closed, exited or was killed.
 """
 
 import asyncio
-import fcntl
+import contextlib
+import logging
+import math
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
+from typing import NoReturn
 
 from stagewire.agent.settings import Settings
 from stagewire.errors import ProtocolError
+from stagewire.ledger.pod import Ledger
 from stagewire.pool.layout import PEERS_EDGE
 from stagewire.protocol.control import (
-    MEMBERS_FILE,
     Assignment,
     Outbound,
     Pulse,
@@ -25,8 +29,12 @@ from stagewire.protocol.control import (
     Sender,
     Standalone,
 )
+from stagewire.standalone.folder import LOG, MEMBERS, is_locked, turn
+
+log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.1
+_MOST_NAMED = 20  # keys in a report
 _ANY_SIZE = 1 << 40  # nobody tells us of a sender's budget
 
 
@@ -37,11 +45,15 @@ class StandIn:
         self,
         settings: Settings,
         terms: Standalone,
+        ledger: Ledger,
         assign: Callable[[Assignment], None],
         report: Callable[[], Report],
     ) -> None:
         self._settings = settings
         self._terms = terms
+        self._ledger = ledger
+        self._inbox, self._outbox = ledger.inboxes[PEERS_EDGE], ledger.outboxes[PEERS_EDGE]
+        self._drain_until = math.inf
         self._assign = assign
         self._report = report
         saved = settings.load_assignment() or Assignment(settings.uid, 0, Routes())
@@ -52,6 +64,7 @@ class StandIn:
         self._receivers = dict.fromkeys(outbound.receivers, now)
 
     def meet(self, host: str, port: int) -> None:
+        self._drain_until = math.inf  # a program has joined, perhaps too briefly to be seen
         name = f"{host}:{port}"
         sender = Sender(str(uuid.uuid5(uuid.NAMESPACE_URL, name)), name, host, port, _ANY_SIZE)
         known, self._senders[sender] = sender in self._senders, time.monotonic()
@@ -69,17 +82,14 @@ class StandIn:
 
     async def serve(self) -> None:
         self._publish()
-        with (self._settings.folder / MEMBERS_FILE).open() as members:
-            while True:
-                await asyncio.sleep(_LOOK_SECONDS)
-                try:
-                    fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
-                # Moved first, and with the lock held, so that no newcomer meets what is left.
-                folder = self._settings.folder
-                shutil.rmtree(folder.rename(f"{folder}-{os.getpid()}"), ignore_errors=True)
-                os._exit(0)
+        folder = self._settings.folder
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            with contextlib.suppress(BlockingIOError), turn(folder, wait=False):
+                if is_locked(folder / MEMBERS):
+                    self._drain_until = math.inf
+                else:
+                    self._drain()
 
     async def pulse(self, pulse: Pulse) -> None:
         """Forget peers that have been away for longer than any payload lives."""
@@ -97,7 +107,42 @@ class StandIn:
         """There is nobody to tell."""
 
     async def close(self, last_report: Report) -> None:
-        """The folder stays, for a successor."""
+        """After a signal. If a program is left, the folder stays for a successor."""
+        with turn(self._settings.folder):
+            if not is_locked(self._settings.folder / MEMBERS):
+                self._end()
+
+    def _drain(self) -> None:
+        """One step of it. A program may still join, so nothing is switched off."""
+        is_drained = self._outbox.is_drained and not self._inbox.has_unsettled_link
+        if is_drained or time.monotonic() >= self._drain_until:
+            self._end()
+        if self._drain_until == math.inf:
+            timeout = self._settings.config.drain_timeout
+            self._drain_until = time.monotonic() + timeout
+            log.info("waiting up to %gs for %d payloads", timeout, len(self._outbox.keys))
+        self._ledger.recall_unused()
+        self._inbox.demands.lapse(idle_seconds=0)
+
+    def _end(self) -> NoReturn:
+        folder = self._settings.folder
+        if keys := self._outbox.keys:
+            named = ", ".join(map(repr, keys[:_MOST_NAMED])) + ", ..." * (len(keys) > _MOST_NAMED)
+            log.error(
+                "%d payload%s not delivered, and lost: %s; close the sender later, or raise"
+                " drain_timeout from %gs",
+                len(keys),
+                " was" if len(keys) == 1 else "s were",
+                named,
+                self._settings.config.drain_timeout,
+            )
+            if not is_locked(folder / LOG):  # no program is left to pass that on
+                with contextlib.suppress(OSError):
+                    _, kept = tempfile.mkstemp(prefix="stagewire-undelivered-", suffix=".log")
+                    shutil.copyfile(folder / LOG, kept)
+        # Moved first, and during our turn, so that no newcomer meets what is left.
+        shutil.rmtree(folder.rename(f"{folder}-{os.getpid()}"), ignore_errors=True)
+        os._exit(0)
 
     def _publish(self) -> None:
         self._number += 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stagewire.addresses import family_of
+from stagewire.agent.peer_user import require_own_user
 from stagewire.agent.settings import Settings
 from stagewire.agent.tls import Session
 from stagewire.engines.sockets import read_exactly, read_message
@@ -69,7 +70,7 @@ async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str
         prepare(connection)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await asyncio.get_running_loop().sock_connect(connection, address)
-            transcript = await _introduce(connection, expected, settings.secret, greeting)
+            transcript = await _introduce(connection, expected, settings, greeting)
         name = transcript.tls_name(frame(greeting))
         tls = Session.for_receiver(settings.identity, name) if greeting.tls else None
     except BaseException:
@@ -79,14 +80,15 @@ async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str
 
 
 async def _introduce(
-    connection: socket.socket, sender_uid: str, secret: bytes, greeting: Greeting
+    connection: socket.socket, sender_uid: str, settings: Settings, greeting: Greeting
 ) -> handshake.Transcript:
     loop = asyncio.get_running_loop()
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
     await loop.sock_sendall(connection, ours)
     theirs = await read_exactly(connection, handshake.OPENING_SIZE)
     handshake.check_opening(theirs)
-    transcript = handshake.Transcript(secret, sender_uid, ours, theirs)
+    await _check_user(connection, settings)
+    transcript = handshake.Transcript(settings.secret, sender_uid, ours, theirs)
     transcript.check("sender", await read_exactly(connection, handshake.PROOF_SIZE))
     await loop.sock_sendall(connection, transcript.proof("receiver") + frame(greeting))
     verdict = await read_message(connection, Verdict)
@@ -106,12 +108,19 @@ async def identify(connection: socket.socket, settings: Settings) -> Opened:
     transcript = handshake.Transcript(settings.secret, uid, theirs, ours)
     await loop.sock_sendall(connection, ours)  # first, so that a peer can name a version mismatch
     handshake.check_opening(theirs)
+    await _check_user(connection, settings)
     await loop.sock_sendall(connection, transcript.proof("sender"))
     transcript.check("receiver", await read_exactly(connection, handshake.PROOF_SIZE))
     greeting = await read_message(connection, Greeting)
     name = transcript.tls_name(frame(greeting))
     tls = Session.for_sender(settings.identity, name) if greeting.tls else None
     return Opened(connection, greeting, tls)
+
+
+async def _check_user(connection: socket.socket, settings: Settings) -> None:
+    """Both ends check: a stranger may neither take payloads nor supply them."""
+    if (alone := settings.config.standalone) and alone.own_user_only:
+        await require_own_user(connection)
 
 
 async def tell(connection: socket.socket, message: Message) -> None:

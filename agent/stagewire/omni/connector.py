@@ -171,6 +171,7 @@ class StagewireConnector:
         return {"status": "healthy", "pool_used": sum(end.used for end in ends), **facts}
 
     def close(self) -> None:
+        """On a bare host, waits up to `drain_timeout` for receivers, and logs what is left."""
         if (route := vars(self).pop("_route", None)) is not None:  # one thread wins
             route.close()
 

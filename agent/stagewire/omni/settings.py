@@ -18,7 +18,7 @@ from stagewire.units import GiB
 DEFAULT_PORT = 50051  # vLLM-Omni's, for its own connectors
 _CHOOSE = frozenset({"", "auto", "*", "0.0.0.0", "::"})
 _LOOPBACK = "127.0.0.1"
-_NO_TOKEN = b"stagewire, with no token"
+_NO_TOKEN = b"stagewire, with no token"  # no secret: the agents check each other's user instead
 _UNSET = re.compile(r"\$\{?(\w+)")
 _ENGINES = "Stream", "Mooncake", "Yuanrong"
 TOKEN_ADVICE = "give every stage's connector the same `token`, or set `insecure: true`"
@@ -67,9 +67,10 @@ class Settings:
         usual = "Yuanrong" if device == "npu" else "Mooncake" if protocol == "rdma" else "Stream"
         if (engine := self._text("engine", usual)) not in _ENGINES:
             raise ValueError(f"engine is {engine!r}; it must be {' or '.join(_ENGINES)}")
-        if engine == "Mooncake" and not self.may_leave_host:
+        if engine != "Stream" and not self.may_leave_host:
+            where = "every interface" if engine == "Mooncake" else "a port that any user can reach"
             raise ValueError(
-                "Mooncake listens on every interface, with no authentication; to accept that,"
+                f"{engine} listens on {where}, with no authentication; to accept that,"
                 f" {TOKEN_ADVICE}"
             )
         device = "cpu" if engine == "Stream" else device
@@ -86,6 +87,8 @@ class Settings:
             setup,
             self._seconds("ttl", 300.0),
             self._seconds("orphan_timeout", ORPHAN_SECONDS),
+            drain_timeout=self._seconds("drain_timeout", 30.0),
+            own_user_only=not self.may_leave_host,
         )
 
     def port_at(self, key: str) -> int:

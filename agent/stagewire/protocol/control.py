@@ -15,7 +15,6 @@ IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
 PULSE_SECONDS = 4.0  # the longest that an agent says nothing
 ORPHAN_SECONDS = 60.0  # vLLM-Omni never withdraws what it put for a request that is then aborted
-MEMBERS_FILE = "members"  # locked by each program that uses a standalone agent
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
 
 
@@ -38,6 +37,7 @@ class Standalone(msgspec.Struct, frozen=True):
     advertised: str  # its address for others, as it may listen on all
     ttl: float
     evict_after: float
+    own_user_only: bool = False  # it has no secret of its own, and listens on loopback
 
 
 class AgentConfig(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -36,6 +36,11 @@ class Inbox:
         return sum(len(s.arrivals) + len(s.receipts) for s in self._sources.values())
 
     @property
+    def has_unsettled_link(self) -> bool:
+        """Whether some of those are a sender's that can be reached."""
+        return any(s.link and (s.arrivals or s.receipts) for s in self._sources.values())
+
+    @property
     def connected(self) -> list[str]:
         return [uid for uid, source in self._sources.items() if source.link]
 

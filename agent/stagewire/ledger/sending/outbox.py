@@ -29,6 +29,11 @@ class Outbox(Custody):
         return len(self._current) + self.intake.writing
 
     @property
+    def keys(self) -> list[str]:
+        """Of the payloads that no receiving program has yet, oldest first."""
+        return [plain(payload.envelope.key) for payload in self._current]
+
+    @property
     def is_drained(self) -> bool:
         """Whether nothing is left that could yet be delivered."""
         return not self.intake.writing and all(map(self.intake.remotes.is_orphan, self._current))

@@ -1,0 +1,11 @@
+"""An agent for programs on a bare host, where no operator has made one.
+
+Programs that ask for the same address share an agent, as a pod's do, so they cannot clash over its
+port. The first starts it, and any restarts it if it dies. When the last has left, the agent drains,
+reports what it could not deliver, and ends.
+"""
+
+from stagewire.standalone.launch import Wish
+from stagewire.standalone.membership import OwnAgent
+
+__all__ = ["OwnAgent", "Wish"]

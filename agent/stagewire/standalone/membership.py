@@ -1,0 +1,146 @@
+"""One program's share in an agent: joining it, keeping it running, and leaving it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import multiprocessing.util
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from stagewire.errors import AgentUnavailable
+from stagewire.protocol.local import SOCKET_NAME
+from stagewire.standalone import launch
+from stagewire.standalone.folder import LOG, MEMBERS, is_locked, is_running, make_private, turn
+from stagewire.standalone.launch import AddressTaken, Wish
+from stagewire.standalone.relay import LogRelay
+
+log = logging.getLogger(__name__)
+
+_ENDING_SECONDS = 10.0  # for an agent to end, once its drain is over
+_LOOK_SECONDS, _WATCH_SECONDS = 0.05, 1.0
+
+
+class OwnAgent:
+    """A program that exits without closing it waits as `close` does."""
+
+    def __init__(self, wish: Wish) -> None:
+        try:
+            self._member = _join(wish)
+        except AddressTaken as reason:
+            log.warning(
+                "port %d %s; peers can find this program only by metadata", wish.port, reason
+            )
+            self._member = _join(replace(wish, port=0))
+        weakref.finalize(self, self._member.leave).atexit = False
+
+    @property
+    def socket(self) -> Path:
+        return self._member.folder / SOCKET_NAME
+
+    def close(self) -> None:
+        """The last to leave waits until the agent has drained, and freed its port and memory."""
+        self._member.leave_and_wait()
+
+
+class _Member:
+    """Its thread restarts the agent, which carries on from the pool, and passes on its log."""
+
+    def __init__(self, folder: Path, membership: IO[str]) -> None:
+        self.folder = folder
+        self._membership = membership
+        self._drain_timeout = launch.config_of(folder).drain_timeout
+        self._relay = LogRelay(folder / LOG)
+        self._left = threading.Event()
+        # Unlike atexit, this also runs in the children of multiprocessing. With this priority it
+        # runs after a process has waited for its own children, and for its engines' readers.
+        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=-1)
+        self._thread = threading.Thread(target=self._run, name="stagewire-member", daemon=True)
+        self._thread.start()
+
+    def leave(self) -> None:
+        self._membership.close()
+        self._left.set()
+
+    def leave_and_wait(self) -> None:
+        self.leave()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._left.wait(_WATCH_SECONDS):
+                with turn(self.folder):
+                    self._keep_running()
+                self._relay.pass_on()
+            self._await_end()
+        except FileNotFoundError:  # the agent has ended
+            self._at_exit.cancel()
+        finally:
+            self._relay.close()
+
+    def _exit(self) -> None:
+        """Looks once more, as the other programs may have been this one's forked children."""
+        self.leave_and_wait()
+        with contextlib.suppress(FileNotFoundError):
+            self._relay = LogRelay(self.folder / LOG)
+            with contextlib.closing(self._relay):
+                self._await_end()
+
+    def _await_end(self) -> None:
+        """Raises FileNotFoundError at the end. Returns if another program uses the agent."""
+        deadline = time.monotonic() + self._drain_timeout + _ENDING_SECONDS
+        while time.monotonic() < deadline:
+            with turn(self.folder):
+                if is_locked(self.folder / MEMBERS):
+                    return
+                if not self._keep_running():
+                    shutil.rmtree(self.folder)
+            self._relay.pass_on()
+            time.sleep(_LOOK_SECONDS)
+        log.error("the agent in %s does not end; its payloads may be lost", self.folder)
+
+    def _keep_running(self) -> bool:
+        try:
+            if not is_running(self.folder):
+                launch.start(self.folder)
+        except AgentUnavailable as error:
+            log.error("%s", error)
+            return False
+        return True
+
+
+def _join(wish: Wish) -> _Member:
+    folder = _folder_for(wish)
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # an agent that is ending took the folder
+            make_private(folder)
+            with turn(folder), contextlib.ExitStack() as undo:
+                membership = undo.enter_context((folder / MEMBERS).open("a"))
+                if is_running(folder) or is_locked(folder / MEMBERS):
+                    launch.require_same_access(folder, wish)
+                else:
+                    undo.callback(shutil.rmtree, folder)
+                    launch.prepare(folder, wish)
+                fcntl.flock(membership, fcntl.LOCK_SH)
+                if not is_running(folder):
+                    launch.start(folder)
+                member = _Member(folder, membership)
+                undo.pop_all()
+                return member
+
+
+def _folder_for(wish: Wish) -> Path:
+    network = Path("/proc/self/ns/net").stat().st_ino
+    name = f"{network}-{wish.host}-{wish.port}-{wish.engine}" if wish.port else os.urandom(16).hex()
+    memory = Path("/dev/shm")
+    parent = memory if memory.is_dir() else Path(tempfile.gettempdir())
+    return parent / f"stagewire-{os.getuid()}-{uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:16]}"

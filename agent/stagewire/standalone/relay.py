@@ -1,0 +1,29 @@
+"""Passing an agent's log on to a program's, so that its user hears of payloads that were lost."""
+
+import fcntl
+import logging
+import os
+import re
+from pathlib import Path
+
+log = logging.getLogger("stagewire.agent")
+
+_LINE = re.compile(r"\S+ \S+ (DEBUG|INFO|WARNING|ERROR) (.*)")  # after the date and the time
+
+
+class LogRelay:
+    """From the log's present end. It reads on after the agent has deleted the file."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open(errors="replace")
+        self._file.seek(0, os.SEEK_END)
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def pass_on(self) -> None:
+        for line in self._file.read().splitlines():
+            level, text = found.groups() if (found := _LINE.match(line)) else ("ERROR", line)
+            log.log(getattr(logging, level), "%s", text)
+
+    def close(self) -> None:
+        self.pass_on()
+        self._file.close()
