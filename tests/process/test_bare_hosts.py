@@ -91,6 +91,22 @@ def test_a_sender_names_what_it_could_not_deliver(run, tmp_path, way):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("ending", ["c.close(); os._exit(0)", "pass"], ids=["close", "exit"])
+def test_a_sender_keeps_its_engine_until_it_has_been_read(run, peers_folder, ending):
+    config = {"engine": "Mooncake", "host": "127.0.0.1", "token": "t", "path": [peers_folder]}
+    sender = run(f"c = send(200_000); {ending}", drain_timeout=600, **config)
+    source = f"""
+with StagewireConnector(json.loads(sys.argv[1])) as connector:
+    print("GOT", connector.get("0", "1", "k", {metadata_from(sender)})[0]["text"] == b"x" * 200_000)
+"""
+    assert line_with(run(source, zmq_port=0, **config), "GOT") == "GOT True\n"
+    assert sender.wait(30) == 0
+    assert "ERROR" not in sender.stdout.read()
+
+    unread = run(f"c = send(200_000); {ending}", drain_timeout=0.2, **config)
+    assert "1 payloads in this process's Mooncake pool" in unread.communicate(timeout=60)[0]
+
+
 def test_a_killed_senders_agent_drains_alone(run):
     sender = run("c = send(); os.kill(os.getpid(), signal.SIGKILL)", drain_timeout=600)
     metadata = metadata_from(sender)

@@ -298,7 +298,7 @@ with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as
 
 def test_a_device_or_an_engine_that_is_missing_shows_at_once_or_in_health(make):
     with pytest.raises(stagewire.EngineUnavailable, match="no working npu device"):
-        make(memory_pool_device="npu")
+        make(memory_pool_device="npu", insecure=True, host="127.0.0.1")
     connector = make(engine="Mooncake", insecure=True, host="127.0.0.1")
     assert connector.put("0", "1", "k", bytes(MiB)) == (False, 0, None)
     assert "Mooncake cannot be loaded" in connector.health()["error"]

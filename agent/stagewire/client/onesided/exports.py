@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import multiprocessing.util
 import os
 import threading
@@ -31,6 +32,8 @@ from stagewire.protocol.descriptor import SEAL_SIZE, Descriptor
 from stagewire.protocol.local import AwaitRoom, Noted, Remote
 from stagewire.units import KiB, format_size, round_up
 
+log = logging.getLogger("stagewire")
+
 _LOOK_SECONDS = 0.25  # the agent cannot tell us of a tensor from `empty` that is dropped
 _BROKEN = bytes_buffer(bytes(SEAL_SIZE))
 
@@ -50,7 +53,8 @@ class Exports:
         if (exports := _all.setdefault((station, end), fresh)) is fresh:
             # Unlike atexit, this also runs in the children of multiprocessing.
             last = multiprocessing.util.Finalize(None, exports.outlast, [socket], exitpriority=0)
-            station.at_stop += last.cancel, partial(_all.pop, (station, end)), exports._free_all
+            station.before_stop.append(last)
+            station.at_stop += partial(_all.pop, (station, end)), exports._free_all
         return exports
 
     def __init__(self, station: Station, end: EdgeEnd) -> None:
@@ -127,6 +131,14 @@ class Exports:
                 if not self._sent:
                     return
                 self._await_room(connections, left, leaving=True)
+        self._reclaim(thoroughly=True)
+        if self._sent:
+            log.error(
+                "%d payloads in this process's %s pool were not read within %gs, and are lost",
+                len(self._sent),
+                self._station.kind,
+                self._station.welcome.drain_timeout,
+            )
 
     def _locate(self, buffers: list[Buffer], in_place: bool) -> list[tuple[int, object] | None]:
         """For each buffer that needs no copy: its offset in the pool, and what keeps it there."""

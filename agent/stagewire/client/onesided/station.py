@@ -73,6 +73,7 @@ class Station:
             else ReplacingReader(lambda: self.server, partial(open_memory, setup.device, rank))
         )
         self.presence = Presence(folder, new_token())
+        self.before_stop: list[Callable[[], object]] = []  # while peers can still read
         self.at_stop: list[Callable[[], object]] = []
         self._server: one_sided.Engine | None = None
         self._stopped = False
@@ -98,7 +99,7 @@ class Station:
 
     @staticmethod
     def stop_all(pool_id: bytes) -> None:
-        """Those of one agent's edges. What they hold is lost; received tensors stay valid."""
+        """Those of one agent's edges. They drain first, and received tensors stay valid."""
         with _starting():
             own = [name for name in _stations if name[:2] == (os.getpid(), pool_id)]
             stations = [_stations.pop(name) for name in own]
@@ -106,6 +107,8 @@ class Station:
             station._stop()
 
     def _stop(self) -> None:
+        while self.before_stop:
+            self.before_stop.pop()()
         with _starting():
             server, self._server, self._stopped = self._server, None, True
         self.presence.leave()
