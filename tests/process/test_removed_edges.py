@@ -74,7 +74,8 @@ def test_streams_at_every_point_of_their_lives(edge, background):
     wait_until(lambda: inbound(b).waiting and outbound(a).backlog == 2)
     rig.set_edges([])
 
-    assert_refused(**calls, later=background(idle.send, 1), again=background(paused.send, 1))
+    assert_refused(**calls)
+    assert_refused(later=background(idle.send, 1), again=background(paused.send, 1))
     assert ticket.wait() == "failed"
     assert isinstance(ticket.error, stagewire.UnknownEdge)
     wait_empty(a, b)

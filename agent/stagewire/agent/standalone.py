@@ -125,7 +125,7 @@ class StandIn:
         self._inbox.demands.lapse(idle_seconds=0)
 
     def _end(self) -> NoReturn:
-        folder = self._settings.folder
+        folder, timeout = self._settings.folder, self._settings.config.drain_timeout
         if keys := self._outbox.keys:
             named = ", ".join(map(repr, keys[:_MOST_NAMED])) + ", ..." * (len(keys) > _MOST_NAMED)
             log.error(
@@ -134,9 +134,9 @@ class StandIn:
                 len(keys),
                 " was" if len(keys) == 1 else "s were",
                 named,
-                self._settings.config.drain_timeout,
+                timeout,
             )
-            if not is_locked(folder / LOG):  # no program is left to pass that on
+            if timeout and not is_locked(folder / LOG):  # no program is left to pass that on
                 with contextlib.suppress(OSError):
                     _, kept = tempfile.mkstemp(prefix="stagewire-undelivered-", suffix=".log")
                     shutil.copyfile(folder / LOG, kept)

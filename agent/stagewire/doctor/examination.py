@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -82,6 +83,7 @@ def _end(subject: Subject, secret: bytes, sends: bool) -> Iterator[End]:
     rank, by_agents = int(sends), subject.engine == "Stream"
     device = "cpu" if subject.device == "cpu" else str(find_device(subject.device, rank)[0])
     setup = EngineSetup("cpu" if by_agents else subject.device, subject.protocol)
+    logging.getLogger("stagewire.agent").disabled = True  # a failed check leaves payloads behind
     agent = OwnAgent(Wish(subject.host, subject.host, 0, secret, BUDGET, subject.engine, setup))
     with contextlib.closing(agent), connect(rank=rank, socket=agent.socket) as wire:
         yield End(wire, PEERS_EDGE, sends, device, moves=by_agents)
