@@ -10,7 +10,7 @@ import pytest
 import stagewire
 from dev.rig import wait_until
 from stagewire import RequestFailed, To, UnsupportedValue
-from tests.process.helpers import wait_empty
+from tests.process.helpers import KiB, wait_empty
 from tests.process.stages import echo, values
 
 
@@ -197,6 +197,26 @@ def test_a_join_gets_none_for_an_unused_branch(pipeline):
         caller.submit(["left"], id="bad").result()
     with pytest.raises(RequestFailed, match=r"read request.inputs\[stage\].chunks"):
         caller.submit(["left"], id="chunks").result()
+    wait_empty(*p.rig.pods)
+
+
+@pytest.mark.parametrize("ending", [None, To("j", [b"last"])], ids=["unused", "late"])
+def test_a_join_gets_a_long_stream_though_its_first_source_comes_only_after_it(pipeline, ending):
+    p = pipeline("front s a j front", "s j")
+
+    def long(request):
+        chunk = bytearray(100 * KiB)
+        for number in range(100):
+            chunk[0] = number
+            yield To("a", [chunk])
+        return ending
+
+    caller = p.caller()
+    p.serve("s", long)
+    p.serve("a", lambda r: (chunk for chunk in r.chunks))
+    firsts = lambda r: (r.payload["s"], [chunk[0] for chunk in r.payload["a"]])  # noqa: E731
+    p.serve("j", firsts, join=True, sources=["s", "a"])
+    assert caller.submit(0, timeout=60).result().value == (ending and ending.value, [*range(100)])
     wait_empty(*p.rig.pods)
 
 

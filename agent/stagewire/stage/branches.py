@@ -142,7 +142,12 @@ class Fork:
         self._used += [stage for stage in stages if stage not in self._used]
         share = self._came.share if self._is_only_way else None
         branches = {stage: self._branch(stage, self._came, share) for stage in stages}
-        return branches | self._skips(self._came)
+        return branches | {s: skip for s, skip in self._skips(self._came).items() if s not in ended}
+
+    @property
+    def owes_skips(self) -> bool:
+        """Whether a join may be waiting for an edge that has not been used so far."""
+        return bool(self._to_skip())
 
     @property
     def _is_only_way(self) -> bool:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from stagewire.errors import StagewireError
 from stagewire.stage.branches import Branch, Fork
 from stagewire.stage.notes import Failure
 from stagewire.stage.outputs import Outputs
+from stagewire.stage.spool import Spool
 from stagewire.streams.merging import Merger
 from stagewire.wire import Wire
 
@@ -61,14 +63,26 @@ class RequestDispatch:
     def __init__(self, outputs: Outputs, fork: Fork) -> None:
         self._outputs, self._fork = outputs, fork
         self._opened: dict[str, Branch] = {}
+        self._spools: dict[str, Spool] = {}
+        self._owes_skips = False
 
     def chunk(self, stage: str, value: object) -> None:
         if stage not in self._opened:
             self._opened[stage] = self._fork.open(stage)
-        self._outputs.chunk(stage, value, self._opened[stage])
+            self._owes_skips = self._fork.owes_skips
+            self._outputs.chunk(stage, value, self._opened[stage])
+        elif self._owes_skips:
+            if stage not in self._spools:
+                send = partial(self._outputs.chunk, stage, branch=self._opened[stage])
+                self._spools[stage] = Spool(send)
+            self._spools[stage].add(value)
+        else:
+            self._close_spool(stage)
+            self._outputs.chunk(stage, value, self._opened[stage])
 
     def finish(self, values: Mapping[str, object], came: Branch) -> None:
-        for stage, branch in self._fork.close(values, came).items():
+        for stage, branch in self._spooled_last(self._fork.close(values, came)):
+            self._close_spool(stage)
             if stage in values:
                 self._outputs.last(stage, values[stage], branch)
             elif stage in self._opened and self._opened[stage].share is not None:
@@ -79,8 +93,10 @@ class RequestDispatch:
     def fail(self, failure: Failure) -> None:
         outputs = self._outputs
         streaming = outputs.streaming
-        for stage, branch in self._fork.fail(streaming, outputs.sent_to - {*streaming}).items():
+        branches = self._fork.fail(streaming, ended=outputs.sent_to - {*streaming})
+        for stage, branch in self._spooled_last(branches):
             with contextlib.suppress(StagewireError):  # then the deadline will tell the caller
+                self._close_spool(stage)
                 if branch.is_skip and streaming:  # or the failure could overtake earlier chunks
                     outputs.last(stage, None, branch, empty=True)
                 else:
@@ -89,6 +105,13 @@ class RequestDispatch:
 
     def abort(self, reason: object) -> None:
         self._outputs.abort(reason)
+
+    def _spooled_last(self, branches: dict[str, Branch]) -> list[tuple[str, Branch]]:
+        return sorted(branches.items(), key=lambda item: item[0] in self._spools)
+
+    def _close_spool(self, stage: str) -> None:
+        if spool := self._spools.pop(stage, None):
+            spool.close()
 
 
 class OfferDispatch:
