@@ -16,7 +16,7 @@ caller, filler = stagewire.Caller(), bytes(range(256)) * 400
 class Front(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         try:
-            result = caller.submit({"marks": [], "filler": filler}, timeout=30).result()
+            result = caller.submit({"marks": [], "filler": filler}, timeout=30).result().value
             answer = "+".join(result["marks"]) if result["filler"] == filler else "wrong bytes"
         except stagewire.StagewireError as error:
             answer = repr(error)
