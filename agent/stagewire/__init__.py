@@ -25,7 +25,7 @@ from stagewire.errors import (
 )
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
-from stagewire.stage.dispatch import To
+from stagewire.stage.addressing import To
 from stagewire.stage.notes import Timing
 from stagewire.stage.request import Request
 from stagewire.stage.worker import Stage

@@ -1,6 +1,7 @@
 """Every chunk, return value, offer and branch reaches whom it was meant for, or is an error."""
 
 import asyncio
+import contextlib
 import itertools
 import queue
 import threading
@@ -54,6 +55,20 @@ def test_chunks_and_return_values_arrive_whole(pipeline):
     assert [call.result().value, call.result().value] == [7, 7]
     assert caller.submit(chunks=["a", "b"]).result().value == "ab"
 
+    call = caller.submit(7)
+    assert values(call) == [7]
+    with pytest.raises(ValueError, match="either iterate or call result"):
+        call.result()
+    call = caller.submit(None)
+    assert values(call) == []
+    assert call.result().value is None
+
+    def relayed():
+        yield "a"
+        raise stagewire.StreamAborted("its source died")
+
+    with pytest.raises(stagewire.StreamAborted, match=r"its input failed with .*its source died"):
+        caller.submit(chunks=relayed(), timeout=30).result()
     with pytest.raises(ValueError, match="a payload or chunks, and not both"):
         caller.submit(0, chunks=[1])
     with pytest.raises(TypeError, match="only its keys"):
@@ -63,6 +78,12 @@ def test_chunks_and_return_values_arrive_whole(pipeline):
 
 def test_a_handler_that_misuses_its_input_or_to_is_told_what_to_write(pipeline):
     p = pipeline("front a front")
+
+    def falls_back(request):
+        with contextlib.suppress(UnsupportedValue):
+            return request.payload
+        return list(request.chunks)
+
     handlers = {
         "mixed": (lambda r: [To("front", 1), 2], "a list of only To"),
         "keyed": (lambda r: {"x": To("front", 1)}, "a list of only To"),
@@ -70,9 +91,12 @@ def test_a_handler_that_misuses_its_input_or_to_is_told_what_to_write(pipeline):
         "typo": (lambda r: To("frnt", 1), r"'frnt'.*\['front'\]"),
         "yielded": (lambda r: (To("frnt", n) for n in r.chunks), r"'frnt'.*\['front'\]"),
         "twice": (lambda r: [r.payload, *r.chunks], "either `payload` or `chunks`"),
+        "used": (lambda r: [*r.chunks, r.payload], "either `payload` or `chunks`"),
     }
     caller = p.caller()
-    p.serve("a", by_id(**{name: handler for name, (handler, _) in handlers.items()}))
+    p.serve("a", by_id(back=falls_back, **{name: each[0] for name, each in handlers.items()}))
+    with pytest.raises(RequestFailed, match="`payload` has used up the chunks"):
+        caller.submit(chunks=[1, "a", "b"], id="back").result()
     for name, (_, advice) in handlers.items():
         with pytest.raises(RequestFailed, match=advice):
             caller.submit(chunks=[1], id=name).result()
@@ -138,8 +162,10 @@ def test_a_caller_gets_every_branch_and_waits_for_no_unused_one(pipeline):
         caller.submit(0, id="bad").result()
 
     assert caller.submit(both, id="keyed").result().value == {"left": 1, "right": 1}
+    call = caller.submit(both, id="whole")
     with pytest.raises(UnsupportedValue, match="iterate over the call"):
-        caller.submit(both, id="whole").result()
+        call.result()
+    assert answers(call) == [("left", "left"), ("right", "right")]
     assert values(strict.submit(["right"], id="streamed")) == [[0, 1]]
     with pytest.raises(RequestFailed, match=r"and again by .* gather=True"):
         values(strict.submit(both, id="whole"))
@@ -147,6 +173,31 @@ def test_a_caller_gets_every_branch_and_waits_for_no_unused_one(pipeline):
     assert values(caller.submit(["log"], id="whole")) == []
     assert values(caller.submit(["log", "front"], id="whole")) == ["front"]
     assert [logged.get(timeout=20) for _ in range(2)] == ["log", "log"]
+    wait_empty(*p.rig.pods)
+
+
+def test_nothing_for_a_stage_with_no_way_back_goes_astray_in_silence(pipeline, caplog):
+    p, release = pipeline("front a front", "a log"), threading.Event()
+
+    def unclear(request):
+        yield from (To("front", n) if n else "record" for n in request.payload)
+
+    def clear(request):
+        yield [To("log", "record"), To("front", 1)]
+        return 2
+
+    caller = p.caller()
+    p.serve("a", by_id(unclear=unclear, clear=clear, late=lambda r: To("log", 1)))
+    p.serve("log", lambda r: release.wait(60) and None)
+    for order in ([0, 1], [1, 0]):
+        with pytest.raises(RequestFailed, match="the others could be for log; name a stage"):
+            caller.submit(order, id="unclear").result()
+    assert caller.submit("plain").result().value == "plain"
+    assert values(caller.submit(0, id="clear")) == [1, 2]
+
+    assert values(caller.submit(0, id="late", timeout=3)) == []
+    wait_until(lambda: "request 'late' passed its deadline" in caplog.text, "the error")
+    release.set()
     wait_empty(*p.rig.pods)
 
 

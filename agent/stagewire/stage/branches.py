@@ -108,6 +108,26 @@ class Fork:
             raise UnknownEdge(f"the handler gave a result, and the stage has {edges}")
         return stages[0]
 
+    @property
+    def dead_end(self) -> str | None:
+        """The stage's only edge beside the one to the caller, if it has no way to the caller."""
+        others = [stage for stage in self._outbound if stage != self._graph.caller]
+        is_only_other = len(self._outbound) == 2 and len(others) == 1
+        return others[0] if is_only_other and not self._reaches_caller(others[0]) else None
+
+    def check_is_open(self, stage: str) -> None:
+        """Raises UnknownEdge if a result that is sent to `stage` would not be read."""
+        if stage not in self._outbound:
+            raise UnknownEdge(
+                f"the handler gave a result for {stage!r}, and the stage has edges only to"
+                f" {list(self._outbound)}"
+            )
+        if stage == self._graph.caller and self._here in self._graph.unread:
+            raise UnknownEdge(
+                f"the handler gave a result for {stage}, whose Caller does not read this edge;"
+                f" add {self._here!r} to its `sources`"
+            )
+
     def open(self, stage: str) -> Branch:
         """For a stream that begins while the handler may yet use other edges."""
         self._used.append(stage)

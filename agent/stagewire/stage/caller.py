@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 from stagewire.aio import Threads
-from stagewire.stage.branches import Branch
 from stagewire.stage.calls import AsyncCall, Call
 from stagewire.stage.front import Flight, Front
 from stagewire.stage.snapshots import snapshot_chunks
@@ -124,9 +123,8 @@ class AsyncCaller(Front):
     async def _feed_async(self, flight: Flight, stage: str, chunks: AsyncIterable[Any]) -> None:
         try:
             async for chunk in chunks:
-                if flight.results.ended:
+                if not await self._threads(self._send_chunk, flight, stage, chunk):
                     return
-                await self._threads(flight.outputs.chunk, stage, chunk, Branch())
             await self._threads(self._end_input, flight, stage)
         except Exception as error:  # noqa: BLE001  (the call raises it)
             self._input_failed(flight, error)

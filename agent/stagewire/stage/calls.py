@@ -39,6 +39,8 @@ class Results:
         self._lock = threading.Lock()
         self._unread: deque[Entry] = deque()
         self._kept: list[Entry] = []  # those that `result` has read
+        self._iterated = False  # whether `take` has given any
+        self._used_up = False  # and has then reached the end
         self._ended = False
         self._error: StagewireError | None = None
         self._waiter: Future[None] | None = None
@@ -69,10 +71,16 @@ class Results:
 
     def take(self, all_at_once: bool) -> list[Result]:
         """Empty at the end."""
+        with self._lock:  # as when `whole` could not merge them
+            self._unread.extendleft(reversed(self._kept))
+            self._kept.clear()
+        entries = self._take(all_at_once or self._mergers is not None)
+        self._iterated |= bool(entries)
+        self._used_up = self._iterated and not entries
         if self._mergers is None:
-            return [entry.result for entry in self._take(all_at_once)]
-        answers = _by_answer(self._take(all_at_once=True))
-        return [_merged(entries, self._mergers[answer]) for answer, entries in answers.items()]
+            return [entry.result for entry in entries]
+        answers = _by_answer(entries)
+        return [_merged(each, self._mergers[answer]) for answer, each in answers.items()]
 
     def keep(self) -> bool:
         """Set aside what has come, for `whole`. False at the end."""
@@ -80,6 +88,11 @@ class Results:
         return bool(entries)
 
     def whole(self) -> Result:
+        if self._used_up:
+            raise ValueError(
+                "iteration has used up the call's results; either iterate or call result(),"
+                " or add each value to a stagewire.Merger"
+            )
         answers = [_merged(entries, Merger()) for entries in _by_answer(self._kept).values()]
         if not answers:
             return Result(None, ())

@@ -6,7 +6,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from stagewire.errors import StagewireError
 from stagewire.stage.branches import Branch, Fork
@@ -15,32 +15,6 @@ from stagewire.stage.outputs import Outputs
 from stagewire.stage.spool import Spool
 from stagewire.streams.merging import Merger
 from stagewire.wire import Wire
-
-
-class To:
-    """Return or yield this, or a list of these, to send `value` to a named stage."""
-
-    # No tuple and no dataclass, so that one inside a value is refused, and not sent as data.
-    __slots__ = ("stage", "value")
-
-    def __init__(self, stage: str, value: Any) -> None:
-        self.stage, self.value = stage, value
-
-    def __repr__(self) -> str:
-        return f"To({self.stage!r}, {self.value!r})"
-
-
-def addressed(result: Any) -> list[To] | None:
-    """The outputs that `result` names. None if it is a plain value."""
-    if isinstance(result, To):
-        return [result]
-    if isinstance(result, (list, tuple, dict)):
-        items = list(result.values() if isinstance(result, dict) else result)
-        if count := sum(isinstance(item, To) for item in items):
-            if count < len(items) or isinstance(result, dict):
-                raise TypeError("To cannot be part of a value; give one To, or a list of only To")
-            return items
-    return None
 
 
 class Dispatch(Protocol):

@@ -7,6 +7,7 @@ that is stuck in `submit` never holds up the stage that would make room for it.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import os
 import threading
@@ -133,22 +134,31 @@ class Front:
     def _feed(self, flight: Flight, stage: str, chunks: Iterable[Any]) -> None:
         try:
             for chunk in chunks:
-                if flight.results.ended:
+                if not self._send_chunk(flight, stage, chunk):
                     return
-                flight.outputs.chunk(stage, chunk, Branch())
             self._end_input(flight, stage)
         except Exception as error:  # noqa: BLE001  (the call raises it)
             self._input_failed(flight, error)
 
+    def _send_chunk(self, flight: Flight, stage: str, chunk: object) -> bool:
+        """False if no more are wanted. A stage that stops reading says why in its reply."""
+        if flight.results.ended:
+            return False
+        try:
+            flight.outputs.chunk(stage, chunk, Branch())
+        except StreamAborted:
+            return False
+        return True
+
     def _end_input(self, flight: Flight, stage: str) -> None:
-        if flight.outputs.sent_to:
-            flight.outputs.end(stage)
-        else:
-            flight.outputs.last(stage, None, Branch(), empty=True)
+        with contextlib.suppress(StreamAborted):
+            if flight.outputs.sent_to:
+                flight.outputs.end(stage)
+            else:
+                flight.outputs.last(stage, None, Branch(), empty=True)
 
     def _input_failed(self, flight: Flight, error: Exception) -> None:
-        if not isinstance(error, StreamAborted):  # or the stage wants no more, and will say why
-            self._cancel(flight, f"its input failed with {brief(error)}")
+        self._cancel(flight, f"its input failed with {brief(error)}")
 
     def _cancel(self, flight: Flight, reason: object) -> None:
         self._end(flight, StreamAborted(f"request {flight.id!r} was cancelled: {brief(reason)}"))

@@ -34,6 +34,7 @@ class Input:
             self.note, self._value = unpack(delivery.value, wire.stage)
         self._share_comes_last = self.note.branch.share is None
         self._is_merged = False
+        self._is_iterated = False  # to its end
         self.waited = 0.0  # for chunks, while the handler ran
         self.peers: Iterable[Input] = ()  # all the inputs of a join
         self._stage, self._here, self._id = stage, wire.stage, plain(key)
@@ -54,10 +55,12 @@ class Input:
         """If it came as chunks, all of them merged."""
         if self._reader is None:
             return self._value
-        merger = Merger()
-        for chunk in self.chunks:
-            merger.add(chunk)
+        if self._is_iterated:
+            raise ValueError("`chunks` has used up the input; read either `payload` or `chunks`")
+        merger, chunks = Merger(), self.chunks
         self._is_merged = True
+        for chunk in chunks:
+            merger.add(chunk)
         return merger.take()
 
     @property
@@ -69,7 +72,11 @@ class Input:
 
     @cached_property
     def _chunks(self) -> Iterator[Any]:
-        return self._read() if self._reader else iter([] if self.note.empty else [self._value])
+        if self._reader:
+            yield from self._read()
+            self._is_iterated = True
+        elif not self.note.empty:
+            yield self._value
 
     # For the worker
 

@@ -15,8 +15,9 @@ from stagewire.client.wording import brief
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import offer_key
 from stagewire.protocol.local import Receive
+from stagewire.stage.addressing import Addresser, To
 from stagewire.stage.branches import Branch, Fork, joined
-from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch, To, addressed
+from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch
 from stagewire.stage.graph import graph_of
 from stagewire.stage.inputs import Input
 from stagewire.stage.notes import Failure, Timing, unpack
@@ -65,7 +66,6 @@ class Job:
         self._note = note = first.note
         self._is_plain_offer = first.is_plain_offer
         self._graph = graph_of(wire.post.edges(_EDGES_SECONDS), note.caller, note.unread)
-        self._default: str | None = setting.to
         self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
@@ -112,6 +112,8 @@ class Job:
 
     def finish(self) -> None:
         if self.request.cancelled:
+            if self.request.reason is None and self._is_unawaited:
+                log.error("request %r passed its deadline here; raise `timeout`", self.request.id)
             self.cancel(self.request.reason or "its deadline has passed")
         elif not self.is_wanted_here:
             self._settle(consumed=False)
@@ -134,18 +136,25 @@ class Job:
                 assert found.held is not None
                 found.held.settle(consumed=unpack(found.value, wire.stage)[0].branch.is_skip)
 
+    @property
+    def _is_unawaited(self) -> bool:
+        """Whether it is on a branch with no way to the caller, whose call ends without it."""
+        way_back = self._graph.distance(self._setting.wire.stage, self._note.caller)
+        return way_back is None and not self._came().is_skip
+
     def _came(self) -> Branch:
         branches = [each.note.branch for each in self.request.inputs.values()]
         return joined(branches, self._setting.wire.stage)
 
     def _plan_outputs(self) -> None:
         """From the inputs that have come. Nothing may have been sent yet."""
-        wire, outbound, is_join = self._setting.wire, self._setting.outbound, self._setting.joined
-        self._fork = Fork(self._graph, wire.stage, outbound, self._came(), bool(is_join))
+        setting, wire = self._setting, self._setting.wire
+        fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), bool(setting.joined))
+        self._addresser = Addresser(fork, setting.to, setting.known_workers)
         self._dispatch: Dispatch = (
             OfferDispatch(wire, self.key)
             if self._is_plain_offer
-            else RequestDispatch(Outputs(wire, self.key, self._note, self._timings), self._fork)
+            else RequestDispatch(Outputs(wire, self.key, self._note, self._timings), fork)
         )
 
     def _fetch_by_name(self, stage: str, timeout: float) -> Delivery:
@@ -208,7 +217,7 @@ class Job:
             raise TypeError("a handler is a plain function or a generator, and this one is async")
         if self.request.cancelled:
             return
-        outputs = [] if result is None else self._addressed(result)
+        outputs = [] if result is None else self._addresser.address(result)
         last = {output.stage: index for index, output in enumerate(outputs)}
         for index, output in enumerate(outputs):
             if index != last[output.stage]:
@@ -230,7 +239,7 @@ class Job:
                 self._computing += time.monotonic() - began
             if self.request.cancelled:
                 return None
-            for output in self._addressed(result):
+            for output in self._addresser.address(result):
                 self._send_chunk(output)
 
     def _send_chunk(self, output: To) -> None:
@@ -262,25 +271,6 @@ class Job:
             self._dispatch.fail(failure)
         self.is_wanted_here = True
         return False
-
-    def _addressed(self, result: Any) -> list[To]:
-        """Raises if it names a stage that would not get it."""
-        setting = self._setting
-        if (outputs := addressed(result)) is None:
-            self._default = self._default or self._fork.default(setting.known_workers)
-            outputs = [To(self._default, result)]
-        for stage in (output.stage for output in outputs):
-            if stage not in setting.outbound:
-                raise UnknownEdge(
-                    f"the handler gave a result for {stage!r}, and the stage has edges only to"
-                    f" {list(setting.outbound)}"
-                )
-            if stage == self._note.caller and setting.wire.stage in self._note.unread:
-                raise UnknownEdge(
-                    f"the handler gave a result for {stage}, whose Caller does not read this edge;"
-                    f" add {setting.wire.stage!r} to its `sources`"
-                )
-        return outputs
 
     def _settle(self, consumed: bool) -> None:
         self.is_kept = False
