@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import stagewire
 from dev.rig import wait_until
+from stagewire.client import views
 from stagewire.omni import StagewireConnector
 from tests.process.helpers import KiB, MiB, Proxy, in_pool, outbound, wait_empty
 
@@ -62,7 +64,11 @@ def test_refilling_a_tensor_from_empty_changes_nothing_that_was_sent(edge, spec)
     wait_empty(a, b)
 
 
-def test_parts_of_a_tensor_from_empty_can_be_written_and_sent_in_any_order(edge):
+@pytest.mark.parametrize("most_mappings", [1000, 3])
+def test_parts_of_a_tensor_from_empty_can_be_written_and_sent_in_any_order(
+    edge, monkeypatch, most_mappings
+):
+    monkeypatch.setattr(views, "_MOST_MAPPINGS", most_mappings)
     _, a, b = edge()
     draw = random.Random(0)
     for _ in range(30):
@@ -78,6 +84,45 @@ def test_parts_of_a_tensor_from_empty_can_be_written_and_sent_in_any_order(edge)
         assert np.array_equal(buffer, model)
         for key, expected in sent.items():
             assert np.array_equal(b.wire.get("a", key), expected)
+
+
+def test_no_use_of_empty_exhausts_the_mappings_of_a_process(edge, monkeypatch):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("/pool\n")
+
+    _, a, b = edge(spec=SHARED)
+    monkeypatch.setattr(views, "_MOST_MAPPINGS", 50)
+    most = mappings() + 60
+
+    rows = a.wire.empty("b", (400, 8 * KiB), "uint8")
+    for start in (0, 4 * KiB):
+        halves = rows[:, start : start + 4 * KiB]
+        halves[:] = 1
+        a.wire.put("b", "halves", list(halves))
+        halves[:] = 2
+        assert mappings() < most
+        assert np.unique(b.wire.get("a", "halves")).tolist() == [1]
+
+    a.wire.put("b", "repeated", [a.wire.empty("b", 4 * KiB, "uint8")] * 400)
+    repeated = b.wire.get("a", "repeated")
+    assert len(repeated) == 400
+    assert mappings() < most
+
+    many = [a.wire.empty("b", 8, "uint8") for _ in range(200)]
+    for index, each in enumerate(many):
+        each += index
+    a.wire.put("b", "many", many)
+    assert mappings() < most
+    assert [each[0] for each in b.wire.get("a", "many")] == list(range(200))
+
+
+def test_a_waiting_put_gets_the_room_of_a_tensor_that_is_dropped(edge, background):
+    _, a, _ = edge(inFlight=1)
+    in_the_way = a.wire.empty("b", 4 * MiB, "uint8")
+    putting = background(a.wire.put, "b", "k", np.ones(4 * MiB, "uint8"))
+    wait_until(lambda: outbound(a).waiting)
+    del in_the_way
+    putting.result()
 
 
 def test_a_tensor_from_empty_is_copied_only_once_it_has_changed(edge):

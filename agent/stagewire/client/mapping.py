@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stagewire.client.views import EmptyView, Inbound, Lease, ReceivedView, View
+from stagewire.client.views import EmptyView, Inbound, Lease, ReceivedView, View, ViewIndex
 from stagewire.codec.buffers import address_of
 from stagewire.pool.records import Slot
 from stagewire.pool.tokens import Hold
@@ -100,30 +100,21 @@ class Mapping:
         """Finds the bytes that can be sent from where they lie. They stay while it lives."""
         if not (in_place or self._has_buffers):
             return None
+        kinds = (stage, None) if in_place else (stage,)
+        index = ViewIndex(view for view in self._views.copy() if view.bound_for in kinds)
         leases: list[Lease] = []
 
         def locate(address: int, size: int) -> Span | None:
-            if (found := self._publish(stage, address, size, in_place=in_place)) is None:
-                return None
-            lease, offset = found
-            leases.append(lease)
-            return Span(lease.token, offset, size)
-
-        return locate
-
-    def _publish(
-        self, stage: str, address: int, size: int, *, in_place: bool
-    ) -> tuple[Lease, int] | None:
-        """The lease and offset of these bytes, if they can be sent to `stage` from the pool."""
-        kinds = (stage, None) if in_place else (stage,)
-        for view in self._views.copy():
-            if 0 <= address - view.address <= view.size - size and view.bound_for in kinds:
-                start = view.offset + address - view.address
+            if found := index.find(address, size):
+                view, start = found
                 with _remapping:
                     lease = view.lease
                     if lease and view.publish(start, start + size, protect=not in_place):
-                        return lease, start
-        return None
+                        leases.append(lease)
+                        return Span(lease.token, start, size)
+            return None
+
+        return locate
 
     def _track(self, view: View, memory: memoryview) -> memoryview:
         self._views.add(view)

@@ -15,6 +15,7 @@ from stagewire.client.connection import Connection, Connections
 from stagewire.client.mapping import Mapping
 from stagewire.client.onesided.edges import EngineEnd
 from stagewire.client.pinning import pin_for
+from stagewire.client.views import has_spare_mappings
 from stagewire.codec import Encoded, libraries
 from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.pool.layout import SMALL
@@ -79,9 +80,13 @@ class Outlet:
     def empty(
         self, library: Any, dtype: Any, shape: tuple[int, ...], size: int, timeout: float
     ) -> Any:
-        if self.engine is None:
+        on_host = self.engine is None or self.engine.device == "cpu"
+        block: Any
+        if on_host and not has_spare_mappings():
+            block = memoryview(bytearray(size))
+        elif self.engine is None:
             block = self._connections.call(timeout, partial(_allocate, self._stage, size or 1))
-        elif self.engine.device == "cpu" or libraries.is_torch_dtype(dtype):
+        elif on_host or libraries.is_torch_dtype(dtype):
             block = self.engine.exports.allocate(size or 1, self._connections, timeout)
         else:
             raise UnsupportedValue(

@@ -4,19 +4,38 @@ A program writes to a tensor from `empty`, or to one that it has received, strai
 That is right only while nobody else can read those bytes. So when they are sent, or the process
 forks, its pages turn copy-on-write: the pool keeps the bytes as they were, and later writes stay in
 the process. To send such bytes again, they are compared with the pool's, and copied if they differ.
+
+Each tensor from `empty` takes a mapping, and two more for each separate part that is sent. A
+process that runs out of mappings cannot even allocate, so past a limit we copy instead.
 """
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 
 from stagewire.codec.buffers import move
 from stagewire.protocol.local import Loan
 from stagewire.shared.pages import PAGE_SIZE, Pages, same_bytes
 from stagewire.units import round_up
+
+_MOST_MAPPINGS = 32_000  # about half of the default vm.max_map_count
+
+
+class _MappingSlot:
+    """While it lives, one mapping counts against the limit."""
+
+
+_mapping_slots: weakref.WeakSet[_MappingSlot] = weakref.WeakSet()
+
+
+def has_spare_mappings() -> bool:
+    return len(_mapping_slots) < _MOST_MAPPINGS
 
 
 @dataclass(eq=False)
@@ -46,6 +65,23 @@ class View(ABC):
     @abstractmethod
     def protect_all(self) -> None:
         """Keep all later writes out of the pool."""
+
+
+class ViewIndex:
+    """Finds views by address. It keeps none alive, as a `put` may be waiting for its room."""
+
+    def __init__(self, views: Iterable[View]) -> None:
+        ordered = sorted(views, key=attrgetter("address"))
+        self._addresses = [view.address for view in ordered]
+        self._views = [weakref.ref(view) for view in ordered]
+
+    def find(self, address: int, size: int) -> tuple[View, int] | None:
+        """The view that has all of these bytes, and their offset in the pool."""
+        index = bisect_right(self._addresses, address)
+        view = self._views[index - 1]() if index else None
+        if view and address + size <= view.address + view.size:
+            return view, view.offset + address - view.address
+        return None
 
 
 class Inbound:
@@ -93,6 +129,9 @@ class EmptyView(View):
         self._pool_address = pool_address
         # The start and end of each protected range, in order. Any page they touch is private.
         self._bounds: list[int] = []
+        self._is_all_private = False  # even the unprotected ranges, so that it splits no further
+        self._slots: list[_MappingSlot] = []
+        self._count_mappings()
 
     def publish(self, start: int, end: int, *, protect: bool) -> bool:
         protected, open_ = self._split(start, end)
@@ -101,13 +140,28 @@ class EmptyView(View):
             return False
         for each in open_:
             self._flush(*each)
-            if protect:
+        if protect and open_:
+            if not has_spare_mappings():
+                self._make_all_private()
+            for each in open_:
                 self._protect(*each)
+            self._count_mappings()
         return True
 
     def protect_all(self) -> None:
-        for each in self._split(self.offset, self.offset + self.size)[1]:
-            self._protect(*each)
+        self._make_all_private()
+        self._bounds = [self.offset, self.offset + self.size]
+
+    def _make_all_private(self) -> None:
+        if not self._is_all_private:
+            for each in self._split(self.offset, self.offset + self.size)[1]:
+                self._make_private(*each)
+            self._is_all_private = True
+
+    def _count_mappings(self) -> None:
+        while not self._is_all_private and len(self._slots) <= len(self._bounds):
+            self._slots.append(slot := _MappingSlot())
+            _mapping_slots.add(slot)
 
     def _split(self, start: int, end: int) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """The protected ranges between `start` and `end`, and the others."""
@@ -119,6 +173,8 @@ class EmptyView(View):
 
     def _shared_pages(self, start: int, end: int) -> tuple[int, int]:
         """The pages of an unprotected range, less any that a protected one also touches."""
+        if self._is_all_private:
+            return end, end
         first, last = start & -PAGE_SIZE, round_up(end, PAGE_SIZE)
         index = bisect_right(self._bounds, start)
         if index and self._bounds[index - 1] > first:
@@ -128,16 +184,19 @@ class EmptyView(View):
         return first, last
 
     def _flush(self, start: int, end: int) -> None:
-        """Write to the pool the ends of an unprotected range that lie in private pages."""
+        """Write to the pool whatever of an unprotected range lies in private pages."""
         first, last = self._shared_pages(start, end)
         for head, tail in (start, min(first, end)), (max(last, start), end):
             if head < tail:
                 move(self._pool_address + head, self._pages.address_of(head), tail - head)
 
-    def _protect(self, start: int, end: int) -> None:
+    def _make_private(self, start: int, end: int) -> None:
         first, last = self._shared_pages(start, end)
         if first < last:
             self._pages.make_private(first, last)
+
+    def _protect(self, start: int, end: int) -> None:
+        self._make_private(start, end)
         # A bound that is there already is where this range joins its neighbour, and so goes.
         low, high = bisect_left(self._bounds, start), bisect_right(self._bounds, end)
         self._bounds[low:high] = sorted({start, end}.difference(self._bounds[low:high]))

@@ -12,7 +12,7 @@ from stagewire.shared.pages import Pages
 
 
 def map_extents(descriptor: int, extents: list[Extent]) -> list[memoryview]:
-    """Extents that overlap are mapped apart, so that a write to one does not change the other."""
+    """An extent that overlaps another is copied, so that a write to one changes only that."""
     start = min(offset for offset, _ in extents)
     end = max(offset + size for offset, size in extents)
     if end > os.fstat(descriptor).st_size:
@@ -20,9 +20,9 @@ def map_extents(descriptor: int, extents: list[Extent]) -> list[memoryview]:
     whole, used_to = Pages(descriptor, start, end, shared=False), 0
     views = {}
     for index, (offset, size) in sorted(enumerate(extents), key=lambda each: each[1]):
+        view = whole.view(offset, size)
         if offset < used_to:
-            pages = Pages(descriptor, offset, offset + size, shared=False)
+            views[index] = memoryview(bytearray(view))
         else:
-            pages, used_to = whole, offset + size
-        views[index] = pages.view(offset, size)
+            views[index], used_to = view, offset + size
     return [views[index] for index in range(len(extents))]

@@ -8,15 +8,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from bisect import bisect_right
-from operator import attrgetter
 
 from stagewire.client.onesided.room import Allocation
-from stagewire.client.views import EmptyView, Lease
+from stagewire.client.views import EmptyView, Lease, ViewIndex
 from stagewire.codec.buffers import Buffer
 from stagewire.shared.pages import Pages
 
-_ADDRESS = attrgetter("address")
 _remapping = threading.RLock()  # held to make or protect a view, and across a fork
 
 
@@ -45,8 +42,8 @@ class Empties:
     def publish(self, buffers: list[Buffer], *, protect: bool) -> list[tuple[int, Lease] | None]:
         """For each buffer that can be sent from the pool: its offset, and what keeps it there."""
         with _remapping:
-            views = sorted(self._views.copy(), key=_ADDRESS)
-            return [_publish(views, buffer, protect) for buffer in buffers]
+            index = ViewIndex(self._views.copy())
+            return [_publish(index, buffer, protect) for buffer in buffers]
 
     def _forget(self, view: EmptyView) -> None:
         """As its finalizer, this keeps `self` alive for forks after the station has stopped."""
@@ -61,14 +58,12 @@ class Empties:
                 _inherited.add(view.lease)
 
 
-def _publish(views: list[EmptyView], buffer: Buffer, protect: bool) -> tuple[int, Lease] | None:
-    if not (buffer.address and (index := bisect_right(views, buffer.address, key=_ADDRESS))):
-        return None
-    view = views[index - 1]
-    start = view.offset + buffer.address - view.address
-    end, lease = start + buffer.size, view.lease
-    if lease and end <= view.offset + view.size and view.publish(start, end, protect=protect):
-        return start, lease
+def _publish(index: ViewIndex, buffer: Buffer, protect: bool) -> tuple[int, Lease] | None:
+    if buffer.address and (found := index.find(buffer.address, buffer.size)):
+        view, start = found
+        lease = view.lease
+        if lease and view.publish(start, start + buffer.size, protect=protect):
+            return start, lease
     return None
 
 
