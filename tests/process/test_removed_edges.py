@@ -110,3 +110,16 @@ def test_a_request_whose_answer_has_no_way_back(make_rig, background):
         rig.set_edges([there])
         assert_refused(result=result)
     wait_empty(a, b)
+
+
+def test_a_request_that_is_dropped_with_its_edge(make_rig, background):
+    there, back = ({"from": x, "to": y, "payloadSize": "64Ki"} for x, y in ("ab", "ba"))
+    rig = make_rig([there, back])
+    a = rig.add("a")
+    rig.wait_connected()
+    with stagewire.Caller(wire=a.wire) as caller:
+        whole, streamed = caller.submit(1), caller.submit(chunks=[1])
+        wait_until(lambda: outbound(a).backlog >= 3)
+        rig.set_edges([back])
+        assert_refused(whole=background(whole.result), streamed=background(streamed.result))
+    wait_empty(a)

@@ -312,15 +312,17 @@ def test_a_loop_can_answer_on_every_lap(pipeline):
     assert values(caller.submit(-1)) == ["-1,"]
     with pytest.raises(RequestFailed, match="or for the loop through tool; name one with To"):
         caller.submit(0, id="bare").result()
-
-    def is_refused():
-        try:
-            return not caller.submit(1, id="bare").result()
-        except RequestFailed:
-            return True
-
-    wait_until(is_refused, "the first lap to be refused too")
     wait_empty(*p.rig.pods)
+
+
+def test_a_worker_that_starts_after_its_loop_takes_it_for_no_caller(pipeline):
+    p = pipeline("front a tool a front")
+    caller = p.caller()
+    p.serve("tool", echo)
+    call = caller.submit(1)
+    p.serve("a", echo)
+    with pytest.raises(RequestFailed, match="or for the loop through tool"):
+        call.result()
 
 
 def test_a_plain_offer_runs_the_handlers_and_its_result_is_a_plain_offer(pipeline, caplog):

@@ -59,7 +59,8 @@ class Ledger:
     def assign(self, routes: Routes) -> None:
         for stage in self._receivers:
             if stage not in routes.outbound:
-                self.mail.announce(_removal(stage))
+                for key in ("", *self.outboxes[stage].requests):
+                    self.mail.announce(replace(_removal(stage), key=key))
         self.mail.set_edges(routes.edges)
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]

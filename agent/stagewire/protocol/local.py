@@ -86,7 +86,7 @@ class Notice(Message):
     stream: Token = 0  # 0 for whichever has the key
     request: bool = False
     stage: str = ""  # at the other end of the edge, for a client
-    edge_removed: bool = False  # for a client: all its streams to `stage` are off
+    edge_removed: bool = False  # for a client: streams to `stage`, or the request `key`, are off
 
 
 class Hello(Message):

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 from stagewire.client.arguments import seconds, user_key
@@ -121,6 +122,7 @@ class Front:
             self._admission.leave()
             raise AgentUnavailable("the caller is closed")
         self._flights[flight] = futures.Future()
+        self._wire.post.on_dropped[flight.key] = partial(self._dropped, flight)
         flight.draining = asyncio.run_coroutine_threadsafe(self._drain(flight), self._loop)
 
     def _send(self, flight: Flight, stage: str, payload: Any, wait: float | None) -> None:
@@ -158,14 +160,22 @@ class Front:
                 flight.outputs.last(stage, None, Branch(), empty=True)
 
     def _input_failed(self, flight: Flight, error: Exception) -> None:
-        self._cancel(flight, f"its input failed with {brief(error)}")
+        if isinstance(error, UnknownEdge):
+            self._end(flight, error)
+        else:
+            self._cancel(flight, f"its input failed with {brief(error)}")
 
     def _cancel(self, flight: Flight, reason: object) -> None:
         self._end(flight, StreamAborted(f"request {flight.id!r} was cancelled: {brief(reason)}"))
 
+    def _dropped(self, flight: Flight, notice: Notice) -> None:
+        edge = f"{self._wire.stage} -> {notice.stage}"
+        self._end(flight, UnknownEdge(f"request {flight.id!r} on edge {edge}: {notice.reason}"))
+
     def _end(self, flight: Flight, error: StagewireError | None) -> None:
         if not flight.results.end(error):
             return
+        self._wire.post.on_dropped.pop(flight.key, None)
         flight.outputs.abort("the request has ended")
         if error and flight.draining:
             flight.draining.cancel()

@@ -33,7 +33,7 @@ _LOOK_SECONDS = 0.25  # how often a wait for data looks at whether it is still w
 _REPLAY_SECONDS = 5.0
 _JOIN_SECONDS = 300.0  # how long a plain offer, which has no deadline, waits for the others
 _SKIP_SECONDS = 5.0
-_EDGES_SECONDS = 5.0  # the first request can come just before the agent has told us of them
+EDGES_SECONDS = 5.0  # the first request can come just before the agent has told us of them
 _LONGEST_MESSAGE = 2000
 
 
@@ -65,7 +65,7 @@ class Job:
         self._setting = setting
         self._note = note = first.note
         self._is_plain_offer = first.is_plain_offer
-        self._graph = graph_of(wire.post.edges(_EDGES_SECONDS), note.caller, note.unread)
+        self._graph = graph_of(wire.post.edges(EDGES_SECONDS), note.caller, note.unread)
         self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)

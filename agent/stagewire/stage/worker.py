@@ -14,19 +14,16 @@ from enum import Enum, auto
 from queue import SimpleQueue
 
 from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
-from stagewire.protocol.keys import MARK, REPLICA_EDGE, plain
+from stagewire.protocol.keys import REPLICA_EDGE, plain
 from stagewire.protocol.local import Load, Notice, Notify, Receive
-from stagewire.stage.graph import graph_of
-from stagewire.stage.job import Handler, Job, Setting
+from stagewire.stage import loops
+from stagewire.stage.job import EDGES_SECONDS, Handler, Job, Setting
 from stagewire.wire import Wire, connect
 
 log = logging.getLogger("stagewire")
 
 _REPORT_SECONDS = 0.25
 _MOST_REMEMBERED = 16384
-# Tells the stages that send to this one that it is a worker, which the edges alone may not show.
-_SERVING = Notice(MARK, "a Stage serves this edge", request=True)
-_SERVING_SECONDS = 1.0
 
 
 class _Queue(Enum):
@@ -116,7 +113,9 @@ class Stage:
             self._ready.put(None)
 
     def _accept(self, stage: str) -> None:
-        inlet = self._wire.ends.inlet(stage)
+        inlet, edges = self._wire.ends.inlet(stage), self._wire.post.edges(EDGES_SECONDS)
+        if self._setting.to is None and loops.may_mistake_a_loop(edges, self._wire.stage):
+            time.sleep(loops.LISTEN_SECONDS)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._stopping or len(self._jobs) < self._slots)
@@ -206,7 +205,7 @@ class Stage:
             self._finish(job)
 
     def _cancel(self, notice: Notice) -> None:
-        if notice.key == _SERVING.key:
+        if notice.key == loops.SERVING.key:
             self._setting.known_workers.add(notice.stage)
             return
         with self._changed:
@@ -242,15 +241,12 @@ class Stage:
                 self._wire.ends.report(load, 0.0)
 
     def _announce(self) -> None:
-        """To the senders that could take this stage for a caller, as it leads back to them."""
-        wire = self._wire
+        """To the senders that could take this stage for a caller."""
+        post, served = self._wire.post, (*self._sources, *self._setting.joined)
         while not self._stopping:
-            edges = wire.post.edges(0.0)
-            for stage in self._sources:
-                has_choice = sum(sender == stage for sender, _ in edges) > 1
-                if has_choice and graph_of(edges, "").distance(wire.stage, stage) is not None:
-                    wire.post.tell(Notify(stage, _SERVING, upstream=True))
-            time.sleep(_SERVING_SECONDS)
+            for stage in loops.senders_to_tell(post.edges(EDGES_SECONDS), self._wire.stage, served):
+                post.tell(Notify(stage, loops.SERVING, upstream=True))
+            time.sleep(loops.SERVING_SECONDS)
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         def guarded() -> None:

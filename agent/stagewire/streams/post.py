@@ -59,6 +59,7 @@ class Post:
         forks.registered.add(self)
 
     def forget_parent(self) -> None:
+        self.on_dropped: dict[str, Callable[[Notice], None]] = {}  # with its edge; by request key
         self._lock = threading.RLock()
         self._line = Connections(self.ends.socket)
         self._presence: Presence | None = None
@@ -164,6 +165,9 @@ class Post:
     def _hear(self, notice: Notice) -> None:
         if notice.request:
             self.on_cancel(notice)
+        elif notice.edge_removed and notice.key:
+            if dropped := self.on_dropped.get(notice.key):
+                dropped(notice)
         elif notice.edge_removed:
             for _, each in self._all():
                 if each.stage == notice.stage:

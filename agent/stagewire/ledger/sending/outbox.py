@@ -34,6 +34,12 @@ class Outbox(Custody):
         return [plain(payload.envelope.key) for payload in self._current]
 
     @property
+    def requests(self) -> list[str]:
+        """The keys of the requests that it holds for a worker."""
+        offers = (each for each in self._current if each.envelope.offered)
+        return [each.envelope.key for each in offers if MARK in each.envelope.key]
+
+    @property
     def is_drained(self) -> bool:
         """Whether nothing is left that could yet be delivered."""
         return not self.intake.writing and all(map(self.intake.remotes.is_orphan, self._current))
