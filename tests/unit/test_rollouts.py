@@ -226,11 +226,12 @@ def test_a_removed_stages_pods_keep_the_pipeline_unsettled():
     assert site.status().conditions[1].message == "stage old is being removed"
 
 
-def test_while_a_rollout_is_stalled_an_old_pod_outlives_a_failed_probe():
+@pytest.mark.parametrize("problem", [None, Problem("ImagePullFailed", "")])
+def test_while_the_new_revision_loads_or_is_broken_an_old_pod_outlives_a_failed_probe(problem):
     site = settled(rolling(replicas=2))
     site.apply(rolling(NEW, replicas=2))
     site.step()
-    site.change(site.pods[-1], problem=Problem("ImagePullFailed", ""))
+    site.change(site.pods[-1], problem=problem)
     for pod in site.pods[:2]:
         site.change(pod, phase=Phase.STARTING, problem=Problem("Unhealthy", ""))
     assert site.step() == []

@@ -57,10 +57,14 @@ def steps_toward(
     unused = (number for number in count() if number not in by_number)
     numbers = sorted([*by_number, *islice(unused, target.replicas - len(by_number))])
 
-    currents = (each for n in by_number for each in by_number[n] if target.is_current(each.first))
+    currents = [each for n in by_number for each in by_number[n] if target.is_current(each.first)]
     stalled = any(each.is_broken for each in currents)
+    loading = bool(currents) and all(
+        world.now < each.proven_at and not each.is_unschedulable for each in currents
+    )
     places = [
-        _sort_out(target, n, by_number.get(n, []), world.now, stalled, steps) for n in numbers
+        _sort_out(target, n, by_number.get(n, []), world.now, stalled or loading, steps)
+        for n in numbers
     ]
     for place in places:
         if place.current:
@@ -89,14 +93,14 @@ def _value(replicas: Iterable[Replica], pulses: Mapping[str, Pulse]) -> tuple[in
 
 
 def _sort_out(
-    target: Target, number: int, replicas: list[Replica], now: float, stalled: bool, steps: Steps
+    target: Target, number: int, replicas: list[Replica], now: float, in_doubt: bool, steps: Steps
 ) -> _Place:
     replicas = sorted(replicas, key=lambda replica: replica.worth, reverse=True)
     current = next((each for each in replicas if target.is_current(each.first)), None)
     stand_in = None
     if current is None or now < current.proven_at:
-        # While the new revision is broken, an old replica that is unready is still the best hope.
-        fit = (Phase.READY, Phase.STARTING) if stalled else (Phase.READY,)
+        # Until the new revision is seen to work, an old replica is kept even while it is unready.
+        fit = (Phase.READY, Phase.STARTING) if in_doubt else (Phase.READY,)
         others = (each for each in replicas if each.phase in fit and each is not current)
         stand_in = next((each for each in others if target.can_serve(each.first)), None)
     for replica in replicas:
