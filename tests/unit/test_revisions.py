@@ -210,6 +210,37 @@ def test_the_next_edit_waits_for_the_requests_that_a_replaced_stage_served():
     assert [site.step(), site.step()] == [[], ["+c0"]]
 
 
+@pytest.mark.parametrize(("edited", "version", "at_once"), [("ab", 1, []), ("a", 2, ["+a0"])])
+def test_an_edit_waits_too_for_those_that_are_queued_for_another_branch(edited, version, at_once):
+    branches = "fa fb af bf"
+    site = settled(pipeline(edges=branches))
+    site.busy[site.live("f")[0].uid] = figures("b", backlog=1, age=1000)
+    site.apply(pipeline("a", branches))
+    assert [site.step(), advance(site)] == [["+a0"], ["-a0"]]
+    site.finish_draining()
+    site.step()
+    site.apply(pipeline(edited, branches, version=version))
+    assert advance(site, 60) == at_once
+    site.busy.clear()
+    assert sorted(sum(site.settle(), at_once)) == [f"{sign}{edited[-1]}0" for sign in "+-"]
+
+
+@pytest.mark.parametrize("strategy", ["Rolling", "Lockstep"])
+def test_an_entry_that_makes_its_own_work_starts_when_the_rest_of_its_set_asks_for_it(strategy):
+    def document(edited):
+        return pipeline(edited, "fa ab", ported="", rollout={"strategy": strategy})
+
+    site = settled(document(""))
+    site.asking = {pod.uid: 1.0 for pod in site.pods[1:]}
+    site.apply(document("fb"))
+    assert site.step() == ["+a0", "+b0"]
+    new_a, new_b = site.pods[3:]
+    site.asking[new_a.uid] = site.now
+    assert advance(site, 1000) == []
+    site.asking[new_b.uid] = site.now
+    assert site.settle() == [["+f0"], ["-f0"], ["-a0"], ["-b0"]]
+
+
 def with_marks(document, stages, mark="today"):
     document["metadata"]["annotations"] = {f"restart.stagewire.dev/{s}": mark for s in stages}
     return document

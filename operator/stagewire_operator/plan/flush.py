@@ -1,8 +1,8 @@
 """Following the last requests of a replaced stage through the stages after it.
 
-When a stage's last old pod has gone, requests that it served may still be queued further on. If a
-later stage were replaced just then, they would meet a pair of versions that no manifest had. So the
-status names the stages that may hold them, and an edit to a stage beyond those waits.
+When a stage's last old pod has gone, requests that it served may still be queued further on, or
+for another branch. If a stage there were replaced just then, they would meet a mix of versions that
+no manifest had. So the status names the stages that may hold them, and an edit beyond those waits.
 """
 
 from collections.abc import Iterable
@@ -27,9 +27,8 @@ def next_flush(pipeline: Pipeline, current: PodSet, world: World) -> Flush:
     graph, hashes = graph_of(pipeline, world), current.revisions[-1].hashes
     stages = [stage for stage in world.previous.flushing_stages if stage in hashes]
     since = parse_timestamp(world.previous.flushing_since)
-    running = (pod.plan for pod in current.pods if pod.running and pod.plan.stage in hashes)
-    if outdated := {pod.stage for pod in running if pod.revision != hashes[pod.stage]}:
-        return Flush(sorted({*stages, *_after(outdated, graph)}), 0.0)
+    if outdated := _outdated(current):
+        return Flush(sorted({*stages, *_after(outdated, graph), *_forks(outdated, graph)}), 0.0)
     if since:
         pods = [pod for pod in current.pods if pod.running and pod.plan.stage in stages]
         overdue = world.now >= since + parse_duration(pipeline.spec.drain_timeout)
@@ -39,11 +38,37 @@ def next_flush(pipeline: Pipeline, current: PodSet, world: World) -> Flush:
     return Flush(stages, world.now if stages else 0.0)
 
 
+def must_wait(stage: str, pod_set: PodSet, graph: Graph, world: World) -> bool:
+    """Whether an edit to it must. One to the stage that was edited last adds no second stage."""
+    hashes = [revision.hashes for revision in reversed(pod_set.revisions)]
+    before = next((each for each in hashes if each != hashes[0]), None)
+    if not hashes or stage in _outdated(pod_set):
+        return False
+    if before and before.get(stage) != hashes[0].get(stage):
+        return False
+    return any(stage in graph.onward(holder) for holder in world.previous.flushing_stages)
+
+
+def _outdated(pod_set: PodSet) -> set[str]:
+    hashes = pod_set.revisions[-1].hashes
+    running = (pod.plan for pod in pod_set.pods if pod.running and pod.plan.stage in hashes)
+    return {pod.stage for pod in running if pod.revision != hashes[pod.stage]}
+
+
 def _after(stages: Iterable[str], graph: Graph) -> set[str]:
-    """Those that they send to, with the rest of any loop there, if requests go on from them."""
+    """Those that they send to, if requests go on from them."""
     found = {b for a in stages for b in graph.receivers(a) if graph.is_upstream(a, of=b)}
-    found |= {b for a in found for b in graph.onward(a) if a in graph.onward(b)}
-    return set(filter(graph.onward, found))
+    return set(filter(graph.onward, _with_loops(found, graph)))
+
+
+def _forks(stages: set[str], graph: Graph) -> set[str]:
+    """Those before them at which a request can also take another way."""
+    before = (a for a in graph.stages if not stages.isdisjoint(graph.onward(a)))
+    return _with_loops({a for a in before if len(graph.receivers(a) & graph.onward(a)) > 1}, graph)
+
+
+def _with_loops(stages: set[str], graph: Graph) -> set[str]:
+    return stages | {b for a in stages for b in graph.onward(a) if a in graph.onward(b)}
 
 
 def _has_passed_on(pod: Pod, since: float, graph: Graph, world: World) -> bool:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stagewire_operator.api.old_defaults import without_old_defaults
 from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.plan.flush import must_wait
 from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.readiness import has_first_agents
 from stagewire_operator.plan.sets import PodSet, live_sets
@@ -126,9 +127,9 @@ def _placed(wanted: Revision, live: list[PodSet], world: World) -> Revision:
     if unchanged := next((each for each in edited if not edited[each]), None):
         return joining(unchanged)
     for pod_set in filter(fits, usable):
-        if all(edited[pod_set].isdisjoint(graph.onward(s)) for s in previous.flushing_stages):
+        if not any(must_wait(stage, pod_set, graph, world) for stage in edited[pod_set]):
             return joining(pod_set)
-        if pod_set.revisions and pod_set is live[0]:
+        if pod_set is live[0]:
             return pod_set.revisions[-1]
 
     # A shared entry offers to both sets, so each must be able to pause, which its agents report.

@@ -10,10 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.links import count_links
+from stagewire_operator.plan.readiness import awaited_call
 from stagewire_operator.plan.rolling import bounds
 from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import World
@@ -65,9 +68,9 @@ class _Rollout:
         self._pipeline, self._wanted, self._world = pipeline, wanted, world
         self._current, *self._older = live
         self._moving = [
-            stage.name
-            for stage in pipeline.spec.stages
-            if not any(self._current.shares(stage.name, old) for old in self._older)
+            stage
+            for stage in wanted
+            if not any(self._current.shares(stage, old) for old in self._older)
         ]
         # vLLM-Omni's head waits for all its workers. Agents whose secret is lost hear of no change.
         self._in_one_step = (
@@ -213,4 +216,19 @@ class _Rollout:
             room -= sum(len(old.live(stage)) for old in retiring)
         if self._stalled and old_counts and not self._in_one_step:
             room = min(room, 1)
+        if old_counts and stage in self._waiting_entries:
+            room = 0
         return min(count, max(have, room))
+
+    @cached_property
+    def _waiting_entries(self) -> set[str]:
+        """One with no port makes work as soon as it runs, so it starts after those that take it."""
+        current, graph = self._current, graph_of(self._pipeline, self._world)
+        loading = {
+            stage.name
+            for stage in self._pipeline.spec.stages
+            if self._wanted.get(stage.name) and not current.ready(stage.name)
+            if awaited_call(stage, current.revisions[-1], self._world)
+        }
+        entries = graph.entries.difference(graph.with_ports)
+        return {entry for entry in entries if loading & graph.onward(entry) - {entry}}
