@@ -5,6 +5,7 @@ import json
 import pytest
 
 from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.status import PipelineStatus
 from tests.specs import edge, manifest
 from tests.unit.planning import settled
 
@@ -48,6 +49,13 @@ def test_checksums_come_on_unless_a_user_wrote_false(document, checked):
     assert is_checked(upgraded(document)) == checked
 
 
+def test_they_come_on_too_if_the_pipeline_was_blocked_at_the_upgrade():
+    site = settled(stored())
+    site.revisions, site.previous = [], PipelineStatus()
+    site.step()
+    assert is_checked(site)
+
+
 def test_in_a_new_pipeline_false_is_always_the_users():
     assert not is_checked(settled(stored(("Update", OWNS | {".": {}}))))
 
@@ -57,7 +65,7 @@ def test_a_stored_engine_runs_on_but_another_needs_network_policy_stated():
     site = upgraded(stored(edges=edges))
     edges = [*edges, edge("b", "a", engine="Mooncake")]
     site.apply(stored(edges=edges))
-    with pytest.raises(InvalidSpec, match=r"edges\[1\].engine: .* set spec.networkPolicy"):
+    with pytest.raises(InvalidSpec, match=r"edges\[1\].engine: .* set spec.networkPolicy.* apply"):
         site.step()
     site.apply(stored(edges=edges, applied={"networkPolicy": False}))
     assert site.step() == ["+a0", "+b0"]

@@ -155,6 +155,63 @@ def test_a_stalled_rollout_gives_the_old_set_back_a_pod_that_it_loses():
     assert (site.pods[-1].plan.revision, site.pods[-1].plan.pod_set) == (lost.plan.revision, "0")
 
 
+def with_two_old_sets():
+    """A second edit to several stages comes when a third of the replicas have moved."""
+    site = settled(pipeline(replicas=3))
+    site.apply(pipeline("fc", replicas=3))
+    site.step()
+    advance(site)
+    site.apply(pipeline("fc", replicas=3, version=2))
+    site.step()
+    site.finish_draining()
+    site.step()
+    assert (len({pod.plan.pod_set for pod in site.pods}), site.previous.retiring_sets) == (3, [])
+    return site
+
+
+def test_a_second_old_set_serves_until_the_first_has_grown_back():
+    site = with_two_old_sets()
+    site.change(broken := site.pods[-1], problem=Problem("ImagePullFailed", ""))
+    assert (site.step(), site.previous.retiring_sets) == (["+a2", "+b2", "+c2"], [])
+    site.become_ready()
+    site.change(broken, phase=Phase.STARTING, problem=Problem("ImagePullFailed", ""))
+    site.step()
+    assert len(site.previous.retiring_sets) == 1
+
+
+def test_a_second_old_set_gives_up_room_that_the_new_one_needs():
+    site = with_two_old_sets()
+    _, second, new = site.live("f")
+    site.change(new, problem=Problem("Unschedulable", ""))
+    site.step()
+    assert site.previous.retiring_sets == [second.plan.pod_set]
+
+
+def test_the_only_replica_does_not_stop_for_room_that_another_is_giving_up():
+    rollout = {"maxUnavailable": 1}
+    site = settled(pipeline(rollout=rollout))
+    for version in (1, 2):
+        site.apply(pipeline("ac", version=version, rollout=rollout))
+        site.step()
+    site.change(site.pods[-1], problem=Problem("Unschedulable", ""))
+    for _ in range(3):
+        site.now += 10
+        site.step()
+        assert site.previous.serving_set == "0"
+    site.finish_draining()
+    site.step()
+    assert site.previous.retiring_sets == ["0"]
+
+
+def test_an_edit_to_a_set_that_gets_no_work_yet_takes_no_further_surge():
+    site = settled(pipeline())
+    site.apply(pipeline("ac"))
+    site.step()
+    site.change(site.pods[-2], phase=Phase.READY)
+    site.apply(pipeline("abc"))
+    assert [site.step(), site.step()] == [["-b0"], ["+b0"]]
+
+
 def test_the_service_goes_back_if_the_new_set_loses_a_stage_before_the_old_one_retires():
     site = settled(pipeline(edges="ab", ported="a", replicas=2))
     site.apply(pipeline("ab", edges="ab", ported="a", replicas=2))

@@ -16,6 +16,10 @@ from stagewire_operator.api.rules import OPEN_PORTS
 from stagewire_operator.api.spec import PipelineSpec
 
 _CHECKSUM, _NETWORK_POLICY = "spec.transport.checksum", "spec.networkPolicy"
+_HOW_TO_STATE = (
+    "The false that it has may be 0.1.0's default; to state false, use kubectl apply, or set it to"
+    " true first"
+)
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -39,7 +43,7 @@ def without_old_defaults(
         had = {str(edge) for edge in before.edges if edge.engine != "Stream"}
         for index, edge in enumerate(spec.edges):
             if edge.engine != "Stream" and str(edge) not in had:
-                raise InvalidSpec(f"spec.edges[{index}].engine: {OPEN_PORTS}")
+                raise InvalidSpec(f"spec.edges[{index}].engine: {OPEN_PORTS}. {_HOW_TO_STATE}")
     return spec
 
 

@@ -36,8 +36,13 @@ class Keyring:
             last = Secret(first, await self._read(first) or min(held, default=""))
         else:
             last = revisions[-1].secret
+            # One that went with its last pods stays deleted, though we may still see them stopping.
+            staying = {pod.plan.secret for pod in pods if not pod.terminating}
             for older in {each.secret for each in revisions if each.secret.fingerprint in held}:
-                await self._restore(resource, older)
+                if older.fingerprint in staying:
+                    await self._restore(resource, older)
+                else:
+                    await self._read(older.name)
         if not last.fingerprint:
             return await self._create(resource, first, renewal)
         if await self._restore(resource, last) and renewal in ("", last.renewal):

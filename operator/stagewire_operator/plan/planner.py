@@ -20,6 +20,7 @@ from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision
 
 MOST_STARTS = 128  # pods of one stage in one plan, so that a huge stage holds up nothing else
 
+_ALL_AT_ONCE = Rollout(max_surge=0, max_unavailable="100%")  # in a set that gets no work
 _SECOND_HEAD = Problem("OneHead", "vLLM-Omni's head can have only one replica; scale it back")
 
 
@@ -51,7 +52,8 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     routes = routes_by_set(pipeline.spec.edges, sets)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
 
-    _advance(sets.current, revision, sets.counts[sets.current], pipeline.rollout, world, result)
+    rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE
+    _advance(sets.current, revision, sets.counts[sets.current], rollout, world, result)
     removed = (pod for pod in sets.current.pods if pod.plan.stage not in revision.hashes)
     result.delete += [(pod, "its stage was removed") for pod in removed if not pod.terminating]
     for old in sets.kept:

@@ -156,13 +156,18 @@ class _Rollout:
         """Whether its last replica of some stage must stop, for the current set to have one."""
         for stage in filter(old.live, self._wanted.keys() & self._moving):
             count, (surge, unavailable) = self._wanted[stage], self._bounds(stage)
-            new = self._current.live(stage)
-            no_room = bool(new) and all(each.is_unschedulable for each in new)
             if count and not surge and (count == 1 or self._in_one_step):
                 return True
-            if no_room and unavailable >= count > 0:
+            is_last = sum(len(each.live(stage)) for each in self._older) == 1
+            if is_last and self._has_no_room(stage) and unavailable >= count > 0:
                 return True
         return False
+
+    def _has_no_room(self, stage: str) -> bool:
+        """Whether no new replica can be scheduled, and none that is stopping will make room."""
+        new, pods = self._current.live(stage), self._world.pods
+        stopping = any(p.plan.stage == stage and p.terminating and p.running for p in pods)
+        return bool(new) and all(each.is_unschedulable for each in new) and not stopping
 
     def _serving(self, older: Sequence[PodSet]) -> PodSet:
         if self._progress >= _HALF:
@@ -182,6 +187,8 @@ class _Rollout:
             for stage, count in self._wanted.items()
         }
         counts: dict[PodSet, dict[str, int]] = {}
+        crowded = not self._stalled and any(map(self._has_no_room, self._moving))
+        may_keep_more = _surges(self._pipeline) and not (self._in_one_step or crowded)
         for old in older:
             own = [
                 stage
@@ -189,11 +196,11 @@ class _Rollout:
                 if not any(old.shares(stage, other) for other in [self._current, *counts])
             ]
             helps = self._is_complete(old) and any(needed[stage] > 0 for stage in own)
-            if counts and not (helps and _surges(self._pipeline) and not self._in_one_step):
+            if counts and not (helps and may_keep_more):
                 continue
             counts[old] = {stage: self._old_count(old, stage, needed[stage]) for stage in own}
             for stage, count in counts[old].items():
-                needed[stage] -= count
+                needed[stage] -= min(count, old.ready(stage))
         return counts
 
     def _old_count(self, old: PodSet, stage: str, needed: int) -> int:
