@@ -71,7 +71,7 @@ def test_describe_says_why_an_engine_or_a_base_config_does_not_work(kubectl, omn
     kubectl.apply(manifest(stages, [edge()], vllmOmni=OMNI))
     eventually(lambda: kubectl.degraded("npu").startswith("EngineUnavailable"))
     said = " ".join(kubectl("describe", "stagepipeline", "npu").split())
-    assert "engine Yuanrong does not work: a pool on npu needs torch" in said
+    assert "engine Yuanrong does not work: Yuanrong cannot be loaded" in said
     assert kubectl.conditions("npu")["Ready"]["status"] == "False"
     eventually(lambda: "baseConfig: the base config has a stage 2" in kubectl.degraded())
 

@@ -46,6 +46,7 @@ def _vllm_arguments(parser):
     """Those of vLLM's own that a pod is given."""
     parser.add_argument("model_tag", nargs="?")
     parser.add_argument("--headless", action="store_true")
+    parser.add_argument("--host")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--trust-remote-code", action="store_true")
     return parser
