@@ -22,7 +22,7 @@ _SECOND_CLUSTER = {
     "test_upgrade",
 }
 # These make folders in /dev/shm, and some check that none is left.
-_COMMANDS = "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
+_COMMANDS = "test_bare", "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
 
 
 def pytest_addoption(parser):
