@@ -330,3 +330,16 @@ def test_both_entry_points_register_it_and_do_nothing_without_vllm_omni():
         assert entry_points(group=group)["stagewire"].load() is register
     register()
     assert "vllm_omni" not in sys.modules
+
+
+def test_writing_to_a_buffer_changes_nothing_that_was_put(own_network):
+    with StagewireConnector({"memory_pool_size": 16 * MiB}) as connector:
+        _, _, metadata = connector.put("0", "1", "k", b"\1" * MiB)
+        buffer, _ = connector.get("0", "1", "k", metadata)
+        puts = {}
+        for number in (1, 2, 3):
+            puts[number] = connector.put("1", "2", str(number), buffer)[2]
+            buffer.tensor.add_(1)
+        for number, metadata in puts.items():
+            found, _ = connector.get("1", "2", str(number), metadata)
+            assert found.tensor.unique().tolist() == [number]

@@ -12,7 +12,6 @@ import torch
 import stagewire
 from dev.rig import wait_until
 from stagewire.client import views
-from stagewire.omni import StagewireConnector
 from tests.process.helpers import KiB, MiB, Proxy, in_pool, outbound, wait_empty
 
 SECRET = b"SECRET-1"
@@ -182,19 +181,6 @@ def test_a_tensor_that_goes_to_a_device_keeps_no_room_in_the_pool(edge):
     tensor = b.wire.get("a", "k", device="meta")
     wait_empty(a, b)
     assert (tensor.device.type, tensor.shape) == ("meta", (MiB // 4,))
-
-
-def test_writing_to_a_connectors_buffer_changes_nothing_that_was_put(own_network):
-    with StagewireConnector({"memory_pool_size": 16 * MiB}) as connector:
-        _, _, metadata = connector.put("0", "1", "k", b"\1" * MiB)
-        buffer, _ = connector.get("0", "1", "k", metadata)
-        puts = {}
-        for number in (1, 2, 3):
-            puts[number] = connector.put("1", "2", str(number), buffer)[2]
-            buffer.tensor.add_(1)
-        for number, metadata in puts.items():
-            found, _ = connector.get("1", "2", str(number), metadata)
-            assert filled_with(found.tensor) == {number}
 
 
 @pytest.mark.parametrize("verb", ["put", "offer", "send"])
