@@ -2,18 +2,50 @@ import contextlib
 import ctypes
 import itertools
 import os
+import shutil
 import subprocess
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from dev import ROOT, peers
-from dev.rig import Rig
+from dev.rig import Rig, wait_until
 from dev.shell import alone
 from tests.process.helpers import program
 from tests.process.stage_process import SERVER, Rank
 from tests.process.stages import Pipeline
+
+
+@pytest.fixture(autouse=True)
+def own_processes(monkeypatch):
+    """Lists the live processes that this test started, however far they have detached.
+
+    A bare host's agent outlives its programs in order to drain. Any that is left after the test is
+    killed and its folder removed, so that no later test sees it.
+    """
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("TEST_MARK", mark)
+
+    def running():
+        found = psutil.process_iter(["environ"], ad_value={})
+        marked = (each for each in found if each.info["environ"].get("TEST_MARK") == mark)
+        return {each: each.info["environ"] for each in marked}
+
+    yield running
+    agents = {
+        process: Path(environ["STAGEWIRE_SOCKET"]).parent
+        for process, environ in running().items()
+        if '"standalone":{' in environ.get("STAGEWIRE_AGENT_CONFIG", "")
+    }
+    for process, folder in agents.items():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        wait_until(lambda process=process: process not in running(), "a bare host's agent to end")
+        for left in folder.parent.glob(f"{folder.name}*"):  # an agent that is ending renames it
+            shutil.rmtree(left)
 
 
 @pytest.fixture

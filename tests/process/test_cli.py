@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import pytest
@@ -25,17 +24,9 @@ def stage(name, source, container=None, **fields):
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, own_processes):
     """Starts the command on a manifest, and checks afterwards that it left nothing behind."""
-    mark = uuid.uuid4().hex
     before = set(Path("/dev/shm").glob("stagewire-*"))
-
-    def survivors():
-        found = []
-        for environ in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                found += [environ.parent.name] * (mark.encode() in environ.read_bytes())
-        return found
 
     with contextlib.ExitStack() as stack:
 
@@ -50,7 +41,6 @@ def cli(tmp_path):
             process = subprocess.Popen(
                 [STAGEWIRE, verb, "p.yaml", *options],
                 cwd=tmp_path,
-                env=os.environ | {"MARK": mark},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -60,8 +50,8 @@ def cli(tmp_path):
             return process
 
         yield start
-    wait_until(lambda: not survivors(), "its processes to end", seconds=2)
-    assert set(Path("/dev/shm").glob("stagewire-*")) == before
+    wait_until(lambda: not own_processes(), "its processes to end", seconds=2)
+    assert set(Path("/dev/shm").glob("stagewire-*")) <= before
 
 
 def finish(process):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import enum
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -242,18 +241,12 @@ def test_old_metadata_never_gives_a_later_payloads_bytes(make):
     assert connector.get_with_deadline("0", "1", "A", old, deadline=time.monotonic() + 0.3) is None
 
 
-def test_an_agent_that_dies_is_started_again_with_its_payloads(make):
+def test_an_agent_that_dies_is_started_again_with_its_payloads(make, own_processes):
     connector = make()
     _, _, metadata = connector.put("0", "1", "k", "kept")
-    mark = f"STAGEWIRE_SOCKET={connector._route.wire.ends.socket}".encode()
-    for child in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
-        if mark in Path(f"/proc/{child}/environ").read_bytes():
-            os.kill(int(child), signal.SIGKILL)
-            mark = b"done"
-    assert (mark, connector.get("0", "1", "k", metadata | {"data_size": 10**9})[0]) == (
-        b"done",
-        "kept",
-    )
+    (agent,) = own_processes()
+    agent.kill()
+    assert connector.get("0", "1", "k", metadata | {"data_size": 10**9})[0] == "kept"
 
 
 @pytest.mark.parametrize(

@@ -284,6 +284,10 @@ def test_walking_away_a_thousand_times_leaks_nothing(edge):
             for pid in (os.getpid(), a.process.pid, b.process.pid)
         ]
 
+    def readers():
+        return sum(type(thing) is stagewire.StreamReader for thing in gc.get_objects())
+
+    earlier_readers = readers()
     for number in range(1000):
         with contextlib.suppress(StreamAborted), a.wire.open_stream("b", f"k{number}") as stream:
             for size in (KiB, 70 * KiB, 70 * KiB, KiB, KiB):
@@ -299,7 +303,7 @@ def test_walking_away_a_thousand_times_leaks_nothing(edge):
     grown = [now - then for now, then in zip(descriptors(), before, strict=True)]
     assert max(grown) <= 2 * FETCHES_AT_ONCE + 8
     assert (threading.active_count() <= threads, outbound(a).expired) == (True, 0)
-    assert sum(type(thing) is stagewire.StreamReader for thing in gc.get_objects()) < 10
+    assert readers() < earlier_readers + 10
 
 
 def test_the_asyncio_forms_and_a_cancelled_wait_that_consumes_nothing(edge):

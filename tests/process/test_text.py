@@ -53,17 +53,14 @@ def test_in_a_workers_log_and_its_callers_error(make_rig):
     assert (shown.count("forged") >= 2, "\x1b" in shown, "\n2099" in shown) == (True, False, False)
 
 
-def test_a_connectors_token_is_in_no_command_line_environment_or_report(own_network, caplog):
+def test_a_connectors_token_is_in_no_command_line_environment_or_report(
+    own_network, own_processes, caplog
+):
     with StagewireConnector(
         {"token": "hunter2", "memory_pool_size": 4096, "host": "127.0.0.1"}
     ) as made:
         assert made.put("0", "1", NASTY, bytes(99999)) == (False, 0, None)
-        children = Path("/proc/thread-self/children").read_text().split()
-        seen = [
-            Path(f"/proc/{pid}/{name}").read_text()
-            for pid in children
-            for name in ("cmdline", "environ")
-        ]
+        seen = [(process.cmdline(), environ) for process, environ in own_processes().items()]
         shown = str([made.health(), made.get_connection_info(), seen]) + caplog.text
     assert ("stagewire.agent" in shown, "hunter2" in shown, "\n2099" in shown) == (
         True,
