@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 import stagewire
-from stagewire.protocol.control import Pulse, Report, Routes
+from stagewire.protocol.control import Heartbeat, Report, Routes
 from stagewire.protocol.local import SOCKET_NAME
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.control.hub import Hub, Term, control_context
@@ -178,8 +178,8 @@ class Rig:
         return self._on_loop(lambda: self._hub.reports)
 
     @property
-    def pulses(self) -> dict[str, Pulse]:
-        return self._on_loop(lambda: self._hub.pulses)
+    def pulses(self) -> dict[str, Heartbeat]:
+        return self._on_loop(lambda: self._hub.heartbeats)
 
     @property
     def events(self) -> list[Event]:

@@ -17,7 +17,7 @@ from kubernetes.aio import client
 
 from stagewire.curve import KeyPair, control_socket, endpoint
 from stagewire.protocol import VERSION
-from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
+from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.cluster.kube import (
@@ -93,8 +93,8 @@ class Node:
 async def _be_agent(socket: Any, uid: str) -> None:
     operator, held = b"", None
     while True:
-        message: Pulse | Report = Pulse(uid, Figures({}, {}, False), True)
-        if await socket.poll(int(1000 * PULSE_SECONDS)):
+        message: Heartbeat | Report = Heartbeat(uid, Figures({}, {}, False), True)
+        if await socket.poll(int(1000 * HEARTBEAT_SECONDS)):
             operator, body = await socket.recv_multipart()
             held = msgspec.msgpack.decode(body, type=Assignment) if body else held
             routes = held.routes if held else Routes()

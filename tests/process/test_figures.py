@@ -1,4 +1,4 @@
-"""What an agent tells of itself: metrics, traces, load and pulses."""
+"""What an agent tells of itself: metrics, traces, load and heartbeats."""
 
 import asyncio
 import os
@@ -70,10 +70,10 @@ def test_a_trace_follows_a_key_from_its_waiter_to_its_delivery(edge, background)
     assert all(began <= seen.since <= time.time() for seen in story)
 
 
-def test_an_expiry_is_traced_and_strains_its_edge(edge):
+def test_an_expiry_is_traced_and_reported_as_back_pressure(edge):
     rig, a, _ = edge(ttl="100ms")
     a.wire.put("b", "k", 1)
-    wait_until(lambda: rig.reports[a.uid].strains == {"b": "expiry"})
+    wait_until(lambda: rig.reports[a.uid].back_pressure == {"b": "expiry"})
     assert [seen.state for seen in trace(a, "k")] == ["expired"]
     assert rig.reports[a.uid].version == stagewire.__version__
 
@@ -83,7 +83,7 @@ def test_load_adds_up_over_programs_and_ends_with_each(edge):
     b.wire.report_load(queued=5)
     b.wire.report_load(queued=2, executing=1)
     with program(b, "wire.report_load(executing=10); import signal; signal.pause()"):
-        wait_until(lambda: (pulse := rig.pulses.get(b.uid)) and pulse.figures.load == 13)
+        wait_until(lambda: (heartbeat := rig.pulses.get(b.uid)) and heartbeat.figures.load == 13)
     wait_until(lambda: b.wire.figures().load == 3)
     with pytest.raises(ValueError, match="negative"):
         a.wire.report_load(queued=-1)

@@ -15,7 +15,7 @@ from dev.rig import wait_until
 from stagewire.curve import KeyPair
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
-from stagewire.protocol.control import Assignment, Pulse, Report, Routes
+from stagewire.protocol.control import Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.framing import frame
 from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting, crc_of
 from tests.process.helpers import MiB, dial, is_payload, payload
@@ -122,7 +122,9 @@ def test_only_the_operators_key_can_assign(edge):
 def send_assignment(dealer, assignment):
     """What the agent holds afterwards."""
     dealer.send(msgspec.msgpack.encode(assignment))
-    while isinstance(heard := msgspec.msgpack.decode(dealer.recv(), type=Report | Pulse), Pulse):
+    while isinstance(
+        heard := msgspec.msgpack.decode(dealer.recv(), type=Report | Heartbeat), Heartbeat
+    ):
         pass
     return heard.assignment
 
@@ -137,7 +139,7 @@ def test_a_deposed_leader_is_ignored_also_after_a_restart_and_draws_no_reports(e
         with control(rig, b, keys, term=4) as (deposed, _):
             assert send_assignment(deposed, Assignment(b.uid, 99, Routes(), term=4)) == current
             for _ in range(2):
-                assert msgspec.msgpack.decode(leader.recv(), type=Report | Pulse).uid == b.uid
+                assert msgspec.msgpack.decode(leader.recv(), type=Report | Heartbeat).uid == b.uid
             assert not deposed.poll(0)
     b.restart()
     with control(rig, b, keys, term=4) as (deposed, _):

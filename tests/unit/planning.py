@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 from stagewire.protocol import VERSION
-from stagewire.protocol.control import Pulse, Report
+from stagewire.protocol.control import Heartbeat, Report
 from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
@@ -49,12 +49,12 @@ class Site:
         }
 
     def world(self, **changes):
-        pulses = {
-            pod.uid: Pulse(pod.uid, self.busy.get(pod.uid, figures()), pod.uid not in self.busy)
+        heartbeats = {
+            pod.uid: Heartbeat(pod.uid, self.busy.get(pod.uid, figures()), pod.uid not in self.busy)
             for pod in self.pods
             if pod.host
         }
-        fields = {"pods": self.pods, "pulses": pulses, "previous": self.previous}
+        fields = {"pods": self.pods, "heartbeats": heartbeats, "previous": self.previous}
         fields["revisions"] = self.revisions
         return World(self.now, self.scales, **fields | self.world_fields | changes)
 

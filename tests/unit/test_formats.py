@@ -38,9 +38,9 @@ def holds(now, then):
 
 @every_format_of("messages")
 def test_control_messages_are_still_read(samples):
+    kinds = control.Assignment | control.Report | control.Heartbeat
     for name, sample in samples.items():
-        kind = getattr(control, name)
-        message = msgspec.msgpack.decode(bytes.fromhex(sample["bytes"]), type=kind)
+        message = msgspec.msgpack.decode(bytes.fromhex(sample["bytes"]), type=kinds)
         assert holds(json.loads(msgspec.json.encode(message)), sample["fields"]), name
 
 

@@ -67,7 +67,7 @@ def test_under_lockstep_a_stage_scales_to_zero_too():
 
 def test_silence_is_not_taken_for_an_empty_backlog():
     scaled = Scaled()
-    assert [scaled.after(0), scaled.after(1000, pulses={}), scaled.after(61)] == [1, 1, 0]
+    assert [scaled.after(0), scaled.after(1000, heartbeats={}), scaled.after(61)] == [1, 1, 0]
 
 
 def test_a_new_operator_and_a_manual_count_each_get_a_whole_cooldown_within_the_limits():

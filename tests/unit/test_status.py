@@ -117,28 +117,28 @@ def test_losses_are_announced_as_they_grow_also_across_a_restart():
 
 
 @pytest.mark.parametrize(
-    ("strain", "reason", "fields"),
+    ("cause", "reason", "fields"),
     [
         ("pressure", "PoolPressure", "raise spec.stages[1].replicas or spec.edges[0].inFlight"),
         ("expiry", "PayloadsExpiring", "raise spec.edges[0].ttl or spec.stages[1].replicas"),
     ],
 )
-def test_a_strain_degrades_a_ready_pipeline_and_names_the_fields(strain, reason, fields):
+def test_back_pressure_degrades_a_ready_pipeline_and_names_the_fields(cause, reason, fields):
     site = settled(TWO_SENDERS)
     reports = site.reports()
-    reports[site.pods[1].uid].strains["b"] = strain
+    reports[site.pods[1].uid].back_pressure["b"] = cause
     status = site.status(reports)
     assert reasons(status) == [(True, "Connected"), (False, "Settled"), (True, reason)]
     assert fields in status.conditions[2].message
 
 
-def test_pressure_must_last_and_both_strains_pass():
+def test_pressure_must_last_and_both_causes_pass():
     vitals, seen = Vitals(0.0), {}
     for second in range(200):
         waits, expired = min(second, 5) + max(0, min(second, 60) - 30) // 3, int(second >= 100)
         edge = EdgeFigures(1, waits=waits, expired=expired)
         vitals.observe(Figures({"b": edge}, {}, False), second)
-        seen.setdefault(vitals.strains.get("b"), []).append(second)
+        seen.setdefault(vitals.back_pressure.get("b"), []).append(second)
     assert (seen["pressure"], seen["expiry"]) == ([*range(54, 70)], [*range(100, 160)])
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from zmq.utils import z85
 
 from stagewire.curve import KeyPair, control_socket, endpoint
-from stagewire.protocol.control import Assignment, Pulse, Report, Routes
+from stagewire.protocol.control import Assignment, Heartbeat, Report, Routes
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class ControlServer:
     def report_soon(self) -> None:
         self._report_due.set()
 
-    async def pulse(self, pulse: Pulse) -> None:
-        await self._send(pulse, self._operator)
+    async def heartbeat(self, heartbeat: Heartbeat) -> None:
+        await self._send(heartbeat, self._operator)
 
     async def close(self, last_report: Report) -> None:
         await self._send(last_report, self._operator)
@@ -89,7 +89,7 @@ class ControlServer:
             self._report_due.clear()
             await self._send(self._report(), self._operator)
 
-    async def _send(self, message: Report | Pulse, operator: bytes | None) -> None:
+    async def _send(self, message: Report | Heartbeat, operator: bytes | None) -> None:
         if operator is not None:
             self._serial += isinstance(message, Report)
             body = msgspec.msgpack.encode(replace(message, serial=self._serial))

@@ -29,7 +29,7 @@ from stagewire.ledger.pod import Ledger
 from stagewire.ledger.vitals import Vitals
 from stagewire.pool.tokens import tokens
 from stagewire.protocol import VERSION
-from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
+from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Welcome
 from stagewire.shared.bell import Bell
@@ -153,21 +153,21 @@ class Agent:
         sent, due = None, 0.0
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            figures, now, strains = self._figures(), time.monotonic(), self._vitals.strains
+            figures, now, earlier = self._figures(), time.monotonic(), self._vitals.back_pressure
             self._vitals.observe(figures, now)
-            if self._vitals.strains != strains:
+            if self._vitals.back_pressure != earlier:
                 self._control.report_soon()
-            pulse = Pulse(self._settings.uid, figures, self._vitals.idle)
-            if pulse != sent or now >= due:
-                sent, due = pulse, now + PULSE_SECONDS - SAMPLE_SECONDS / 2
-                await self._control.pulse(pulse)
+            heartbeat = Heartbeat(self._settings.uid, figures, self._vitals.idle)
+            if heartbeat != sent or now >= due:
+                sent, due = heartbeat, now + HEARTBEAT_SECONDS - SAMPLE_SECONDS / 2
+                await self._control.heartbeat(heartbeat)
 
     def _figures(self) -> Figures:
         return replace(self._ledger.figures(), strangers=self._receivers.refused)
 
     def _accept(self, assignment: Assignment) -> None:
-        rank = self._assignment.rank if self._assignment else (0, 0)
-        if assignment.uid == self._settings.uid and assignment.rank > rank:
+        held = self._assignment.version if self._assignment else (0, 0)
+        if assignment.uid == self._settings.uid and assignment.version > held:
             self._settings.save_assignment(assignment)  # first, so a restart never goes back
             self._apply(assignment)
 
@@ -186,7 +186,7 @@ class Agent:
             receivers={stage: tuple(box.connected) for stage, box in ledger.outboxes.items()},
             errors=self._senders.errors,
             losses=ledger.losses(stopping),
-            strains=self._vitals.strains,
+            back_pressure=self._vitals.back_pressure,
             version=__version__,
             data_host="" if self._data_host == self._settings.host else self._data_host,
             protocol=VERSION,

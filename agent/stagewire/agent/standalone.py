@@ -22,8 +22,8 @@ from stagewire.ledger.pod import Ledger
 from stagewire.pool.layout import PEERS_EDGE
 from stagewire.protocol.control import (
     Assignment,
+    Heartbeat,
     Outbound,
-    Pulse,
     Report,
     Routes,
     Sender,
@@ -91,7 +91,7 @@ class StandIn:
                 else:
                     self._drain()
 
-    async def pulse(self, pulse: Pulse) -> None:
+    async def heartbeat(self, heartbeat: Heartbeat) -> None:
         """Forget peers that have been away for longer than any payload lives."""
         report, now = self._report(), time.monotonic()
         linked = {*report.senders[PEERS_EDGE], *report.receivers[PEERS_EDGE]}

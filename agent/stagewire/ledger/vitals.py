@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stagewire.protocol.control import Strain
+from stagewire.protocol.control import BackPressure
 from stagewire.protocol.figures import EdgeFigures, Figures
 
 PRESSURE_SECONDS = 20.0  # senders have kept finding no room for this long,
@@ -21,7 +21,7 @@ class _Edge:
     unclaimed_at: float = -math.inf
     was_unclaimed: bool = False
 
-    def observe(self, figures: EdgeFigures, now: float) -> Strain | None:
+    def observe(self, figures: EdgeFigures, now: float) -> BackPressure | None:
         last, self.last = self.last, figures
         if figures.waiting or (figures.waits, figures.refused) != (last.waits, last.refused):
             if now - self.blocked_at >= RELIEF_SECONDS:
@@ -44,17 +44,17 @@ class _Edge:
 
 class Vitals:
     def __init__(self, now: float) -> None:
-        self.strains: dict[str, Strain] = {}  # by receiving stage
+        self.back_pressure: dict[str, BackPressure] = {}  # by receiving stage
         self.idle = False
         self._edges: dict[str, _Edge] = {}
         self._deliveries = 0
         self._active_at = now
 
     def observe(self, figures: Figures, now: float) -> None:
-        self.strains = {}
+        self.back_pressure = {}
         for stage, edge in figures.outbound.items():
-            if strain := self._edges.setdefault(stage, _Edge(EdgeFigures(0))).observe(edge, now):
-                self.strains[stage] = strain
+            if cause := self._edges.setdefault(stage, _Edge(EdgeFigures(0))).observe(edge, now):
+                self.back_pressure[stage] = cause
         ends = *figures.outbound.values(), *figures.inbound.values()
         deliveries = sum(edge.delivered for edge in ends)
         if figures.load or figures.unsent or deliveries != self._deliveries:

@@ -13,7 +13,7 @@ from stagewire.protocol.local import Edges, EngineSetup, Position
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
-PULSE_SECONDS = 4.0  # the longest that an agent says nothing
+HEARTBEAT_SECONDS = 4.0  # the longest that an agent says nothing
 ORPHAN_SECONDS = 60.0  # vLLM-Omni never withdraws what it put for a request that is then aborted
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
 
@@ -87,7 +87,7 @@ class Routes(msgspec.Struct, frozen=True):
     paused: tuple[str, ...] = ()  # the sending stages whose offers it must not claim
 
 
-class Assignment(Message):
+class Assignment(Message, tag="Assignment"):
     uid: str  # whom it is for: addresses are reused
     number: int
     routes: Routes
@@ -109,8 +109,8 @@ class Assignment(Message):
         return found
 
     @property
-    def rank(self) -> tuple[int, int]:
-        """An agent takes only what ranks above the assignment that it holds."""
+    def version(self) -> tuple[int, int]:
+        """An agent accepts only an assignment with a higher version than the one that it holds."""
         return self.term, self.number
 
 
@@ -124,11 +124,11 @@ class Losses(msgspec.Struct, frozen=True):
     removed: int = 0  # with their edge
 
 
-Strain = Literal["pressure", "window", "expiry"]
+BackPressure = Literal["pressure", "window", "expiry"]
 
 
-class Report(Message):
-    """Slow facts. It is sent when one of them changes."""
+class Report(Message, tag="Report"):
+    """An agent's links, losses and assignment. It is sent when one of them changes."""
 
     uid: str
     assignment: Assignment | None
@@ -136,7 +136,8 @@ class Report(Message):
     receivers: dict[str, tuple[str, ...]]
     errors: dict[str, str]  # by UID, why a sender is not connected
     losses: dict[str, Losses]
-    strains: dict[str, Strain] = msgspec.field(default_factory=dict)  # by receiving stage
+    # By receiving stage.
+    back_pressure: dict[str, BackPressure] = msgspec.field(default_factory=dict, name="strains")
     version: str = ""
     data_host: str = ""  # its address on transport.interface
     serial: int = 0  # counts the reports that this process has sent
@@ -145,8 +146,8 @@ class Report(Message):
     refused_protocol: int = 0  # that of its program, if that differs from its own
 
 
-class Pulse(Message):
-    """Quick facts, at most once a second."""
+class Heartbeat(Message, tag="Pulse"):
+    """An agent's current figures, sent at most once a second."""
 
     uid: str
     figures: Figures

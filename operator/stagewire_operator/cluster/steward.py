@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from stagewire.protocol.control import PULSE_SECONDS, Routes
+from stagewire.protocol.control import HEARTBEAT_SECONDS, Routes
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.history import History
@@ -25,7 +25,7 @@ from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.world import Image, Phase, SharedHost, World
 
 UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
-_BACKLOG_SECONDS = 0.5  # how often the agents' pulses are weighed, which reads nothing from the API
+_BACKLOG_SECONDS = 0.5  # how often the autoscaler reads the heartbeats; it calls no API
 _LISTEN_SECONDS = 0.5
 _SETTLED = {"Connected", "Settled", "Healthy"}
 
@@ -130,11 +130,11 @@ class Steward:
     def _must_listen(self, world: World) -> bool:
         """Whether to wait before the first plan: it follows from what the running programs do."""
         self._hub.connect(pod for pod in world.pods if pod.running)
-        self._listen_until = self._listen_until or time.monotonic() + PULSE_SECONDS + 1
+        self._listen_until = self._listen_until or time.monotonic() + HEARTBEAT_SECONDS + 1
         world = self._refreshed(world)
         if any(pod.phase is Phase.READY and self._hub.is_awaited(pod.uid) for pod in world.pods):
             return True
-        unheard = has_first_agents(world) and world.reports.keys() - world.pulses.keys()
+        unheard = has_first_agents(world) and world.reports.keys() - world.heartbeats.keys()
         return bool(unheard) and time.monotonic() < self._listen_until
 
     async def _plan(self, pipeline: Pipeline, world: World) -> Plan:
@@ -145,7 +145,9 @@ class Steward:
         return plan(pipeline, replace(world, shared_host=host))
 
     def _refreshed(self, world: World) -> World:
-        return replace(world, now=time.time(), reports=self._hub.reports, pulses=self._hub.pulses)
+        return replace(
+            world, now=time.time(), reports=self._hub.reports, heartbeats=self._hub.heartbeats
+        )
 
     async def _watch_backlog(self) -> None:
         while True:

@@ -3,7 +3,7 @@
 A report repeats the assignment that its agent holds, so nothing has to be acknowledged: whenever
 that is not the last one sent, that is sent again. Only their terms and numbers are compared, as an
 agent of an earlier release leaves out the fields that it does not know.
-A connection that breaks loses messages without a sign, so each pulse is checked for such a loss.
+A broken connection loses messages silently, so each heartbeat is checked for such a loss.
 """
 
 import asyncio
@@ -18,19 +18,19 @@ import zmq.asyncio
 from msgspec.structs import replace
 
 from stagewire.curve import KeyPair, control_socket, endpoint
-from stagewire.protocol.control import PULSE_SECONDS, Assignment, Pulse, Report, Routes
+from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire_operator.plan.events import Event, loss_events
 from stagewire_operator.plan.world import Pod
 
 log = logging.getLogger(__name__)
 
 FIRST_REPORT_SECONDS = 3.0
-_OVERDUE_SECONDS = 1.25 * PULSE_SECONDS
-SILENT_SECONDS = 2.5 * PULSE_SECONDS  # then what an agent last said no longer counts
+_OVERDUE_SECONDS = 1.25 * HEARTBEAT_SECONDS
+SILENT_SECONDS = 2.5 * HEARTBEAT_SECONDS  # then what an agent last said no longer counts
 
 _ASK = b""  # for a report
 
-_decode = msgspec.msgpack.Decoder(Report | Pulse).decode
+_decode = msgspec.msgpack.Decoder(Report | Heartbeat).decode
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Hub:
         return {uid: line.report for uid, line in self._lines.items() if line.report}
 
     @property
-    def pulses(self) -> dict[str, Pulse]:
-        return {uid: line.pulse for uid, line in self._lines.items() if line.pulse}
+    def heartbeats(self) -> dict[str, Heartbeat]:
+        return {uid: line.heartbeat for uid, line in self._lines.items() if line.heartbeat}
 
     def is_awaited(self, uid: str) -> bool:
         """Whether this agent was dialled so lately that its silence says nothing."""
@@ -123,7 +123,7 @@ class _Line:
     ) -> None:
         self.pod = pod
         self.report: Report | None = None  # these two are None while the agent is silent
-        self.pulse: Pulse | None = None
+        self.heartbeat: Heartbeat | None = None
         self.due = time.monotonic() + FIRST_REPORT_SECONDS
         self._socket = socket
         self._term = term
@@ -148,7 +148,7 @@ class _Line:
     async def _listen(self) -> None:
         while True:
             if not await self._hears():
-                self.pulse = None
+                self.heartbeat = None
                 self._show(None)
                 continue
             try:
@@ -182,16 +182,16 @@ class _Line:
             self._send()
         self._show(report)
 
-    def _feel(self, pulse: Pulse) -> None:
-        self.pulse = pulse
+    def _feel(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
         held = self._latest.assignment if self._latest else None
-        if pulse.serial != self._serial or not self._is_current(held):
+        if heartbeat.serial != self._serial or not self._is_current(held):
             self._post(_ASK)
         elif self.report is None:
             self._show(self._latest)
 
     def _is_current(self, held: Assignment | None) -> bool:
-        return bool(held and self._sent and held.rank == self._sent.rank)
+        return bool(held and self._sent and held.version == self._sent.version)
 
     def _show(self, report: Report | None) -> None:
         if report != self.report:
@@ -202,7 +202,7 @@ class _Line:
         if self._latest is None or self._routes is None:  # its first report says what is next
             return
         held = self._latest.assignment
-        if self._sent is None or (held and held.rank > self._sent.rank):
+        if self._sent is None or (held and held.version > self._sent.version):
             self._number = 1 + max(self._number, held.number if held else 0)
             self._sent = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
         self._post(msgspec.msgpack.encode(self._sent))

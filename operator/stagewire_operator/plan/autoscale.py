@@ -30,11 +30,11 @@ def backlog(stage: str, world: World) -> int:
     """Terminating pods count too: what they hold needs a receiver more than anything."""
     total = 0
     for pod in world.pods:
-        if pulse := world.pulses.get(pod.uid):
-            if edge := pulse.figures.outbound.get(stage):
+        if heartbeat := world.heartbeats.get(pod.uid):
+            if edge := heartbeat.figures.outbound.get(stage):
                 total += edge.backlog + edge.waiting
             if pod.plan.stage == stage:
-                total += pulse.figures.load - pulse.figures.held
+                total += heartbeat.figures.load - heartbeat.figures.held
     return max(total, 0)
 
 
@@ -62,11 +62,13 @@ def _floor(stage: str, world: World) -> int:
         sends_here = any((e.role, e.stage) == ("sender", stage) for e in pod.plan.agent.edges)
         return pod.phase is Phase.READY and not pod.lost and (sends_here or pod.plan.stage == stage)
 
-    if any(counts(pod) and pod.uid not in world.pulses for pod in world.pods):
+    if any(counts(pod) and pod.uid not in world.heartbeats for pod in world.pods):
         return world.stages[stage].replicas
     # Work that is taken as soon as it comes falls between two samples.
     own = [pod for pod in world.pods if pod.plan.stage == stage and not pod.terminating]
-    return int(any(not world.pulses[pod.uid].idle for pod in own if pod.uid in world.pulses))
+    return int(
+        any(not world.heartbeats[pod.uid].idle for pod in own if pod.uid in world.heartbeats)
+    )
 
 
 def _settle(memory: _Memory, limits: Autoscale, replicas: int, wish: int, now: float) -> int:

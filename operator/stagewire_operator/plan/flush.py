@@ -15,7 +15,7 @@ from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import Phase, Pod, World
 
 FLUSH_SECONDS = 1.0  # how often a flush is looked at
-_LAG_SECONDS = 3.0  # a pulse's delay, and the rounding of ages and of the status's times
+_LAG_SECONDS = 3.0  # a heartbeat's delay, and the rounding of ages and of the status's times
 
 
 class Flush(NamedTuple):
@@ -72,10 +72,12 @@ def _with_loops(stages: set[str], graph: Graph) -> set[str]:
 
 
 def _has_passed_on(pod: Pod, since: float, graph: Graph, world: World) -> bool:
-    if (pulse := world.pulses.get(pod.uid)) is None:
+    if (heartbeat := world.heartbeats.get(pod.uid)) is None:
         return pod.phase is not Phase.READY
     if graph.is_on_loop(pod.plan.stage):  # what goes round looks new each time
-        return pulse.idle
+        return heartbeat.idle
     onward = graph.onward(pod.plan.stage)
-    ages = (edge.oldest_age for stage, edge in pulse.figures.outbound.items() if stage in onward)
+    ages = (
+        edge.oldest_age for stage, edge in heartbeat.figures.outbound.items() if stage in onward
+    )
     return max(ages, default=0) + _LAG_SECONDS < world.now - since

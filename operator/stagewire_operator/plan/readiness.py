@@ -100,7 +100,7 @@ def _has_first_agent(pod: Pod, world: World) -> bool:
 
 
 def _is_taker(pod: Pod, world: World) -> bool:
-    holds_offers = pod.uid in world.pulses and world.pulses[pod.uid].figures.held > 0
+    holds_offers = pod.uid in world.heartbeats and world.heartbeats[pod.uid].figures.held > 0
     return pod.plan.awaits == "take" or holds_offers or _takes(pod, world)
 
 
@@ -109,7 +109,7 @@ def _takes(pod: Pod, world: World) -> bool:
 
 
 def _receives(pod: Pod, world: World) -> bool:
-    if (pulse := world.pulses.get(pod.uid)) is None:
+    if (heartbeat := world.heartbeats.get(pod.uid)) is None:
         return False
-    waits = any(edge.subscriptions for edge in pulse.figures.inbound.values())
-    return waits or pulse.figures.load > 0
+    waits = any(edge.subscriptions for edge in heartbeat.figures.inbound.values())
+    return waits or heartbeat.figures.load > 0

@@ -55,8 +55,8 @@ class Retirement:
         """Those that payloads wait for, and that have no replica, as after scaling to zero."""
         if self._world.now >= self._overdue_at:
             return set()
-        pulses = filter(None, (self._world.pulses.get(pod.uid) for pod in self._pods))
-        edges = (edge for pulse in pulses for edge in pulse.figures.outbound.items())
+        heartbeats = filter(None, (self._world.heartbeats.get(pod.uid) for pod in self._pods))
+        edges = (edge for heartbeat in heartbeats for edge in heartbeat.figures.outbound.items())
         awaited = {stage for stage, edge in edges if edge.backlog} - self._graph.entries
         staying = {pod.plan.stage for pod in self._set.pods if pod.running and not pod.terminating}
         return awaited - staying
@@ -64,8 +64,8 @@ class Retirement:
     def _is_idle(self, pod: Pod) -> bool:
         if not pod.running or not self._world.has_secret(pod.plan.secret):
             return True
-        if pulse := self._world.pulses.get(pod.uid):
-            return pulse.idle
+        if heartbeat := self._world.heartbeats.get(pod.uid):
+            return heartbeat.idle
         return pod.phase is not Phase.READY and not pod.terminating
 
     def _may_send(self, pod: Pod) -> bool:
@@ -73,7 +73,7 @@ class Retirement:
         if not (pod.running and pod.host):
             return False
         in_grace = self._world.now < pod.stop_began + pod.plan.agent.stage_grace
-        known_idle = pod.uid in self._world.pulses and self._is_idle(pod)
+        known_idle = pod.uid in self._world.heartbeats and self._is_idle(pod)
         return not pod.terminating or in_grace or not known_idle
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from stagewire.protocol.control import Pulse
+from stagewire.protocol.control import Heartbeat
 from stagewire_operator.api.quantities import parse_amount
 from stagewire_operator.api.spec import Rollout
 from stagewire_operator.plan.replicas import Replica, Target
@@ -50,7 +50,9 @@ def steps_toward(
         else:
             by_number[replica.number].append(replica)
 
-    kept = sorted(by_number, key=lambda n: (_value(by_number[n], world.pulses), -n), reverse=True)
+    kept = sorted(
+        by_number, key=lambda n: (_value(by_number[n], world.heartbeats), -n), reverse=True
+    )
     reason = "the stage was scaled down" if rollout else "it is replaced"
     for number in sorted(kept[target.replicas :]):
         steps.stop += [(each, reason) for each in by_number.pop(number)]
@@ -83,10 +85,10 @@ def bounds(rollout: Rollout, replicas: int) -> tuple[int, int]:
     return surge, unavailable if surge else max(unavailable, 1)
 
 
-def _value(replicas: Iterable[Replica], pulses: Mapping[str, Pulse]) -> tuple[int, ...]:
+def _value(replicas: Iterable[Replica], heartbeats: Mapping[str, Heartbeat]) -> tuple[int, ...]:
     """What would be lost by removing a number: first whether it serves, then how busy it is."""
     ready = [pod for each in replicas if each.phase is Phase.READY for pod in each.pods]
-    figures = [pulses[pod.uid].figures for pod in ready if pod.uid in pulses]
+    figures = [heartbeats[pod.uid].figures for pod in ready if pod.uid in heartbeats]
     asks_for_work = any(edge.waiting for each in figures for edge in each.inbound.values())
     load, unsent = sum(each.load for each in figures), sum(each.unsent for each in figures)
     return bool(ready), load, not asks_for_work, unsent

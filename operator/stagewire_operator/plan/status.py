@@ -11,7 +11,7 @@ from stagewire_operator.plan.flush import next_flush
 from stagewire_operator.plan.readiness import with_readiness
 from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
 from stagewire_operator.plan.rollout import Sets, has_outages
-from stagewire_operator.plan.views import STRAINS, StageView, edge_status
+from stagewire_operator.plan.views import BACK_PRESSURE_REASONS, StageView, edge_status
 from stagewire_operator.plan.world import Problem, World
 
 _Verdict = tuple[bool, str, str]  # whether a condition holds, its reason, and its message
@@ -123,7 +123,7 @@ def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem])
         if edge.connected < edge.pairs
     ]
     if missing:
-        causes = [problem for problem in found if problem.reason not in STRAINS]
+        causes = [problem for problem in found if problem.reason not in BACK_PRESSURE_REASONS]
         return False, *_summary(causes or missing)
     if any(view.target.replicas for view in views) and not any(view.wanted for view in views):
         return True, "Connected", "Every replica has completed"

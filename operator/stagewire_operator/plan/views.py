@@ -12,7 +12,11 @@ from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sizing import edge_ends, stage_hash
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
-STRAINS = _PRESSURE, _WINDOW, _EXPIRY = "PoolPressure", "InFlightLimited", "PayloadsExpiring"
+BACK_PRESSURE_REASONS = _PRESSURE, _WINDOW, _EXPIRY = (
+    "PoolPressure",
+    "InFlightLimited",
+    "PayloadsExpiring",
+)
 
 
 def describe_ports(pod: PodPlan) -> str:
@@ -120,7 +124,9 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
     ends = edge_ends(senders.pipeline.spec, senders.stage)
     end = next(end for end in ends if (end.role, end.stage) == ("sender", edge.receiver))
     problem = (
-        Problem("EdgeDisconnected", fault) if fault else _strain(edge, senders, receivers, world)
+        Problem("EdgeDisconnected", fault)
+        if fault
+        else _back_pressure(edge, senders, receivers, world)
     )
     return EdgeStatus(
         edge=str(edge),
@@ -152,22 +158,26 @@ def _links(
     return connected, pairs if len(working) > 1 else senders.ends * receivers.ends, fault
 
 
-def _strain(edge: Edge, senders: StageView, receivers: StageView, world: World) -> Problem | None:
+def _back_pressure(
+    edge: Edge, senders: StageView, receivers: StageView, world: World
+) -> Problem | None:
     reports = [world.reports[pod.uid] for pod in senders.pods if pod.uid in world.reports]
-    strains = {report.strains.get(edge.receiver) for report in reports}
+    causes = {report.back_pressure.get(edge.receiver) for report in reports}
     spec = senders.pipeline.spec
     path = f"spec.edges[{spec.edges.index(edge)}]"
     index, receiver = next((i, s) for i, s in enumerate(spec.stages) if s.name == edge.receiver)
     more = f"spec.stages[{index}].{'autoscale.max' if receiver.autoscale else 'replicas'}"
-    if "expiry" in strains:
+    if "expiry" in causes:
         what = f"payloads expire after {edge.ttl} with no receiver"
         return Problem(_EXPIRY, f"{what}; raise {path}.ttl or {more}, or discard them")
     own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
     room = own if senders.stage.pool and senders.stage.pool.size else f"{path}.inFlight"
-    leaders = [pod for pod in receivers.serving if not pod.plan.index and pod.uid in world.pulses]
-    if "window" in strains and not all(world.pulses[pod.uid].figures.load for pod in leaders):
+    leaders = [
+        pod for pod in receivers.serving if not pod.plan.index and pod.uid in world.heartbeats
+    ]
+    if "window" in causes and not all(world.heartbeats[pod.uid].figures.load for pod in leaders):
         what = f"requests in progress fill the budget while replicas of {edge.receiver} are idle"
         return Problem(_WINDOW, f"{what}; raise {room}")
-    if strains & {"pressure", "window"}:
+    if causes & {"pressure", "window"}:
         return Problem(_PRESSURE, f"senders keep waiting for room; raise {more} or {room}")
     return None

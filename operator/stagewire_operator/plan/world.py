@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd
-from stagewire.protocol.control import AgentConfig, Pulse, Report
+from stagewire.protocol.control import AgentConfig, Heartbeat, Report
 from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.protocol.omni import Layout
 from stagewire_operator.api.spec import Pipeline
@@ -197,7 +197,7 @@ class World:
     revisions: Sequence[Revision] = ()  # oldest first
     pods: Sequence[Pod] = ()
     reports: Mapping[str, Report] = field(default_factory=dict)  # these two by pod UID
-    pulses: Mapping[str, Pulse] = field(default_factory=dict)
+    heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
     shared_host: SharedHost = SharedHost(by_all=False)
     previous: PipelineStatus = field(default_factory=PipelineStatus)
 
