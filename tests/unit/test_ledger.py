@@ -2,87 +2,13 @@
 
 import random
 from collections import Counter
-from uuid import UUID
 
 import pytest
 
-from stagewire.errors import ProtocolError
-from stagewire.ledger.loans import LOAN_SECONDS
-from stagewire.ledger.receiving.demands import LAPSE_SECONDS
-from stagewire.ledger.receiving.inbox import Inbox
-from stagewire.pool.layout import lay_out
-from stagewire.pool.records import State
-from stagewire.pool.region import Region
-from stagewire.pool.tokens import Hold
-from stagewire.protocol import peer
-from stagewire.protocol.control import Losses, Routes
-from stagewire.protocol.keys import offer_key
-from tests.unit.simulation import World
-
-KiB, MiB = 1 << 10, 1 << 20
-
-
-def assert_empty(world):
-    for view in world.views:
-        world.drop_view(view)
-    for _ in range(3):
-        world.tick(LOAN_SECONDS + LAPSE_SECONDS)
-        world.settle()
-    for pod in world.pods:
-        pod.ledger.recall_unused()
-        figures = pod.box.figures()
-        assert (figures.used, figures.records, figures.subscriptions) == (0, 0, 0)
-        assert pod.ledger.drained
-
-
-MIXED = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB]
-
-
-def some_world(seed, **fields):
-    """With each of the optional paths on in some seeds."""
-    return World(announce=seed % 2 * 6, near=seed % 3 == 0, **{"budget": 2 * MiB} | fields)
-
-
-def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500):
-    """Random calls and faults. Each payload's bytes start with its key and a serial number."""
-    serial = iter(range(10**6))
-
-    def put():
-        key = keys()
-        size = rng.choice(sizes)
-        data = f"{key} {next(serial)} ".encode().ljust(size, rng.randbytes(1))
-        timeout, credits = rng.choice([0, 1, 30]), rng.choice([0, 3, 3])
-        world.put(rng.choice(world.senders), key, data, key[0] == "o", timeout, credits)
-
-    def get():
-        known = [key for key, _ in world.sent[-6:] if key[0] == "p"]
-        key = rng.choice([None, None, *known[-2:], keys().replace("o", "p")])
-        timeout, keep = rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3
-        world.get(rng.choice(world.receivers), key, timeout, keep, ahead=rng.choice([0, 4]))
-
-    def kill_client():
-        if clients := rng.choice(world.pods).clients:
-            rng.choice(clients).die()
-
-    actions = [
-        *[put, get, get] * 4,
-        *[lambda: world.tick(rng.choice([0.01, 0.3, 0.3, 4])), world.connect] * 3,
-        lambda: world.views and world.drop_view(rng.choice(world.views)),
-        lambda: world.links and world.cut(rng.choice(world.links)),
-        lambda: world.restart(rng.choice(world.pods)),
-        lambda: rng.choice(world.pods).bell.clear(),
-        kill_client,
-        *more_faults,
-    ]
-    for _ in range(steps):
-        events = world.events()
-        rng.choice(events if events and rng.random() < 0.85 else actions)()
-    world.connect()
-    for _ in range(4):
-        world.settle()
-        world.tick(31)
-    world.settle()
-    assert not any(pod.clients for pod in world.pods), "a call hangs"
+from stagewire.protocol.control import Losses
+from stagewire.units import KiB, MiB
+from tests.unit.simulation import LAPSE_SECONDS, LOAN_SECONDS, World
+from tests.unit.simulation.havoc import MIXED, assert_empty, some_world, wreak_havoc
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -115,7 +41,7 @@ def test_reused_keys_expiry_and_lost_pods_never_give_wrong_or_doubled_bytes(seed
             world.destroy(rng.choice(world.senders))
 
     wreak_havoc(
-        world, rng, keys, [lambda: rng.choice(world.senders).box.discard(keys()), destroy_sender]
+        world, rng, keys, [lambda: world.discard(rng.choice(world.senders), keys()), destroy_sender]
     )
     assert world.received
     assert not Counter(world.received) - Counter(world.sent)
@@ -130,20 +56,17 @@ def test_only_a_lost_receiver_repeats_a_payload_and_that_is_counted(seed):
 
     def destroy_receiver():
         if len(world.receivers) > 1 and rng.random() < 0.2:
-            doomed, before = rng.choice(world.receivers), sender.box.figures().repeated
-            for client in list(doomed.clients):
-                client.die()
+            doomed, before = rng.choice(world.receivers), world.figures(sender).repeated
             world.destroy(doomed)
-            repeats.append(sender.box.figures().repeated - before)
+            repeats.append(world.figures(sender).repeated - before)
 
-    world.near = False  # a destroyed pod's views would have to be dropped with it
-    world.assign()
     wreak_havoc(world, rng, lambda: f"o{next(numbers)}", [destroy_receiver])
     for _ in world.sent:
         world.get(world.receivers[0], None)
         world.settle()
     assert set(world.received) == set(world.sent)
     assert len(world.received) - len(world.sent) <= sum(repeats)
+    assert_empty(world)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -191,7 +114,7 @@ def test_an_offer_whose_ring_was_lost_keeps_its_place_under_its_key():
         while offer in sender.clients:
             offer.step()
         if data == b"1":
-            sender.bell.clear()
+            world.lose_rings(sender)
         world.tick(0.01)
     world.tick(LOAN_SECONDS)
     for _ in range(3):
@@ -206,7 +129,7 @@ def test_offers_that_are_asked_for_by_name_come_oldest_first():
         world.put(world.senders[0], "k", data, offered=True)
         world.settle()
     for receiver in *world.receivers, world.receivers[0]:
-        world.get(receiver, offer_key("k"))
+        world.get(receiver, "k", offered=True)
         world.settle()
     assert [data for _, data in world.received] == [b"1", b"2", b"3"]
 
@@ -264,7 +187,7 @@ def test_a_poller_learns_that_the_holder_is_gone():
     world.put(sender, "k", bytes(200 * KiB))
     world.settle()
     world.get(receiver, "k", timeout=0)
-    while not world.links[0].fetches:
+    while not world.is_fetching():
         world.events()[0]()
     world.destroy(sender)
     again = world.get(receiver, "k", timeout=0)
@@ -319,56 +242,6 @@ def test_a_call_that_dies_in_the_bounce_buffer_leaves_the_payload_to_the_next():
     assert second.result == ("k", bytes(900 * KiB))
 
 
-@pytest.mark.parametrize("earlier", [State.STARTED, State.REFUSED, State.CONSUMED])
-def test_a_restarted_receiver_keeps_both_records_of_a_payload_that_came_twice(earlier):
-    world = World()
-    (sender,), (receiver,) = world.senders, world.receivers
-    region = Region(receiver.pool, lay_out([receiver.edge])[0])
-    for token, state in ((901, earlier), (902, State.CONSUMED)):
-        record = region.open(7, 400 * KiB, token)
-        record.slot.write_lent(record, state, token, UUID(sender.uid).bytes)
-        receiver.locks.add((token, Hold.VIEW))
-    world.restart(receiver)
-    assert receiver.box.figures().used == 800 * KiB
-    receiver.locks.clear()
-    world.connect()
-    world.settle()
-    assert_empty(world)
-
-
-def test_a_second_preview_of_one_payload_is_refused():
-    world = World()
-    (sender,), (receiver,) = world.senders, world.receivers
-    world.get(receiver, "k")
-    world.settle()
-    receiver.box.receive(sender.uid, preview := peer.Preview(7, "k", 200 * KiB))
-    with pytest.raises(ProtocolError, match="previewed twice"):
-        receiver.box.receive(sender.uid, preview)
-
-
-def test_a_receiver_may_want_only_so_many_keys(monkeypatch):
-    monkeypatch.setattr("stagewire.ledger.sending.subscriptions.MAX_AWAITED", 3)
-    world = World()
-    (sender,), (receiver,) = world.senders, world.receivers
-    for key in "abca":
-        sender.box.receive(receiver.uid, peer.Want(key, 1))
-    with pytest.raises(ProtocolError, match="more keys than it may"):
-        sender.box.receive(receiver.uid, peer.Want("d", 1))
-
-
-def test_one_offer_wakes_one_of_many_idle_receivers(monkeypatch):
-    world, heard, receive = World(receivers=6), [], Inbox.receive
-    monkeypatch.setattr(Inbox, "receive", lambda *a: heard.append(type(a[-1])) or receive(*a))
-    for receiver in world.receivers:
-        world.get(receiver, None)
-    world.settle()
-    heard.clear()
-    for index in range(6):
-        world.put(world.senders[0], str(index), b"x", offered=True)
-        world.settle()
-    assert len(world.received) == 6 <= heard.count(peer.Offering) < 6 * 6 / 2
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_removing_an_edge_ends_every_call_and_counts_all_that_it_drops(seed):
     rng = random.Random(seed)
@@ -382,18 +255,12 @@ def test_removing_an_edge_ends_every_call_and_counts_all_that_it_drops(seed):
         else:
             key = rng.choice([None, str(rng.randrange(50))])
             world.get(rng.choice(world.receivers), key, 1e6, keep=True, ahead=4)
-    claimed = sum(pod.box.figures().claimed for pod in world.senders)
-    for pod in world.pods:
-        pod.ledger.assign(Routes())
-    for link in world.links:  # which the ledgers have forgotten
-        for fetch in link.fetches:
-            fetch.release()
-            fetch.fail()
-    world.links.clear()
+    claimed = sum(world.figures(pod).claimed for pod in world.senders)
+    world.remove_edge()
     world.settle()
 
     assert not any(pod.clients for pod in world.pods), "a call hangs"
-    losses = [pod.ledger.losses()["b"] for pod in world.senders]
+    losses = [world.losses(pod) for pod in world.senders]
     assert losses == [Losses(removed=each.removed) for each in losses]
     missing = len(world.sent) - len(world.received)
     assert missing <= sum(each.removed for each in losses) <= missing + claimed

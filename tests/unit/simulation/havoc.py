@@ -1,0 +1,101 @@
+"""Seeded schedules of events and faults. An action is a function with no arguments."""
+
+from stagewire.units import KiB, MiB
+from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, LOAN_SECONDS, World
+
+MIXED = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB]
+
+
+def some_world(seed, **fields):
+    """With each of the optional paths on in some seeds."""
+    return World(announce=seed % 2 * 6, near=seed % 3 == 0, **{"budget": 2 * MiB} | fields)
+
+
+def some_bytes(rng, label, sizes):
+    return f"{label} ".encode().ljust(rng.choice(sizes), rng.randbytes(1))
+
+
+def waits(world, rng):
+    """Actions that let time pass, and mend the links."""
+    return [lambda: world.tick(rng.choice([0.01, 0.3, 0.3, 4])), world.connect] * 3
+
+
+def faults(world, rng):
+    """Actions that cut a link, restart an agent, or lose a pod's rings."""
+    return [
+        lambda: world.links and world.cut(rng.choice(world.links)),
+        lambda: world.restart(rng.choice(world.pods)),
+        lambda: world.lose_rings(rng.choice(world.pods)),
+    ]
+
+
+def kill_client(world, rng):
+    if clients := rng.choice(world.pods).clients:
+        rng.choice(clients).die()
+
+
+def run(world, rng, actions, steps):
+    """Each step is most likely one of the events that are due, and otherwise an action."""
+    for _ in range(steps):
+        events = world.events()
+        rng.choice(events if events and rng.random() < 0.85 else actions)()
+
+
+def run_until(world, rng, done, actions):
+    for _ in range(20_000):
+        if done():
+            return
+        run(world, rng, actions, steps=1)
+    raise AssertionError("it never happens")
+
+
+def calm_down(world):
+    """Mend the links, and wait for every call to end."""
+    world.connect()
+    for _ in range(4):
+        world.settle()
+        world.tick(31)
+    world.settle()
+    assert not any(pod.clients for pod in world.pods), "a call hangs"
+
+
+def assert_empty(world):
+    for view in world.views:
+        world.drop_view(view)
+    for _ in range(3):
+        world.tick(LOAN_SECONDS + LAPSE_SECONDS + LEASE_SECONDS)
+        world.settle()
+    for pod in world.pods:
+        left = world.leftovers(pod)
+        assert not left, f"a {pod.edge.role} is left with {left}"
+
+
+def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500):
+    """Random puts, gets and faults. A key that starts with "o" is offered, and one with "p" put."""
+    serial = iter(range(10**6))
+
+    def put():
+        key = keys()
+        data = some_bytes(rng, f"{key} {next(serial)}", sizes)
+        timeout, credits = rng.choice([0, 1, 30]), rng.choice([0, 3, 3])
+        world.put(rng.choice(world.senders), key, data, key[0] == "o", timeout, credits)
+
+    def get():
+        known = [key for key, _ in world.sent[-6:] if key[0] == "p"]
+        key = rng.choice([None, None, *known[-2:], keys().replace("o", "p")])
+        timeout, keep = rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3
+        world.get(rng.choice(world.receivers), key, timeout, keep, ahead=rng.choice([0, 4]))
+
+    actions = [
+        *[put, get, get] * 4,
+        *waits(world, rng),
+        lambda: world.views and world.drop_view(rng.choice(world.views)),
+        *faults(world, rng),
+        lambda: kill_client(world, rng),
+        *more_faults,
+    ]
+    run(world, rng, actions, steps)
+    for pod in world.pods:
+        for client in pod.clients:
+            client.suspended = False
+    calm_down(world)

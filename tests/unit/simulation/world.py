@@ -1,0 +1,189 @@
+"""The pods at the two ends of one edge: all that a test can do to them, and see of them."""
+
+import itertools
+
+from stagewire.pool.layout import EdgeEnd
+from stagewire.protocol import local
+from stagewire.protocol.control import Outbound, Routes, Sender
+from tests.unit.simulation.network import Link
+from tests.unit.simulation.pods import RECEIVER, SENDER, Pod
+from tests.unit.simulation.programs import Get, Holder, Put
+from tests.unit.simulation.streams import Reader, Writer
+
+
+class World:
+    def __init__(
+        self,
+        senders=1,
+        receivers=1,
+        budget=1 << 20,
+        ttl=1e9,
+        announce=0,
+        near=False,
+        round_robin=False,
+    ):
+        self.now = 0.0
+        self.budget, self.ttl, self.announce, self.near = budget, ttl, announce, near
+        self.round_robin = round_robin
+        self.tokens = itertools.count(1)
+        self.senders = [Pod(self, EdgeEnd("sender", RECEIVER, budget, 4)) for _ in range(senders)]
+        self.receivers = [self._new_receiver() for _ in range(receivers)]
+        self.links = []
+        self.views = []  # (how to let go, the memory, the bytes that it had)
+        self.sent, self.received = [], []  # (key, bytes)
+        self.holders = []  # every client of `hold` that got a payload, in order
+        self.writers = {}  # by stream
+        self.revoked = 0  # how often a client has found its loan taken back
+        self._assign()
+        self.connect()
+
+    @property
+    def pods(self):
+        return self.senders + self.receivers
+
+    # Programs. Each call returns a client that has not yet taken a step.
+
+    def put(self, pod, key, data, offered=False, timeout=30.0, credits=0, remote=False):
+        """With `remote`, `data` stands for the descriptor of memory that an engine reads."""
+        return Put(pod, key, data, remote, offered=offered, timeout=timeout, credits=credits)
+
+    def get(self, pod, key, timeout=30.0, keep=False, ahead=0, offered=False):
+        """With no key, take the oldest offer. With `keep`, add the payload's memory to `views`."""
+        return Get(pod, key, timeout, keep, ahead, offered)
+
+    def hold(self, pod, key, timeout=30.0):
+        return Holder(pod, key, timeout)
+
+    def write_stream(self, pod, key, chunks, timeout=1e6, credits=0):
+        return Writer(pod, key, chunks, timeout, credits)
+
+    def read_stream(self, pod, key, timeout=30.0):
+        return Reader(pod, key, timeout)
+
+    def discard(self, pod, key):
+        pod.tell(local.Discard(RECEIVER, key))
+
+    def drop_view(self, view):
+        let_go, memory, original = view
+        assert memory == original
+        self.views = [other for other in self.views if other is not view]
+        let_go()
+
+    # The operator
+
+    def add_receiver(self):
+        self.receivers.append(pod := self._new_receiver())
+        self._assign()
+        return pod
+
+    def set_ready(self, pod, ready):
+        pod.ready = ready
+        self._assign()
+
+    def delist(self, pod):
+        """Take it out of the routes. Its programs keep what they hold, as on a lost node."""
+        (self.senders if pod in self.senders else self.receivers).remove(pod)
+        self._cut_off(pod)
+        self._assign()
+
+    def remove_edge(self):
+        for pod in self.pods:
+            pod.ledger.assign(Routes())
+        while self.links:
+            self.links.pop(0).abandon()
+
+    # Faults
+
+    def connect(self):
+        linked = {(link.sender, link.receiver) for link in self.links}
+        pairs = itertools.product(self.senders, self.receivers)
+        self.links += [Link(*pair) for pair in pairs if pair not in linked]
+
+    def is_connected(self, sender, receiver):
+        return any((link.sender, link.receiver) == (sender, receiver) for link in self.links)
+
+    def cut(self, link):
+        self.links.remove(link)
+        link.cut()
+
+    def restart(self, pod):
+        """Kill its agent and start another. Its programs live on."""
+        self._cut_off(pod)
+        pod.start()
+        self._assign()
+
+    def destroy(self, pod):
+        """Lose the pod, and its programs with it."""
+        for client in dict.fromkeys(pod.clients + pod.writers):
+            client.die()
+        self.delist(pod)
+
+    def lose_rings(self, pod):
+        """Its agent misses what its programs have rung for since it last looked."""
+        if pod.bell:
+            for writer in pod.writers:
+                writer.lost_rings = True
+        pod.bell.clear()
+
+    # Running
+
+    def events(self):
+        """Everything that could happen next."""
+        return [event for each in (*self.links, *self.pods) for event in each.events()]
+
+    def tick(self, seconds):
+        self.now += seconds
+        for pod in self.pods:
+            pod.tick()
+
+    def settle(self):
+        """Run until nothing more would happen within a second."""
+        for _ in range(100_000):
+            if events := self.events():
+                events[0]()
+            elif any(pod.timers and pod.timers[0][0] < self.now + 1 for pod in self.pods):
+                self.tick(0.002)
+            else:
+                return
+        raise AssertionError("it never settles")
+
+    # Looking
+
+    def figures(self, pod):
+        return pod.box.figures()
+
+    def losses(self, sender):
+        return sender.ledger.losses()[RECEIVER]
+
+    def is_fetching(self):
+        """Whether a large payload is on its way."""
+        return any(link.fetches for link in self.links)
+
+    def leftovers(self, pod):
+        """What its agent still has, once it has taken back what it lent ahead of need."""
+        pod.ledger.recall_unused()
+        figures = self.figures(pod)
+        found = {name: getattr(figures, name) for name in ("used", "records", "subscriptions")}
+        found["undrained"] = not pod.ledger.drained
+        return {name: value for name, value in found.items() if value}
+
+    def _new_receiver(self):
+        return Pod(self, EdgeEnd("receiver", SENDER, self.budget, 4))
+
+    def _assign(self):
+        senders = tuple(
+            Sender(pod.uid, "pod", "", 0, pod.edge.capacity, near=self.near) for pod in self.senders
+        )
+        receivers = tuple(pod.uid for pod in self.receivers)
+        turns = tuple(pod.uid for pod in self.receivers if pod.ready) if self.round_robin else None
+        outbound = Outbound(self.ttl, receivers, self.announce, turns)
+        for pod in self.pods:
+            pod.ledger.assign(Routes({SENDER: senders}, {RECEIVER: outbound}))
+
+    def _cut_off(self, pod):
+        """Its agent has gone, with its links and the windows that it had not handed over."""
+        for link in [link for link in self.links if pod in (link.sender, link.receiver)]:
+            self.links.remove(link)
+            link.cut(dead=pod)
+        for sender in self.senders:
+            sender.windows -= {window for window in sender.windows if window.at_agent is pod}
