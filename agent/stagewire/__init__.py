@@ -8,6 +8,7 @@ with stagewire.connect() as wire:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from stagewire.codec import Pages
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -50,6 +51,7 @@ __all__ = [
     "Caller",
     "EngineUnavailable",
     "Merger",
+    "Pages",
     "PayloadLost",
     "PoolFull",
     "QueueClosed",

@@ -5,24 +5,42 @@
 The header is the value's tree. Scalars and string-keyed dicts stand as themselves; every other
 node is a list that starts with a `Tag`. Tensors, arrays and long byte strings are buffers, which
 the header locates by offset and size. Decoding builds only the types named by the tags.
+
+`Pages` have no tag: they are gathered into the payload, and described as dense tensors. The
+receiver's `into` decides where those bytes go (see `destinations`).
 """
 
-from stagewire.codec.decoding import Placing, decode, decode_apart, decode_remote, label
+from stagewire.codec.costs import is_light, needs_import
+from stagewire.codec.decoding import (
+    Placing,
+    check_fits,
+    check_into,
+    decode,
+    decode_apart,
+    decode_remote,
+    label,
+)
 from stagewire.codec.encoding import Encoded, encode, encode_remote
+from stagewire.codec.pages import Pages
 
 __all__ = [
     "Encoded",
+    "Pages",
     "Placing",
+    "check_fits",
+    "check_into",
     "decode",
     "decode_apart",
     "decode_remote",
     "encode",
     "encode_remote",
+    "is_light",
     "label",
+    "needs_import",
     "snapshot",
 ]
 
 
 def snapshot(value: object) -> object:
-    """A copy that encodes as `value` does now, for a send that comes later."""
+    """A copy of `value` as a receiver would get it, to send later. Its `Pages` become dense."""
     return decode(memoryview(encode(value).snapshot()), share=True)

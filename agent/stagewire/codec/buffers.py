@@ -1,13 +1,16 @@
-"""The bulk of a value, in the form that the encoder needs, whichever library it comes from."""
+"""`Buffer`: the bytes of a tensor, an array or a byte string, whichever library it comes from."""
+
+from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagewire.units import MiB
 
-# ctypes.memmove lets go of the GIL, and a busy program takes 5 ms to give it back.
+# ctypes.memmove releases the GIL, and a busy program takes 5 ms to give it back.
 _LONG_COPY = 1 * MiB
 _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -17,9 +20,51 @@ _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctype
 @dataclass(slots=True)
 class Buffer:
     size: int
-    address: int | None  # where its bytes lie, if they lie there in the order they are sent in
-    copy_to: Callable[[memoryview], None]  # one copy, whatever its strides; keeps the value alive
-    on_device: Any = None  # the tensor, if it lies in an accelerator's memory
+    # Where its bytes are, if they are contiguous in host memory.
+    address: int | None
+    # Writes its bytes to a target of `size` bytes. It also keeps the value alive.
+    copy_to: Callable[[memoryview], None]
+    # The tensor that holds its bytes, if that is on an accelerator. For pages, the whole cache.
+    on_device: Any = None
+    # If it has no address: makes a buffer of rows `start` to `end`, each of `row_size` bytes.
+    rows: Callable[[int, int], Buffer] | None = None
+    row_size: int = 0
+    # For the pages of a tensor: like `copy_to`, but to a tensor of bytes on any device.
+    gather_to: Callable[[Any], None] | None = None
+
+    def write(self, target: memoryview) -> None:
+        """Copy it to a target of `size` bytes, in the quickest way."""
+        if self.address:
+            move(address_of(target), self.address, self.size)
+        else:
+            self.copy_to(target)
+
+
+class Layout(NamedTuple):
+    """Where the elements of a tensor or an array are. The strides are in bytes."""
+
+    device: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """True unless each axis steps past all of the axes with shorter strides."""
+        span = self.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and stride < span:
+                return 0 not in self.shape
+            span += stride * (length - 1)
+        return False
+
+    @property
+    def is_dense(self) -> bool:
+        """True if its elements, which must not overlap, fill the bytes from `address` on."""
+        last = sum(step * (n - 1) for step, n in zip(self.strides, self.shape, strict=True))
+        forwards = min(self.strides, default=0) >= 0
+        return forwards and last == self.itemsize * (math.prod(self.shape) - 1)
 
 
 def address_of(memory: memoryview) -> int:
@@ -27,11 +72,48 @@ def address_of(memory: memoryview) -> int:
 
 
 def move(target: int, source: int, size: int) -> None:
+    """Copy between two addresses. Only a long copy releases the GIL."""
     (_move_with_gil if size < _LONG_COPY else ctypes.memmove)(target, source, size)
 
 
-def bytes_buffer(data: bytes | bytearray) -> Buffer:
+def bytes_buffer(data: bytes | bytearray | memoryview) -> Buffer:
     def copy_to(target: memoryview) -> None:
         target[:] = data
 
-    return Buffer(len(data), None, copy_to)
+    def rows(start: int, end: int) -> Buffer:
+        return bytes_buffer(memoryview(data)[start:end])
+
+    return Buffer(len(data), None, copy_to, None, rows, 1)
+
+
+def slices_of(buffer: Buffer, start: int, end: int) -> list[Buffer]:
+    """Buffers that, written one after another, give bytes `start` to `end` of this one.
+
+    Nothing is copied. There are several where the range begins or ends inside a row or a page.
+    """
+    if start >= end:
+        return []
+    if end - start == buffer.size:
+        return [buffer]
+    if buffer.address or buffer.rows is None:
+        return [_byte_range(buffer, start, end)]
+    slices, row_size = [], buffer.row_size
+    while start < end:
+        row, within = divmod(start, row_size)
+        count = 1 if within else max(1, (end - start) // row_size)
+        length = min(end - start, count * row_size - within)
+        slices += slices_of(buffer.rows(row, row + count), within, within + length)
+        start += length
+    return slices
+
+
+def _byte_range(buffer: Buffer, start: int, end: int) -> Buffer:
+    def copy_to(target: memoryview) -> None:
+        if buffer.address:
+            move(address_of(target), buffer.address + start, end - start)
+        else:
+            whole = memoryview(bytearray(buffer.size))
+            buffer.copy_to(whole)
+            target[:] = whole[start:end]
+
+    return Buffer(end - start, buffer.address + start if buffer.address else None, copy_to)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from stagewire.codec import libraries
-from stagewire.codec.format import PREFIX, Tag
+from stagewire.codec import destinations, libraries
+from stagewire.codec.format import ARRAY_TAGS, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import KiB, round_up
@@ -20,7 +20,6 @@ D = TypeVar("D")
 
 # A smaller tensor is always copied, so that keeping it does not keep a whole payload's memory.
 _SMALLEST_VIEW = 4 * KiB
-_ARRAYS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LIST = int(Tag.LIST)
 _unpack = msgspec.msgpack.Decoder().decode
@@ -46,48 +45,95 @@ def decode(
     share: Callable[[], memoryview] | bool = False,
     rest: Sequence[memoryview] = (),
     place: Placing | None = None,
+    into: object = None,
 ) -> Any:
     """Rebuild a value.
 
-    Its tensors are copies, unless `share` says that large ones may keep `payload`. If it is a
-    function, it is called at most once, for the same bytes in a form that they may keep. `rest`
-    holds the buffers that were left in place, if they have not been joined to `payload`.
+    - `share`: if False, its tensors are copies. If True, large ones are views of `payload`. If a
+      function, they are views of what it returns: the same bytes, in memory that they may keep.
+      It is called at most once, and only if there is such a tensor.
+    - `rest`: the buffers that were sent in place, if they have not been joined to `payload`.
+    - `place`: applied to each tensor that `into` does not name.
+    - `into`: the places to fill, which then stand in the value. They keep no view of `payload`.
+      If this raises UnsupportedValue, none of them has been written to.
     """
     try:
-        header = _header(payload)
+        header = header_of(payload)
         header_end = PREFIX.size + len(header)
-        plain = share is True and place is None and header_end <= ALIGNMENT
+        plain = share is True and place is None and into is None and header_end <= ALIGNMENT
         if plain and (lone := _lone_array(bytes(header))):
             view, dtype, shape, size = lone
             if len(payload) >= ALIGNMENT + size:
                 return view(payload[ALIGNMENT : ALIGNMENT + size], dtype, shape)
         builder = _Builder(payload, round_up(header_end, ALIGNMENT), share, rest, place)
-        return builder.value(_unpack(header))
+        if into is None:
+            return builder.value(_unpack(header))
     except _FAULTS as error:
         raise _undecodable(error) from error
+    return _decode_into(builder, header, into)
 
 
 def decode_remote(payload: memoryview, descriptor: type[D]) -> tuple[D, bytes] | None:
-    """The descriptor and the real header, if this payload only says where its buffers are."""
+    """The descriptor and the value's header, if `encode_remote` made this payload. Else None."""
     if payload[PREFIX.size : PREFIX.size + len(_REMOTE)] != _REMOTE:
         return None
     try:
-        _, where, header = _unpack(_header(payload))
+        _, where, header = _unpack(header_of(payload))
         return msgspec.convert(where, descriptor), msgspec.convert(header, bytes)
     except _FAULTS as error:
         raise _undecodable(error) from error
 
 
-def decode_apart(header: bytes, buffers: Any, place: Placing | None) -> Any:
-    """Rebuild a value from buffers that it may keep: a memoryview, or a tensor of bytes."""
-    builder = _Builder if isinstance(buffers, memoryview) else _DeviceBuilder
+def decode_apart(header: bytes, buffers: Any, place: Placing | None, into: object = None) -> Any:
+    """Like `decode`, with the buffers apart from the header: a memoryview, or a tensor of bytes.
+
+    Large tensors that `into` does not name are views of `buffers`.
+    """
+    kind = _Builder if isinstance(buffers, memoryview) else _DeviceBuilder
+    builder = kind(buffers, 0, True, (), place)
+    if into is not None:
+        return _decode_into(builder, header, into)
     try:
-        return builder(buffers, 0, True, (), place).value(_unpack(header))
+        return builder.value(_unpack(header))
     except _FAULTS as error:
         raise _undecodable(error) from error
 
 
-def _header(payload: memoryview) -> memoryview:
+def check_into(into: object) -> None:
+    """Raise UnsupportedValue if `into` could not be filled, whatever was sent."""
+    destinations.parse(into)
+
+
+def check_fits(header: bytes, into: object) -> None:
+    """Raise UnsupportedValue if the value with this header does not fit `into`."""
+    if (places := destinations.parse(into)) is None:
+        return
+    try:
+        destinations.match(places, _unpack(header), _value_without_buffers)
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+
+
+def _value_without_buffers(node: Any) -> Any:
+    try:
+        return _Builder(memoryview(b""), 0, False, (), None).value(node)
+    except _MissingBuffer:
+        return destinations.UNKNOWN
+
+
+def _decode_into(builder: "_Builder", header: bytes | memoryview, into: object) -> Any:
+    places = destinations.parse(into)
+    try:
+        tree, extents = destinations.match(places, _unpack(header), builder.value)
+        copies = [(each, builder.source(extent, each.array)) for each, extent in extents]
+        value = builder.value(tree)
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+    destinations.write(copies)
+    return value
+
+
+def header_of(payload: memoryview) -> memoryview:
     if len(payload) < PREFIX.size:
         raise ValueError("it has no header")
     end = PREFIX.size + PREFIX.unpack_from(payload)[0]
@@ -104,7 +150,10 @@ def _undecodable(error: Exception) -> UnsupportedValue:
 
 
 def label(payload: memoryview) -> str:
-    """The text that a tuple begins with, whether or not the rest can be decoded. Else nothing."""
+    """The first item of a tuple that begins with a string, even if the rest cannot be decoded.
+
+    For any other payload, "".
+    """
     with contextlib.suppress(struct.error, RecursionError, ValueError, msgspec.DecodeError):
         match _unpack(payload[PREFIX.size : PREFIX.size + PREFIX.unpack_from(payload)[0]]):
             case [Tag.TUPLE, str(text), *_]:
@@ -116,7 +165,10 @@ def label(payload: memoryview) -> str:
 
 @lru_cache(maxsize=256)
 def _lone_array(header: bytes) -> tuple[Callable[..., Any], Any, tuple[int, ...], int] | None:
-    """How to view a payload that is just one tensor or array. A stream repeats a few of these."""
+    """The view function, dtype, shape and size, if the value is just one tensor or array.
+
+    It is cached because a stream repeats the same few headers.
+    """
     match _unpack(header):
         case [Tag.TENSOR | Tag.ARRAY as tag, [0, int(size)], str(name), list(shape)]:
             library, dtype = _library_and_dtype(tag, name, shape, size)
@@ -134,7 +186,13 @@ def _library_and_dtype(tag: int, description: Any, shape: Any, size: int) -> tup
     return library, dtype
 
 
+class _MissingBuffer(ValueError):
+    """The header names bytes that the payload does not have."""
+
+
 class _Builder:
+    """Builds the value of each node of a header's tree, from one payload's buffers."""
+
     def __init__(
         self,
         payload: memoryview,
@@ -165,10 +223,16 @@ class _Builder:
             if node[0] == _LIST:
                 return [item if type(item) in _SCALARS else self.value(item) for item in node[1:]]
             return self._tagged(node[0], node[1:])
+        if kind is destinations.Built:
+            return node.value
         raise ValueError(f"its header holds a {kind.__name__}")
 
+    def source(self, extent: Any, destination: Any) -> Any:
+        """A buffer's bytes, in a form from which this tensor or array can be filled."""
+        return self._memory(extent)
+
     def _tagged(self, tag: int, parts: list[Any]) -> Any:
-        if tag in _ARRAYS:
+        if tag in ARRAY_TAGS:
             return self._array(tag, *parts)
         match tag, parts:
             case Tag.TUPLE, _:
@@ -227,7 +291,7 @@ class _Builder:
             self._unclaimed -= size  # or a small payload could name the same bytes endlessly
             if start + size <= len(self._payload) and self._unclaimed >= 0:
                 return (self._keepable() if keep else self._payload)[start : start + size]
-        raise ValueError("a buffer lies outside it")
+        raise _MissingBuffer("a buffer lies outside it")
 
     def _keepable(self) -> memoryview:
         if self._shared is None:
@@ -236,7 +300,10 @@ class _Builder:
 
 
 class _DeviceBuilder(_Builder):
-    """Its payload is a tensor of bytes. Only tensors can stay on its device."""
+    """A builder whose payload is a tensor of bytes. All but tensors are copied to the host."""
+
+    def source(self, extent: Any, destination: Any) -> Any:
+        return super()._memory(extent) if libraries.is_tensor(destination) else self._memory(extent)
 
     def _view(self, library: Any, extent: Any, dtype: Any, shape: Any) -> Any:
         if library is not libraries.torch():

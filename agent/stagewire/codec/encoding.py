@@ -1,8 +1,7 @@
 """From a value to a header and a list of buffers, without copying any buffer."""
 
 import dataclasses
-import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
@@ -10,8 +9,18 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from stagewire.codec import libraries
-from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move
-from stagewire.codec.format import MAX_BUFFERS, MAX_DEPTH, MAX_INLINE, MAX_ITEMS, PREFIX, Tag
+from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move, slices_of
+from stagewire.codec.format import (
+    MAX_BUFFERS,
+    MAX_DEPTH,
+    MAX_INLINE,
+    MAX_ITEMS,
+    PREFIX,
+    Tag,
+    show_key,
+    show_path,
+)
+from stagewire.codec.pages import SKIP, Pages, Selection
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -26,7 +35,11 @@ _pack = msgspec.msgpack.Encoder().encode
 
 @dataclasses.dataclass(slots=True)
 class Encoded(Generic[P]):
-    """A payload: `size` bytes to write, followed by those that are `in_place`, each aligned."""
+    """A value that is ready to be written. Its buffers still refer to the value's memory.
+
+    The payload is the `size` bytes that `write` writes, followed by the `in_place` buffers, each
+    aligned.
+    """
 
     header: bytes
     copies: list[tuple[int, Buffer]]  # by offset from the first buffer
@@ -35,7 +48,7 @@ class Encoded(Generic[P]):
     content: int  # the bytes of all its buffers
 
     def write(self, target: memoryview, address: int = 0) -> None:
-        """`address` is the target's, if that is at hand."""
+        """Write the payload to `target`. Passing the target's `address` saves looking it up."""
         first = self._write_all_but_buffers(target)
         address = (address or address_of(target)) + first
         for offset, buffer in self.copies:
@@ -44,8 +57,33 @@ class Encoded(Generic[P]):
             else:
                 buffer.copy_to(target[first + offset : first + offset + buffer.size])
 
+    def write_parts(self, targets: Sequence[memoryview]) -> None:
+        """Like `write`, with the payload's bytes spread over `targets` in order.
+
+        The length of each but the last must be a multiple of 64.
+        """
+        if sum(map(len, targets)) < self.size or any(len(x) % ALIGNMENT for x in targets[:-1]):
+            raise ValueError(f"the parts must hold {self.size} bytes, in multiples of {ALIGNMENT}")
+        parts, room = iter(targets), memoryview(b"")
+        for buffer in self._in_order():
+            done = 0
+            while done < buffer.size:
+                while not room:
+                    room = next(parts)
+                length = min(len(room), buffer.size - done)
+                _write_range(buffer, done, room[:length])
+                room, done = room[length:], done + length
+
+    def _in_order(self) -> Iterator[Buffer]:
+        """Every byte of the payload: the header, the buffers, and the zeros that align them."""
+        head = bytes_buffer(PREFIX.pack(len(self.header)) + self.header)
+        for buffer in (head, *(buffer for _, buffer in self.copies)):
+            yield buffer
+            if gap := -buffer.size % ALIGNMENT:
+                yield bytes_buffer(_ZEROS[:gap])
+
     def snapshot(self) -> bytearray:
-        """For a payload with nothing in place."""
+        """The payload in new memory. None of its buffers may be `in_place`."""
         data = bytearray(self.size)
         self.write(memoryview(data))
         return data
@@ -53,24 +91,28 @@ class Encoded(Generic[P]):
     def write_in_steps(
         self, target: memoryview, marks: Iterator[int], passed: Callable[[], None]
     ) -> None:
-        """Like `write`, calling `passed` as soon as all before each rising mark is written."""
+        """Like `write`, calling `passed` each time that the bytes up to the next mark are written.
+
+        `marks` are offsets in the payload, in rising order.
+        """
         first, mark = self._write_all_but_buffers(target), next(marks)
         for offset, buffer in self.copies:
             start, done = first + offset, 0
             while done < buffer.size:
                 until = buffer.size
-                if buffer.address:
+                if buffer.address or (buffer.rows and buffer.on_device is None):
                     until = min(max(mark - start, done), until)
-                    move(address_of(target) + start + done, buffer.address + done, until - done)
-                else:
-                    buffer.copy_to(target[start : start + until])
+                _write_range(buffer, done, target[start + done : start + until])
                 done = until
                 while mark <= start + done:
                     passed()
                     mark = next(marks)
 
     def _write_all_but_buffers(self, target: memoryview) -> int:
-        """Returns where the buffers begin. The gaps are zeroed, as they held another payload."""
+        """Write the header, and zero the gaps, which may hold an earlier payload's bytes.
+
+        Returns the offset of the first buffer.
+        """
         head = PREFIX.pack(len(self.header)) + self.header
         first = round_up(len(head), ALIGNMENT)
         target[:first] = head.ljust(first, b"\0")
@@ -81,6 +123,13 @@ class Encoded(Generic[P]):
         return first
 
 
+def _write_range(buffer: Buffer, start: int, target: memoryview) -> None:
+    """Fill `target` with the buffer's bytes from `start` on."""
+    for piece in slices_of(buffer, start, start + len(target)):
+        piece.write(target[: piece.size])
+        target = target[piece.size :]
+
+
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:
     """Encode `value`. A buffer is left in place if `locate(address, size)` knows where it is."""
     if locate is None and (encoded := _lone_array(value)):
@@ -89,8 +138,7 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
     try:
         tree = walk.node(value, 0)
     except _Refused as refused:
-        path = "".join(f"[{_brief(step)}]" for step in refused.path[::-1][:8])
-        raise UnsupportedValue(f"value{path} {refused}") from None
+        raise UnsupportedValue(f"{show_path('value', refused.path[::-1])} {refused}") from None
 
     copies, in_place, placed, offset, content = [], [], [], 0, 0
     for buffer, extent in walk.buffers:
@@ -111,13 +159,13 @@ def encode(value: object, locate: Callable[[int, int], P | None] | None = None) 
 
 
 def encode_remote(descriptor: object, header: bytes) -> Encoded[Any]:
-    """A payload that only says where the buffers of another are."""
+    """A payload that holds a value's `header`, and tells an engine where to read its buffers."""
     header = _pack((Tag.REMOTE, descriptor, header))
     return Encoded(header, [], round_up(PREFIX.size + len(header), ALIGNMENT), [], 0)
 
 
 def _lone_array(value: object) -> Encoded[Any] | None:
-    """The same result, sooner, for the commonest small payload: just one tensor or array."""
+    """Encode a value that is one tensor or array without walking it. None for any other value."""
     if (lone := _LONE_TYPES.get(type(value))) is None:
         return None
     tag, describe = lone
@@ -161,7 +209,9 @@ class _Walk:
             return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
         if array := self._array(value):
             return array
-        if (fields := _field_names(value)) is not None:
+        if isinstance(value, Pages):
+            return self._pages(value, depth)
+        if (fields := field_names(value)) is not None:
             return self._mapping({name: getattr(value, name) for name in fields}, depth)
         return self._scalar(value)
 
@@ -193,7 +243,7 @@ class _Walk:
         for key, item in mapping.items():
             node += self._child(key, key, depth), self._child(key, item, depth)
             if _becomes_dict(key):
-                raise _Refused(f"has the key {_brief(key)}, which would come back as a dict")
+                raise _Refused(f"has the key {show_key(key)}, which would come back as a dict")
         return node
 
     def _array(self, value: Any) -> list[Any] | None:
@@ -211,6 +261,31 @@ class _Walk:
         except TypeError as error:
             raise _Refused(str(error)) from None
         return None
+
+    def _pages(self, pages: Pages, depth: int) -> Any:
+        """The same nodes as for the dense tensors, so that a receiver need not know of pages."""
+        if pages.selection.lowest == SKIP:
+            raise _Refused("has the page index -1, which skips a page only in `into`; leave it out")
+        if not pages.is_layered:
+            return self._layer(pages.layers[0], pages.selection)
+        self._enter(len(pages.layers), depth)
+        node: list[Any] = [Tag.TUPLE if pages.is_tuple else Tag.LIST]
+        for number, cache in enumerate(pages.layers):
+            try:
+                node.append(self._layer(cache, pages.selection))
+            except _Refused as refused:
+                refused.path.append(number)
+                raise
+        return node
+
+    def _layer(self, cache: Any, selection: Selection) -> list[Any]:
+        try:
+            buffer, dtype, shape = libraries.pages_for(cache).describe(cache, selection.indices)
+            selection.check_range(cache)
+        except TypeError as error:
+            raise _Refused(str(error)) from None
+        tag = Tag.TENSOR if libraries.is_tensor(cache) else Tag.ARRAY
+        return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
 
     def _scalar(self, value: object) -> Any:
         match value:
@@ -263,14 +338,8 @@ class _Walk:
         return value
 
 
-def _brief(key: object) -> str:
-    try:
-        return reprlib.repr(key)
-    except ValueError:  # Python will not print an integer of thousands of digits
-        return "..."
-
-
-def _field_names(value: object) -> Iterable[str] | None:
+def field_names(value: object) -> Iterable[str] | None:
+    """The fields of a dataclass or a Struct, which is sent as a dict. None for any other value."""
     if isinstance(value, msgspec.Struct):
         return [key for key in value.__struct_fields__ if getattr(value, key) is not msgspec.UNSET]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -281,4 +350,4 @@ def _field_names(value: object) -> Iterable[str] | None:
 def _becomes_dict(key: object) -> bool:
     if isinstance(key, tuple):
         return any(map(_becomes_dict, key))
-    return _field_names(key) is not None
+    return field_names(key) is not None

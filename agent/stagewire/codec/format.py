@@ -1,6 +1,8 @@
-"""The constants of the payload format."""
+"""The constants of the payload format, and how errors name a place in a value."""
 
+import reprlib
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 
 PREFIX = struct.Struct("<Q")  # the size of the header
@@ -25,3 +27,18 @@ class Tag(IntEnum):
     SCALAR = 11  # buffer, dtype, shape
     TENSOR = 12  # buffer, dtype, shape
     REMOTE = 13  # only at the top: a descriptor of where the buffers lie, and the real header
+
+
+ARRAY_TAGS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})
+
+
+def show_path(root: str, path: Sequence[object]) -> str:
+    """Such as `value['kv'][0]`. A long path is cut short."""
+    return root + "".join(f"[{show_key(step)}]" for step in path[:8])
+
+
+def show_key(key: object) -> str:
+    try:
+        return reprlib.repr(key)
+    except ValueError:  # Python will not print an integer of thousands of digits
+        return "..."

@@ -1,4 +1,4 @@
-"""The array libraries' halves of the codec, each imported when one of its values is first met."""
+"""The modules that need torch or numpy, each imported when one of its values is first met."""
 
 import sys
 from functools import cache
@@ -17,6 +17,31 @@ def numpy() -> Any:
     from stagewire.codec import numpy_values
 
     return numpy_values
+
+
+@cache
+def torch_pages() -> Any:
+    from stagewire.codec import torch_pages
+
+    return torch_pages
+
+
+@cache
+def numpy_pages() -> Any:
+    from stagewire.codec import numpy_pages
+
+    return numpy_pages
+
+
+def pages_for(array: object) -> Any:
+    """The module that gathers from, and fills, this tensor or array."""
+    return torch_pages() if is_tensor(array) else numpy_pages()
+
+
+def is_loaded(name: str) -> bool:
+    """True if importing the module would return at once: no thread is still running its import."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
 # A program that has not imported a library holds none of its values. Nor does one in which another

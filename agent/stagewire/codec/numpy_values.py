@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from stagewire.codec.buffers import Buffer
 
 def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, ...]]:
     """The value's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
-    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+    if is_masked(value):
         raise TypeError("is a masked array; send its data and its mask")
     array = np.asarray(value)
 
@@ -24,8 +25,19 @@ def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, 
             np.frombuffer(target, np.uint8).fill(0)
         np.copyto(view(target, array.dtype, array.shape), array)
 
-    address = array.ctypes.data if array.flags.c_contiguous else None
-    return Buffer(array.nbytes, address, copy_to), _describe_dtype(array.dtype), array.shape
+    buffer = Buffer(array.nbytes, array.ctypes.data if array.flags.c_contiguous else None, copy_to)
+    if not buffer.address and buffer.size and array.dtype.fields is None:
+        buffer.rows, buffer.row_size = partial(_rows, array), buffer.size // len(array)
+    return buffer, _describe_dtype(array.dtype), array.shape
+
+
+def _rows(array: NDArray[Any], start: int, end: int) -> Buffer:
+    """One row loses its first axis, so that it can be sliced along the next."""
+    return describe(array[start, ...] if end - start == 1 else array[start:end])[0]
+
+
+def is_masked(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _describe_dtype(dtype: np.dtype[Any]) -> Any:

@@ -31,7 +31,15 @@ def describe(tensor: torch.Tensor) -> tuple[Buffer, str, tuple[int, ...]]:
     as_stored = on_cpu and not tensor.is_neg() and not (name in _COMPLEX and tensor.is_conj())
     address = (tensor.data_ptr() or None) if as_stored and tensor.is_contiguous() else None
     copy = partial(_copy, tensor, as_stored)
-    return Buffer(tensor.nbytes, address, copy, None if on_cpu else tensor), name, (*tensor.shape,)
+    buffer = Buffer(tensor.nbytes, address, copy, None if on_cpu else tensor)
+    if not address and buffer.size and tensor.ndim:
+        buffer.rows, buffer.row_size = partial(_rows, tensor), buffer.size // len(tensor)
+    return buffer, name, (*tensor.shape,)
+
+
+def _rows(tensor: torch.Tensor, start: int, end: int) -> Buffer:
+    """One row loses its first axis, so that it can be sliced along the next."""
+    return describe(tensor.detach()[start if end - start == 1 else slice(start, end)])[0]
 
 
 def _copy(tensor: torch.Tensor, as_stored: bool, target: memoryview) -> None:

@@ -48,7 +48,9 @@ class DeviceMemory:
 
     def write(self, offset: int, buffer: Buffer) -> None:
         target = self.block(offset, buffer.size)
-        if (tensor := buffer.on_device) is not None:
+        if buffer.on_device is not None and buffer.gather_to:
+            buffer.gather_to(target)
+        elif (tensor := buffer.on_device) is not None:
             target.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
         else:
             staged = bytearray(buffer.size)
@@ -76,7 +78,7 @@ class DeviceMemory:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def address_of(self, buffer: Buffer) -> int | None:
-        tensor = buffer.on_device
+        tensor = None if buffer.gather_to else buffer.on_device  # pages have no one address
         if tensor is None or tensor.device != self._bytes.device or not tensor.is_contiguous():
             return None
         return None if tensor.is_conj() or tensor.is_neg() else int(tensor.data_ptr())

@@ -19,7 +19,7 @@ from itertools import chain
 from numbers import Number
 from typing import Any
 
-from stagewire.codec import libraries
+from stagewire.codec import Pages, libraries, snapshot
 from stagewire.errors import UnsupportedValue
 
 Path = tuple[Any, ...]
@@ -52,7 +52,7 @@ class Merger:
     def add(self, chunk: Any) -> None:
         """Raises UnsupportedValue, and changes nothing, if it does not fit what came before."""
         overrides = self._overrides | _overrides_in(chunk)
-        for change in list(self._merge(self._root, None, chunk, (), overrides)):
+        for change in list(self._merge(self._root, None, _dense(chunk), (), overrides)):
             change()
         self._overrides = overrides
 
@@ -92,7 +92,7 @@ class Merger:
         if isinstance(target, _Parts):
             yield partial(target.items.append, self._keep(value))
             return
-        value = dict(value)
+        value = {key: _dense(item) for key, item in value.items()}
         for key in list(value):
             if (*path, key) not in overrides and path[:1] != ("meta",):
                 yield from self._trim_span(target, value, key, (*path, key))
@@ -218,9 +218,20 @@ def _joined(node: Any) -> Any:
     return sys.modules["numpy" if is_numpy else "torch"].concatenate(node.items)
 
 
+def _dense(value: Any) -> Any:
+    """Pages merge as the tensors that a reader would get."""
+    return snapshot(value) if isinstance(value, Pages) else value
+
+
 def _copy(value: Any) -> Any:
+    if isinstance(value, Pages):
+        return snapshot(value)  # a deep copy would take all of its caches
     if isinstance(value, list):
         return list(map(_copy, value))
+    if type(value) is tuple:
+        return tuple(map(_copy, value))
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
     if isinstance(value, memoryview):
         return value.tobytes()
     if libraries.is_tensor(value):
