@@ -38,6 +38,13 @@ def test_a_nested_value_comes_back_equal(edge):
     assert torch.equal(value.pop("kv")[0][0], kv)
     assert value == {7: 1.5, "text": "é", "raw": b"\0"}
 
+    layers = [kv, torch.randn(300, 10_000).numpy()]
+    for indices in ([7], torch.randperm(300).tolist()):  # the larger is sent as it is gathered
+        a.wire.put("b", "pages", {"kv": stagewire.Pages(layers, indices)})
+        first, second = b.wire.get("a", "pages")["kv"]
+        assert torch.equal(first, kv[indices])
+        assert np.array_equal(second, layers[1][indices])
+
 
 def test_get_waits_for_a_put_from_a_sender_that_joins_later(edge, background):
     rig, _, b = edge()

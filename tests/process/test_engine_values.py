@@ -83,6 +83,13 @@ def test_writing_to_a_tensor_changes_nothing_that_was_sent(ends, pool):
     sender("[len(half.zero_()) for half in halves]")
     assert receiver("values('half 0'), values('half 1')") == ([5], [6])
 
+    sender("len(cache := empty().view(16, -1).copy_(torch.arange(16)[:, None]))")
+    sender("len(layers := [cache, cache.to(torch.bfloat16)[:, ::2]])")
+    sender("wire.put('b', 'pages', stagewire.Pages(layers, [9, 3, 9]), in_place=True)")
+    sender("len(cache.zero_())")  # pages are gathered, even from the pool and with in_place
+    found = receiver("[[page.unique().tolist() for page in x] for x in wire.get('a', 'pages')]")
+    assert found == [[[9], [3], [9]]] * 2
+
     sender("wire.put('b', 'in place', made := empty().fill_(7), in_place=True)")
     sender("len(made.fill_(8))")
     assert re.match("PayloadLost: .*checksum.*in place", receiver("values('in place')"))

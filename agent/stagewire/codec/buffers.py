@@ -29,6 +29,8 @@ class Buffer:
     # If it has no address: makes a buffer of rows `start` to `end`, each of `row_size` bytes.
     rows: Callable[[int, int], Buffer] | None = None
     row_size: int = 0
+    # True if it is some of the pages of a cache.
+    is_pages: bool = False
     # For the pages of a tensor: like `copy_to`, but to a tensor of bytes on any device.
     gather_to: Callable[[Any], None] | None = None
 

@@ -100,7 +100,8 @@ class Encoded(Generic[P]):
             start, done = first + offset, 0
             while done < buffer.size:
                 until = buffer.size
-                if buffer.address or (buffer.rows and buffer.on_device is None):
+                # Others are copied whole: slices of a transposed tensor take four times as long.
+                if buffer.address or (buffer.is_pages and buffer.rows and buffer.on_device is None):
                     until = min(max(mark - start, done), until)
                 _write_range(buffer, done, target[start + done : start + until])
                 done = until

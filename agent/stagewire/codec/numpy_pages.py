@@ -39,7 +39,10 @@ def describe(value: NDArray[Any], indices: array[int]) -> tuple[Buffer, Any, tup
         return describe(cache, indices[start:end])[0]
 
     size = len(indices) * page_size
-    return Buffer(size, None, copy_to, None, None if has_fields else rows, page_size), dtype, shape
+    buffer = Buffer(size, None, copy_to, is_pages=True)
+    if not has_fields:  # one page would be copied with the padding between its fields
+        buffer.rows, buffer.row_size = rows, page_size
+    return buffer, dtype, shape
 
 
 def layout_of(value: NDArray[Any]) -> Layout:

@@ -44,7 +44,9 @@ def describe(cache: torch.Tensor, indices: array[int]) -> tuple[Buffer, str, tup
         return describe(cache, indices[start:end])[0]
 
     size = len(indices) * page_size
-    buffer = Buffer(size, None, copy_to, whole.on_device, rows, page_size, gather)
+    buffer = Buffer(
+        size, None, copy_to, whole.on_device, rows, page_size, is_pages=True, gather_to=gather
+    )
     return buffer, dtype, (len(indices), *page_shape)
 
 

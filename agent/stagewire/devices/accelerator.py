@@ -78,7 +78,7 @@ class DeviceMemory:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def address_of(self, buffer: Buffer) -> int | None:
-        tensor = None if buffer.gather_to else buffer.on_device  # pages have no one address
+        tensor = None if buffer.is_pages else buffer.on_device  # pages have no one address
         if tensor is None or tensor.device != self._bytes.device or not tensor.is_contiguous():
             return None
         return None if tensor.is_conj() or tensor.is_neg() else int(tensor.data_ptr())
