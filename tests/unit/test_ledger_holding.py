@@ -31,7 +31,8 @@ def work(world, rng, faults):
         return holders
 
     def decide():
-        if holders := holding():
+        # The one that has held longest is mostly left alone, so that it outlasts many faults.
+        if holders := holding()[1 if rng.random() < 0.95 else 0 :]:
             holder = rng.choice(holders)
             if rng.random() < 0.5:
                 holder.start()

@@ -119,13 +119,13 @@ def test_a_stream_ends_whole_or_with_a_reason_whatever_dies(seed):
     havoc.assert_empty(world)
 
 
-def start_beside_another(seed):
+def start_beside_another(seed, chunks=100):
     """Two streams under one key, of which the first is partly read."""
     rng = random.Random(seed)
     world = havoc.some_world(seed, receivers=2)
     streams = Streams(world, rng)
     for _ in range(2):
-        streams.write("k", 100, sizes=[100] * 9 + [100 * KiB])
+        streams.write("k", chunks, sizes=[100] * 9 + [100 * KiB])
     reader, count = streams.read("k", timeout=1e6), rng.randrange(1, 10)
     actions = havoc.waits(world, rng) + havoc.faults(world, rng)
     havoc.run_until(world, rng, lambda: len(reader.chunks) == count, actions)
@@ -133,7 +133,7 @@ def start_beside_another(seed):
 
 
 def assert_the_other_is_unharmed(world, streams):
-    reader = streams.read("k")
+    reader = streams.read("k", timeout=90)
     havoc.calm_down(world)
     assert (reader.result, reader.writer.result) == ("ended", "delivered")
     streams.check_chunks()
@@ -151,8 +151,11 @@ def test_a_reader_gets_its_writers_reason_through_cuts_and_restarts(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_writer_gets_its_readers_reason(seed):
-    world, rng, streams, reader = start_beside_another(seed)
+@pytest.mark.parametrize("chunks", [100, 12], ids=["long", "short"])
+def test_a_writer_gets_its_readers_reason(seed, chunks):
+    world, rng, streams, reader = start_beside_another(seed, chunks)
+    reader.suspended = True
+    world.settle()  # the writer has written all, or waits for room
     reader.abort("the caller hung up")  # only told once, so a fault from here on could lose it
     havoc.run_until(world, rng, lambda: reader.writer.result, havoc.waits(world, rng))
     assert (reader.writer.result, reader.writer.reason) == ("StreamAborted", "the caller hung up")
