@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.protocol.figures import Sightings
+from stagewire.protocol.figures import Figures, Sightings
 from tests.process.helpers import MiB, inbound, outbound, payload, program
 
 
@@ -46,6 +47,29 @@ def test_metrics_count_each_edge_and_name_no_key(edge):
     assert MiB < found["pool_used_bytes"] < found["pool_budget_bytes"] == 2 * MiB
     assert '{pipeline="rig",receiver="b",role="sender",sender="a",stage="a"}' in text
     assert "secret" not in text
+
+
+def test_the_metrics_port_answers_while_other_clients_are_silent_slow_or_wrong(edge):
+    _, a, _ = edge()
+
+    def send(request):
+        connection = socket.create_connection((a.host, a.ports.metrics), timeout=30)
+        connection.sendall(request)
+        return connection
+
+    def answer(connection):
+        with connection, connection.makefile("rb") as file:
+            head, _, body = file.read().partition(b"\r\n\r\n")
+        return head.partition(b"\r\n")[0], body
+
+    send(b"").close()
+    with send(b""), send(b"GET /hea") as slow:
+        assert answer(send(b"no request\r\n\r\n")) == (b"", b"")
+        assert answer(send(b"HEAD / HTTP/1.0\r\n\r\n")) == (b"HTTP/1.1 404 Not Found", b"")
+        _, figures = answer(send(b"GET /figures?x=1 HTTP/1.1\r\nHost: a\r\n\r\n"))
+        assert list(msgspec.json.decode(figures, type=Figures).outbound) == ["b"]
+        slow.sendall(b"lthz HTTP/1.0\r\n\r\n")
+        assert answer(slow) == (b"HTTP/1.1 200 OK", b"ok\n")
 
 
 def test_a_trace_follows_a_key_from_its_waiter_to_its_delivery(edge, background):

@@ -61,14 +61,15 @@ def test_quantities():
         yaml.dump(
             {"kind": "List", "items": [yaml.safe_load(CHAT) | {"status": {"x": 1}}]}
         ).encode(),
-        b'{"kind": "Service"}\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
+        b'{"kind": "Service"}\n---\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
+        json.dumps(yaml.safe_load(CHAT), separators=",:").replace("/", "\\/").encode("utf-16"),
         b"kind: Service\n---\n" + CHAT.encode("utf-8-sig"),
         CHAT.replace("kind: StagePipeline", "kind:\tStagePipeline\t").encode(),
         f"kind: !Sub Service\na: &x !If [1]\nb: &x 2\nb: 3\n---\n{CHAT}".encode(),
     ],
     ids=[
-        *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json stream"),
-        *("joined files", "tabs", "another kind's liberties"),
+        *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json documents"),
+        *("compact json", "joined files", "tabs", "another kind's liberties"),
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(data):
@@ -115,7 +116,8 @@ MISLABELLED = with_stage(
         (b"a: ]", "line 1: not valid YAML"),
         (b"a: 1\na: 2\nkind: StagePipeline", "line 2: not valid YAML: the key 'a' appears twice"),
         (b'{"a": 1, "a": 2, "kind": "StagePipeline"}', "the key 'a' appears twice"),
-        (b'{"a": "\\ud800"}', "not valid YAML"),
+        (b'{"a": "\\ud800"}', "not valid YAML: write the character itself"),
+        (b'{"a": 1}\n{"a": 2}', "line 2: not valid YAML: put a line with --- between documents"),
         (yaml.dump(with_edge(**{"ttl:5s": None})).encode(), "put a space after the colon"),
         (b"a:\n\tb: 1", "line 2: not valid YAML: indent with spaces"),
         (b"kind: StagePipeline", "apiVersion: expected stagewire.dev/v1alpha1, found nothing"),
@@ -135,7 +137,7 @@ MISLABELLED = with_stage(
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

@@ -1,12 +1,15 @@
 """The metrics port: /healthz for the kubelet, /metrics for Prometheus, /figures for kubectl.
 
-Anyone who can reach the port can read these, so they hold counts and never a key.
+Anyone who can reach the port can read these, so they hold counts and never a key. Requests are
+answered on the agent's loop, so a probe also shows that the loop runs.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from http import HTTPStatus
 
+import h11
 import msgspec
 
 from stagewire.agent.metrics import exposition
@@ -14,6 +17,7 @@ from stagewire.protocol.control import AgentConfig
 from stagewire.protocol.figures import Figures
 
 _REQUEST_SECONDS = 5.0
+_READ_BYTES = 4096
 _TEXT, _JSON = "text/plain; version=0.0.4; charset=utf-8", "application/json"
 
 
@@ -23,19 +27,30 @@ async def answer(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
 ) -> None:
-    with (
-        contextlib.closing(writer),
-        contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError),
-    ):
-        request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _REQUEST_SECONDS)
-        match request.replace(b"?", b" ").split(maxsplit=2)[:2]:
-            case [b"GET", b"/healthz"]:
-                status, kind, body = "200 OK", _TEXT, b"ok\n"
-            case [b"GET", b"/metrics"]:
-                status, kind, body = "200 OK", _TEXT, exposition(config, figures())
-            case [b"GET", b"/figures"]:
-                status, kind, body = "200 OK", _JSON, msgspec.json.encode(figures())
-            case _:
-                status, kind, body = "404 Not Found", _TEXT, b"try /metrics or /figures\n"
-        head = f"HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n"
-        writer.write(f"{head}Connection: close\r\n\r\n".encode() + body)
+    """Answer one request. A client that is slow, or does not speak HTTP, is disconnected."""
+    http = h11.Connection(h11.SERVER)
+    with contextlib.closing(writer), contextlib.suppress(OSError, h11.RemoteProtocolError):
+        async with asyncio.timeout(_REQUEST_SECONDS):
+            while (request := http.next_event()) is h11.NEED_DATA:
+                http.receive_data(await reader.read(_READ_BYTES))
+        if not isinstance(request, h11.Request):
+            return
+        status, kind, body = _route(request, config, figures)
+        headers = {"Content-Type": kind, "Content-Length": str(len(body)), "Connection": "close"}
+        head = h11.Response(status_code=status, reason=status.phrase, headers=[*headers.items()])
+        writer.write(http.send(head))
+        if request.method != b"HEAD":
+            writer.write(http.send(h11.Data(body)))
+
+
+def _route(
+    request: h11.Request, config: AgentConfig, figures: Callable[[], Figures]
+) -> tuple[HTTPStatus, str, bytes]:
+    match request.method, request.target.partition(b"?")[0]:
+        case b"GET", b"/healthz":
+            return HTTPStatus.OK, _TEXT, b"ok\n"
+        case b"GET", b"/metrics":
+            return HTTPStatus.OK, _TEXT, exposition(config, figures())
+        case b"GET", b"/figures":
+            return HTTPStatus.OK, _JSON, msgspec.json.encode(figures())
+    return HTTPStatus.NOT_FOUND, _TEXT, b"try /metrics or /figures\n"

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 
 from stagewire.codec.buffers import address_of
+from stagewire.errors import StagewireError
 from stagewire.pool.fences import fence, full_fence
 
 SIZE = 8
 NAP_SECONDS = 0.05  # the longest sleep, after which a waiter looks at who is still alive
 
-_SYSCALL = {"x86_64": 202, "aarch64": 98, "ppc64le": 221, "s390x": 238}.get(platform.machine())
+_SYSCALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _WAIT, _WAKE, _EVERYONE = 0, 1, (1 << 31) - 1
 _sleep, _wake = ctypes.CDLL(None).syscall, ctypes.PyDLL(None).syscall
 _Timespec = ctypes.c_long * 2
@@ -22,22 +23,26 @@ _Timespec = ctypes.c_long * 2
 
 class Futex:
     def __init__(self, memory: memoryview) -> None:
+        if (machine := platform.machine()) not in _SYSCALLS:
+            raise StagewireError(
+                f"rank queues and signals do not work on {machine}, only on {', '.join(_SYSCALLS)}"
+            )
+        self._syscall = _SYSCALLS[machine]
         self._words = memory[:SIZE].cast("I")  # a count of wakings, and whether anyone sleeps
         self._address = ctypes.c_void_p(address_of(memory))
 
     def wake(self) -> None:
-        """After the change."""
+        """Wake every sleeper. Call it after changing the memory."""
         words = self._words
         full_fence()
         if words[1]:
             words[1] = 0
             fence()  # or this could clear the flag of a sleeper that has seen the new count
             words[0] = (words[0] + 1) & _EVERYONE
-            if _SYSCALL:
-                _wake(_SYSCALL, self._address, _WAKE, _EVERYONE, None, None, 0)
+            _wake(self._syscall, self._address, _WAKE, _EVERYONE, None, None, 0)
 
     def nap(self, unless: Callable[[], object], deadline: float) -> None:
-        """Until a `wake`, the deadline or the end of a nap."""
+        """Unless `unless()` is true, sleep until a `wake` or the deadline, NAP_SECONDS at most."""
         os.sched_yield()  # often enough for the change to come, which then needs no waking
         if unless():
             return
@@ -48,8 +53,5 @@ class Futex:
         seconds = min(deadline - time.monotonic(), NAP_SECONDS)
         if seconds <= 0 or unless():
             return
-        if _SYSCALL:
-            timeout = _Timespec(0, int(seconds * 1e9))
-            _sleep(_SYSCALL, self._address, _WAIT, count, timeout, None, 0)
-        else:
-            time.sleep(min(seconds, 0.001))
+        timeout = _Timespec(0, int(seconds * 1e9))
+        _sleep(self._syscall, self._address, _WAIT, count, timeout, None, 0)

@@ -8,7 +8,6 @@ import logging
 import multiprocessing.util
 import os
 import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -26,6 +25,7 @@ from stagewire.standalone.relay import LogRelay
 
 log = logging.getLogger(__name__)
 
+_MEMORY_FOLDER = Path("/dev/shm")
 _ENDING_SECONDS = 10.0  # for an agent to end, once its drain is over
 _LOOK_SECONDS, _WATCH_SECONDS = 0.05, 1.0
 
@@ -119,6 +119,10 @@ class _Member:
 
 
 def _join(wish: Wish) -> _Member:
+    if not os.access(_MEMORY_FOLDER, os.W_OK, effective_ids=True):
+        raise AgentUnavailable(
+            f"the agent's pool lives in {_MEMORY_FOLDER}; mount a writable tmpfs there"
+        )
     folder = _folder_for(wish)
     while True:
         with contextlib.suppress(FileNotFoundError):  # an agent that is ending took the folder
@@ -141,6 +145,5 @@ def _join(wish: Wish) -> _Member:
 def _folder_for(wish: Wish) -> Path:
     network = Path("/proc/self/ns/net").stat().st_ino
     name = f"{network}-{wish.host}-{wish.port}-{wish.engine}" if wish.port else os.urandom(16).hex()
-    memory = Path("/dev/shm")
-    parent = memory if memory.is_dir() else Path(tempfile.gettempdir())
-    return parent / f"stagewire-{os.getuid()}-{uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:16]}"
+    digest = uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:16]
+    return _MEMORY_FOLDER / f"stagewire-{os.getuid()}-{digest}"

@@ -1,13 +1,12 @@
 """From a file's bytes to its documents, reading YAML and JSON as kubectl does."""
 
 import codecs
-import json
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import yaml
+from yaml import CSafeLoader  # unlike the one in Python, it allows tabs where kubectl does
 from yaml.composer import Composer
 
 from stagewire_operator.api import InvalidSpec
@@ -15,22 +14,21 @@ from stagewire_operator.api import InvalidSpec
 _YAML = "tag:yaml.org,2002:"
 _MERGE = f"{_YAML}merge"
 _NUMBER = re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
-_BOM = re.compile(b"^" + codecs.BOM_UTF8, re.MULTILINE)  # `cat` leaves one for each file
-_SPACE = re.compile(r"\s*")
 _PLAINER = {
+    "exceeded maximum nesting depth": "the file is nested too deeply",
     "found character that cannot start any token": (
         "indent with spaces, not tabs, and quote a value that starts with @, % or `"
-    )
+    ),
+    "did not find expected <document start>": "put a line with --- between documents",
+    "found invalid Unicode character escape code": (
+        "write the character itself, or one escape such as \\U0001F600, and not a surrogate pair"
+    ),
 }
-_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml allows kubectl's tabs
 
 
 def read_documents(data: bytes) -> list[Any]:
-    data = _BOM.sub(b"", data)
-    try:
-        return list(_json_values(data))  # YAML would refuse JSON that is indented with tabs
-    except ValueError:
-        pass
+    """JSON is read as the YAML that it also is. Raises InvalidSpec."""
+    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # `cat` leaves one for each file
     try:
         return list(yaml.load_all(data, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -41,29 +39,14 @@ def read_documents(data: bytes) -> list[Any]:
         raise InvalidSpec(f"byte {error.position} is not text; save the file as UTF-8") from None
 
 
-def _json_values(data: bytes) -> Iterator[Any]:
-    """One or several, as `jq` prints them."""
-    text, end = data.decode(json.detect_encoding(data)), 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        value, end = json.JSONDecoder(object_pairs_hook=_json_object).raw_decode(text, space.end())
-        json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate is for YAML to refuse
-        yield value
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a repeated key is for YAML to judge, which knows its line")
-    return found
-
-
 class _Composer(Composer):
-    """In place of libyaml's, which recurses without a limit."""
+    """Refuses repeated keys. It replaces libyaml's composer, which recurses without a limit."""
 
     peek_event: Any
 
     def __init__(self) -> None:
         Composer.__init__(self)
-        self._repeated: list[yaml.Node] = []  # keys; other kinds are welcome to them
+        self._repeated: list[yaml.Node] = []  # repeated keys; only a StagePipeline is refused
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if not isinstance(event := self.peek_event(), yaml.AliasEvent):
@@ -83,15 +66,15 @@ class _Composer(Composer):
         return node
 
 
-class _Loader(_Composer, _SafeLoader):  # type: ignore[misc]
-    bool_values: ClassVar[dict[str, bool]] = {**_SafeLoader.bool_values, "y": True, "n": False}
+class _Loader(_Composer, CSafeLoader):
+    bool_values: ClassVar[dict[str, bool]] = {**CSafeLoader.bool_values, "y": True, "n": False}
 
     def __init__(self, data: bytes) -> None:
-        _SafeLoader.__init__(self, data)
+        CSafeLoader.__init__(self, data)
         _Composer.__init__(self)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """The last word wins, even if it comes from a merge."""
+        """Expand merge keys. The last value of a key wins, even if it comes from a merge."""
         pairs = []
         for key, value in node.value:
             if key.tag != _MERGE:
@@ -104,7 +87,7 @@ class _Loader(_Composer, _SafeLoader):  # type: ignore[misc]
                 pairs += each.value
         node.value = [*dict(reversed(pairs)).items()][::-1]  # or merges of merges would multiply
 
-    def construct_typed(self, node: yaml.Node) -> Any:
+    def construct_typed(self, node: yaml.ScalarNode) -> Any:
         text, kind = self.construct_scalar(node), node.tag.removeprefix(_YAML)
         if ":" in text:  # PyYAML would read 22:22 in base 60
             return text

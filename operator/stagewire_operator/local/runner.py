@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import random
 import secrets
 import signal
@@ -18,9 +19,9 @@ from stagewire_operator.api.template import Template
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE, secret_files
 from stagewire_operator.local.command import first_containers, fixed_count
+from stagewire_operator.local.orphans import adopt_orphans, kill_orphans
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
-from stagewire_operator.local.strays import adopt_strays, end_strays
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.views import describe_ports
@@ -42,13 +43,14 @@ def run(pipeline: Pipeline, until: str | None) -> int:
     """Run until stopped, or until the programs (of stage `until`, or all) have exited."""
     if pipeline.spec.network_policy and any(e.engine == "Mooncake" for e in pipeline.spec.edges):
         raise RunFailed(_OPEN_TO_ALL)
-    adopt_strays()
-    parent = _MEMORY_FOLDER if _MEMORY_FOLDER.is_dir() else None
-    with tempfile.TemporaryDirectory(prefix="stagewire-", dir=parent) as folder:
+    if not os.access(_MEMORY_FOLDER, os.W_OK):
+        raise RunFailed(f"pools live in {_MEMORY_FOLDER}; mount a writable tmpfs there")
+    adopt_orphans()
+    with tempfile.TemporaryDirectory(prefix="stagewire-", dir=_MEMORY_FOLDER) as folder:
         try:
             return asyncio.run(_Run(pipeline, until, Path(folder)).run())
         finally:
-            end_strays()
+            kill_orphans()
 
 
 def write_secret(folder: Path, secret: bytes) -> Path:
