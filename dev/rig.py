@@ -220,7 +220,7 @@ class Rig:
     def _as_current(self, pod: Pod) -> Pod:
         """So that the planner sees no rollout after `set_edges`."""
         stage = next(each for each in self.pipeline.spec.stages if each.name == pod.plan.stage)
-        planned = replace(pod.plan, revision=stage_hash(self.pipeline, stage))
+        planned = replace(pod.plan, stage_hash=stage_hash(self.pipeline, stage))
         return dataclasses.replace(pod, plan=planned)
 
     def _routes(self) -> dict[str, Routes]:

@@ -57,9 +57,7 @@ def main_address() -> str:
     routed = [row[0] for row in sorted(rows, key=lambda row: (row[1] != "0" * 8, int(row[6])))]
     interfaces = _interfaces()
     found = (address for name in [*routed, *interfaces] for address in interfaces.get(name, ()))
-    return min(
-        (each for each in found if not is_loopback(each)), key=family_of, default="127.0.0.1"
-    )
+    return min(filterfalse(is_loopback, found), key=family_of, default="127.0.0.1")
 
 
 def address_on(interface: str, pod_host: str) -> str:

@@ -156,7 +156,7 @@ def mixed_paths(site, entry):
     found, seen = [], set()
 
     def walk(pod, met):
-        met = met | {(pod.plan.stage, pod.plan.revision)}
+        met = met | {(pod.plan.stage, pod.plan.stage_hash)}
         if (pod.uid, met) in seen:
             return
         seen.add((pod.uid, met))

@@ -47,7 +47,7 @@ def disturb(site, rng):
 def assert_ends_as_a_fresh_apply_does(site, document):
     def outcome(site):
         """Replicas keep their numbers, so those may differ."""
-        pods = [(p.plan.stage, p.plan.index, p.plan.revision, p.phase.name) for p in site.pods]
+        pods = [(p.plan.stage, p.plan.index, p.plan.stage_hash, p.phase.name) for p in site.pods]
         status = site.status()
         return sorted(pods), status.edges, [condition.reason for condition in status.conditions]
 

@@ -125,7 +125,7 @@ def test_a_short_outage_changes_nothing_and_a_long_one_is_survived(play):
 
 def test_a_leader_rises_above_a_term_from_a_lease_that_was_deleted(play):
     async def scenario(leader, standby):
-        leader.term.outranked(7)
+        leader.term.superseded(7)
         await asyncio.sleep(5)
         assert (leader.term.number, standby.term) == (8, None)
 

@@ -90,10 +90,10 @@ def test_a_batch_is_written_and_read_between_fences(at_fences, queue):
 
 
 def test_a_seat_is_vacated_after_a_fence_and_seen_before_one(at_fences, queue):
-    seen = at_fences(ring, lambda: queue.seats[0])
-    queue.vacate(0)
-    assert queue.seen_seats()[0] == ring.Seat.LEFT
-    assert seen == [ring.Seat.TAKEN, ring.Seat.LEFT]
+    seen = at_fences(ring, lambda: queue.states[0])
+    queue.mark_left(0)
+    assert queue.read_states()[0] == ring.MemberState.LEFT
+    assert seen == [ring.MemberState.JOINED, ring.MemberState.LEFT]
 
 
 def test_a_failure_is_flagged_after_its_reason_and_seen_before_it(at_fences, queue):
@@ -120,7 +120,7 @@ def test_a_sleeper_and_its_waker_each_look_after_a_full_fence(at_fences):
     words = memoryview(bytearray(futex.SIZE)).cast("I")
     shared = futex.Futex(words.cast("B"))
     steps = at_fences(futex, lambda: f"fence, asleep={words[1]}", "full_fence")
-    shared.nap(lambda: steps.append("look") or len(steps) > 1, float("inf"))
+    shared.wait(lambda: steps.append("look") or len(steps) > 1, float("inf"))
     assert steps == ["look", "fence, asleep=1", "look"]
 
     words[1] = 0

@@ -5,17 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from stagewire_operator.cluster import fittings
+from stagewire_operator.cluster import owned
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE
 from stagewire_operator.cluster.pods import build_pod
-from stagewire_operator.cluster.settings import AgentImage, Settings
+from stagewire_operator.cluster.settings import AgentImage, OperatorSettings
 from stagewire_operator.plan.world import Phase, SharedHost
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
 from tests.unit.planning import Site, settled
 
 OWNER = {"metadata": {"name": "p", "namespace": "n", "uid": "12345678"}, "spec": {"replicas": 1}}
-SETTINGS = Settings(AgentImage("agent", "Never"), namespace="system", labels={"app": "operator"})
+SETTINGS = OperatorSettings(
+    AgentImage("agent", "Never"), namespace="system", labels={"app": "operator"}
+)
 HTTP = [{"name": "http", "port": 8000}]
 
 
@@ -30,8 +32,8 @@ def built(site, pod):
 
 def fitted(site, kind):
     plans = [pod.plan for pod in site.pods]
-    where = fittings.Context(OWNER, site.pipeline, site.plan().sets, site.pods, plans, SETTINGS)
-    return [x for s in site.pipeline.spec.stages for x in fittings.BUILDERS[kind](where, s, OWNER)]
+    where = owned.Context(OWNER, site.pipeline, site.plan().sets, site.pods, plans, SETTINGS)
+    return [x for s in site.pipeline.spec.stages for x in owned.BUILDERS[kind](where, s, OWNER)]
 
 
 def test_host_ports_differ_across_ranks_pods_replicas_surges_and_other_pipelines():
@@ -82,7 +84,7 @@ def test_passes_that_overlap_see_each_others_promises():
         ports = HostPorts([SimpleNamespace(listing=listing)])
         began_before = asyncio.create_task(ports.busy())
         await asyncio.sleep(0)
-        with ports.promise(planned):
+        with ports.reserve(planned):
             began_during = asyncio.create_task(ports.busy())
             await asyncio.sleep(0)
         answer.set()

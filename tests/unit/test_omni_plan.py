@@ -10,7 +10,7 @@ from stagewire_operator.api.template import Container
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.local.pod import LocalPod
-from stagewire_operator.plan.isolation import openings
+from stagewire_operator.plan.isolation import ingress_ports
 from stagewire_operator.plan.world import Scale
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
 from tests.unit.planning import Site, settled
@@ -116,8 +116,8 @@ def test_ports_that_others_choose_are_open_only_between_the_stages_concerned():
     def open_to(document, name):
         site = settled(document)
         declared = next(each for each in site.pipeline.spec.stages if each.name == name)
-        found = openings(declared, [pod.plan for pod in site.pods])
-        return {party for party, ports in found.items() if not ports}
+        found = ingress_ports(declared, [pod.plan for pod in site.pods])
+        return {source for source, ports in found.items() if not ports}
 
     stages = [stage(name) for name in "abc"]
     assert [open_to(manifest(stages, [], vllmOmni={"model": "m"}), n) for n in "ab"] == [

@@ -89,7 +89,7 @@ def test_which_edits_replace_pods(changed, stages):
 
 
 def test_revisions_do_not_change_between_releases():
-    assert [pod.plan.revision for pod in settled(manifest()).pods] == ["d1b89d4b8b", "7f10126cc9"]
+    assert [pod.plan.stage_hash for pod in settled(manifest()).pods] == ["d1b89d4b8b", "7f10126cc9"]
 
 
 def test_scaling_follows_the_stages_own_count():

@@ -152,7 +152,10 @@ def test_a_stalled_rollout_gives_the_old_set_back_a_pod_that_it_loses():
     site.change(site.pods[-1], problem=Problem("ImagePullFailed", ""))
     site.pods.remove(lost)
     assert site.step() == ["+c0"]
-    assert (site.pods[-1].plan.revision, site.pods[-1].plan.pod_set) == (lost.plan.revision, "0")
+    assert (site.pods[-1].plan.stage_hash, site.pods[-1].plan.pod_set) == (
+        lost.plan.stage_hash,
+        "0",
+    )
 
 
 def with_two_old_sets():

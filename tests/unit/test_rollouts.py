@@ -65,8 +65,8 @@ def test_a_rollout_keeps_its_bounds_though_the_operator_dies_or_reads_a_stale_li
         )
         assert len(site.live()) <= 4 + surge
     site.settle()
-    assert [p.plan.revision for p in site.pods] == [
-        p.plan.revision for p in settled(rolling(NEW)).pods
+    assert [p.plan.stage_hash for p in site.pods] == [
+        p.plan.stage_hash for p in settled(rolling(NEW)).pods
     ]
 
 

@@ -29,7 +29,7 @@ from stagewire.protocol.control import (
     Sender,
     Standalone,
 )
-from stagewire.standalone.folder import LOG, MEMBERS, is_locked, turn
+from stagewire.standalone.folder import LOG, MEMBERS, folder_lock, is_locked
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class StandIn:
         folder = self._settings.folder
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            with contextlib.suppress(BlockingIOError), turn(folder, wait=False):
+            with contextlib.suppress(BlockingIOError), folder_lock(folder, wait=False):
                 if is_locked(folder / MEMBERS):
                     self._drain_until = math.inf
                 else:
@@ -108,7 +108,7 @@ class StandIn:
 
     async def close(self, last_report: Report) -> None:
         """After a signal. If a program is left, the folder stays for a successor."""
-        with turn(self._settings.folder):
+        with folder_lock(self._settings.folder):
             if not is_locked(self._settings.folder / MEMBERS):
                 self._end()
 

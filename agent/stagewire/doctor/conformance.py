@@ -39,7 +39,7 @@ class End:
         """With `moves`, `get` is told the device; otherwise tensors must come there anyway."""
         self.wire, self.peer, self.sends, self.device = wire, peer, sends, torch.device(device)
         self._to = self.device if moves else None
-        self._meetings = itertools.count()
+        self._barriers = itertools.count()
 
     def tensor(self, seed: int, size: int) -> torch.Tensor:
         tile = bytearray(random.Random(seed).randbytes(65521))  # a prime
@@ -56,11 +56,11 @@ class End:
         require(found.device.type == self.device.type, f"a tensor came on {found.device}")
         require(torch.equal(found, self.tensor(seed, size)), f"payload {seed} has wrong bytes")
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for the other process to come here too."""
-        number = next(self._meetings)
-        self.put(f"meeting {number} {self.sends}", None)
-        self.get(f"meeting {number} {not self.sends}", 120)
+        number = next(self._barriers)
+        self.put(f"barrier {number} {self.sends}", None)
+        self.get(f"barrier {number} {not self.sends}", 120)
 
 
 def values(end: End) -> None:
@@ -100,7 +100,7 @@ def views(end: End) -> None:
         end.expect(kept, 0, MiB)
 
 
-def hoarding(end: End) -> None:
+def kept_values(end: End) -> None:
     """A receiver that keeps more than its budget goes on receiving"""
     size, kept = 9 * MiB + 1, []
     for number in range(12):
@@ -135,7 +135,7 @@ def refilling(end: End) -> None:
         for number in range(3):
             end.put(number, made.copy_(end.tensor(number, size)))
         made.zero_()
-    end.meet()
+    end.barrier()
     if not end.sends:
         for number in range(3):
             end.expect(end.get(number), number, size)
@@ -151,10 +151,10 @@ def pressure(end: End) -> None:
             end.put(4, end.tensor(4, size), timeout=0.2)
             raise Mismatch("a put beyond the budget succeeded")
         except PoolFull:
-            end.meet()
+            end.barrier()
         end.put(4, end.tensor(4, size))
     else:
-        end.meet()
+        end.barrier()
         for number in range(5):
             end.expect(end.get(number), number, size)
 
@@ -165,7 +165,7 @@ def withdrawal(end: End) -> None:
         for seed, key in enumerate(["twice", "twice", "dropped"]):
             end.put(key, end.tensor(seed, MiB))
         require(end.wire.discard(end.peer, "dropped"), "there was nothing to discard")
-    end.meet()
+    end.barrier()
     if not end.sends:
         end.expect(end.get("twice"), 1, MiB)
         for key in ("twice", "dropped"):
@@ -207,7 +207,7 @@ def threads(end: End) -> None:
         list(pool.map(work, range(0, 400, 100)))
 
 
-def emptiness(end: End) -> None:
+def budget_is_freed(end: End) -> None:
     """The whole budget is free again at the end"""
     gc.collect()
     if end.sends:
@@ -217,7 +217,18 @@ def emptiness(end: End) -> None:
 
 
 CHECKS: list[Callable[[End], None]] = [
-    *(values, views, hoarding, scatter, refilling, pressure, withdrawal, order, threads, emptiness)
+    *(
+        values,
+        views,
+        kept_values,
+        scatter,
+        refilling,
+        pressure,
+        withdrawal,
+        order,
+        threads,
+        budget_is_freed,
+    )
 ]
 
 
@@ -227,12 +238,12 @@ def rate(end: End) -> float:
     for number in range(7):
         if end.sends:
             end.put(f"rate {number}", end.tensor(number, BUDGET))
-        end.meet()
+        end.barrier()
         began = time.perf_counter()
         found = None if end.sends else end.get(f"rate {number}")
         seconds.append(time.perf_counter() - began)
         if found is not None:
             end.expect(found, number, BUDGET)
         del found
-        end.meet()
+        end.barrier()
     return BUDGET / statistics.median(seconds[2:])

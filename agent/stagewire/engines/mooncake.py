@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stagewire.engines.one_sided import Copy, Site, columns, join
+from stagewire.engines.one_sided import Copy, EngineConfig, columns, host_port
 from stagewire.errors import EngineUnavailable, ReadFailed
 from stagewire.units import MiB
 
@@ -30,19 +30,19 @@ def load() -> Any:
 class Mooncake:
     may_refuse_itself = False
 
-    def __init__(self, site: Site) -> None:
-        protocol = site.protocol or "tcp"
-        if ":" in site.host:
+    def __init__(self, config: EngineConfig) -> None:
+        protocol = config.protocol or "tcp"
+        if ":" in config.host:
             os.environ.setdefault("MC_USE_IPV6", "1")
         self._engine = engine = load()()
-        host = join(site.host, 0).removesuffix(":0")
+        host = host_port(config.host, 0).removesuffix(":0")
         with _tcp_only() if protocol == "tcp" else contextlib.nullcontext():
-            code = engine.initialize(host, "P2PHANDSHAKE", protocol, site.nics)
+            code = engine.initialize(host, "P2PHANDSHAKE", protocol, config.nics)
         if code:
             raise EngineUnavailable(f"Mooncake did not start with {protocol} (error {code})")
-        self._device = site.device
-        self.register(site.address, site.size)
-        self.name = join(site.host, engine.get_rpc_port())
+        self._device = config.device
+        self.register(config.address, config.size)
+        self.name = host_port(config.host, engine.get_rpc_port())
 
     def register(self, address: int, size: int) -> None:
         if code := self._engine.register_memory(address, size):
@@ -65,24 +65,24 @@ class Mooncake:
         return int(self._engine.get_batch_transfer_status([batch])) if started else -1
 
     def stop(self) -> None:
-        """It has no call for this, so this is the only reference to it, and its destructor runs."""
+        """Drop the only reference to the engine. It has no stop call, only a destructor."""
         del self._engine
 
 
 start = Mooncake
 
 
-def stop_ends_writes(site: Site) -> bool:
-    """Its destructor joins the thread that receives over TCP, and deregisters memory from RDMA.
+def stop_ends_writes(config: EngineConfig) -> bool:
+    """True for TCP and RDMA: its destructor joins the TCP thread, and deregisters RDMA memory.
 
     Other transports, which builds for NPUs choose by themselves, leave it to a vendor's library.
     """
-    return site.protocol in ("", "tcp", "rdma") and not site.device.startswith("npu")
+    return config.protocol in ("", "tcp", "rdma") and not config.device.startswith("npu")
 
 
 @contextlib.contextmanager
 def _tcp_only() -> Iterator[None]:
-    """Or it uses RDMA wherever it finds a card. The program may have other engines that should."""
+    """Keep an engine that starts meanwhile off RDMA, without affecting the program's others."""
     was_set = _FORCE_TCP in os.environ
     os.environ.setdefault(_FORCE_TCP, "1")
     try:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, cast
 _MODULES = {"Mooncake": "mooncake", "Yuanrong": "yuanrong"}
 
 
-class Site(NamedTuple):
+class EngineConfig(NamedTuple):
     """Where an engine is to run, and the memory that it is to register."""
 
     host: str
@@ -24,7 +24,9 @@ class Site(NamedTuple):
 
 
 class Copy(NamedTuple):
-    here: int  # two addresses, each in registered memory
+    """One read, from a peer's address `there` to our address `here`."""
+
+    here: int  # both lie in registered memory
     there: int
     size: int
 
@@ -34,10 +36,10 @@ class Engine(Protocol):
     may_refuse_itself: bool  # a failure to read from its own name proves nothing
 
     def register(self, address: int, size: int) -> None:
-        """More memory on its site's device. Raises EngineUnavailable."""
+        """Register more memory on the same device. Raises EngineUnavailable."""
 
     def read(self, peer: str, copies: Sequence[Copy]) -> None:
-        """All of them, in one batch, from any thread. Once it returns, it writes no more.
+        """Make all the copies, as one batch. It is thread-safe, and writes nothing once it returns.
 
         Raises ReadFailed, after which bytes may still arrive; or EngineUnavailable, if no read from
         any peer can work.
@@ -52,14 +54,14 @@ class Driver(Protocol):
     def load(self) -> object:
         """Import its library."""
 
-    def start(self, site: Site) -> Engine: ...
+    def start(self, config: EngineConfig) -> Engine: ...
 
-    def stop_ends_writes(self, site: Site) -> bool:
+    def stop_ends_writes(self, config: EngineConfig) -> bool:
         """Whether it is certain that no failed read writes anything after `stop` has returned."""
 
 
 def load(kind: str, others: Collection[str] = ()) -> Driver:
-    """`others` are the kinds that this process may start later."""
+    """Import an engine's library, and those of `others`, which this process may start later."""
     modules = {name: importlib.import_module(f"{__package__}.{m}") for name, m in _MODULES.items()}
     for name, module in modules.items():
         if name == kind or name in others:
@@ -67,9 +69,10 @@ def load(kind: str, others: Collection[str] = ()) -> Driver:
     return cast(Driver, modules[kind])
 
 
-def join(host: str, port: int) -> str:
+def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def columns(copies: Sequence[Copy]) -> list[list[int]]:
+    """The copies as three lists: our addresses, the peer's addresses, and the sizes."""
     return [list(column) for column in zip(*copies, strict=True)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagewire.addresses import free_port
-from stagewire.engines.one_sided import Copy, Site, columns, join
+from stagewire.engines.one_sided import Copy, EngineConfig, columns, host_port
 from stagewire.errors import EngineUnavailable, ReadFailed
 
 log = logging.getLogger(__name__)
@@ -31,20 +31,20 @@ def load() -> Any:
 class Yuanrong:
     may_refuse_itself = True  # its links join two devices
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self._engine = engine = load()()
-        self._turns: dict[str, threading.Lock] = {}  # reads from one peer must not overlap
-        self.name = join(site.host, _port(site))
+        self._peer_locks: dict[str, threading.Lock] = {}  # reads from one peer must not overlap
+        self.name = host_port(config.host, _port(config))
         # A pipeline has one protocol, which may be meant for its Mooncake edges.
-        protocol = "ascend" if site.protocol in ("", "tcp", "rdma") else site.protocol
-        _require(engine.initialize(self.name, protocol, site.device), "start")
-        self.register(site.address, site.size)
+        protocol = "ascend" if config.protocol in ("", "tcp", "rdma") else config.protocol
+        _require(engine.initialize(self.name, protocol, config.device), "start")
+        self.register(config.address, config.size)
 
     def register(self, address: int, size: int) -> None:
         _require(self._engine.register_memory(address, size), "register its pool")
 
     def read(self, peer: str, copies: Sequence[Copy]) -> None:
-        with self._turns.setdefault(peer, threading.Lock()):
+        with self._peer_locks.setdefault(peer, threading.Lock()):
             result = self._engine.batch_transfer_sync_read(peer, *columns(copies))
         if result.is_error() and _NO_RUNTIME in result.to_string():
             raise EngineUnavailable(f"Yuanrong has no NPU runtime (CANN): {_reason(result)}")
@@ -58,8 +58,8 @@ class Yuanrong:
 start = Yuanrong
 
 
-def stop_ends_writes(site: Site) -> bool:
-    """It closes a failed link on another thread, for which its destructor waits only 2 s."""
+def stop_ends_writes(config: EngineConfig) -> bool:
+    """Never: it closes a failed link on another thread, for which it waits only 2 s."""
     return False
 
 
@@ -72,12 +72,12 @@ def _reason(result: Any) -> str:
     return str(result.to_string()).partition(", file=")[0]
 
 
-def _port(site: Site) -> int:
-    """It refuses port 0. A rank's own is taken when a second process runs as that rank."""
+def _port(config: EngineConfig) -> int:
+    """The rank's own port, or another if that is taken. Yuanrong cannot choose one itself."""
     try:
-        return free_port(site.host, site.port)
+        return free_port(config.host, config.port)
     except OSError as error:
-        if not site.port:
-            raise EngineUnavailable(f"Yuanrong cannot listen on {site.host}: {error}") from None
-    log.info("port %d is taken, so Yuanrong listens on another", site.port)
-    return _port(site._replace(port=0))
+        if not config.port:
+            raise EngineUnavailable(f"Yuanrong cannot listen on {config.host}: {error}") from None
+    log.info("port %d is taken, so Yuanrong listens on another", config.port)
+    return _port(config._replace(port=0))

@@ -10,7 +10,7 @@ from stagewire.codec import libraries
 
 
 class RawBuffer:
-    """It has the members of vLLM-Omni's ManagedBuffer. Its views stay valid after `release`."""
+    """Bytes with the interface of vLLM-Omni's ManagedBuffer. Views stay valid after `release`."""
 
     def __init__(self, flat: Any) -> None:
         self._flat = flat  # of uint8: a tensor, or an array

@@ -54,7 +54,7 @@ def _find(layout: Layout) -> Path | None:
     ]
     if not layout.base_config and not folders:
         return None
-    name = layout.base_config or _models_own(layout)
+    name = layout.base_config or _default_config(layout)
     candidates = [Path(name), *(folder / n for folder in folders for n in (name, f"{name}.yaml"))]
     for candidate in candidates:
         if candidate.is_file():
@@ -63,7 +63,7 @@ def _find(layout: Layout) -> Path | None:
     raise BadBase(f"{name} is not a file in the stage's image{where}")
 
 
-def _models_own(layout: Layout) -> str:
+def _default_config(layout: Layout) -> str:
     advice = "name one of the files in vllm_omni/deploy"
     try:
         from vllm_omni.config.config_factory import StageConfigFactory

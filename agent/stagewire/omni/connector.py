@@ -21,7 +21,7 @@ from stagewire.errors import (
 )
 from stagewire.omni.buffers import RawBuffer, as_flat_bytes
 from stagewire.omni.routes import InPod, OnHost
-from stagewire.omni.settings import Settings
+from stagewire.omni.settings import ConnectorSettings
 from stagewire.omni.values import Flattener, rebuild
 from stagewire.protocol.local import AwaitStir, Noted
 
@@ -41,7 +41,7 @@ class StagewireConnector:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._lock = threading.Lock()
-        self._settings = settings = Settings(config)
+        self._settings = settings = ConnectorSettings(config)
         self.config, self.stage_id = settings.config, settings.stage_id
         self.sender_host, self.sender_zmq_port = settings.sender_host, settings.sender_port or None
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
@@ -58,7 +58,7 @@ class StagewireConnector:
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, dict[str, Any] | None]:
-        """Waits for room, as a failure would end the request or the whole stage."""
+        """Send `data`. It waits for room, as a failure would end the request or the stage."""
         route = self._open()
         try:
             flattener, flat = Flattener(), as_flat_bytes(data)
@@ -120,17 +120,17 @@ class StagewireConnector:
                 self._failed(error)
 
     def abandon_get(self, get_key: str) -> None:
-        """A key that is no longer polled lapses unasked; its payload stays with its sender."""
+        """Does nothing: a subscription lapses when polls stop, and the sender keeps the payload."""
 
     def reap_consumed(self) -> None:
-        """A payload's room is freed on delivery, unasked."""
+        """Does nothing: a payload's room is freed on delivery."""
 
     def get_wakeup_generation(self) -> int:
-        """It changes when a key that was polled may have arrived."""
+        """A counter that changes when a key that was polled may have arrived."""
         return self._route.wire.ends.connections.pool.stirs[0] if self._route else 0
 
     def wait_for_change(self, generation: int, *, timeout: float | None) -> bool:
-        """Whether it is time to poll again, which it also is after a second."""
+        """Wait for that counter to change, or for a second. Returns False if `timeout` passes."""
         wait = _LONGEST_SLEEP if timeout is None else min(max(timeout, 0.0), _LONGEST_SLEEP)
         if (route := self._route) and self.get_wakeup_generation() == generation:
             request = AwaitStir(generation, wait)
@@ -141,7 +141,7 @@ class StagewireConnector:
         return self.get_wakeup_generation() != generation or wait != timeout
 
     def update_sender_info(self, sender_host: str, sender_zmq_port: int) -> None:
-        """Senders add up, so a poll finds a key at whichever of them has it."""
+        """Add a sender. Earlier ones stay, so a poll finds a key at whichever of them has it."""
         route = self._open()
         self.sender_host, self.sender_zmq_port = sender_host, sender_zmq_port
         route.meet(sender_host, sender_zmq_port)

@@ -26,7 +26,7 @@ _PLATFORMS = "cuda", "npu"
 
 
 def inherit(chain: Sequence[Config]) -> Config:
-    """What matters here of a config and its bases, the last base first."""
+    """Merge the connectors, stages and platforms of a chain of configs, given base first."""
     merged: Config = {"connectors": {}, "stages": {}, "platforms": {}}
     for config in chain:
         for name, connector in (config.get("connectors") or {}).items():
@@ -44,7 +44,7 @@ def _merge_stages(by_id: Config, config: Config) -> None:
 
 
 def mismatches(layout: Layout, base: Config) -> Iterator[str]:
-    """The head would wait for ever for a stage that has no pods, or an edge that has no route."""
+    """Where the spec and the base config disagree, which would make the head wait for ever."""
     ids = {stage.id for stage in layout.stages}
     for missing in sorted(base["stages"].keys() - ids):
         yield f"the base config has a stage {missing}, and spec.stages has none with that id"
@@ -98,7 +98,7 @@ def _layers(base: Config, id_: int, platforms: Iterable[str]) -> list[Config]:
 
 
 def _tp_size(stage: StageLayout, layers: list[Config]) -> int | None:
-    """None for a stage that divides its devices in other ways too, as only its config says how."""
+    """A stage's tensor-parallel size, or None if its config uses other parallelism too."""
     for layer in layers:
         settings = {**layer, **layer.get("engine_args", {})}
         others = (settings.get(f"{kind}_parallel_size") or 1 for kind in ("data", "pipeline"))

@@ -19,7 +19,7 @@ def _restore(folder: Path) -> None:
         sys.path[after:after] = missing
 
 
-def _run_the_images_own(folder: Path) -> None:
+def _run_image_sitecustomize(folder: Path) -> None:
     ours, at = sys.modules.pop(__name__), sys.path.index(str(folder))
     del sys.path[at]
     try:
@@ -34,4 +34,4 @@ def _run_the_images_own(folder: Path) -> None:
 
 if __name__ == "sitecustomize":
     _restore(Path(__file__).parent)
-    _run_the_images_own(Path(__file__).parent)
+    _run_image_sitecustomize(Path(__file__).parent)

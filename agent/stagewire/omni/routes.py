@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from stagewire.addresses import is_local, is_loopback
 from stagewire.client.onesided.station import Station
 from stagewire.errors import UnknownEdge
-from stagewire.omni.settings import TOKEN_ADVICE, Settings, host_or_none
+from stagewire.omni.settings import TOKEN_ADVICE, ConnectorSettings, host_or_none
 from stagewire.pool.layout import PEERS_EDGE
 from stagewire.protocol.local import Meet, Noted
-from stagewire.standalone import OwnAgent
+from stagewire.standalone import StandaloneAgent
 from stagewire.wire import connect
 
 _REMIND_SECONDS = 30.0  # the agent forgets a sender that it neither reaches nor hears of
@@ -20,9 +20,9 @@ _open: weakref.WeakSet[OnHost] = weakref.WeakSet()
 
 
 class InPod:
-    """The operator has told the agent of every sender, so addresses are of no use."""
+    """Uses the pod's agent. The operator supplies every route, so addresses are ignored."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ConnectorSettings) -> None:
         self.wire = connect(rank=settings.rank)
         self._welcome = self.wire.ends.connections.welcome
         self._names = {str(number): name for name, number in self._welcome.ids.items()}
@@ -38,7 +38,7 @@ class InPod:
         return ((end.stage, key) for end in self._welcome.edges if end.role == "sender")
 
     def meet(self, host: object, port: object) -> None:
-        """Only a hint."""
+        """Does nothing: the agent already knows every sender."""
 
     def close(self) -> None:
         self.wire.close(0)
@@ -54,22 +54,22 @@ class InPod:
 
 
 class OnHost:
-    """All stages share one edge, so each key says which two it is between."""
+    """Uses a standalone agent. All stages share one edge, so each key names its two stages."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ConnectorSettings) -> None:
         self._settings = settings
         self._pairs: set[tuple[str, str]] = set()
         self._met: dict[tuple[str, int], float] = {}
-        wish = settings.wish()
-        if wish.setup.device != "cpu":  # fail now, and not at the first large payload
+        config = settings.agent_config()
+        if config.setup.device != "cpu":  # fail now, and not at the first large payload
             from stagewire.devices.accelerator import find_device
 
-            find_device(wish.setup.device, settings.rank)
-        self._agent = OwnAgent(wish)
+            find_device(config.setup.device, settings.rank)
+        self._agent = StandaloneAgent(config)
         try:
             self.wire = connect(rank=settings.rank, socket=self._agent.socket)
             _open.add(self)
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(wish.host, wish.host)
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
             port = self.wire.ends.connections.welcome.address[1]
             self._dial(host, port)  # for the other stages of this host
             self.meet(settings.sender_host, settings.sender_port or settings.port)
@@ -88,9 +88,10 @@ class OnHost:
         return (self.inbound(*pair, key) for pair in list(self._pairs))
 
     def meet(self, host: object, port: object) -> None:
-        """vLLM-Omni works out ports by a formula that only its own connectors follow.
+        """Have the agent connect to a sender.
 
-        So the host's configured port is tried as well as the one that is named.
+        vLLM-Omni works out ports by a formula that only its own connectors follow, so the
+        configured port is tried as well as the one that is named.
         """
         if (name := host_or_none(host)) is None or not port:
             return

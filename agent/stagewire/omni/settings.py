@@ -12,7 +12,7 @@ from typing import Any
 from stagewire.addresses import is_loopback, main_address
 from stagewire.protocol.control import ORPHAN_SECONDS
 from stagewire.protocol.local import EngineSetup
-from stagewire.standalone import Wish
+from stagewire.standalone import StandaloneConfig
 from stagewire.units import GiB
 
 DEFAULT_PORT = 50051  # vLLM-Omni's, for its own connectors
@@ -24,16 +24,16 @@ _ENGINES = "Stream", "Mooncake", "Yuanrong"
 TOKEN_ADVICE = "give every stage's connector the same `token`, or set `insecure: true`"
 
 
-class Settings:
-    """Raises ValueError, naming the key."""
+class ConnectorSettings:
+    """A connector's validated config. A bad value raises a ValueError that names its key."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = {k: os.path.expandvars(v) if type(v) is str else v for k, v in config.items()}
         if (role := self._text("role", "sender").lower()) not in ("sender", "receiver"):
             raise ValueError(f"role is {role!r}; it must be sender or receiver")
-        self.stage_id = self.whole("stage_id", -1, least=-1)
-        self.port = self.port_at("zmq_port") if "zmq_port" in config else DEFAULT_PORT
-        self.rpc_port, self.sender_port = self.port_at("rpc_port"), self.port_at("sender_zmq_port")
+        self.stage_id = self._integer("stage_id", -1, least=-1)
+        self.port = self._port("zmq_port") if "zmq_port" in config else DEFAULT_PORT
+        self.rpc_port, self.sender_port = self._port("rpc_port"), self._port("sender_zmq_port")
         self.sender_host = host_or_none(self.config.get("sender_host"))
         self.put_timeout = self._seconds("put_timeout", 20.0)  # its callers give up at 30 s
 
@@ -54,8 +54,8 @@ class Settings:
         except (KeyError, AssertionError, AttributeError, RuntimeError):  # there is no group
             return int(os.environ.get("LOCAL_RANK") or 0)
 
-    def wish(self) -> Wish:
-        """For an agent of its own."""
+    def agent_config(self) -> StandaloneConfig:
+        """The config for the agent that a connector starts on a bare host."""
         listening, advertised = self._addresses()
         protocol = self._text("protocol")
         on_ascend = protocol in ("ascend", "hccl", "npu") and importlib.util.find_spec("torch_npu")
@@ -77,12 +77,12 @@ class Settings:
         nics = self._text("device_name") if engine == "Mooncake" else ""
         ports = (self.rpc_port,) * (self.rank + 1) if self.rpc_port else ()
         setup = EngineSetup(device, protocol, ports, "" if nics == "auto" or ":" in nics else nics)
-        return Wish(
+        return StandaloneConfig(
             listening,
             advertised,
             self.port,
             self._token().encode() or _NO_TOKEN,
-            self.whole("memory_pool_size", GiB, least=1),
+            self._integer("memory_pool_size", GiB, least=1),
             engine,
             setup,
             self._seconds("ttl", 300.0),
@@ -91,14 +91,14 @@ class Settings:
             own_user_only=not self.may_leave_host,
         )
 
-    def port_at(self, key: str) -> int:
-        """0 for any."""
-        port = 0 if self._text(key).lower() in ("", "auto") else self.whole(key, 0, least=0)
+    def _port(self, key: str) -> int:
+        """The port under `key`, or 0 for any."""
+        port = 0 if self._text(key).lower() in ("", "auto") else self._integer(key, 0, least=0)
         if port > 0xFFFF:
             raise ValueError(f"{key} is {port}; a port is at most 65535")
         return port
 
-    def whole(self, key: str, default: int, least: int) -> int:
+    def _integer(self, key: str, default: int, least: int) -> int:
         text = self._resolved(key, str(default))
         if not re.fullmatch(r"-?\d+(\.0)?", text) or int(float(text)) < least:
             raise ValueError(f"{key} is {text!r}; it must be a whole number, {least} or more")
@@ -142,6 +142,6 @@ class Settings:
 
 
 def host_or_none(value: object) -> str | None:
-    """None for the spellings that mean "choose"."""
+    """The host, or None for a spelling such as "auto" that leaves the choice to us."""
     host = "" if value is None else str(value).strip()
     return None if host.lower() in _CHOOSE else host

@@ -31,6 +31,8 @@ _SCALAR_SIZE = 8
 
 
 class Flattener:
+    """Turns a value into the types that the codec sends, and estimates its size."""
+
     def __init__(self) -> None:
         self.size = 0  # roughly, what a serializer would make of it
         self._items = 0
@@ -56,12 +58,12 @@ class Flattener:
             return {key: self.flatten(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):
             return [self.flatten(item, depth + 1) for item in value]
-        if marked := _marked(value):
-            return marked[0], self.flatten(marked[1], depth + 1)
+        if tagged := _tagged(value):
+            return tagged[0], self.flatten(tagged[1], depth + 1)
         return value if (plain := _plain(value)) is None else self.flatten(plain, depth + 1)
 
 
-def _marked(value: Any) -> tuple[str, Any] | None:
+def _tagged(value: Any) -> tuple[str, Any] | None:
     if isinstance(value, _loaded("PIL.Image", "Image")):
         return _IMAGE, [value.mode, value.size, value.tobytes(), value.getpalette()]
     for name, module in _OUTPUTS.items():
@@ -92,24 +94,24 @@ def _is_default(item: Any, default: Any) -> bool:
 
 
 def _loaded(module: str, name: str) -> Any:
-    """The class; or, as no value can be of one that is not loaded, nothing."""
+    """The class, for `isinstance`; or an empty tuple if its module is not loaded."""
     found = getattr(sys.modules.get(module), name, ())
     return found if isinstance(found, type) else ()
 
 
 def rebuild(value: Any) -> Any:
-    """Tensors end on the host, where vLLM-Omni's callers expect those inside a value."""
+    """Undo `flatten`. Tensors are moved to the host, where vLLM-Omni's callers expect them."""
     kind = type(value)
     if kind is dict:
         return {key: rebuild(item) for key, item in value.items()}
     if kind is list:
         return [item if type(item) in _SCALARS else rebuild(item) for item in value]
     if kind is tuple:
-        return _unmarked(value[0], rebuild(value[1]))
+        return _untagged(value[0], rebuild(value[1]))
     return value.cpu() if libraries.is_tensor(value) else value
 
 
-def _unmarked(mark: str, content: Any) -> Any:
+def _untagged(mark: str, content: Any) -> Any:
     if mark == _IMAGE:
         mode, size, pixels, palette = content
         image = importlib.import_module("PIL.Image").frombytes(mode, tuple(size), pixels)

@@ -13,7 +13,7 @@ from stagewire.errors import StagewireError
 from stagewire.pool.fences import fence, full_fence
 
 SIZE = 8
-NAP_SECONDS = 0.05  # the longest sleep, after which a waiter looks at who is still alive
+LONGEST_WAIT_SECONDS = 0.05  # after this, a waiter checks who is still alive
 
 _SYSCALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _WAIT, _WAKE, _EVERYONE = 0, 1, (1 << 31) - 1
@@ -41,8 +41,8 @@ class Futex:
             words[0] = (words[0] + 1) & _EVERYONE
             _wake(self._syscall, self._address, _WAKE, _EVERYONE, None, None, 0)
 
-    def nap(self, unless: Callable[[], object], deadline: float) -> None:
-        """Unless `unless()` is true, sleep until a `wake` or the deadline, NAP_SECONDS at most."""
+    def wait(self, unless: Callable[[], object], deadline: float) -> None:
+        """Sleep until a `wake` or the deadline, unless `unless()` is true. It may return early."""
         os.sched_yield()  # often enough for the change to come, which then needs no waking
         if unless():
             return
@@ -50,7 +50,7 @@ class Futex:
         fence()
         self._words[1] = 1
         full_fence()
-        seconds = min(deadline - time.monotonic(), NAP_SECONDS)
+        seconds = min(deadline - time.monotonic(), LONGEST_WAIT_SECONDS)
         if seconds <= 0 or unless():
             return
         timeout = _Timespec(0, int(seconds * 1e9))

@@ -13,12 +13,12 @@ from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds
 from stagewire.client.wording import brief
 from stagewire.errors import PoolFull, QueueClosed, StagewireError, Timeout
 from stagewire.ranks.relay import Follower, Leader
-from stagewire.ranks.ring import Ring, Seat
+from stagewire.ranks.ring import MemberState, Ring
 from stagewire.ranks.scratch import check_name
 from stagewire.streams.post import Post
 
 _MOST_RANKS, _MOST_DEPTH = 64, 4096
-_TAKEN, _LEFT = int(Seat.TAKEN), int(Seat.LEFT)
+_JOINED, _LEFT = int(MemberState.JOINED), int(MemberState.LEFT)
 
 
 class RankQueue:
@@ -40,7 +40,7 @@ class RankQueue:
         self.name, self.size = name, local * place.pods
         self._local = range(place.index * local, (place.index + 1) * local)
         self.rank = None if rank is None else self._local[rank]  # within the replica
-        self._seat = rank
+        self._member = rank
         self._putting, self._getting = threading.Lock(), threading.Lock()
         self._produces = self._closed = False
 
@@ -92,26 +92,26 @@ class RankQueue:
                             return
                         if time.monotonic() >= deadline:
                             raise self._why_no_room(timeout)
-                        ring.emptied.nap(self._has_room, deadline)
+                        ring.emptied.wait(self._has_room, deadline)
                     except PoolFull:
                         if not ring.waiting or time.monotonic() >= deadline:
                             raise
-                        ring.emptied.nap(lambda: not ring.waiting, deadline)
+                        ring.emptied.wait(lambda: not ring.waiting, deadline)
         except StagewireError as error:
             raise type(error)(f"rank queue {self.name!r}: {error}") from None
 
     def get(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """The next batch. Raises RankLost or QueueClosed only when there is none left to get."""
-        if (seat := self._seat) is None or self._closed:
+        if (member := self._member) is None or self._closed:
             raise ValueError(f"rank queue {self.name!r} is closed, or was not opened for reading")
         ring = self._ring
         with self._getting:
-            cursor = ring.cursors[seat]
+            cursor = ring.cursors[member]
             try:
                 if cursor == ring.written:
                     self._wait_for(cursor, seconds(timeout))
                 memory = ring.read(cursor)
-                ring.advance(seat, cursor + 1)
+                ring.advance(member, cursor + 1)
                 return codec.decode(memory, True)
             except StagewireError as error:
                 raise type(error)(f"rank queue {self.name!r}: {error}") from None
@@ -129,7 +129,7 @@ class RankQueue:
         if not self._closed:
             self._closed, deadline = True, time.monotonic() + seconds(timeout)
             if self._produces:
-                self._ring.vacate(self._ring.producer)
+                self._ring.mark_left(self._ring.producer)
             for relay in self._relays:
                 relay.close(deadline)
             self._ring.free_files()
@@ -149,15 +149,15 @@ class RankQueue:
     def _become_producer(self) -> None:
         if self._closed or self._local.start:
             raise ValueError(f"rank queue {self.name!r} is closed, or this is not the first pod")
-        self._ring.sit(self._ring.producer)
+        self._ring.join(self._ring.producer)
         self._produces = True
 
     def _has_room(self) -> bool:
         ring = self._ring
-        if (seats := bytes(ring.seats)).count(_TAKEN) < len(seats):
-            if _LEFT in seats:
+        if (states := bytes(ring.states)).count(_JOINED) < len(states):
+            if _LEFT in states:
                 ring.fail(
-                    f"{[*self._names, 'the producer'][seats.index(_LEFT)]} has closed the queue"
+                    f"{[*self._names, 'the producer'][states.index(_LEFT)]} has closed the queue"
                 )
             return False
         return ring.waiting < ring.depth
@@ -175,9 +175,9 @@ class RankQueue:
         ring, deadline = self._ring, time.monotonic() + timeout
         while True:
             # Until the first put, any rank that leaves may be the one that would have put.
-            seats = ring.seen_seats()
-            producer = seats[ring.producer]
-            closed = producer == _LEFT or (producer != _TAKEN and _LEFT in seats)
+            states = ring.read_states()
+            producer = states[ring.producer]
+            closed = producer == _LEFT or (producer != _JOINED and _LEFT in states)
             if cursor < ring.written:
                 return
             ring.check()
@@ -187,4 +187,4 @@ class RankQueue:
                 raise Timeout(
                     f"nothing was put within {timeout:g}s; ranks {self.connected} have it open"
                 )
-            ring.filled.nap(lambda: cursor < ring.written, deadline)
+            ring.filled.wait(lambda: cursor < ring.written, deadline)

@@ -17,7 +17,7 @@ from functools import partial
 
 from stagewire.errors import PoolFull, StagewireError
 from stagewire.protocol.keys import REPLICA_EDGE
-from stagewire.ranks.ring import Ring, Seat
+from stagewire.ranks.ring import MemberState, Ring
 from stagewire.streams.post import Post
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.writer import StreamWriter
@@ -58,21 +58,25 @@ class _Relay(ABC):
             self._in.abort(str(error))
 
     def _ranks(self, first: int, count: int) -> list[int]:
-        return [first + seat for seat in range(count) if self._ring.seats[seat] == Seat.TAKEN]
+        return [
+            first + member
+            for member in range(count)
+            if self._ring.states[member] == MemberState.JOINED
+        ]
 
 
 class Leader(_Relay):
     def __init__(self, post: Post, ring: Ring, name: str, index: int, ranks: int) -> None:
-        self._seat, self._count = ranks + index - 1, ranks
+        self._member, self._count = ranks + index - 1, ranks
         self._theirs = range(index * ranks, (index + 1) * ranks)
         super().__init__(
             post, ring, f"{name}/{index}/batches", f"{name}/{index}/cursor", f"pod {index}"
         )
 
     def _send(self) -> None:
-        ring, sent, told = self._ring, 0, None
+        ring, sent, last_sent = self._ring, 0, None
         while True:
-            ended = self._closing or ring.seen_seats()[ring.producer] == Seat.LEFT
+            ended = self._closing or ring.read_states()[ring.producer] == MemberState.LEFT
             if sent < ring.written:
                 self._out.send(bytes(ring.read(sent)))
                 sent += 1
@@ -82,45 +86,45 @@ class Leader(_Relay):
                 self._out.end()
                 return
             connected = self._ranks(0, self._count), bytes(ring.remote)
-            if connected != told:
-                told = connected
+            if connected != last_sent:
+                last_sent = connected
                 self._out.send(
                     [*connected[0], *(rank for rank, on in enumerate(connected[1]) if on)]
                 )
-            ring.filled.nap(partial(ring.has_written, sent), math.inf)
+            ring.filled.wait(partial(ring.has_written, sent), math.inf)
 
     def _read(self) -> None:
         ring = self._ring
         for cursor, connected in self._in:
             for rank in self._theirs:
                 ring.remote[rank] = rank in connected
-            if len(connected) == self._count and ring.seats[self._seat] == Seat.EMPTY:
-                ring.sit(self._seat)
-            ring.advance(self._seat, cursor)
+            if len(connected) == self._count and ring.states[self._member] == MemberState.EMPTY:
+                ring.join(self._member)
+            ring.advance(self._member, cursor)
         ring.remote[self._theirs.start : self._theirs.stop] = bytes(self._count)
-        ring.vacate(self._seat)
+        ring.mark_left(self._member)
 
 
 class Follower(_Relay):
     def __init__(self, post: Post, ring: Ring, name: str, index: int, ranks: range) -> None:
         self._own = ranks
-        ring.sit(ring.producer)
+        ring.join(ring.producer)
         super().__init__(post, ring, f"{name}/{index}/cursor", f"{name}/{index}/batches", "pod 0")
 
     def _send(self) -> None:
-        ring, told = self._ring, None
+        ring, last_sent = self._ring, None
 
         def state() -> tuple[int, list[int]]:
             return min(ring.cursors), self._ranks(self._own.start, len(self._own))
 
-        def has_news() -> bool:
-            return state() != told
+        def has_changed() -> bool:
+            return state() != last_sent
 
-        while not self._closing and Seat.LEFT not in ring.seats[: ring.producer]:
+        while not self._closing and MemberState.LEFT not in ring.states[: ring.producer]:
             ring.check()
-            if has_news():
-                self._out.send(told := state())
-            ring.emptied.nap(has_news, math.inf)
+            if has_changed():
+                self._out.send(last_sent := state())
+            ring.emptied.wait(has_changed, math.inf)
         ring.check()
         with contextlib.suppress(StagewireError):  # the first pod may have closed already
             self._out.end()
@@ -132,7 +136,7 @@ class Follower(_Relay):
                 ring.remote[:] = bytes(rank in message for rank in range(len(ring.remote)))
             else:
                 self._write(message)
-        ring.vacate(ring.producer)
+        ring.mark_left(ring.producer)
 
     def _write(self, batch: bytes) -> None:
         def copy(target: memoryview, _: int) -> None:
@@ -146,4 +150,4 @@ class Follower(_Relay):
                 if not self._ring.waiting:
                     raise
             self._ring.check()
-            self._ring.emptied.nap(lambda: not self._ring.waiting, math.inf)
+            self._ring.emptied.wait(lambda: not self._ring.waiting, math.inf)

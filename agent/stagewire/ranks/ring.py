@@ -4,8 +4,9 @@ A batch is written, and then counted. It is overwritten only when every cursor h
 that does not fit a slot gets a file of its own, which readers map copy-on-write: the kernel frees
 it when the last of them has let go. `pool.fences` explains the fences between these steps.
 
-Every seat has a lock while its process lives. Whoever finds a seat taken and its lock gone breaks
-the ring for all, and the next process to open the name makes a new one.
+The readers and the producer are the ring's members. Each holds a lock while its process lives.
+Whoever finds that a member has joined and its lock is gone breaks the ring for all, and the next
+process to open the name makes a new one.
 """
 
 from __future__ import annotations
@@ -22,46 +23,46 @@ from stagewire.client.windows import map_extents
 from stagewire.codec.buffers import address_of
 from stagewire.errors import RankLost
 from stagewire.pool.fences import fence
-from stagewire.ranks.futex import NAP_SECONDS, Futex
-from stagewire.ranks.scratch import START, Shared, exclusively, make_file
+from stagewire.ranks.futex import LONGEST_WAIT_SECONDS, Futex
+from stagewire.ranks.scratch import START, SharedFile, exclusively, make_file
 from stagewire.units import KiB, round_up
 
 SLOT = 64 * KiB
-_MOST_SEATS, _MOST_RANKS = 256, 4096
+_MOST_MEMBERS, _MOST_RANKS = 256, 4096
 _REASON = 1024
 _DEPTH, _READERS, _WRITTEN, _BROKEN = range(4)
 
 Write = Callable[[memoryview, int], object]  # given where to, and its address
 
 
-class Seat(IntEnum):
+class MemberState(IntEnum):
     EMPTY = 0
-    TAKEN = 1
+    JOINED = 1
     LEFT = 2
 
 
 class Ring:
-    def __init__(self, path: Path, depth: int, names: Sequence[str], seat: int | None) -> None:
-        """`names` are the readers', and last the producer's.
+    def __init__(self, path: Path, depth: int, names: Sequence[str], member: int | None) -> None:
+        """Open the ring, or create it, and join as `member` unless that is None.
 
-        `seat` is the one that we will take.
+        `names` has each member's name for errors: the readers, and last the producer.
         """
         self.depth, self.producer = depth, len(names) - 1
         self._path = path
         self._names = names
         self._lookout = Lookout(path.parent)
         self._presences: dict[int, Presence] = {}
-        self._next_look = 0.0
-        head = START + 128 + 9 * _MOST_SEATS + _MOST_RANKS + _REASON + 8 * depth
+        self._next_check = 0.0
+        head = START + 128 + 9 * _MOST_MEMBERS + _MOST_RANKS + _REASON + 8 * depth
         self._first_slot = round_up(head, 4 * KiB)
         self._files: set[int] = set()
         with exclusively(path.parent):
-            if not self._attach(Shared.find(path), seat):
+            if not self._attach(SharedFile.find(path), member):
                 self._remove_unreadable()
-                self._map(Shared.create(path, self._first_slot - START + depth * SLOT))
+                self._map(SharedFile.create(path, self._first_slot - START + depth * SLOT))
                 self._words[_DEPTH], self._words[_READERS] = depth, self.producer
-            if seat is not None:
-                self._sit(seat)
+            if member is not None:
+                self._join(member)
 
     @property
     def written(self) -> int:
@@ -75,35 +76,37 @@ class Ring:
     def has_written(self, number: int) -> bool:
         return number < self._words[_WRITTEN]
 
-    def sit(self, seat: int) -> None:
+    def join(self, member: int) -> None:
         with exclusively(self._path.parent):
-            if self.seats[seat] != Seat.EMPTY:
-                raise ValueError(f"another process has been {self._names[seat]}")
-            self._sit(seat)
+            if self.states[member] != MemberState.EMPTY:
+                raise ValueError(f"another process has been {self._names[member]}")
+            self._join(member)
 
-    def vacate(self, seat: int) -> None:
-        """Whoever sees this in `seen_seats` then sees every batch that was written before it."""
+    def mark_left(self, member: int) -> None:
+        """Whoever sees this mark in `read_states` also sees every batch written before it."""
         fence()
-        self.seats[seat] = Seat.LEFT
+        self.states[member] = MemberState.LEFT
         self.wake_all()
 
-    def seen_seats(self) -> bytes:
-        """A copy of `seats`, which is no newer than anything that is read afterwards."""
-        seats = bytes(self.seats)
+    def read_states(self) -> bytes:
+        """A copy of `states`, which is no newer than anything that is read afterwards."""
+        states = bytes(self.states)
         fence()
-        return seats
+        return states
 
     def leave(self) -> None:
-        for seat, presence in self._presences.items():
-            self.vacate(seat)
+        for member, presence in self._presences.items():
+            self.mark_left(member)
             presence.leave()
         self._presences.clear()
         self._shared.presence.leave()
         self.wake_all()
         self._remove_unreadable()
 
-    def is_connected(self, seat: int) -> bool:
-        return self.seats[seat] == Seat.TAKEN and self._lookout.sees(self._shared.id + 1 + seat)
+    def is_connected(self, member: int) -> bool:
+        return self.states[member] == MemberState.JOINED and self._lookout.sees(
+            self._shared.id + 1 + member
+        )
 
     def fail(self, reason: str) -> None:
         if not self._words[_BROKEN]:
@@ -118,19 +121,23 @@ class Ring:
 
     def check(self) -> None:
         """Raises RankLost once anyone has died."""
-        if (now := time.monotonic()) >= self._next_look:
-            self._next_look = now + NAP_SECONDS
-            for seat, name in enumerate(self._names):
+        if (now := time.monotonic()) >= self._next_check:
+            self._next_check = now + LONGEST_WAIT_SECONDS
+            for member, name in enumerate(self._names):
                 # In this order, as one that leaves says so before it lets go of its lock.
-                taken = self.seats[seat] == Seat.TAKEN
-                if taken and not self.is_connected(seat) and self.seats[seat] == Seat.TAKEN:
+                taken = self.states[member] == MemberState.JOINED
+                if (
+                    taken
+                    and not self.is_connected(member)
+                    and self.states[member] == MemberState.JOINED
+                ):
                     self.fail(f"{name} has died, or exited without closing the queue")
         if self._words[_BROKEN]:
             fence()
             raise RankLost(bytes(self._reason).rstrip(b"\0").decode(errors="replace"))
 
     def write(self, size: int, write: Write) -> None:
-        """There must be a free slot. Raises PoolFull if it needs a file, and there is no room."""
+        """Append a batch to a ring that has a free slot. Raises PoolFull if memory is short."""
         number = self._words[_WRITTEN]
         index = number % self.depth
         if self._files:
@@ -161,9 +168,9 @@ class Ring:
         finally:
             os.close(descriptor)
 
-    def advance(self, seat: int, cursor: int) -> None:
+    def advance(self, member: int, cursor: int) -> None:
         fence()
-        self.cursors[seat] = cursor
+        self.cursors[member] = cursor
         self.emptied.wake()
 
     def free_files(self) -> None:
@@ -176,18 +183,18 @@ class Ring:
         return self._path.with_name(f"{self._path.name}@{self._shared.id:x}.{number}")
 
     def _remove_unreadable(self) -> None:
-        """The files of this name's rings that no process has open any more."""
+        """Delete the batch files of this name's rings that no process has open any more."""
         for file in self._path.parent.glob(f"{self._path.name}@*"):
             if not self._lookout.sees(int(file.name.rpartition("@")[2].partition(".")[0], 16)):
                 file.unlink(missing_ok=True)
 
-    def _sit(self, seat: int) -> None:
-        self._presences[seat] = Presence(self._path.parent, self._shared.id + 1 + seat)
-        self.seats[seat] = Seat.TAKEN
+    def _join(self, member: int) -> None:
+        self._presences[member] = Presence(self._path.parent, self._shared.id + 1 + member)
+        self.states[member] = MemberState.JOINED
         self.wake_all()
 
-    def _attach(self, shared: Shared | None, seat: int | None) -> bool:
-        """False if there is none, or it is spent."""
+    def _attach(self, shared: SharedFile | None, member: int | None) -> bool:
+        """Use an existing ring. Returns False if there is none, or it is broken or closed."""
         if shared is None:
             return False
         words = memoryview(shared.memory)[START : START + 64].cast("Q")
@@ -200,17 +207,17 @@ class Ring:
             if words[_BROKEN] == 0:
                 self._map(shared)
                 self.check()
-                if seat is not None and self.seats[seat] == Seat.TAKEN:
+                if member is not None and self.states[member] == MemberState.JOINED:
                     shared.presence.leave()
                     raise ValueError(
-                        f"another process is {self._names[seat]}; give each its own rank"
+                        f"another process is {self._names[member]}; give each its own rank"
                     )
-                if Seat.LEFT not in self.seats:
+                if MemberState.LEFT not in self.states:
                     return True
         shared.presence.leave()
         return False
 
-    def _map(self, shared: Shared) -> None:
+    def _map(self, shared: SharedFile) -> None:
         self._shared, self._memory = shared, memoryview(shared.memory)
         self._address = address_of(self._memory)
         rest = self._memory[START:]
@@ -222,8 +229,8 @@ class Ring:
 
         self._words = part(64).cast("Q")
         self.filled, self.emptied = Futex(part(32)), Futex(part(32))
-        self.cursors = part(8 * _MOST_SEATS).cast("Q")[: self.producer]
-        self.seats = part(_MOST_SEATS)[: self.producer + 1]
+        self.cursors = part(8 * _MOST_MEMBERS).cast("Q")[: self.producer]
+        self.states = part(_MOST_MEMBERS)[: self.producer + 1]
         self.remote = part(_MOST_RANKS)  # by rank: 1 if it is connected, in another pod
         self._reason = part(_REASON)
         self._sizes = part(8 * self.depth).cast("Q")

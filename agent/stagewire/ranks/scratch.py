@@ -30,7 +30,7 @@ def check_name(name: str) -> None:
 
 @contextlib.contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
-    """While looking for a file, or making one."""
+    """Lock the folder. Hold this while finding or creating a file in it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -41,7 +41,7 @@ def exclusively(folder: Path) -> Iterator[None]:
 
 
 def make_file(path: Path, size: int) -> mmap.mmap:
-    """For every user. Raises PoolFull now, and not SIGBUS later."""
+    """Create and map a file that any user can open. Raises PoolFull if there is no room for it."""
     path.unlink(missing_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     try:
@@ -56,7 +56,7 @@ def make_file(path: Path, size: int) -> mmap.mmap:
         os.close(descriptor)
 
 
-class Shared:
+class SharedFile:
     """One such file, which this process has open. Make these only `exclusively`."""
 
     def __init__(self, folder: Path, memory: mmap.mmap) -> None:
@@ -65,13 +65,13 @@ class Shared:
         self.presence = Presence(folder, self.id)
 
     @classmethod
-    def create(cls, path: Path, size: int) -> Shared:
+    def create(cls, path: Path, size: int) -> SharedFile:
         memory = make_file(path, START + size)
         _ID.pack_into(memory, 0, new_token())
         return cls(path.parent, memory)
 
     @classmethod
-    def find(cls, path: Path) -> Shared | None:
+    def find(cls, path: Path) -> SharedFile | None:
         with contextlib.suppress(FileNotFoundError, struct.error), path.open("r+b") as file:
             (id_,) = _ID.unpack(file.read(_ID.size))
             if id_ and Lookout(path.parent).sees(id_):

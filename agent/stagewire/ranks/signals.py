@@ -16,7 +16,7 @@ from stagewire.codec import libraries
 from stagewire.errors import Timeout, UnsupportedValue
 from stagewire.pool.fences import fence
 from stagewire.ranks import futex
-from stagewire.ranks.scratch import START, Shared, check_name, exclusively
+from stagewire.ranks.scratch import START, SharedFile, check_name, exclusively
 
 _DESCRIPTION = slice(START + futex.SIZE, 1024)
 
@@ -49,7 +49,7 @@ class Signal:
         deadline = time.monotonic() + timeout
         while True:
             with exclusively(folder):
-                shared = Shared.find(path)
+                shared = SharedFile.find(path)
                 if shared is None and lengths is not None and create:
                     shared = _create(path, lengths, dtype)
             if shared:
@@ -58,7 +58,7 @@ class Signal:
                 raise Timeout(
                     f"signal {name!r}: no process in this pod made it within {timeout:g}s"
                 )
-            time.sleep(futex.NAP_SECONDS)  # there is no shared memory to wait on yet
+            time.sleep(futex.LONGEST_WAIT_SECONDS)  # there is no shared memory to wait on yet
 
         found_lengths, found_name = msgspec.json.decode(shared.memory[_DESCRIPTION].rstrip(b"\0"))
         found = numpy.plain_dtype(found_name)
@@ -103,7 +103,7 @@ class Signal:
         while not isinstance(found := holds(), list):
             if time.monotonic() >= deadline:
                 raise Timeout(f"signal {self.name!r}: still {self.array!r:.200} after {timeout}s")
-            self._futex.nap(holds, deadline)
+            self._futex.wait(holds, deadline)
         fence()
         self._seen = found[0].copy()
         return found[0]
@@ -118,8 +118,10 @@ class Signal:
         self.close()
 
 
-def _create(path: Path, lengths: list[int], dtype: Any) -> Shared:
-    shared = Shared.create(path, _DESCRIPTION.stop - START + math.prod(lengths) * dtype.itemsize)
+def _create(path: Path, lengths: list[int], dtype: Any) -> SharedFile:
+    shared = SharedFile.create(
+        path, _DESCRIPTION.stop - START + math.prod(lengths) * dtype.itemsize
+    )
     description = msgspec.json.encode([lengths, dtype.str])
     shared.memory[_DESCRIPTION] = description.ljust(_DESCRIPTION.stop - _DESCRIPTION.start, b"\0")
     return shared

@@ -5,7 +5,7 @@ port. The first starts it, and any restarts it if it dies. When the last has lef
 reports what it could not deliver, and ends.
 """
 
-from stagewire.standalone.launch import Wish
-from stagewire.standalone.membership import OwnAgent
+from stagewire.standalone.launch import StandaloneConfig
+from stagewire.standalone.membership import StandaloneAgent
 
-__all__ = ["OwnAgent", "Wish"]
+__all__ = ["StandaloneAgent", "StandaloneConfig"]

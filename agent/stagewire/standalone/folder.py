@@ -17,7 +17,7 @@ LOG = "log"  # the agent's output; locked by each program that passes it on
 
 
 def make_private(folder: Path) -> None:
-    """Its name can be foreseen, so another user may have been there first."""
+    """Create the folder, or check that it is this user's alone: its name is predictable."""
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)
     found = folder.lstat()
@@ -26,8 +26,8 @@ def make_private(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def turn(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Held in order to join, to look for members, and to start or end the agent.
+def folder_lock(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Lock the folder. Hold this to join, to look for members, and to start or end the agent.
 
     Raises FileNotFoundError if the agent has ended, and without `wait`, BlockingIOError.
     """
@@ -53,6 +53,7 @@ def is_locked(path: Path) -> bool:
 
 
 def is_running(folder: Path) -> bool:
+    """Whether an agent serves this folder."""
     try:
         locks = Locks(folder)
     except FileNotFoundError:

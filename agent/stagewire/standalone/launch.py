@@ -25,12 +25,14 @@ from stagewire.standalone.folder import LOG, MEMBERS
 
 _START_SECONDS = 120.0  # it fills its pool first
 _PORT_SECONDS = 2.0  # for an agent that is ending to let go of the port
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _SECRET, _ENVIRONMENT = "secret", "environment.json"
 
 
 @dataclass(frozen=True)
-class Wish:
+class StandaloneConfig:
+    """What a program asks of its agent."""
+
     host: str  # to listen on
     advertised: str
     port: int  # with 0, any; and then the agent is this program's alone
@@ -45,33 +47,36 @@ class Wish:
 
 
 class AddressTaken(Exception):
-    """The address is another's."""
+    """Another process, or an agent that admits other peers, holds the address."""
 
 
-def prepare(folder: Path, wish: Wish) -> None:
-    for path in folder.iterdir():  # of programs that were killed together with their agent
+def prepare(folder: Path, config: StandaloneConfig) -> None:
+    """Write the secret and the environment from which any member can start the agent."""
+    for path in folder.iterdir():  # left by programs that were killed together with their agent
         if path.name != MEMBERS:
             path.unlink()
-    inbound = EdgeEnd("receiver", PEERS_EDGE, wish.budget, 1, share=True)
+    inbound = EdgeEnd("receiver", PEERS_EDGE, config.budget, 1, share=True)
     ends = inbound, msgspec.structs.replace(inbound, role="sender")
-    config = AgentConfig(
+    agent = AgentConfig(
         pipeline="standalone",
         stage=PEERS_EDGE,
-        ports=AgentPorts(control=0, data=_claim_port(wish), metrics=0),
-        edges=tuple(with_engine(end, wish.engine) for end in ends),
-        drain_timeout=wish.drain_timeout,
+        ports=AgentPorts(control=0, data=_claim_port(config), metrics=0),
+        edges=tuple(with_engine(end, config.engine) for end in ends),
+        drain_timeout=config.drain_timeout,
         stage_grace=30.0,
-        engines=wish.setup,
-        standalone=Standalone(wish.advertised, wish.ttl, wish.evict_after, wish.own_user_only),
+        engines=config.setup,
+        standalone=Standalone(
+            config.advertised, config.ttl, config.evict_after, config.own_user_only
+        ),
     )
     environment = {
-        "STAGEWIRE_AGENT_CONFIG": msgspec.json.encode(config).decode(),
-        "STAGEWIRE_HOST": wish.host,
+        "STAGEWIRE_AGENT_CONFIG": msgspec.json.encode(agent).decode(),
+        "STAGEWIRE_HOST": config.host,
         "STAGEWIRE_POD_UID": str(uuid.uuid4()),
         "STAGEWIRE_SECRET_FILE": str(folder / _SECRET),
         "STAGEWIRE_SOCKET": str(folder / SOCKET_NAME),
     }
-    (folder / _SECRET).write_bytes(wish.secret)
+    (folder / _SECRET).write_bytes(config.secret)
     (folder / _ENVIRONMENT).write_text(json.dumps(environment))
 
 
@@ -80,32 +85,33 @@ def config_of(folder: Path) -> AgentConfig:
     return msgspec.json.decode(environment["STAGEWIRE_AGENT_CONFIG"], type=AgentConfig)
 
 
-def require_same_access(folder: Path, wish: Wish) -> None:
-    """A program shares only an agent that admits the same peers as its own would."""
-    if (folder / _SECRET).read_bytes() != wish.secret:
+def require_same_access(folder: Path, config: StandaloneConfig) -> None:
+    """Raises AddressTaken unless the running agent admits the same peers as `config` would."""
+    if (folder / _SECRET).read_bytes() != config.secret:
         raise AddressTaken("is used with another token")
-    if (terms := config_of(folder).standalone) and terms.own_user_only != wish.own_user_only:
+    if (running := config_of(folder).standalone) and running.own_user_only != config.own_user_only:
         raise AddressTaken("is used with another setting of `insecure`")
 
 
-def _claim_port(wish: Wish) -> int:
+def _claim_port(config: StandaloneConfig) -> int:
     try:
-        free_port(wish.host)
+        free_port(config.host)
     except OSError as error:
         raise AgentUnavailable(
-            f"cannot listen on {wish.host} ({error.strerror}); give an address of this machine"
+            f"cannot listen on {config.host} ({error.strerror}); give an address of this machine"
         ) from None
     deadline = time.monotonic() + _PORT_SECONDS
     while True:
         try:
-            return free_port(wish.host, wish.port)
+            return free_port(config.host, config.port)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise AddressTaken(f"cannot be had ({error.strerror})") from None
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def start(folder: Path) -> None:
+    """Start the agent, and wait until it answers. Raises AgentUnavailable."""
     path = os.pathsep.join(
         filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])])
     )
@@ -125,7 +131,7 @@ def start(folder: Path) -> None:
     with contextlib.closing(Connections(folder / SOCKET_NAME)) as connections:
         while process.returncode is None and time.monotonic() < deadline:
             with contextlib.suppress(AgentUnavailable):
-                return connections.call(_LOOK_SECONDS, lambda _: None)
+                return connections.call(_POLL_SECONDS, lambda _: None)
     process.kill()
     last = (folder / LOG).read_text().strip().rpartition("\n")[2]
     raise AgentUnavailable(f"the agent did not start: {last or 'it said nothing'}")

@@ -19,28 +19,38 @@ from typing import IO
 from stagewire.errors import AgentUnavailable
 from stagewire.protocol.local import SOCKET_NAME
 from stagewire.standalone import launch
-from stagewire.standalone.folder import LOG, MEMBERS, is_locked, is_running, make_private, turn
-from stagewire.standalone.launch import AddressTaken, Wish
-from stagewire.standalone.relay import LogRelay
+from stagewire.standalone.folder import (
+    LOG,
+    MEMBERS,
+    folder_lock,
+    is_locked,
+    is_running,
+    make_private,
+)
+from stagewire.standalone.launch import AddressTaken, StandaloneConfig
+from stagewire.standalone.log_relay import LogRelay
 
 log = logging.getLogger(__name__)
 
 _MEMORY_FOLDER = Path("/dev/shm")
 _ENDING_SECONDS = 10.0  # for an agent to end, once its drain is over
-_LOOK_SECONDS, _WATCH_SECONDS = 0.05, 1.0
+_POLL_SECONDS, _WATCH_SECONDS = 0.05, 1.0
 
 
-class OwnAgent:
-    """A program that exits without closing it waits as `close` does."""
+class StandaloneAgent:
+    """Joins the agent at an address, and starts it if none runs.
 
-    def __init__(self, wish: Wish) -> None:
+    A program that exits without calling `close` still waits as `close` does.
+    """
+
+    def __init__(self, config: StandaloneConfig) -> None:
         try:
-            self._member = _join(wish)
+            self._member = _join(config)
         except AddressTaken as reason:
             log.warning(
-                "port %d %s; peers can find this program only by metadata", wish.port, reason
+                "port %d %s; peers can find this program only by metadata", config.port, reason
             )
-            self._member = _join(replace(wish, port=0))
+            self._member = _join(replace(config, port=0))
         weakref.finalize(self, self._member.leave).atexit = False
 
     @property
@@ -48,12 +58,15 @@ class OwnAgent:
         return self._member.folder / SOCKET_NAME
 
     def close(self) -> None:
-        """The last to leave waits until the agent has drained, and freed its port and memory."""
+        """Leave the agent. The last program to leave waits until it has drained and exited."""
         self._member.leave_and_wait()
 
 
 class _Member:
-    """Its thread restarts the agent, which carries on from the pool, and passes on its log."""
+    """A membership, with a thread that restarts the agent if it dies, and forwards its log.
+
+    It is apart from StandaloneAgent so that the thread does not keep that from being collected.
+    """
 
     def __init__(self, folder: Path, membership: IO[str]) -> None:
         self.folder = folder
@@ -78,9 +91,9 @@ class _Member:
     def _run(self) -> None:
         try:
             while not self._left.wait(_WATCH_SECONDS):
-                with turn(self.folder):
+                with folder_lock(self.folder):
                     self._keep_running()
-                self._relay.pass_on()
+                self._relay.forward()
             self._await_end()
         except FileNotFoundError:  # the agent has ended
             self._at_exit.cancel()
@@ -88,7 +101,7 @@ class _Member:
             self._relay.close()
 
     def _exit(self) -> None:
-        """Looks once more, as the other programs may have been this one's forked children."""
+        """Leave, and then wait again: the other members may have been our own forked children."""
         self.leave_and_wait()
         with contextlib.suppress(FileNotFoundError):
             self._relay = LogRelay(self.folder / LOG)
@@ -96,16 +109,19 @@ class _Member:
                 self._await_end()
 
     def _await_end(self) -> None:
-        """Raises FileNotFoundError at the end. Returns if another program uses the agent."""
+        """Wait until the agent has ended, and then raise FileNotFoundError.
+
+        Returns early if another program uses the agent.
+        """
         deadline = time.monotonic() + self._drain_timeout + _ENDING_SECONDS
         while time.monotonic() < deadline:
-            with turn(self.folder):
+            with folder_lock(self.folder):
                 if is_locked(self.folder / MEMBERS):
                     return
                 if not self._keep_running():
                     shutil.rmtree(self.folder)
-            self._relay.pass_on()
-            time.sleep(_LOOK_SECONDS)
+            self._relay.forward()
+            time.sleep(_POLL_SECONDS)
         log.error("the agent in %s does not end; its payloads may be lost", self.folder)
 
     def _keep_running(self) -> bool:
@@ -118,22 +134,22 @@ class _Member:
         return True
 
 
-def _join(wish: Wish) -> _Member:
+def _join(config: StandaloneConfig) -> _Member:
     if not os.access(_MEMORY_FOLDER, os.W_OK, effective_ids=True):
         raise AgentUnavailable(
             f"the agent's pool lives in {_MEMORY_FOLDER}; mount a writable tmpfs there"
         )
-    folder = _folder_for(wish)
+    folder = _folder_for(config)
     while True:
         with contextlib.suppress(FileNotFoundError):  # an agent that is ending took the folder
             make_private(folder)
-            with turn(folder), contextlib.ExitStack() as undo:
+            with folder_lock(folder), contextlib.ExitStack() as undo:
                 membership = undo.enter_context((folder / MEMBERS).open("a"))
                 if is_running(folder) or is_locked(folder / MEMBERS):
-                    launch.require_same_access(folder, wish)
+                    launch.require_same_access(folder, config)
                 else:
                     undo.callback(shutil.rmtree, folder)
-                    launch.prepare(folder, wish)
+                    launch.prepare(folder, config)
                 fcntl.flock(membership, fcntl.LOCK_SH)
                 if not is_running(folder):
                     launch.start(folder)
@@ -142,8 +158,12 @@ def _join(wish: Wish) -> _Member:
                 return member
 
 
-def _folder_for(wish: Wish) -> Path:
+def _folder_for(config: StandaloneConfig) -> Path:
     network = Path("/proc/self/ns/net").stat().st_ino
-    name = f"{network}-{wish.host}-{wish.port}-{wish.engine}" if wish.port else os.urandom(16).hex()
+    name = (
+        f"{network}-{config.host}-{config.port}-{config.engine}"
+        if config.port
+        else os.urandom(16).hex()
+    )
     digest = uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:16]
     return _MEMORY_FOLDER / f"stagewire-{os.getuid()}-{digest}"

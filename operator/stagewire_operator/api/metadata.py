@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stagewire_operator.api.conform import ANY, violations
+from stagewire_operator.api.validation import ANY, violations
 
 _Texts = Mapping[str, str | None]
 

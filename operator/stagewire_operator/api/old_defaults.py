@@ -24,7 +24,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def unstated_fields(document: dict[str, Any]) -> tuple[str, ...]:
-    """Those of the two that are false in a stored resource, with no sign that a user wrote so."""
+    """Which of the two fields are false in a stored resource, with no sign that a user set them."""
     metadata = document["metadata"]
     return tuple(
         field
@@ -36,7 +36,7 @@ def unstated_fields(document: dict[str, Any]) -> tuple[str, ...]:
 def without_old_defaults(
     spec: PipelineSpec, fields: Collection[str], before: PipelineSpec | None
 ) -> PipelineSpec:
-    """As if `fields` were left out. An edge may keep the engine that it had `before`."""
+    """The spec as if `fields` were left out. An edge may keep the engine that it had `before`."""
     if _CHECKSUM in fields and spec.transport:
         spec = replace(spec, transport=replace(spec.transport, checksum=None))
     if _NETWORK_POLICY in fields and before:

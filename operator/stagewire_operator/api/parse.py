@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 
 from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX, InvalidSpec
-from stagewire_operator.api.conform import violations, without_nulls
 from stagewire_operator.api.old_defaults import unstated_fields
 from stagewire_operator.api.omni import with_omni_defaults
-from stagewire_operator.api.rules import broken_rules, clashes, excesses
+from stagewire_operator.api.rules import default_conflicts, rule_violations, size_violations
 from stagewire_operator.api.schema import schema_of
 from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.api.template import Template
+from stagewire_operator.api.validation import violations, without_nulls
 
 _OPEN = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _SCHEMA = {
@@ -38,14 +38,14 @@ _SCHEMA = {
 
 
 def parse_pipeline(document: dict[str, Any]) -> Pipeline:
-    """Raises InvalidSpec with one line for each fault."""
+    """Validate a document and apply defaults. Raises InvalidSpec, with a line for each fault."""
     _refuse([*violations(document, _SCHEMA, "")])
     document = without_nulls(document)
     metadata = document["metadata"]
     spec = msgspec.convert(document["spec"], PipelineSpec)
-    _refuse([*broken_rules(metadata["name"], spec)])
+    _refuse([*rule_violations(metadata["name"], spec)])
     spec = with_omni_defaults(spec)
-    _refuse([*excesses(spec), *clashes(spec)])
+    _refuse([*size_violations(spec), *default_conflicts(spec)])
     template_faults = {}
     for index, stage in enumerate(spec.stages):
         try:

@@ -118,7 +118,7 @@ CEL: dict[str, list[dict[str, str]]] = {
 }
 
 
-def broken_rules(name: str, spec: PipelineSpec) -> Iterator[str]:
+def rule_violations(name: str, spec: PipelineSpec) -> Iterator[str]:
     if not re.fullmatch(NAME_PATTERN, name):
         yield f"metadata.name: {name!r} {_BAD_NAME}"
     for index, stage in enumerate(spec.stages):
@@ -169,8 +169,8 @@ def _omni_rules(spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.stages[{index}]: {_NOT_WITH_OMNI}"
 
 
-def clashes(spec: PipelineSpec) -> Iterator[str]:
-    """With defaults that CEL cannot see, such as a stage's position. Conditions report these."""
+def default_conflicts(spec: PipelineSpec) -> Iterator[str]:
+    """Conflicts with defaults that CEL cannot see, such as a stage's position as its id."""
     ids = list(spec.ids.values())
     for index, stage in enumerate(spec.stages):
         if stage.id is not None and ids.count(stage.id) > 1:
@@ -179,7 +179,7 @@ def clashes(spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.stages[{index}].ports: 8000 is the API's, unless a port is named http"
 
 
-def excesses(spec: PipelineSpec) -> Iterator[str]:
+def size_violations(spec: PipelineSpec) -> Iterator[str]:
     """Sizes that no machine has. CEL cannot afford to parse these, so conditions report them."""
     limit = f"is over the limit of {format_size(_MAX_BUDGET)}"
     for index, edge in enumerate(spec.edges):

@@ -45,11 +45,11 @@ def keyed_by(*keys: str) -> dict[str, Any]:
     return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)}
 
 
-class Node(Struct, rename="camel", kw_only=True, omit_defaults=True, frozen=True):
+class ApiType(Struct, rename="camel", kw_only=True, omit_defaults=True, frozen=True):
     """The base of every type in a resource."""
 
 
-class Port(Node, kw_only=True, frozen=True):
+class Port(ApiType, kw_only=True, frozen=True):
     name: Annotated[
         Name,
         doc(
@@ -60,7 +60,7 @@ class Port(Node, kw_only=True, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535), doc("The TCP port that the Service offers.")]
 
 
-class Pool(Node, kw_only=True, frozen=True):
+class Pool(ApiType, kw_only=True, frozen=True):
     size: Annotated[
         Size | None,
         doc(
@@ -78,7 +78,7 @@ class Pool(Node, kw_only=True, frozen=True):
     ] = None
 
 
-class Accelerator(Node, kw_only=True, frozen=True):
+class Accelerator(ApiType, kw_only=True, frozen=True):
     type: Annotated[
         Literal["Ascend", "NVIDIA"],
         doc("Decides the resource, the environment and the mounts of the first container."),
@@ -98,7 +98,7 @@ class Accelerator(Node, kw_only=True, frozen=True):
     ] = ""
 
 
-class Autoscale(Node, kw_only=True, frozen=True):
+class Autoscale(ApiType, kw_only=True, frozen=True):
     min: Annotated[Replicas, doc("The fewest replicas; 0 is allowed.")] = 1
     max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS), doc("The most replicas.")]
     target_backlog: Annotated[
@@ -115,7 +115,7 @@ class Autoscale(Node, kw_only=True, frozen=True):
     ] = "60s"
 
 
-class Stage(Node, kw_only=True, frozen=True):
+class Stage(ApiType, kw_only=True, frozen=True):
     name: Annotated[Name, doc("What edges, and `put` and `get` in other stages, call this stage.")]
     replicas: Annotated[
         Replicas,
@@ -192,7 +192,7 @@ class Stage(Node, kw_only=True, frozen=True):
     ] = None
 
 
-class Edge(Node, kw_only=True, frozen=True):
+class Edge(ApiType, kw_only=True, frozen=True):
     sender: Annotated[Name, doc("The stage that puts or offers.")] = field(name="from")
     receiver: Annotated[Name, doc("The stage that gets or takes.")] = field(name="to")
     payload_size: Annotated[
@@ -239,7 +239,7 @@ class Edge(Node, kw_only=True, frozen=True):
         return f"{self.sender} -> {self.receiver}"
 
 
-class Transport(Node, kw_only=True, frozen=True):
+class Transport(ApiType, kw_only=True, frozen=True):
     same_node: Annotated[
         Literal["Network", "SharedMemory"],
         doc(
@@ -273,7 +273,7 @@ class Transport(Node, kw_only=True, frozen=True):
     ] = None
 
 
-class VllmOmni(Node, kw_only=True, frozen=True):
+class VllmOmni(ApiType, kw_only=True, frozen=True):
     model: Annotated[
         str,
         Meta(pattern="^[^-\\s]\\S*$", max_length=1024, title="a name or a path, with no spaces"),
@@ -299,7 +299,7 @@ class VllmOmni(Node, kw_only=True, frozen=True):
     ] = field(default_factory=list)
 
 
-class Rollout(Node, kw_only=True, frozen=True):
+class Rollout(ApiType, kw_only=True, frozen=True):
     strategy: Annotated[
         Literal["Rolling", "Lockstep"],
         doc(
@@ -324,7 +324,7 @@ class Rollout(Node, kw_only=True, frozen=True):
     ] = None
 
 
-class Agent(Node, kw_only=True, frozen=True):
+class Agent(ApiType, kw_only=True, frozen=True):
     image: Annotated[
         str,
         Meta(
@@ -338,7 +338,7 @@ class Agent(Node, kw_only=True, frozen=True):
     ] = ""
 
 
-class PipelineSpec(Node, kw_only=True, frozen=True):
+class PipelineSpec(ApiType, kw_only=True, frozen=True):
     stages: Annotated[
         list[Stage],
         Meta(min_length=1, max_length=MAX_STAGES),
@@ -395,7 +395,7 @@ class PipelineSpec(Node, kw_only=True, frozen=True):
         return (self.vllm_omni.head or self.stages[0].name) if self.vllm_omni else None
 
 
-class PipelineStageSpec(Node, kw_only=True, frozen=True):
+class PipelineStageSpec(ApiType, kw_only=True, frozen=True):
     replicas: Annotated[
         Replicas, doc("How many replicas run this stage. Set it with `kubectl scale`.")
     ] = 1

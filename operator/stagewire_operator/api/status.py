@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from stagewire_operator.api.spec import Node, doc, keyed_by
+from stagewire_operator.api.spec import ApiType, doc, keyed_by
 
 
-class Condition(Node, kw_only=True, frozen=True):
+class Condition(ApiType, kw_only=True, frozen=True):
     type: Annotated[str, doc("Ready, Progressing or Degraded.")]
     status: Annotated[Literal["True", "False"], doc("Whether the condition holds.")]
     reason: Annotated[str, doc("Why, in one word.")]
@@ -16,7 +16,7 @@ class Condition(Node, kw_only=True, frozen=True):
     last_transition_time: Annotated[str, doc("When `status` last changed.", format="date-time")]
 
 
-class PodStatus(Node, kw_only=True, frozen=True):
+class PodStatus(ApiType, kw_only=True, frozen=True):
     name: Annotated[str, doc("The pod's name.")]
     state: Annotated[
         str,
@@ -35,7 +35,7 @@ class PodStatus(Node, kw_only=True, frozen=True):
     engine_pool: Annotated[str, doc("The budget that each rank registers with engines.")] = ""
 
 
-class StageStatus(Node, kw_only=True, frozen=True):
+class StageStatus(ApiType, kw_only=True, frozen=True):
     name: Annotated[str, doc("The stage's name.")]
     replicas: Annotated[int, doc("How many replicas are wanted.")]
     ready_replicas: Annotated[int, doc("How many of them are ready.")]
@@ -46,7 +46,7 @@ class StageStatus(Node, kw_only=True, frozen=True):
     pods: Annotated[list[PodStatus], doc("Its pods.")] = field(default_factory=list)
 
 
-class EdgeStatus(Node, kw_only=True, frozen=True):
+class EdgeStatus(ApiType, kw_only=True, frozen=True):
     edge: Annotated[str, doc("The sending and the receiving stage.")]
     budget: Annotated[str, doc("The room for payloads at each sender.")]
     engine: Annotated[str, doc("Its engine, unless that is Stream.")] = ""
@@ -57,7 +57,7 @@ class EdgeStatus(Node, kw_only=True, frozen=True):
     problem: Annotated[str, doc("What is wrong, and what to change.")] = ""
 
 
-class PipelineStatus(Node, kw_only=True, frozen=True):
+class PipelineStatus(ApiType, kw_only=True, frozen=True):
     observed_generation: Annotated[int, doc("The generation of the spec that this describes.")] = 0
     conditions: Annotated[
         list[Condition],
@@ -89,7 +89,7 @@ class PipelineStatus(Node, kw_only=True, frozen=True):
     )
 
 
-class PipelineStageStatus(Node, kw_only=True, frozen=True, omit_defaults=False):
+class PipelineStageStatus(ApiType, kw_only=True, frozen=True, omit_defaults=False):
     replicas: Annotated[
         int, doc("How many replicas there are, not counting those that are stopping.")
     ]

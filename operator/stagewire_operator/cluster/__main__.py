@@ -14,11 +14,11 @@ import prometheus_client
 from aiohttp import web
 from kubernetes.aio import client
 
+from stagewire_operator.cluster.controller import Controller
 from stagewire_operator.cluster.election import Election
 from stagewire_operator.cluster.kube import Namespace, load_configuration
 from stagewire_operator.cluster.metrics import Pipelines
-from stagewire_operator.cluster.reconcile import Reconciler
-from stagewire_operator.cluster.settings import Settings
+from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.cluster.watches import watching
 from stagewire_operator.control.hub import Term
 
@@ -32,7 +32,7 @@ def main() -> None:
         logging.getLogger(chatty).setLevel(logging.WARNING)
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # see `watches`
     try:
-        settings = Settings.read(os.environ)
+        settings = OperatorSettings.read(os.environ)
     except ValueError as error:
         sys.exit(str(error))
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -40,7 +40,7 @@ def main() -> None:
     asyncio.run(_operate(settings))
 
 
-async def _operate(settings: Settings) -> None:
+async def _operate(settings: OperatorSettings) -> None:
     app = web.Application()
     app.add_routes([web.get("/healthz", _health), web.get("/metrics", _metrics)])
     server = web.AppRunner(app)
@@ -55,15 +55,15 @@ async def _operate(settings: Settings) -> None:
             await running
 
 
-async def _lead(api_client: Any, settings: Settings, term: Term) -> None:
-    reconciler = Reconciler(api_client, settings, term)
-    prometheus_client.REGISTRY.register(collector := Pipelines(reconciler.pipelines))
+async def _lead(api_client: Any, settings: OperatorSettings, term: Term) -> None:
+    controller = Controller(api_client, settings, term)
+    prometheus_client.REGISTRY.register(collector := Pipelines(controller.pipelines))
     try:
-        with watching(settings.watched, reconciler.changed):
+        with watching(settings.watched, controller.changed):
             await asyncio.Event().wait()
     finally:
         prometheus_client.REGISTRY.unregister(collector)
-        await reconciler.close()
+        await controller.close()
 
 
 async def _health(_: web.Request) -> web.Response:

@@ -17,8 +17,8 @@ _ASCEND_FILES = {
 }
 
 
-def equip(spec: Object, accelerator: Accelerator, count: int) -> None:
-    """Whatever the template already has is left as it is."""
+def add_accelerators(spec: Object, accelerator: Accelerator, count: int) -> None:
+    """Add the resource, toleration, variables and mounts, where the template lacks them."""
     container = spec["containers"][0]
     resource = accelerator.resource_name or _RESOURCES[accelerator.type]
     resources = container.setdefault("resources", {})

@@ -39,6 +39,7 @@ def pipeline_uid(child: Object) -> str:
 
 
 def peers_service(stage: Object) -> str:
+    """The name of a PipelineStage's headless Service."""
     return peers_name(stage["metadata"]["name"], stage["metadata"]["uid"])
 
 

@@ -14,14 +14,16 @@ CONFINED = {
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 _PROGRAM = re.compile(r"(?:^|/)(python[\d.]*|vllm)$")
-_SURROUNDINGS = (
+_INHERITED_FIELDS = (
     *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
     *("volumeMounts", "volumeDevices", "resources", "securityContext"),
 )
 
 
-def ours(name: str, image: AgentImage, command: list[str], **fields: object) -> Object:
-    """One that runs Stagewire's image."""
+def stagewire_container(
+    name: str, image: AgentImage, command: list[str], **fields: object
+) -> Object:
+    """A confined container that runs Stagewire's image."""
     return {
         "name": name,
         "image": image.name,
@@ -33,16 +35,18 @@ def ours(name: str, image: AgentImage, command: list[str], **fields: object) -> 
     }
 
 
-def like(container: Object, name: str, arguments: list[str]) -> Object:
-    """An init step that runs Python as `container` would. It takes no resources beyond its."""
-    same = {field: copy.deepcopy(container[field]) for field in _SURROUNDINGS if field in container}
+def init_step_like(container: Object, name: str, arguments: list[str]) -> Object:
+    """An init container that runs Python with `container`'s image, environment and resources."""
+    same = {
+        field: copy.deepcopy(container[field]) for field in _INHERITED_FIELDS if field in container
+    }
     ending = {"terminationMessagePolicy": "FallbackToLogsOnError"}
     command = [*_python(container.get("command", [])), *arguments]
     return {"name": name, "command": command, **same, **ending}
 
 
 def _python(command: list[str]) -> list[str]:
-    """With whatever comes before it, or before vllm, which may set up its environment."""
+    """The command that starts Python, with any wrapper that precedes `python` or `vllm`."""
     for at, word in enumerate(takewhile(lambda word: not word.startswith("-"), command)):
         if found := _PROGRAM.search(word):
             return [*command[:at], word if found[1] != "vllm" else "python3"]

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 12
 GIVE_UP_SECONDS = 9.0
 RENEW_SECONDS = 2.0
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 
 Lead = Callable[[Term], Coroutine[None, None, None]]
 _FAILURES = ApiError, NamespaceEnding, TimeoutError
@@ -45,31 +45,31 @@ class Election:
                 log.info("leading, in term %d", term)
                 with LEADER.track_inprogress():
                     async with asyncio.TaskGroup() as group:
-                        work = group.create_task(lead(Term(term, self._outranked)))
+                        work = group.create_task(lead(Term(term, self._superseded)))
                         await self._hold(term)
                         work.cancel()
                 log.warning("no longer leading")
         finally:
             await self._release()
 
-    def _outranked(self, term: int) -> None:
+    def _superseded(self, term: int) -> None:
         self._highest = max(self._highest, term)
 
     async def _acquire(self) -> int:
         while True:
             try:
                 async with asyncio.timeout(RENEW_SECONDS * 2):
-                    await self._look()
+                    await self._read()
                     spec = self._lease["spec"] if self._lease else {}
                     duration = spec.get("leaseDurationSeconds", LEASE_SECONDS)
-                    run_out = time.monotonic() - self._changed_at > duration
-                    if run_out or spec.get("holderIdentity", "") in ("", self._identity):
+                    expired = time.monotonic() - self._changed_at > duration
+                    if expired or spec.get("holderIdentity", "") in ("", self._identity):
                         term: int = 1 + max(spec.get("leaseTransitions", 0), self._highest)
                         await self._write(leaseTransitions=term, acquireTime=_now())
                         return term
             except _FAILURES as error:
                 log.info("cannot take the Lease %s: %r", self._name, error)
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _hold(self, term: int) -> None:
         """Renew until the Lease or the term is lost."""
@@ -78,8 +78,8 @@ class Election:
             try:
                 async with asyncio.timeout(renewed + GIVE_UP_SECONDS - time.monotonic()):
                     await asyncio.sleep(pause)
-                    pause = LOOK_SECONDS
-                    await self._look()
+                    pause = POLL_SECONDS
+                    await self._read()
                     if not self._is_ours():
                         return
                     await self._write()
@@ -92,14 +92,14 @@ class Election:
     async def _release(self) -> None:
         with contextlib.suppress(*_FAILURES):
             async with asyncio.timeout(RENEW_SECONDS):
-                await self._look()
+                await self._read()
                 if self._is_ours():
                     await self._write(holderIdentity="")
 
     def _is_ours(self) -> bool:
         return bool(self._lease and self._lease["spec"].get("holderIdentity") == self._identity)
 
-    async def _look(self) -> None:
+    async def _read(self) -> None:
         lease = await self._api.get(LEASE, self._name)
         if lease != self._lease:
             self._lease, self._changed_at = lease, time.monotonic()

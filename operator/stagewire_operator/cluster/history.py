@@ -16,7 +16,7 @@ class History:
         self._stored: dict[int, Object] = {}  # by number
 
     async def read(self) -> list[Revision]:
-        """Oldest first."""
+        """The stored revisions, oldest first."""
         uid, found = self._resource["metadata"]["uid"], await self._reader.children(REVISION)
         self._stored = {
             each["revision"]: each for each in found if children.pipeline_uid(each) == uid
@@ -24,12 +24,15 @@ class History:
         return [msgspec.convert(self._stored[n]["data"], Revision) for n in sorted(self._stored)]
 
     async def write(self, plan: Plan) -> None:
-        """A name follows from its number, so a plan that was made from an old list is refused."""
+        """Store the plan's revision and delete obsolete ones.
+
+        A revision is named by its number, so the server refuses one planned from a stale list.
+        """
         api = self._reader.api
         if plan.revision.number not in self._stored:
-            self._reader.forget(REVISION)
+            self._reader.invalidate(REVISION)
             await api.create(REVISION, builders.build_revision(self._resource, plan.revision))
         for revision in plan.obsolete:
-            self._reader.forget(REVISION)
+            self._reader.invalidate(REVISION)
             metadata = self._stored[revision.number]["metadata"]
             await api.delete(REVISION, metadata["name"], metadata["uid"])

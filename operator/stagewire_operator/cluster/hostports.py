@@ -1,7 +1,7 @@
 """The host ports that all pipelines hold, so that no two pods with hostNetwork share one.
 
-Pods' annotations are the record. But passes over different pipelines run side by side, so what one
-has planned is also noted here, until every listing that could lack it has ended.
+Pods' annotations are the record. But passes over different pipelines run concurrently, so the ports
+of pods that are being created are reserved here, until every listing that could miss them is over.
 """
 
 import asyncio
@@ -17,12 +17,12 @@ from stagewire_operator.plan.world import PodPlan
 class HostPorts:
     def __init__(self, namespaces: Sequence[Namespace]) -> None:
         self._namespaces = namespaces
-        self._promised: set[int] = set()
-        self._lookers: dict[object, set[int]] = {}
+        self._reserved: set[int] = set()
+        self._listings: dict[object, set[int]] = {}  # for each `busy` in progress, its ports
 
     async def busy(self) -> set[int]:
-        """Plan and `promise` with no await in between."""
-        busy = self._lookers[looker := object()] = set(self._promised)
+        """The ports in use. The caller must then plan and `reserve` without awaiting."""
+        busy = self._listings[token := object()] = set(self._reserved)
         try:
             listings = await asyncio.gather(
                 *(
@@ -31,20 +31,20 @@ class HostPorts:
                 )
             )
         finally:
-            del self._lookers[looker]
+            del self._listings[token]
         plans = (plan_of(pod) for listing in listings for pod in listing["items"] or ())
         return busy | _ports(filter(None, plans))
 
     @contextlib.contextmanager
-    def promise(self, pods: Iterable[PodPlan]) -> Iterator[None]:
-        """For as long as they are being created."""
+    def reserve(self, pods: Iterable[PodPlan]) -> Iterator[None]:
+        """Count these pods' ports as busy while the pods are being created."""
         ports = _ports(pods)
-        for busy in (self._promised, *self._lookers.values()):
+        for busy in (self._reserved, *self._listings.values()):
             busy |= ports
         try:
             yield
         finally:
-            self._promised -= ports
+            self._reserved -= ports
 
 
 def _ports(pods: Iterable[PodPlan]) -> set[int]:

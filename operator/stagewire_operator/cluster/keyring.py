@@ -29,7 +29,7 @@ class Keyring:
     async def current(
         self, resource: Object, renewal: str, revisions: Sequence[Revision], pods: Sequence[Pod]
     ) -> Secret:
-        """The one for new pods. `renewal` is the mark of the last request for a new one."""
+        """The Secret for new pods, made if need be. `renewal` identifies the last renewal."""
         held = {pod.plan.secret for pod in pods}
         first = children.secret_name(resource)
         if not revisions:
@@ -37,9 +37,9 @@ class Keyring:
         else:
             last = revisions[-1].secret
             # One that went with its last pods stays deleted, though we may still see them stopping.
-            staying = {pod.plan.secret for pod in pods if not pod.terminating}
+            in_use = {pod.plan.secret for pod in pods if not pod.terminating}
             for older in {each.secret for each in revisions if each.secret.fingerprint in held}:
-                if older.fingerprint in staying:
+                if older.fingerprint in in_use:
                     await self._restore(resource, older)
                 else:
                     await self._read(older.name)
@@ -51,27 +51,27 @@ class Keyring:
         return await self._create(resource, name, renewal)
 
     async def _restore(self, resource: Object, secret: Secret) -> bool:
-        """If it was deleted, put it back: running agents hold it. False if its value is lost."""
+        """Recreate a deleted Secret that agents still use. Returns False if its value is lost."""
         found = await self._read(secret.name)
         if not found and secret.fingerprint in self.values:
             body = builders.build_secret(resource, secret.name, self.values[secret.fingerprint])
-            found = self._note(await self._api.create(SECRET, body))
+            found = self._remember(await self._api.create(SECRET, body))
         return found == secret.fingerprint
 
     async def _create(self, resource: Object, name: str, renewal: str) -> Secret:
         if not (found := await self._read(name)):
             body = builders.build_secret(resource, name, secrets.token_bytes(32))
-            found = self._note(await self._api.create(SECRET, body))
+            found = self._remember(await self._api.create(SECRET, body))
         return Secret(name, found, renewal)
 
     async def _read(self, name: str) -> str:
-        """Its fingerprint, or nothing if it does not exist."""
+        """A Secret's fingerprint, or an empty string if it does not exist."""
         if name in self._seen and time.monotonic() < self._seen[name][0] + _RECHECK_SECONDS:
             return self._seen[name][1]
         stored = await self._api.get(SECRET, name)
-        return self._note(stored) if stored else ""
+        return self._remember(stored) if stored else ""
 
-    def _note(self, stored: Object) -> str:
+    def _remember(self, stored: Object) -> str:
         value = base64.b64decode(stored["data"][SECRET_FILE])
         fingerprint = hashlib.sha256(b"stagewire fingerprint" + value).hexdigest()[:12]
         self._seen[stored["metadata"]["name"]] = time.monotonic(), fingerprint

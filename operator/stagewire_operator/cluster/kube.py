@@ -28,32 +28,29 @@ _JSON, _JSON_PATCH = "application/json", "application/json-patch+json"
 class Kind:
     api_version: str
     name: str
-
-    @property
-    def plural(self) -> str:
-        return f"{self.name.lower()}s".replace("cys", "cies")
+    plural: str
 
     def path(self, namespace: str, name: str = "") -> str:
-        """With no namespace, across all."""
+        """The URL path. An empty `namespace` means all namespaces."""
         root = "/api" if self.api_version == "v1" else "/apis"
         scope = f"/namespaces/{namespace}" if namespace else ""
         return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
 
 
-PIPELINE = Kind(API_VERSION, "StagePipeline")
-STAGE = Kind(API_VERSION, "PipelineStage")
-POD = Kind("v1", "Pod")
-SERVICE = Kind("v1", "Service")
-SECRET = Kind("v1", "Secret")
-EVENT = Kind("v1", "Event")
-REVISION = Kind("apps/v1", "ControllerRevision")
-BUDGET = Kind("policy/v1", "PodDisruptionBudget")
-POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy")
-LEASE = Kind("coordination.k8s.io/v1", "Lease")
+PIPELINE = Kind(API_VERSION, "StagePipeline", "stagepipelines")
+STAGE = Kind(API_VERSION, "PipelineStage", "pipelinestages")
+POD = Kind("v1", "Pod", "pods")
+SERVICE = Kind("v1", "Service", "services")
+SECRET = Kind("v1", "Secret", "secrets")
+EVENT = Kind("v1", "Event", "events")
+REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions")
+BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 
 class ApiError(Exception):
-    """The status is 0 if there was no answer."""
+    """A request has failed. `status` is the HTTP status, or 0 if there was no answer."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -61,7 +58,7 @@ class ApiError(Exception):
 
     @property
     def is_refusal(self) -> bool:
-        """Other errors say nothing of the request, and may pass by themselves."""
+        """Whether the server rejected this request. Other errors may be transient."""
         return self.status in (400, 403, 409, 413, 422) or "failed calling webhook" in str(self)
 
 
@@ -108,16 +105,16 @@ class Namespace:
         return items
 
     async def create(self, kind: Kind, body: Object) -> Object:
-        """Strictly: a misspelt field is refused, where by default it would be dropped."""
+        """Create with strict validation, so that a misspelt field is refused and not dropped."""
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
         return await self._request("POST", kind, query={"fieldValidation": "Strict"}, body=body)
 
     async def replace(self, kind: Kind, body: Object) -> Object:
-        """Refused unless the object is still at the body's resourceVersion."""
+        """Replace the object, if it is still at the body's resourceVersion."""
         return await self._request("PUT", kind, body["metadata"]["name"], body=body)
 
     async def update(self, kind: Kind, target: Object, values: dict[str, Any]) -> Object:
-        """Set values by JSON pointer, in this object and not in a namesake. All status, or none."""
+        """Patch values by JSON pointer, if the UID still matches. `/status` must come alone."""
         metadata = target["metadata"]
         patch = [{"op": "test", "path": "/metadata/uid", "value": metadata["uid"]}]
         patch += [{"op": "add", "path": path, "value": value} for path, value in values.items()]
@@ -125,13 +122,13 @@ class Namespace:
         return await self._request("PATCH", kind, name, body=patch, content=_JSON_PATCH)
 
     async def set_condition(self, name: str, uid: str, condition: Object) -> None:
-        """On a pod, leaving the kubelet's as they are."""
+        """Set one condition of a pod, and leave the others as they are."""
         patch = {"metadata": {"uid": uid}, "status": {"conditions": [condition]}}
         merge = "application/strategic-merge-patch+json"
         await self._request("PATCH", POD, f"{name}/status", body=patch, content=merge)
 
     async def delete(self, kind: Kind, name: str, uid: str) -> Object:
-        """Never forced, and never of a namesake. Returns nothing if it was gone already."""
+        """Delete gracefully, if the UID still matches. Returns {} if the object was gone."""
         options: Object = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         try:
             return await self._request("DELETE", kind, name, body=options)

@@ -9,7 +9,12 @@ from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.children import owner_uid
 from stagewire_operator.cluster.kube import Object
 from stagewire_operator.cluster.pods import READY_GATE
-from stagewire_operator.cluster.podstatus import conditions_of, containers_of, holds, is_cut_off
+from stagewire_operator.cluster.podstatus import (
+    conditions_of,
+    containers_of,
+    holds,
+    is_node_unreachable,
+)
 from stagewire_operator.cluster.problems import diagnose, last_crash
 from stagewire_operator.plan.world import Image, Phase, Pod, PodPlan
 
@@ -18,7 +23,7 @@ _decode_plan = msgspec.json.Decoder(PodPlan).decode
 
 
 def plan_of(pod: Object) -> PodPlan | None:
-    """None for a pod that has our labels, but that we did not make."""
+    """The plan in a pod's annotation, or None if we did not make the pod."""
     try:
         return _decode_plan(pod["metadata"]["annotations"][PLAN_ANNOTATION])
     except (KeyError, msgspec.DecodeError):
@@ -26,7 +31,7 @@ def plan_of(pod: Object) -> PodPlan | None:
 
 
 def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | None:
-    """`warnings` are its events."""
+    """Convert a pod, or return None if we did not make it. `warnings` are its events."""
     metadata, status = pod["metadata"], pod.get("status", {})
     if (plan := plan_of(pod)) is None:
         return None
@@ -48,7 +53,8 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
         restarts=sum(container.get("restartCount", 0) for container in containers_of(status)),
         crash=last_crash(status),
         gate=holds(conditions, READY_GATE) if plan.is_gated else None,
-        lost=bool(deadline) and (is_cut_off(conditions) or now > deadline + _OVERDUE_SECONDS),
+        lost=bool(deadline)
+        and (is_node_unreachable(conditions) or now > deadline + _OVERDUE_SECONDS),
         starts=_starts(pod),
         stop_began=deadline - metadata.get("deletionGracePeriodSeconds", 0),
         image=_agent_image(pod),
@@ -61,7 +67,7 @@ def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
             return Phase.FAILED if holds(conditions, "DisruptionTarget") else Phase.COMPLETED
         case "Succeeded" | "Failed":
             return Phase.FAILED
-    # By itself: our own gate waits for its program, and for the rest of its replica.
+    # Ignore our own gate, which waits for its program, and for the rest of its replica.
     gates = {gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())}
     needed = gates - {READY_GATE} | {"ContainersReady"} if READY_GATE in gates else {"Ready"}
     return Phase.READY if all(holds(conditions, kind) for kind in needed) else Phase.STARTING

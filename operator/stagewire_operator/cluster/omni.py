@@ -3,7 +3,7 @@
 from stagewire_operator.api import CONFIG_CONTAINER, PLUGIN_CONTAINER, PLUGIN_VOLUME
 from stagewire_operator.api.omni import API_PORT
 from stagewire_operator.api.spec import VllmOmni
-from stagewire_operator.cluster.containers import like, ours, variables
+from stagewire_operator.cluster.containers import init_step_like, stagewire_container, variables
 from stagewire_operator.cluster.kube import Object
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.plan import omni
@@ -19,8 +19,10 @@ _COPYING = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "
 _LOADING_SECONDS = 3600
 
 
-def serve(spec: Object, settings: VllmOmni, plan: PodPlan, image: AgentImage, domain: str) -> None:
-    """`domain` is the namespace's, in DNS."""
+def configure_pod(
+    spec: Object, settings: VllmOmni, plan: PodPlan, image: AgentImage, domain: str
+) -> None:
+    """Change `spec` so that it runs `vllm serve`. `domain` is the namespace's DNS domain."""
     assert plan.omni is not None
     main = spec["containers"][0]
     main["volumeMounts"].append(_MOUNT)
@@ -30,8 +32,10 @@ def serve(spec: Object, settings: VllmOmni, plan: PodPlan, image: AgentImage, do
         main["env"] += variables({"VLLM_HOST_IP": "$(STAGEWIRE_HOST)"})
 
     inject = ["python", "-m", "stagewire.omni.inject", _FOLDER]
-    copier = ours(PLUGIN_CONTAINER, image, inject, volumeMounts=[_MOUNT], resources=_COPYING)
-    writer = like(main, CONFIG_CONTAINER, ["-c", _CONFIGURE])
+    copier = stagewire_container(
+        PLUGIN_CONTAINER, image, inject, volumeMounts=[_MOUNT], resources=_COPYING
+    )
+    writer = init_step_like(main, CONFIG_CONTAINER, ["-c", _CONFIGURE])
     layout = omni.layout_variable(plan.omni)
     writer["env"] += variables({name: omni.literal(value) for name, value in layout.items()})
     spec["initContainers"] = [copier, *spec.get("initContainers", ()), writer]

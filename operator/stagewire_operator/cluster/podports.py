@@ -9,30 +9,32 @@ from stagewire_operator.plan.environment import port_variable
 from stagewire_operator.plan.sizing import digest
 from stagewire_operator.plan.world import PodPlan
 
-_FIT_FOR_A_CONTAINER = re.compile(r"(?!sw-|.*--).{1,15}")
+_VALID_PORT_NAME = re.compile(r"(?!sw-|.*--).{1,15}")
 
 
 def port_name(name: str) -> str:
     """What a stage's port is called in its pods, where names are shorter."""
-    return name if _FIT_FOR_A_CONTAINER.fullmatch(name) else f"sw-{digest(name)[:8]}"
+    return name if _VALID_PORT_NAME.fullmatch(name) else f"sw-{digest(name)[:8]}"
 
 
-def declare(name: str, number: int, plan: PodPlan) -> Object:
-    """A host port is declared so that the scheduler, too, keeps pods with the same one apart."""
+def container_port(name: str, number: int, plan: PodPlan) -> Object:
+    """A container's port. With hostNetwork it is a hostPort too, which the scheduler respects."""
     return {"name": name, "containerPort": number} | (
         {"hostPort": number} if plan.host_network else {}
     )
 
 
-def follow_plan(spec: Object, stage: Stage, plan: PodPlan) -> None:
-    """A port is known by its name, its number or its variable, and any of them may be used."""
+def apply_ports(spec: Object, stage: Stage, plan: PodPlan) -> None:
+    """Put the assigned ports where the template names a port by name, number or variable."""
     containers = [*spec["containers"], *spec.get("initContainers", ())]
     numbers: dict[object, int] = {}
-    ours = [declare(f"sw-rank-{rank}", port, plan) for rank, port in enumerate(plan.rank_ports)]
+    ours = [
+        container_port(f"sw-rank-{rank}", port, plan) for rank, port in enumerate(plan.rank_ports)
+    ]
     if plan.leader == plan.name:
-        ours.append(declare("sw-leader", plan.leader_port, plan))
+        ours.append(container_port("sw-leader", plan.leader_port, plan))
     if plan.omni and plan.is_head:
-        ours.append(declare("sw-master", plan.omni.master_port, plan))
+        ours.append(container_port("sw-master", plan.omni.master_port, plan))
     for port in stage.ports:
         assigned, name = plan.ports[port.name], port_name(port.name)
         numbers |= dict.fromkeys([port.name, port.port, f"$({port_variable(port.name)})"], assigned)
@@ -44,7 +46,7 @@ def follow_plan(spec: Object, stage: Stage, plan: PodPlan) -> None:
                 if found.get("name") == name or (same and (plan.host_network or not other_name)):
                     container["ports"].remove(found)
                     numbers[found.get("name", name)], settings = assigned, found
-        ours.append(settings | declare(name, assigned, plan))
+        ours.append(settings | container_port(name, assigned, plan))
     if ours:
         containers[0]["ports"] = [*containers[0].get("ports", ()), *ours]
     for action in (action for container in containers for action in _actions(container)):

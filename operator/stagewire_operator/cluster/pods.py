@@ -26,11 +26,16 @@ from stagewire_operator.api import (
 from stagewire_operator.api.quantities import parse_size
 from stagewire_operator.api.spec import Stage, VllmOmni
 from stagewire_operator.cluster import omni
-from stagewire_operator.cluster.accelerators import equip
+from stagewire_operator.cluster.accelerators import add_accelerators
 from stagewire_operator.cluster.children import labels, owned_by, peers_service
-from stagewire_operator.cluster.containers import CONFINED, like, ours, variables
+from stagewire_operator.cluster.containers import (
+    CONFINED,
+    init_step_like,
+    stagewire_container,
+    variables,
+)
 from stagewire_operator.cluster.kube import STAGE, Object
-from stagewire_operator.cluster.podports import declare, follow_plan
+from stagewire_operator.cluster.podports import apply_ports, container_port
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.environment import agent_environment, stage_environment
@@ -49,7 +54,7 @@ _HOST = {"name": "STAGEWIRE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "stat
 _UID = {"name": "STAGEWIRE_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
 _AGENT = ["python", "-m", "stagewire.agent"]
 _TRY_ENGINES = ["-m", "stagewire.doctor.readiness"]
-_SAVED_STATE = 8 * MiB  # beside the pool: the assignment, and its next draft
+_SAVED_STATE = 8 * MiB  # room beside the pool for the saved assignment and its replacement
 
 
 def build_pod(
@@ -79,7 +84,7 @@ def build_pod(
         PLAN_ANNOTATION: msgspec.json.encode(plan).decode(),
     }
 
-    follow_plan(spec, stage, plan)
+    apply_ports(spec, stage, plan)
     if plan.host_network and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # or it would fall back to the node's
     leader, domain = "", f"{pipeline['metadata']['namespace']}.svc"
@@ -90,14 +95,16 @@ def build_pod(
     if plan.leader:
         leader = f"{plan.leader}.{peers_service(owner)}.{domain}"
     if stage.accelerator:
-        equip(spec, stage.accelerator, device_count(stage))
+        add_accelerators(spec, stage.accelerator, device_count(stage))
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         _connect_container(container, plan, leader)
     if vllm_omni:
-        omni.serve(spec, vllm_omni, plan, image, domain)
+        omni.configure_pod(spec, vllm_omni, plan, image, domain)
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
     if any(end.engine for end in plan.ends):
-        spec["initContainers"].append(like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES))
+        spec["initContainers"].append(
+            init_step_like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES)
+        )
     spec["volumes"] = [*spec.get("volumes", ()), *_volumes(secret_name, stage, plan)]
     agent = plan.agent
     if agent.transport.shared_memory:
@@ -112,11 +119,12 @@ def build_pod(
 
 
 def _with_replica_id(values: dict[str, str], plan: PodPlan) -> dict[str, str]:
-    """Gang schedulers each have a label or an annotation of their own for a group's name."""
+    """Fill in the replica's id, by which a gang scheduler's label or annotation names a group."""
     return {k: v.replace(REPLICA_ID_MARK, plan.replica_id) for k, v in values.items()}
 
 
 def _connect_container(container: Object, plan: PodPlan, leader: str) -> None:
+    """Give a user's container the variables and the mount by which it reaches the agent."""
     # Ours come first, so that the template's own variables can refer to them.
     added = [*variables(stage_environment(plan, _SOCKET, leader)), _HOST]
     container["env"] = [*added, *container.get("env", ())]
@@ -125,12 +133,12 @@ def _connect_container(container: Object, plan: PodPlan, leader: str) -> None:
 
 
 def _share_node_folder(spec: Object, image: AgentImage) -> None:
-    """The kubelet makes the folder root's. Its owner opens it, which takes no capability."""
+    """Mount the node's folder. Root owns it, so an init container makes it writable for all."""
     agent = spec["initContainers"][0]
     agent["volumeMounts"].append(_NODE_MOUNT)
     folder = {"path": _NODE_FOLDER, "type": "DirectoryOrCreate"}
     spec["volumes"].append({"name": NODE_VOLUME, "hostPath": folder})
-    opener = ours(
+    opener = stagewire_container(
         NODE_CONTAINER,
         image,
         ["python", "-c", f"import os; os.chmod('{_NODE_FOLDER}', 0o1777)"],
@@ -145,11 +153,11 @@ def _agent(plan: PodPlan, image: AgentImage) -> Object:
     ports, edges = plan.agent.ports, plan.agent.edges
     environment = agent_environment(plan, _SOCKET, f"{_SECRET_FOLDER}/{SECRET_FILE}", _NODE_FOLDER)
     probe = {"httpGet": {"path": "/healthz", "port": ports.metrics}, "timeoutSeconds": 5}
-    return ours(AGENT_CONTAINER, image, _AGENT) | {
+    return stagewire_container(AGENT_CONTAINER, image, _AGENT) | {
         "restartPolicy": "Always",  # a native sidecar: it starts first and stops last
         "env": [*variables(environment), _HOST, _UID],
         "ports": [
-            declare(f"sw-{name}", port, plan)
+            container_port(f"sw-{name}", port, plan)
             for name, port in msgspec.structs.asdict(ports).items()
         ],
         "volumeMounts": [

@@ -15,8 +15,11 @@ def holds(conditions: dict[str, Object], kind: str) -> bool:
     return conditions.get(kind, {}).get("status") == "True"
 
 
-def is_cut_off(conditions: dict[str, Object]) -> bool:
-    """Only the node controller marks a pod unready and leaves the kubelet's reasons as they are."""
+def is_node_unreachable(conditions: dict[str, Object]) -> bool:
+    """Whether the node controller has marked the pod unready.
+
+    Only it does so while ContainersReady, which the kubelet writes, stays true.
+    """
     ready = conditions.get("Ready", {})
     unready = ready.get("status") == "False" and ready.get("reason") != "ReadinessGatesNotReady"
     return unready and holds(conditions, "ContainersReady")

@@ -11,7 +11,7 @@ from stagewire_operator.api import (
 )
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.kube import Object
-from stagewire_operator.cluster.podstatus import conditions_of, containers_of, is_cut_off
+from stagewire_operator.cluster.podstatus import conditions_of, containers_of, is_node_unreachable
 from stagewire_operator.plan.world import Phase, Problem
 
 # A container that keeps crashing is not well until it has run this long, and twice its last run.
@@ -30,7 +30,7 @@ _LONGEST_DETAIL = 400
 def diagnose(
     pod: Object, phase: Phase, host_network: bool, now: float, warnings: Sequence[Object]
 ) -> tuple[Phase, Problem | None]:
-    """Its problem, and its phase in the light of that."""
+    """The pod's phase, corrected for any problem, and that problem."""
     status = pod.get("status", {})
     conditions = conditions_of(status)
     problem = _problem(pod, phase, conditions, now, warnings)
@@ -89,7 +89,7 @@ def _problem(
             return problem
     if phase is Phase.FAILED:
         return Problem("Stopped", "its containers have stopped")
-    if is_cut_off(conditions):
+    if is_node_unreachable(conditions):
         return Problem("NodeNotReady", f"its node, {pod['spec']['nodeName']}, does not respond")
     return None
 
@@ -159,7 +159,7 @@ def _failed_probe(container: str, warnings: Sequence[Object]) -> str:
 def _latest_warning(
     warnings: Sequence[Object], status: Object, conditions: dict[str, Object], now: float
 ) -> Problem | None:
-    """What only events tell: a volume that will not mount, a sandbox or a probe that fails."""
+    """A problem that shows only in events: a failing mount, sandbox or probe."""
     if status.get("phase") != "Running":  # the agent's probe fails while it fills its pool
         relevant = [e for e in warnings if e.get("reason") not in ("FailedScheduling", "Unhealthy")]
     elif _may_be_loading(status, conditions, now):

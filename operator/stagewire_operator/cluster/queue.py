@@ -17,14 +17,14 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.25, 10.0
 
 class WorkQueue(Generic[K]):
     def __init__(self, work: Callable[[K], Awaitable[float | None]]) -> None:
-        """`work` returns how soon to run again unasked, or None for never."""
+        """`work` returns the seconds until it should run again, or None to wait for `add`."""
         self._work = work
         self._workers: dict[K, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     def add(self, key: K) -> None:
         if key not in self._workers:
-            asked = asyncio.Event()
-            self._workers[key] = asyncio.create_task(self._serve(key, asked)), asked
+            queued = asyncio.Event()
+            self._workers[key] = asyncio.create_task(self._run(key, queued)), queued
         self._workers[key][1].set()
 
     async def close(self) -> None:
@@ -33,21 +33,21 @@ class WorkQueue(Generic[K]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _serve(self, key: K, asked: asyncio.Event) -> None:
+    async def _run(self, key: K, queued: asyncio.Event) -> None:
         retry = _FIRST_RETRY
         while True:
-            asked.clear()
+            queued.clear()
             try:
                 delay, retry = await self._work(key), _FIRST_RETRY
             except Exception as error:
                 FAILED_PASSES.inc()
                 is_bug = not isinstance(error, ApiError)
                 log.warning("%s: %s; trying again in %gs", key, error, retry, exc_info=is_bug)
-                await asyncio.sleep(retry)  # even if asked: a server that says 429 means it
+                await asyncio.sleep(retry)  # even if queued: a server that says 429 means it
                 delay, retry = 0.0, min(2 * retry, _LONGEST_RETRY)
-            if delay is None and not asked.is_set():
+            if delay is None and not queued.is_set():
                 del self._workers[key]
                 return
-            timer = asyncio.get_running_loop().call_later(delay or 0, asked.set)
-            await asked.wait()
+            timer = asyncio.get_running_loop().call_later(delay or 0, queued.set)
+            await queued.wait()
             timer.cancel()

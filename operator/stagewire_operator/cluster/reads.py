@@ -1,8 +1,8 @@
-"""What one pass reads about a pipeline.
+"""Reading a pipeline's objects for one pass.
 
-Pods come from the API server each time, and never from a cache: a pod that is missing from a list
-is given up on by its peers. Watches only say when to look, so a missed or stale event can delay a
-decision, but not make a wrong one. The other children are kept for a moment, or until they change.
+Pods always come from the API server and never from a cache, as its peers give up on a pod that is
+missing from a list. Watches only trigger passes, so a missed or stale event can delay a decision,
+but not cause a wrong one. Other owned objects are cached for a few seconds, or until they change.
 """
 
 import time
@@ -15,17 +15,17 @@ from stagewire_operator.cluster.observe import observe
 from stagewire_operator.cluster.problems import STEADY_SECONDS
 from stagewire_operator.plan.world import Phase, Pod
 
-_KEEP_SECONDS = 4.0
-_STALE_SECONDS = 30.0  # a list that stays behind for this long is of a restored database
+_CACHE_SECONDS = 4.0
+_STALE_SECONDS = 30.0  # a list that stays stale for longer comes from a restored etcd
 
 
 class Reader:
     def __init__(self, api: Namespace, pipeline: str) -> None:
         self.api = api
         self._selector = f"{PIPELINE_LABEL}={pipeline}"
-        self._version = 0  # the latest of any pod that was read or written
+        self._version = 0  # the highest resourceVersion of the pods read or written
         self._stale_since: float | None = None
-        self._kept: dict[Kind, tuple[float, list[Object] | None]] = {}
+        self._cache: dict[Kind, tuple[float, list[Object] | None]] = {}
 
     async def pods(self) -> list[Object]:
         listing = await self.api.listing(POD, labelSelector=self._selector)
@@ -38,20 +38,21 @@ class Reader:
         return items
 
     def wrote(self, pod: Object) -> None:
+        """Record a write, so that `pods` refuses any list from before it."""
         self._version = max(self._version, _version(pod))
 
     async def children(self, kind: Kind) -> list[Object]:
-        until, kept = self._kept.get(kind, (0.0, None))
-        if kept is not None and time.monotonic() < until:
-            return kept
-        self._kept[kind] = time.monotonic() + _KEEP_SECONDS, None
+        until, cached = self._cache.get(kind, (0.0, None))
+        if cached is not None and time.monotonic() < until:
+            return cached
+        self._cache[kind] = time.monotonic() + _CACHE_SECONDS, None
         found = await self.api.find(kind, labelSelector=self._selector)
-        if kind in self._kept:  # or it has changed meanwhile
-            self._kept[kind] = self._kept[kind][0], found
+        if kind in self._cache:  # unless it was invalidated meanwhile
+            self._cache[kind] = self._cache[kind][0], found
         return found
 
-    def forget(self, kind: Kind) -> None:
-        self._kept.pop(kind, None)
+    def invalidate(self, kind: Kind) -> None:
+        self._cache.pop(kind, None)
 
     async def warnings(self, pods: Iterable[Pod]) -> list[Object]:
         """Pods' warning events, if a pod has failed or crashed, or is slow to start."""

@@ -16,7 +16,7 @@ class AgentImage:
 
 
 @dataclass(frozen=True)
-class Settings:
+class OperatorSettings:
     image: AgentImage
     namespace: str = "default"  # the operator's own
     labels: Mapping[str, str] = field(default_factory=dict)  # that select its pods
@@ -28,7 +28,7 @@ class Settings:
     resync_seconds: float | None = 60.0
 
     @classmethod
-    def read(cls, environ: Mapping[str, str]) -> "Settings":
+    def read(cls, environ: Mapping[str, str]) -> "OperatorSettings":
         """Raises ValueError."""
 
         def get(name: str, default: object = "") -> str:

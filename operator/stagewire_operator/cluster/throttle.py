@@ -1,25 +1,25 @@
-"""A bound on requests in progress that no hung request can use up.
+"""A limit on concurrent API requests, which hung requests cannot exhaust.
 
-Each takes a TLS connection, which costs about 300 KiB. But one that is slow, as when an admission
-webhook hangs, must not hold up other pipelines' requests, so it counts only for a moment.
+Each request takes a TLS connection, which costs about 300 KiB. But a slow one, as when an admission
+webhook hangs, must not hold up other pipelines, so it gives up its slot after a second.
 """
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-_COUNTS_SECONDS = 1.0
+_LONGEST_HOLD_SECONDS = 1.0
 
 
 class Throttle:
-    def __init__(self, places: int) -> None:
-        self._places = asyncio.Semaphore(places)
+    def __init__(self, slots: int) -> None:
+        self._slots = asyncio.Semaphore(slots)
 
     @contextlib.asynccontextmanager
     async def __call__(self) -> AsyncIterator[None]:
-        await self._places.acquire()
-        with contextlib.ExitStack() as place:
-            place.callback(self._places.release)
-            timer = asyncio.get_running_loop().call_later(_COUNTS_SECONDS, place.close)
-            place.callback(timer.cancel)
+        await self._slots.acquire()
+        with contextlib.ExitStack() as slot:
+            slot.callback(self._slots.release)
+            timer = asyncio.get_running_loop().call_later(_LONGEST_HOLD_SECONDS, slot.close)
+            slot.callback(timer.cancel)
             yield

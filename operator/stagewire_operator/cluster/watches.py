@@ -1,7 +1,7 @@
-"""kopf watches, and each event names a pipeline to look at.
+"""Watching pipelines and their objects with kopf. Each event names a pipeline to reconcile.
 
 kopf takes over the signals and the tasks of whichever loop it runs on, and gives up on an API
-server that keeps failing. So it has a thread and a loop of its own, and is started again.
+server that keeps failing. So it has a thread and a loop of its own, and is restarted.
 """
 
 import asyncio
@@ -53,7 +53,7 @@ def watching(namespaces: Sequence[str], changed: Changed) -> Iterator[None]:
 async def _watch(namespaces: Sequence[str], changed: Changed, stop: threading.Event) -> None:
     flag = asyncio.Event()
 
-    async def relay() -> None:  # given ours, kopf would block a thread on it, past its own end
+    async def relay() -> None:  # given a threading.Event, kopf would leak a thread that waits on it
         while not stop.is_set():
             await asyncio.sleep(_RESTART_SECONDS)
         flag.set()
@@ -72,11 +72,11 @@ async def _watch(namespaces: Sequence[str], changed: Changed, stop: threading.Ev
 
 
 def _registry(changed: Changed) -> kopf.OperatorRegistry:
-    """Event handlers only: kopf's other kinds add finalizers or annotations to what they watch."""
+    """Register event handlers only, as kopf's other handlers add finalizers or annotations."""
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
 
-    seen: dict[str | None, object] = {}  # of our own kinds, all but the status, which only we write
+    seen: dict[str | None, object] = {}  # by UID, to ignore changes to the status, which we write
 
     async def handle(type: str, meta: kopf.Meta, param: Any = None, **_: Any) -> None:
         if param in (kube.PIPELINE, kube.STAGE):

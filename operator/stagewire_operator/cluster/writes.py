@@ -1,4 +1,4 @@
-"""Bringing one pipeline's objects into line, and noting what the API server refuses."""
+"""Creating, updating and deleting a pipeline's objects, and recording what the server refuses."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,11 @@ import msgspec
 from stagewire_operator.api import STAGE_LABEL
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.status import PipelineStageStatus, PipelineStatus
-from stagewire_operator.cluster import builders, children, fittings
+from stagewire_operator.cluster import builders, children, owned
 from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind, Object
 from stagewire_operator.cluster.pods import READY_GATE, build_pod
 from stagewire_operator.cluster.reads import Reader
-from stagewire_operator.cluster.settings import Settings
+from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.pods import first_pods
 from stagewire_operator.plan.replicas import replicas_by_stage
@@ -29,7 +29,7 @@ _LONGEST_REFUSAL = 1000
 
 class Writer:
     def __init__(
-        self, reader: Reader, resource: Object, pipeline: Pipeline, settings: Settings
+        self, reader: Reader, resource: Object, pipeline: Pipeline, settings: OperatorSettings
     ) -> None:
         self.refusals: dict[str, Problem] = {}
         self.created: list[PodPlan] = []
@@ -52,11 +52,12 @@ class Writer:
         }
 
     async def sync_stages(self, found: list[Object]) -> None:
-        existing, busy = self._sort_out(found)
+        """Give each declared stage its PipelineStage. `found` has those that exist."""
+        existing, busy = self._split_by_owner(found)
         for name, stage in self._declared.items():
             wanted = builders.build_stage(self._resource, stage)
             if (child := wanted["metadata"]["name"]) not in busy:
-                with self._noting_refusal(name, "its PipelineStage"):
+                with self._recording_refusal(name, "its PipelineStage"):
                     current = existing.pop(child, None)
                     self._stages[name] = await self._sync_stage(stage, wanted, current)
         self._removed = list(existing.values())
@@ -66,25 +67,25 @@ class Writer:
         self._stages[stage] = await self._update(STAGE, self._stages[stage], values)
 
     async def apply(self, plan: Plan, pods: Sequence[Pod]) -> None:
-        """Policies and Services first: a new pod needs them, and an old one may be left by them."""
+        """Carry out a plan. Services and policies go first, to be right before pods change."""
         self._revisions = {each.number: each for s in plan.sets.all for each in s.revisions}
         planned = [pod.plan for pod in pods] + plan.create
         if self._pipeline.spec.network_policy:
             planned += first_pods(self._pipeline).values()
-        context = fittings.Context(
+        context = owned.Context(
             self._resource, self._pipeline, plan.sets, pods, planned, self._settings
         )
-        await _all(self._sync_fittings(kind, context) for kind in fittings.BUILDERS)
+        await _gather(self._sync_owned(kind, context) for kind in owned.BUILDERS)
         await self._delete_pods([each for each in plan.delete if each[0].running])
         by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self._stages]
-        await _all(map(self._create_pods, by_stage))
+        await _gather(map(self._create_pods, by_stage))
         await self._delete_pods([each for each in plan.delete if not each[0].running])
         # Deleting a PipelineStage takes its pods, which may have to serve on in an older set.
         stopped = {pod.uid for pod, _ in self.deleted}
         needed = {pod.owner for pod in pods if not pod.terminating and pod.uid not in stopped}
         await self._delete(STAGE, [s for s in self._removed if s["metadata"]["uid"] not in needed])
         for pod, ready in plan.gates:
-            with self._noting_refusal(pod.plan.stage, f"marking the pod {pod.plan.name}"):
+            with self._recording_refusal(pod.plan.stage, f"marking the pod {pod.plan.name}"):
                 condition = {"type": READY_GATE, "status": str(ready)}
                 await self._api.set_condition(pod.plan.name, pod.uid, condition)
 
@@ -112,22 +113,20 @@ class Writer:
         values = {"/spec/replicas": stage.replicas, "/metadata/annotations": annotations}
         return await self._update(STAGE, current, values)
 
-    async def _sync_fittings(self, kind: Kind, context: fittings.Context) -> None:
-        existing, busy = self._sort_out(await self._reader.children(kind))
+    async def _sync_owned(self, kind: Kind, context: owned.Context) -> None:
+        existing, busy = self._split_by_owner(await self._reader.children(kind))
         # Until they are switched, Services keep the ports that the old set has.
         held = kind is SERVICE and context.sets.serving is not context.sets.current
         buildable = self._stages.keys() - self._pipeline.template_faults.keys()
         for name in sorted(buildable):
-            for wanted in fittings.BUILDERS[kind](
-                context, self._declared[name], self._stages[name]
-            ):
+            for wanted in owned.BUILDERS[kind](context, self._declared[name], self._stages[name]):
                 current = existing.pop(child := wanted["metadata"]["name"], None)
-                with self._noting_refusal(name, f"its {kind.name}"):
+                with self._recording_refusal(name, f"its {kind.name}"):
                     if current is None and child not in busy:
                         await self._create(kind, wanted)
-                    elif current and (changes := fittings.changes(current, wanted, held)):
+                    elif current and (changes := owned.changes(current, wanted, held)):
                         await self._update(kind, current, changes)
-        # A removed stage's go with its PipelineStage.
+        # Those of a removed stage are garbage-collected with its PipelineStage.
         unwanted = [
             e for e in existing.values() if e["metadata"]["labels"][STAGE_LABEL] in buildable
         ]
@@ -135,17 +134,17 @@ class Writer:
 
     async def _delete_pods(self, pods: list[tuple[Pod, str]]) -> None:
         for pod, reason in pods:
-            with self._noting_refusal(pod.plan.stage, f"deleting the pod {pod.plan.name}"):
+            with self._recording_refusal(pod.plan.stage, f"deleting the pod {pod.plan.name}"):
                 if answer := await self._api.delete(POD, pod.plan.name, pod.uid):
                     self._reader.wrote(answer)
                     self.deleted.append((pod, reason))
 
     async def _create_pods(self, pods: list[PodPlan]) -> None:
-        """In doubling batches, so that a template that is refused costs one request."""
+        """Create in doubling batches, so that a refused template costs one request."""
         size = 1
         while pods:
             batch, pods = pods[:size], pods[size:]
-            if not all(await _all(map(self._create_pod, batch))):
+            if not all(await _gather(map(self._create_pod, batch))):
                 return
             size = min(2 * size, _LARGEST_BATCH)
 
@@ -157,27 +156,27 @@ class Writer:
         body = build_pod(
             self._resource, owner, stage, pod, image, revision.secret.name, spec.vllm_omni
         )
-        with self._noting_refusal(pod.stage, "its pod"):
+        with self._recording_refusal(pod.stage, "its pod"):
             self._reader.wrote(await self._api.create(POD, body))
             self.created.append(pod)
             return True
         return False
 
     async def _create(self, kind: Kind, body: Object) -> Object:
-        self._reader.forget(kind)
+        self._reader.invalidate(kind)
         return await self._api.create(kind, body)
 
     async def _update(self, kind: Kind, target: Object, values: Object) -> Object:
-        self._reader.forget(kind)
+        self._reader.invalidate(kind)
         return await self._api.update(kind, target, values)
 
     async def _delete(self, kind: Kind, objects: list[Object]) -> None:
         for metadata in (found["metadata"] for found in objects):
-            self._reader.forget(kind)
+            self._reader.invalidate(kind)
             await self._api.delete(kind, metadata["name"], metadata["uid"])
 
-    def _sort_out(self, found: list[Object]) -> tuple[dict[str, Object], set[str]]:
-        """Ours by name, and the names that are held by something on its way out."""
+    def _split_by_owner(self, found: list[Object]) -> tuple[dict[str, Object], set[str]]:
+        """This pipeline's objects by name, and the names that objects being deleted still hold."""
         ours, busy = {}, set()
         for child in found:
             metadata = child["metadata"]
@@ -191,7 +190,7 @@ class Writer:
         return ours, busy
 
     @contextlib.contextmanager
-    def _noting_refusal(self, stage: str, what: str) -> Iterator[None]:
+    def _recording_refusal(self, stage: str, what: str) -> Iterator[None]:
         try:
             yield
         except ApiError as error:
@@ -201,8 +200,8 @@ class Writer:
             self.refusals.setdefault(stage, Problem("Refused", refusal[:_LONGEST_REFUSAL]))
 
 
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Side by side. A failure is raised only when all have ended, so none outlasts its pass."""
+async def _gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Run concurrently. Raises only when all have ended, so that none outlasts its pass."""
     results: list[T] = []
     for result in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(result, BaseException):

@@ -28,17 +28,17 @@ FIRST_REPORT_SECONDS = 3.0
 _OVERDUE_SECONDS = 1.25 * HEARTBEAT_SECONDS
 SILENT_SECONDS = 2.5 * HEARTBEAT_SECONDS  # then what an agent last said no longer counts
 
-_ASK = b""  # for a report
+_REQUEST_REPORT = b""
 
 _decode = msgspec.msgpack.Decoder(Report | Heartbeat).decode
 
 
 @dataclass(frozen=True)
 class Term:
-    """One leader's time in office. Agents take nothing from an earlier one."""
+    """A leader's term. Agents refuse assignments from an earlier term than the one they hold."""
 
     number: int = 0
-    outranked: Callable[[int], None] = lambda _: None  # an agent holds this later term's routes
+    superseded: Callable[[int], None] = lambda _: None  # called if an agent holds a later term
 
 
 def control_context() -> zmq.asyncio.Context:
@@ -48,6 +48,8 @@ def control_context() -> zmq.asyncio.Context:
 
 
 class Hub:
+    """Sends routes to the agents of one pipeline, and keeps their latest reports."""
+
     def __init__(
         self,
         context: zmq.asyncio.Context,
@@ -60,21 +62,29 @@ class Hub:
         self._secrets = secrets
         self._changed = changed
         self._term = term
-        self._lines: dict[str, _Line] = {}
+        self._connections: dict[str, _Connection] = {}
         self._events: list[Event] = []
 
     @property
     def reports(self) -> dict[str, Report]:
-        return {uid: line.report for uid, line in self._lines.items() if line.report}
+        return {
+            uid: connection.report
+            for uid, connection in self._connections.items()
+            if connection.report
+        }
 
     @property
     def heartbeats(self) -> dict[str, Heartbeat]:
-        return {uid: line.heartbeat for uid, line in self._lines.items() if line.heartbeat}
+        return {
+            uid: connection.heartbeat
+            for uid, connection in self._connections.items()
+            if connection.heartbeat
+        }
 
     def is_awaited(self, uid: str) -> bool:
-        """Whether this agent was dialled so lately that its silence says nothing."""
-        line = self._lines.get(uid)
-        return bool(line and not line.report and time.monotonic() < line.due)
+        """Whether this agent was dialled too recently for its first report to be overdue."""
+        connection = self._connections.get(uid)
+        return bool(connection and not connection.report and time.monotonic() < connection.due)
 
     def take_events(self) -> list[Event]:
         events, self._events[:] = self._events.copy(), []
@@ -83,19 +93,21 @@ class Hub:
     def connect(self, pods: Iterable[Pod]) -> None:
         """Keep a connection to exactly these pods' agents, as far as their secrets are known."""
         listed = {pod.uid: pod for pod in pods if pod.host and pod.plan.secret in self._secrets}
-        for uid, line in list(self._lines.items()):
-            if uid not in listed or listed[uid].host != line.pod.host:
-                self._lines.pop(uid).close()
+        for uid, connection in list(self._connections.items()):
+            if uid not in listed or listed[uid].host != connection.pod.host:
+                self._connections.pop(uid).close()
         for uid, pod in listed.items():
-            if uid not in self._lines:
+            if uid not in self._connections:
                 socket = self._dial(pod)
-                self._lines[uid] = _Line(pod, socket, self._term, self._changed, self._events)
+                self._connections[uid] = _Connection(
+                    pod, socket, self._term, self._changed, self._events
+                )
 
     def assign(self, pods: Iterable[Pod], routes: Mapping[str, Routes]) -> None:
-        """Keep exactly these pods' agents told of these routes."""
+        """Connect to exactly these pods' agents, and send each its routes if they have changed."""
         self.connect(pod for pod in pods if pod.uid in routes)
-        for uid, line in self._lines.items():
-            line.push(routes[uid])
+        for uid, connection in self._connections.items():
+            connection.push(routes[uid])
 
     def close(self) -> None:
         self.connect([])
@@ -105,14 +117,14 @@ class Hub:
         socket = control_socket(self._context, zmq.DEALER, KeyPair.derive(secret, "operator"))
         socket.curve_serverkey = KeyPair.derive(secret, "agent").public
         socket.routing_id = b"%d" % self._term.number
-        socket.probe_router = True  # on the first connection only; `_hears` asks on later ones
+        socket.probe_router = True  # first connection only; then `_wait_for_message` asks
         socket.reconnect_ivl = 50
         socket.connect_timeout = 2_000
         socket.connect(endpoint(socket, pod.host, pod.plan.agent.ports.control))
         return socket
 
 
-class _Line:
+class _Connection:
     def __init__(
         self,
         pod: Pod,
@@ -133,13 +145,13 @@ class _Line:
         self._latest: Report | None = None
         self._serial = 0  # of the latest report
         self._number = 0  # of the latest assignment
-        self._sent: Assignment | None = None  # that, if it has the routes as they are now
+        self._sent: Assignment | None = None  # the latest assignment, if its routes are current
         self._listener = asyncio.create_task(self._listen())
 
     def push(self, routes: Routes) -> None:
         if routes != self._routes:
             self._routes, self._sent = routes, None
-            self._send()
+            self._send_assignment()
 
     def close(self) -> None:
         self._listener.cancel()
@@ -147,9 +159,9 @@ class _Line:
 
     async def _listen(self) -> None:
         while True:
-            if not await self._hears():
+            if not await self._wait_for_message():
                 self.heartbeat = None
-                self._show(None)
+                self._publish(None)
                 continue
             try:
                 message = _decode(await self._socket.recv())
@@ -160,54 +172,57 @@ class _Line:
                 continue
             if isinstance(message, Report):
                 self._serial = message.serial
-                self._take(replace(message, serial=0))  # the same facts again start no pass
+                self._on_report(replace(message, serial=0))  # so that a repeat starts no pass
             else:
-                self._feel(message)
+                self._on_heartbeat(message)
 
-    async def _hears(self) -> bool:
-        """An agent that has restarted does not know whom to report to until it is asked."""
+    async def _wait_for_message(self) -> bool:
+        """Returns False if the agent stays silent.
+
+        Halfway, it asks for a report: a restarted agent does not know the operator until then.
+        """
         if await self._socket.poll(int(1000 * _OVERDUE_SECONDS)):
             return True
-        self._post(_ASK)
+        self._send_nowait(_REQUEST_REPORT)
         return bool(await self._socket.poll(int(1000 * (SILENT_SECONDS - _OVERDUE_SECONDS))))
 
-    def _take(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         if self._latest:
             self._events += loss_events(self.pod.plan, self._latest, report)
         self._latest = report
         held = report.assignment
         if held and held.term > self._term.number:
-            self._term.outranked(held.term)
+            self._term.superseded(held.term)
         elif not self._is_current(held):
-            self._send()
-        self._show(report)
+            self._send_assignment()
+        self._publish(report)
 
-    def _feel(self, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
         held = self._latest.assignment if self._latest else None
         if heartbeat.serial != self._serial or not self._is_current(held):
-            self._post(_ASK)
+            self._send_nowait(_REQUEST_REPORT)
         elif self.report is None:
-            self._show(self._latest)
+            self._publish(self._latest)
 
     def _is_current(self, held: Assignment | None) -> bool:
         return bool(held and self._sent and held.version == self._sent.version)
 
-    def _show(self, report: Report | None) -> None:
+    def _publish(self, report: Report | None) -> None:
         if report != self.report:
             self.report = report
             self._changed()
 
-    def _send(self) -> None:
-        if self._latest is None or self._routes is None:  # its first report says what is next
+    def _send_assignment(self) -> None:
+        if self._latest is None or self._routes is None:  # its first report gives the next number
             return
         held = self._latest.assignment
         if self._sent is None or (held and held.version > self._sent.version):
             self._number = 1 + max(self._number, held.number if held else 0)
             self._sent = Assignment(self.pod.uid, self._number, self._routes, self._term.number)
-        self._post(msgspec.msgpack.encode(self._sent))
+        self._send_nowait(msgspec.msgpack.encode(self._sent))
 
-    def _post(self, message: bytes) -> None:
-        """A full queue means that the agent is away. It is asked for a report when it is back."""
+    def _send_nowait(self, message: bytes) -> None:
+        """Drop the message if the queue is full. The agent is then away, and is resynced later."""
         sent = asyncio.ensure_future(self._socket.send(message, zmq.DONTWAIT))
         sent.add_done_callback(lambda _: sent.cancelled() or sent.exception())

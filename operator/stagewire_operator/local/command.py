@@ -11,14 +11,14 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
 
 
 def fixed_count(stage: Stage) -> int:
-    """Nothing scales in a local run, so a stage that could have a replica has one."""
+    """A stage's replicas in a local run. Nothing scales, so an autoscaled one gets at least 1."""
     if limits := stage.autoscale:
         return min(max(stage.replicas, limits.min, 1), limits.max)
     return stage.replicas
 
 
 def first_containers(pipeline: Pipeline) -> dict[str, Container]:
-    """What runs for each stage. Raises InvalidSpec if only an image would know."""
+    """Each stage's first container. Raises InvalidSpec if one has no command."""
     containers = {}
     for index, stage in enumerate(pipeline.spec.stages):
         container = containers[stage.name] = Template.read(stage.template).spec.containers[0]

@@ -61,15 +61,15 @@ class LocalPod:
             "STAGEWIRE_POD_UID": self.uid,
         }
 
-        def ended(status: int) -> None:
+        def on_exit(status: int) -> None:
             self.fault = f"the agent of {self.label} could not start (exit status {status})"
             self._changed()
 
         argv = [sys.executable, "-P", "-m", "stagewire.agent"]
-        self._agent.start(argv, env, lambda _: self._has_served, ended)
+        self._agent.start(argv, env, lambda _: self._has_served, on_exit)
 
     def for_omni(self, container: Container, settings: VllmOmni) -> Container:
-        """Write its deploy config, and return what to run with that."""
+        """Write the pod's deploy config, and return the container that runs vLLM-Omni with it."""
         assert self.plan.omni is not None
         argv = [sys.executable, "-P", "-m", "stagewire.omni.configure", str(self._folder)]
         env = {**os.environ, **resolve(container, {})[1], **omni.layout_variable(self.plan.omni)}
@@ -79,7 +79,9 @@ class LocalPod:
         command = container.command or omni.COMMAND
         return replace(container, command=command, args=[*arguments, *container.args])
 
-    def start_program(self, container: Container, restart: bool, mates: "list[LocalPod]") -> None:
+    def start_program(
+        self, container: Container, restart: bool, siblings: "list[LocalPod]"
+    ) -> None:
         """With `restart`, a program that fails runs again, and so do the others of its replica."""
         ours = stage_environment(self.plan, self._socket, HOST) | {"STAGEWIRE_HOST": HOST}
         argv, variables = resolve(container, ours)
@@ -92,22 +94,22 @@ class LocalPod:
             self._changed()
             return
 
-        def ended(status: int) -> None:
+        def on_exit(status: int) -> None:
             self.status = status
             self._changed()
 
-        def again(status: int) -> bool:
-            for mate in mates if status else ():
-                mate.kill()
+        def should_restart(status: int) -> bool:
+            for sibling in siblings if status else ():
+                sibling.kill()
             return restart and status != 0
 
-        self._program.start(argv, env, again, ended)
+        self._program.start(argv, env, should_restart, on_exit)
 
     async def stop_program(self, grace: float) -> None:
         await self._program.stop(grace)
 
     async def stop_agent(self) -> None:
-        """At once: with the whole pipeline stopping, there is nobody to drain to."""
+        """Stop it at once. The whole pipeline is stopping, so there is no receiver to drain to."""
         await self._agent.stop(grace=0)
 
     def kill(self) -> None:

@@ -1,4 +1,4 @@
-"""A child process whose output is prefixed, and that takes its own children with it."""
+"""A child process with prefixed output, whose process group is killed when it exits."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def say(prefix: str, line: str | bytes) -> None:
-    """Write one line of the run's output. A reader that has gone is no reason to skip clean-up."""
+    """Write one line of the run's output. A closed stdout is ignored, so clean-up goes on."""
     data = line.encode() if isinstance(line, str) else line
     data = f"[{prefix}] ".encode() + data + b"\n"
     with contextlib.suppress(OSError):
@@ -52,7 +52,7 @@ class Process(asyncio.SubprocessProtocol):
             self._signal_group(signum)
 
     async def wait(self) -> int:
-        """Its exit status as a shell gives it. As in a container, what it left running is ended."""
+        """Wait for it to exit, kill what it left running, and return a shell-style status."""
         await asyncio.shield(self._exited)
         self._signal_group(signal.SIGKILL)
         await asyncio.wait([self._output_ended], timeout=_OUTPUT_SECONDS)

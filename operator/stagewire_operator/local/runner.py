@@ -60,6 +60,8 @@ def write_secret(folder: Path, secret: bytes) -> Path:
 
 
 class PortsInUse:
+    """Contains the ports that cannot be bound on loopback just now."""
+
     def __contains__(self, port: object) -> bool:
         try:
             socket.create_server((HOST, port)).close()
@@ -131,11 +133,11 @@ class _Run:
             restart = policy != "Never" and stage.name != self._until
             for pod in self._pods:
                 if pod.plan.stage == stage.name:
-                    mates = [p for p in self._pods if p.plan.replica_id == pod.plan.replica_id]
+                    siblings = [p for p in self._pods if p.plan.replica_id == pod.plan.replica_id]
                     container = self._containers[stage.name]
                     if settings := self._pipeline.spec.vllm_omni:
                         container = pod.for_omni(container, settings)
-                    pod.start_program(container, restart, mates)
+                    pod.start_program(container, restart, siblings)
         self._changed.set()
 
     def _outcome(self) -> int | None:

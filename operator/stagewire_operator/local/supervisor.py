@@ -23,11 +23,11 @@ class Supervisor:
         self,
         argv: list[str],
         env: dict[str, str],
-        again: Callable[[int], bool],
-        ended: Callable[[int], None],
+        should_restart: Callable[[int], bool],
+        on_exit: Callable[[int], None],
     ) -> None:
-        """Run `argv` for as long as `again(status)`, then call `ended(status)`."""
-        self._task = asyncio.create_task(self._keep_running(argv, env, again, ended))
+        """Run `argv`, again while `should_restart(status)`, and then call `on_exit(status)`."""
+        self._task = asyncio.create_task(self._keep_running(argv, env, should_restart, on_exit))
 
     def signal(self, signum: int) -> None:
         if self._process:
@@ -46,8 +46,8 @@ class Supervisor:
         self,
         argv: list[str],
         env: dict[str, str],
-        again: Callable[[int], bool],
-        ended: Callable[[int], None],
+        should_restart: Callable[[int], bool],
+        on_exit: Callable[[int], None],
     ) -> None:
         backoff = _FIRST_BACKOFF
         while not self._stopping.is_set():
@@ -60,9 +60,9 @@ class Supervisor:
                 status = _CANNOT_RUN
             if self._stopping.is_set():
                 return
-            if not again(status):
+            if not should_restart(status):
                 say("stagewire", f"{self._label} exited with status {status}")
-                ended(status)
+                on_exit(status)
                 return
             if time.monotonic() - started > _LONGEST_BACKOFF:
                 backoff = _FIRST_BACKOFF

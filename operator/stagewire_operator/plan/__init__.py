@@ -1,5 +1,6 @@
-"""The planner: from a spec and what is observed, to what should be done and what should be said.
+"""The planner: from a spec and the observed state, to the next actions and the status.
 
-It is pure and, but for a cool-down, remembers nothing: any operator plans the same from the same
-world. The cluster executor and `stagewire run` both act on it.
+It does no I/O, and keeps no state but the autoscaler's cool-down, so every operator replica makes
+the same plan from the same `World`. Both the cluster executor and `stagewire run` act on it.
+Start at `planner.plan`.
 """

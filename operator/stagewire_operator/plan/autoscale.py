@@ -1,7 +1,7 @@
 """How many replicas a stage's backlog calls for.
 
-This is the only part of the planner with a memory: what was called for during the last cool-down.
-An operator that has lost it just waits out a whole cool-down before it removes anything.
+This is the only part of the planner with state: the counts recommended during the last cool-down.
+An operator that has lost it waits out a whole cool-down before it scales down.
 """
 
 import math
@@ -21,13 +21,13 @@ class Rescale:
 
 
 @dataclass
-class _Memory:
+class _History:
     counts: tuple[int, ...] = ()  # the last that was seen, and the last that was decided
-    wished_at: dict[int, float] = field(default_factory=dict)  # by count, the last time
+    recommended_at: dict[int, float] = field(default_factory=dict)  # by count, the last time
 
 
 def backlog(stage: str, world: World) -> int:
-    """Terminating pods count too: what they hold needs a receiver more than anything."""
+    """The payloads and requests that wait for a stage, including those in terminating pods."""
     total = 0
     for pod in world.pods:
         if heartbeat := world.heartbeats.get(pod.uid):
@@ -40,23 +40,25 @@ def backlog(stage: str, world: World) -> int:
 
 class Autoscaler:
     def __init__(self) -> None:
-        self._memories: dict[str, _Memory] = {}  # by the stage's UID
+        self._histories: dict[str, _History] = {}  # by the stage's UID
 
     def decide(self, pipeline: Pipeline, world: World) -> list[Rescale]:
-        changes, earlier, self._memories = [], self._memories, {}
+        changes, earlier, self._histories = [], self._histories, {}
         for stage in pipeline.spec.stages:
             if (limits := stage.autoscale) and (scale := world.stages.get(stage.name)):
-                memory = self._memories[scale.uid] = earlier.get(scale.uid) or _Memory()
+                history = self._histories[scale.uid] = earlier.get(scale.uid) or _History()
                 waiting = backlog(stage.name, world)
-                wish = max(math.ceil(waiting / limits.target_backlog), _floor(stage.name, world))
-                after = _settle(memory, limits, scale.replicas, wish, world.now)
+                recommended = max(
+                    math.ceil(waiting / limits.target_backlog), _floor(stage.name, world)
+                )
+                after = _stabilize(history, limits, scale.replicas, recommended, world.now)
                 if after != scale.replicas:
                     changes.append(Rescale(stage.name, scale.replicas, after, waiting))
         return changes
 
 
 def _floor(stage: str, world: World) -> int:
-    """What a backlog of zero does not show."""
+    """The fewest replicas to keep at zero backlog: all if an agent is silent, 1 if any is busy."""
 
     def counts(pod: Pod) -> bool:
         sends_here = any((e.role, e.stage) == ("sender", stage) for e in pod.plan.agent.edges)
@@ -71,12 +73,17 @@ def _floor(stage: str, world: World) -> int:
     )
 
 
-def _settle(memory: _Memory, limits: Autoscale, replicas: int, wish: int, now: float) -> int:
-    if replicas not in memory.counts:  # at first sight, or after `kubectl scale`
-        memory.wished_at[replicas] = now
-    memory.wished_at[min(wish, limits.max)] = now
+def _stabilize(
+    history: _History, limits: Autoscale, replicas: int, recommended: int, now: float
+) -> int:
+    """The highest count recommended within the cool-down, within the limits."""
+    if replicas not in history.counts:  # at first sight, or after `kubectl scale`
+        history.recommended_at[replicas] = now
+    history.recommended_at[min(recommended, limits.max)] = now
     cutoff = now - parse_duration(limits.cooldown)
-    memory.wished_at = {count: at for count, at in memory.wished_at.items() if at >= cutoff}
-    after = min(max(limits.min, *memory.wished_at), limits.max)
-    memory.counts = replicas, after
+    history.recommended_at = {
+        count: at for count, at in history.recommended_at.items() if at >= cutoff
+    }
+    after = min(max(limits.min, *history.recommended_at), limits.max)
+    history.counts = replicas, after
     return after

@@ -10,7 +10,7 @@ def port_variable(name: str) -> str:
 
 
 def stage_environment(pod: PodPlan, socket: str, leader_address: str) -> dict[str, str]:
-    """`leader_address` is for a replica of several pods."""
+    """The variables of a stage's containers. `leader_address` is for replicas of several pods."""
     ranks = {"STAGEWIRE_RANK_PORTS": ",".join(map(str, pod.rank_ports))}
     leader = {
         "STAGEWIRE_LEADER_ADDRESS": leader_address,
@@ -35,7 +35,7 @@ def stage_environment(pod: PodPlan, socket: str, leader_address: str) -> dict[st
 def agent_environment(
     pod: PodPlan, socket: str, secret_file: str, node_folder: str
 ) -> dict[str, str]:
-    """The agent also needs STAGEWIRE_POD_UID."""
+    """The agent's variables. The executor must add STAGEWIRE_POD_UID."""
     return {
         **({"STAGEWIRE_NODE_FOLDER": node_folder} if pod.agent.transport.shared_memory else {}),
         "STAGEWIRE_SOCKET": socket,

@@ -20,10 +20,11 @@ _LAG_SECONDS = 3.0  # a heartbeat's delay, and the rounding of ages and of the s
 
 class Flush(NamedTuple):
     stages: list[str]
-    since: float  # they had all those requests by then; 0 while more may come
+    since: float  # when the last old request had reached them; 0 while more may come
 
 
 def next_flush(pipeline: Pipeline, current: PodSet, world: World) -> Flush:
+    """Move the flush on by one hop, if its stages have passed on their old requests."""
     graph, hashes = graph_of(pipeline, world), current.revisions[-1].hashes
     stages = [stage for stage in world.previous.flushing_stages if stage in hashes]
     since = parse_timestamp(world.previous.flushing_since)
@@ -39,7 +40,10 @@ def next_flush(pipeline: Pipeline, current: PodSet, world: World) -> Flush:
 
 
 def must_wait(stage: str, pod_set: PodSet, graph: Graph, world: World) -> bool:
-    """Whether an edit to it must. One to the stage that was edited last adds no second stage."""
+    """Whether an edit to `stage` must wait for the flush.
+
+    Another edit to the stage that was edited last need not, as it mixes in no second stage.
+    """
     hashes = [revision.hashes for revision in reversed(pod_set.revisions)]
     before = next((each for each in hashes if each != hashes[0]), None)
     if not hashes or stage in _outdated(pod_set):
@@ -50,19 +54,20 @@ def must_wait(stage: str, pod_set: PodSet, graph: Graph, world: World) -> bool:
 
 
 def _outdated(pod_set: PodSet) -> set[str]:
+    """The stages that still run a pod of an earlier revision."""
     hashes = pod_set.revisions[-1].hashes
     running = (pod.plan for pod in pod_set.pods if pod.running and pod.plan.stage in hashes)
-    return {pod.stage for pod in running if pod.revision != hashes[pod.stage]}
+    return {pod.stage for pod in running if pod.stage_hash != hashes[pod.stage]}
 
 
 def _after(stages: Iterable[str], graph: Graph) -> set[str]:
-    """Those that they send to, if requests go on from them."""
+    """The next stages after these, leaving out those at which requests end."""
     found = {b for a in stages for b in graph.receivers(a) if graph.is_upstream(a, of=b)}
     return set(filter(graph.onward, _with_loops(found, graph)))
 
 
 def _forks(stages: set[str], graph: Graph) -> set[str]:
-    """Those before them at which a request can also take another way."""
+    """The stages upstream of these at which a request can also take another branch."""
     before = (a for a in graph.stages if not stages.isdisjoint(graph.onward(a)))
     return _with_loops({a for a in before if len(graph.receivers(a) & graph.onward(a)) > 1}, graph)
 

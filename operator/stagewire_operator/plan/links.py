@@ -1,4 +1,4 @@
-"""Which sender-receiver pairs of an edge are really connected, by both agents' own word."""
+"""Which sender-receiver pairs of an edge are connected, according to both agents."""
 
 from collections.abc import Mapping, Sequence
 

@@ -14,9 +14,9 @@ _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
 def arguments(
     settings: VllmOmni, pod: PodPlan, folder: str, head_address: str, api_host: str = ""
 ) -> list[str]:
-    """`folder` has the deploy config. The user's own come last, and so win.
+    """The arguments of `vllm serve`. The user's own come last, and so win.
 
-    With no `api_host`, the head's API listens on every interface.
+    `folder` has the deploy config. With no `api_host`, the head's API listens on every interface.
     """
     assert pod.omni is not None
     flags = {
@@ -39,5 +39,5 @@ def layout_variable(omni: OmniPlan) -> dict[str, str]:
 
 
 def literal(text: str) -> str:
-    """As the kubelet would otherwise expand what looks like a variable."""
+    """Escape `$`, so that the kubelet expands no variable in the text."""
     return text.replace("$", "$$")

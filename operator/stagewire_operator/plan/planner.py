@@ -1,4 +1,10 @@
-"""The next step toward a pipeline's spec."""
+"""The next step toward a pipeline's spec.
+
+`plan` chooses the spec's revision (`revisions`), groups the pods into sets (`sets`), decides how
+many replicas each set should have (`rollout`), and works out every agent's routes (`routes`). Then,
+for each stage of each set, it picks the replicas to start and stop (`rolling`, `retirement`), and
+plans each new pod (`pods`).
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,10 +32,11 @@ _SECOND_HEAD = Problem("OneHead", "vLLM-Omni's head can have only one replica; s
 
 @dataclass
 class Plan:
-    """Store the revision first: it is what keeps a new set's pods apart from the others.
+    """What an executor should do now.
 
-    Delete running pods before creating, to stay within `maxSurge`. Delete failed ones after, as
-    they are what tells their successors' attempt numbers.
+    It must store the revision first, which keeps a new set's pods apart from the others. It must
+    delete running pods before creating any, to stay within `maxSurge`. It must delete failed ones
+    afterwards, as their successors' attempt numbers follow from theirs.
     """
 
     revision: Revision
@@ -44,7 +51,7 @@ class Plan:
 
 
 def plan(pipeline: Pipeline, world: World) -> Plan:
-    """Raises InvalidSpec for an edit that the pipeline's history forbids."""
+    """Decide the next step. Raises InvalidSpec for an edit that the pipeline's history forbids."""
     world = with_readiness(pipeline, world)
     revision, wanted = revision_for(pipeline, world), wanted_replicas(pipeline, world)
     revisions = [*(each for each in world.revisions if each.number < revision.number), revision]
@@ -77,6 +84,7 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
 
 
 def _gates(sets: Sets) -> list[tuple[Pod, bool]]:
+    """The pods whose readiness gate must change, each with its new value."""
     replicas = dict.fromkeys(r for s in sets.all for stage in s.replicas.values() for r in stage)
     return [
         (pod, ready)
@@ -123,10 +131,10 @@ def _advance(
 
 
 def _shrink(pod_set: PodSet, counts: Mapping[str, int], world: World, result: Plan) -> None:
-    """An old set to which no pod can be added."""
+    """Scale down an old set whose revision or Secret is gone, so that it can get no new pod."""
     for stage, count in counts.items():
         if replicas := pod_set.replicas.get(stage):
-            target = Target(world.stages[stage].uid, count, replicas[0].plan.revision)
+            target = Target(world.stages[stage].uid, count, replicas[0].plan.stage_hash)
             _stop(steps_toward(target, None, replicas, world), result)
 
 

@@ -10,7 +10,7 @@ from stagewire.protocol.local import Position
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
-from stagewire_operator.plan.ports import Ports
+from stagewire_operator.plan.ports import PortAllocator
 from stagewire_operator.plan.readiness import awaited_call
 from stagewire_operator.plan.replicas import Replica, member_name
 from stagewire_operator.plan.revisions import revision_for
@@ -32,7 +32,7 @@ def child_name(pipeline: str, stage: str) -> str:
 
 
 def peers_name(child: str, owner: str) -> str:
-    """Of the Service that names the pods of a PipelineStage in DNS."""
+    """The name of the headless Service that gives a PipelineStage's pods names in DNS."""
     return f"{child[:54].rstrip('-')}-{owner[:8]}"
 
 
@@ -66,14 +66,14 @@ class PodPlanner:
         self._pipeline = pipeline
         self._local = world.shared_host.by_all
         self._templates = {stage.name: Template.read(stage.template) for stage in self.buildable}
-        self._ports = Ports(self._templates, self.buildable, world.shared_host, plans)
+        self._ports = PortAllocator(self._templates, self.buildable, world.shared_host, plans)
         self._next_attempts: dict[tuple[str, int], int] = defaultdict(int)
         for plan in plans:
             place = plan.stage, plan.replica
             self._next_attempts[place] = max(self._next_attempts[place], plan.attempt + 1)
 
     def replica(self, stage: Stage, owner: str, number: int) -> list[PodPlan]:
-        """`owner` is the stage's UID."""
+        """Plan the pods of a new replica. `owner` is the stage's UID."""
         # The name follows from what is observed, so a repeated create is refused, not doubled.
         attempt = self._next_attempts[stage.name, number]
         suffix = f"{number}-{digest([owner, self._revision.hashes[stage.name]])[:6]}-{attempt}"
@@ -83,6 +83,7 @@ class PodPlanner:
         return [first, *self._others(stage, first, range(1, stage.pods_per_replica))]
 
     def rest_of(self, stage: Stage, replica: Replica) -> list[PodPlan]:
+        """Plan the pods that a partly created replica lacks."""
         return self._others(stage, replica.plan, replica.uncreated)
 
     def _others(self, stage: Stage, like: PodPlan, indexes: Iterable[int]) -> list[PodPlan]:
@@ -90,7 +91,7 @@ class PodPlanner:
         return [self._pod(stage, identity, index, like.leader_port) for index in indexes]
 
     def _pod(self, stage: Stage, replica: tuple[str, int, int], index: int, port: int) -> PodPlan:
-        """`port` is the leader's, once it has one."""
+        """Plan one pod. `port` is the replica's leader port, or 0 if that is yet to be assigned."""
         (leader, number, attempt), size = replica, stage.pods_per_replica
         spec, pod = self._pipeline.spec, self._templates[stage.name].spec
         name, on_host = member_name(leader, index), pod.host_network and not self._local
@@ -118,7 +119,7 @@ class PodPlanner:
             name=name,
             replica=number,
             attempt=attempt,
-            revision=self._revision.hashes[stage.name],
+            stage_hash=self._revision.hashes[stage.name],
             secret=self._revision.secret.fingerprint,
             agent=agent,
             ports=block.own,

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     leader: int  # where others join it; 0 unless it was asked for
 
 
-class Ports:
+class PortAllocator:
     """Hands out ports for the pods of one plan."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Ports:
         )
 
     def _preferred(self, port: int) -> int | None:
-        """On one's own machine, a server is best found where the manifest says."""
+        """In a local run, take the manifest's own port number if it is free."""
         return port if self._host.by_all and self._take(port) else None
 
     def _free_on_host(self, pod: str) -> Iterator[int]:

@@ -15,8 +15,8 @@ from stagewire_operator.plan.world import Awaits, Phase, Pod, Problem, Revision,
 _STALE_SECONDS = 5.0  # after a restart, an agent may go on reporting the last run for this long
 
 
-def has_first_agents(world: World) -> bool:
-    """Whether any is of the first release, which neither pauses nor reports on its programs."""
+def has_protocol_1_agents(world: World) -> bool:
+    """Whether any agent speaks protocol 1, and so neither pauses nor reports on its programs."""
     return any(report.protocol == 1 for report in world.reports.values())
 
 
@@ -33,11 +33,13 @@ def awaited_call(stage: Stage, revision: Revision, world: World) -> Awaits:
         return ""
     own = [pod for pod in world.pods if pod.plan.stage == stage.name]
     like = revision.hashes[stage.name], revision.label(stage.name)
-    replaced = [pod for pod in own if (pod.plan.revision, pod.plan.pod_set) != like]
+    replaced = [pod for pod in own if (pod.plan.stage_hash, pod.plan.pod_set) != like]
     if any(pod.plan.awaits == "take" for pod in own) or any(_takes(p, world) for p in replaced):
         return "take"
-    # The first agents do not tell a `take` from a `get`, which may wait for a call at a port.
-    unclear = [pod for pod in replaced if _has_first_agent(pod, world) and _receives(pod, world)]
+    # Protocol 1 agents do not tell a `take` from a `get`, which may wait for a call at a port.
+    unclear = [
+        pod for pod in replaced if _has_protocol_1_agent(pod, world) and _receives(pod, world)
+    ]
     if unclear and not _may_be_called(stage, revision.pipeline):
         return "receive"
     return "receive" if any(_is_taker(pod, world) for pod in unclear) else ""
@@ -91,11 +93,11 @@ def _may_be_called(stage: Stage, pipeline: Pipeline) -> bool:
 def _has_asked(pod: Pod, world: World) -> bool:
     if pod.restarts and world.now < pod.ready_since + _STALE_SECONDS:
         return False
-    loosely = pod.plan.awaits == "receive" or _has_first_agent(pod, world)
+    loosely = pod.plan.awaits == "receive" or _has_protocol_1_agent(pod, world)
     return _takes(pod, world) or (loosely and _receives(pod, world))
 
 
-def _has_first_agent(pod: Pod, world: World) -> bool:
+def _has_protocol_1_agent(pod: Pod, world: World) -> bool:
     return pod.uid in world.reports and world.reports[pod.uid].protocol == 1
 
 

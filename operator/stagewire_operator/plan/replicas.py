@@ -15,12 +15,12 @@ PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about t
 class Target:
     """What a stage's pods should be."""
 
-    owner: str
+    owner: str  # the UID of its PipelineStage
     replicas: int
-    revision: str
+    stage_hash: str
 
     def is_current(self, pod: Pod) -> bool:
-        return pod.plan.revision == self.revision and self.can_serve(pod)
+        return pod.plan.stage_hash == self.stage_hash and self.can_serve(pod)
 
     def can_serve(self, pod: Pod) -> bool:
         return pod.owner == self.owner
@@ -31,7 +31,7 @@ class Replica:
     """The pods that were started together under one number. Mostly there is just one."""
 
     pods: tuple[Pod, ...]
-    stopping: str  # why it must, if it must; as when one of its pods is, or has vanished
+    stopping: str  # why it must stop, such as a pod of it that has vanished; or empty
 
     @property
     def first(self) -> Pod:
@@ -74,23 +74,24 @@ class Replica:
 
     @property
     def proven_at(self) -> float:
-        """From when it can be relied on, if it stays as it is."""
+        """The time from which it counts as available, if it stays ready."""
         if self.phase is Phase.READY:
             return max(pod.ready_since for pod in self.pods) + PROVING_SECONDS
         return 0.0 if self.phase is Phase.COMPLETED else float("inf")
 
     @property
-    def worth(self) -> tuple[bool, bool, int]:
+    def priority(self) -> tuple[bool, bool, int]:
+        """Of several replicas with one number, the highest is kept."""
         return self.phase is Phase.READY, self.phase is not Phase.FAILED, self.plan.attempt
 
 
 def problem_of(pod: Pod) -> Problem | None:
-    """One crash is no problem for a pod on its own, but it is the end of a replica of several."""
+    """The pod's problem. A single crash counts only in a replica of several pods, which it ends."""
     return pod.problem or (pod.crash if pod.plan.size > 1 else None)
 
 
 def wanted_replicas(pipeline: Pipeline, world: World) -> dict[str, int]:
-    """For each stage that exists so far. vLLM-Omni's head has one at most."""
+    """The replica count of each stage that exists so far. vLLM-Omni's head has at most 1."""
     return {
         stage.name: min(scale.replicas, 1) if stage.name == pipeline.spec.head else scale.replicas
         for stage in pipeline.spec.stages
@@ -127,11 +128,11 @@ def member_name(leader: str, index: int) -> str:
 
 
 def representatives(target: Target, replicas: Iterable[Replica]) -> list[Replica]:
-    """The best under each number of each set, and no more than are wanted."""
+    """The best replica for each number in each set, up to the wanted count."""
 
-    def rank(replica: Replica) -> tuple[object, ...]:
-        return replica.phase is Phase.READY, target.is_current(replica.first), replica.worth
+    def preference(replica: Replica) -> tuple[object, ...]:
+        return replica.phase is Phase.READY, target.is_current(replica.first), replica.priority
 
     able = [each for each in replicas if not each.stopping and target.can_serve(each.first)]
-    best = {(each.plan.pod_set, each.number): each for each in sorted(able, key=rank)}
-    return sorted(best.values(), key=rank, reverse=True)[: target.replicas]
+    best = {(each.plan.pod_set, each.number): each for each in sorted(able, key=preference)}
+    return sorted(best.values(), key=preference, reverse=True)[: target.replicas]

@@ -52,7 +52,7 @@ class Retirement:
         return [pod for pod in self._pods if pod.plan.stage in stages and not pod.terminating]
 
     def stages_to_restore(self) -> set[str]:
-        """Those that payloads wait for, and that have no replica, as after scaling to zero."""
+        """The stages that have payloads waiting and no replica, as after scaling to zero."""
         if self._world.now >= self._overdue_at:
             return set()
         heartbeats = filter(None, (self._world.heartbeats.get(pod.uid) for pod in self._pods))
@@ -69,7 +69,7 @@ class Retirement:
         return pod.phase is not Phase.READY and not pod.terminating
 
     def _may_send(self, pod: Pod) -> bool:
-        """A program that ignores SIGTERM is waited for only through its own grace period."""
+        """Whether the pod may still send. A stopping one may not, once idle and past its grace."""
         if not (pod.running and pod.host):
             return False
         in_grace = self._world.now < pod.stop_began + pod.plan.agent.stage_grace

@@ -15,7 +15,7 @@ from stagewire_operator.api.old_defaults import without_old_defaults
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.plan.flush import must_wait
 from stagewire_operator.plan.graph import graph_of
-from stagewire_operator.plan.readiness import has_first_agents
+from stagewire_operator.plan.readiness import has_protocol_1_agents
 from stagewire_operator.plan.sets import PodSet, live_sets
 from stagewire_operator.plan.sizing import digest, stage_hash, transport_of
 from stagewire_operator.plan.world import FIRST_SET, Image, Phase, Revision, World
@@ -24,9 +24,9 @@ HISTORY = 10  # revisions that are kept, beside those that older sets need
 
 
 def revision_for(pipeline: Pipeline, world: World) -> Revision:
-    """The latest, if nothing has changed or the edit must wait for a flush; or else the next.
+    """The revision to run: a new one if the manifest has changed, or else the latest.
 
-    Raises InvalidSpec.
+    It is also the latest while an edit waits for a flush. Raises InvalidSpec.
     """
     last = world.revisions[-1] if world.revisions else None
     pipeline, old_defaults = _effective(pipeline, last, world)
@@ -47,9 +47,11 @@ def revision_for(pipeline: Pipeline, world: World) -> Revision:
         return wanted
     wanted = replace(wanted, number=wanted.number + 1)
     same_pods = (
-        (last.hashes, _agents(last)) == (hashes, _agents(wanted)) if last else not world.pods
+        (last.hashes, _agent_settings(last)) == (hashes, _agent_settings(wanted))
+        if last
+        else not world.pods
     )
-    return wanted if same_pods else _placed(wanted, live_sets(world.revisions, world), world)
+    return wanted if same_pods else _with_set(wanted, live_sets(world.revisions, world), world)
 
 
 def obsolete(revisions: Sequence[Revision], older_sets: Sequence[PodSet]) -> list[Revision]:
@@ -60,7 +62,7 @@ def obsolete(revisions: Sequence[Revision], older_sets: Sequence[PodSet]) -> lis
 def _effective(
     pipeline: Pipeline, last: Revision | None, world: World
 ) -> tuple[Pipeline, tuple[str, ...]]:
-    """With only what its pods follow from, and the fields that still hold an old default."""
+    """The pipeline without what no pod depends on, and its fields that hold an old default."""
     if last:
         old_defaults = tuple(field for field in pipeline.unstated if field in last.old_defaults)
     else:  # only a pipeline that was planned for, but has no revision, can be that old
@@ -73,13 +75,13 @@ def _effective(
 def _default_image(
     pipeline: Pipeline, hashes: dict[str, str], last: Revision | None, world: World
 ) -> Image:
-    """The chart's, as of the pipeline's creation or its last whole restart."""
+    """The chart's image as of the pipeline's creation, or of its last whole restart."""
     marks = {stage: pipeline.restarts.get(stage) for stage in hashes}
     whole = len(set(marks.values())) == 1 and all(marks.values())
     if last:
         restarted = all(last.pipeline.restarts.get(stage) != marks[stage] for stage in marks)
         return world.image if whole and restarted else last.default_image
-    restarted = all(hashes.get(pod.plan.stage) != pod.plan.revision for pod in world.pods)
+    restarted = all(hashes.get(pod.plan.stage) != pod.plan.stage_hash for pod in world.pods)
     return world.image if whole and restarted else _image_of_pods(world)
 
 
@@ -97,13 +99,14 @@ def _image(pipeline: Pipeline, default: Image, last: Revision | None, world: Wor
     return before if before.name == name else Image(name, world.image.pull_policy)
 
 
-def _agents(revision: Revision) -> tuple[str, str, bool]:
-    """What the agents of a set all have, and no stage's hash covers."""
+def _agent_settings(revision: Revision) -> tuple[str, str, bool]:
+    """The settings that all agents of a set share, and that no stage's hash covers."""
     unchecked = transport_of(revision.pipeline.spec).checksum is False
     return revision.image.name, revision.secret.fingerprint, unchecked
 
 
-def _placed(wanted: Revision, live: list[PodSet], world: World) -> Revision:
+def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
+    """Choose the revision's set: a live one that it may join, or a new one."""
     previous, pipeline = world.previous, wanted.pipeline
     graph = graph_of(pipeline, world)
     edited = {
@@ -133,28 +136,30 @@ def _placed(wanted: Revision, live: list[PodSet], world: World) -> Revision:
             return pod_set.revisions[-1]
 
     # A shared entry offers to both sets, so each must be able to pause, which its agents report.
-    can_share = bool(world.reports) and not has_first_agents(world) and not pipeline.spec.vllm_omni
+    can_share = (
+        bool(world.reports) and not has_protocol_1_agents(world) and not pipeline.spec.vllm_omni
+    )
     entries = graph.shareable_entries if can_share else set()
-    lenders = (s for s in usable if edited[s].isdisjoint(entries) and _has_same_engines(s, wanted))
-    lender = next(lenders, None)
+    donors = (s for s in usable if edited[s].isdisjoint(entries) and _has_same_engines(s, wanted))
+    donor = next(donors, None)
     return replace(
         wanted,
-        pod_set=digest([wanted.number, wanted.hashes, _agents(wanted)])[:8],
-        shared={stage: lender.label(stage) for stage in sorted(entries)} if lender else {},
+        pod_set=digest([wanted.number, wanted.hashes, _agent_settings(wanted)])[:8],
+        shared={stage: donor.label(stage) for stage in sorted(entries)} if donor else {},
     )
 
 
 def _edited_stages(pod_set: PodSet, wanted: Revision) -> set[str]:
-    """Those in which the manifest differs from the set's latest, or from a pod that still runs."""
+    """The stages that differ from the set's latest revision, or from a pod that still runs."""
     latest = pod_set.revisions[-1].hashes if pod_set.revisions else wanted.hashes
-    running = {(pod.plan.stage, pod.plan.revision) for pod in pod_set.pods if pod.running}
+    running = {(pod.plan.stage, pod.plan.stage_hash) for pod in pod_set.pods if pod.running}
     differing = (latest.items() ^ wanted.hashes.items()) | (running - wanted.hashes.items())
     return {stage for stage, _ in differing}
 
 
 def _has_same_agents(pod_set: PodSet, wanted: Revision, world: World) -> bool:
     if pod_set.revisions:
-        return _agents(pod_set.revisions[-1]) == _agents(wanted)
+        return _agent_settings(pod_set.revisions[-1]) == _agent_settings(wanted)
     secrets = {pod.plan.secret for pod in pod_set.pods if pod.running}
     same_image = _image_of_pods(world).name == wanted.image.name
     return same_image and secrets <= {wanted.secret.fingerprint}

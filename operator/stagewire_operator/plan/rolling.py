@@ -1,8 +1,8 @@
 """Which of a stage's replicas to start and to stop, within one set.
 
-Each number should have one replica of the current revision. A ready one of an older revision stands
-in until its successor has stayed ready for a while. Nothing that serves is stopped, and no surge is
-begun, while a current replica has a problem. A terminating pod is never waited for, so one that
+Each number should have one replica of the current revision. A ready one of an older revision is
+kept until its successor has stayed ready for a while. Nothing that serves is stopped, and no surge
+is begun, while a current replica has a problem. A terminating pod is never waited for, so one that
 drains slowly, or is stuck on a dead node, blocks nothing.
 """
 
@@ -30,18 +30,18 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class _Place:
-    """What is kept under one number."""
+class _Slot:
+    """The replicas kept under one number."""
 
     number: int
     current: Replica | None
-    stand_in: Replica | None
+    outdated: Replica | None  # serves until `current` is available
 
 
 def steps_toward(
     target: Target, rollout: Rollout | None, replicas: list[Replica], world: World
 ) -> Steps:
-    """An old set has no `rollout`: it only shrinks, or replaces what it has lost."""
+    """Decide one stage's starts and stops. With no `rollout`, outdated replicas are kept."""
     steps = Steps()
     by_number: dict[int, list[Replica]] = defaultdict(list)
     for replica in replicas:
@@ -51,7 +51,7 @@ def steps_toward(
             by_number[replica.number].append(replica)
 
     kept = sorted(
-        by_number, key=lambda n: (_value(by_number[n], world.heartbeats), -n), reverse=True
+        by_number, key=lambda n: (_removal_cost(by_number[n], world.heartbeats), -n), reverse=True
     )
     reason = "the stage was scaled down" if rollout else "it is replaced"
     for number in sorted(kept[target.replicas :]):
@@ -64,17 +64,17 @@ def steps_toward(
     loading = bool(currents) and all(
         world.now < each.proven_at and not each.is_unschedulable for each in currents
     )
-    places = [
-        _sort_out(target, n, by_number.get(n, []), world.now, stalled or loading, steps)
+    slots = [
+        _choose(target, n, by_number.get(n, []), world.now, stalled or loading, steps)
         for n in numbers
     ]
-    for place in places:
-        if place.current:
-            _tend(place.current, world.now, steps)
-        elif not place.stand_in:
-            steps.start.append(place.number)
+    for slot in slots:
+        if slot.current:
+            _repair(slot.current, world.now, steps)
+        elif not slot.outdated:
+            steps.start.append(slot.number)
     if rollout and not stalled:
-        _roll(places, rollout, world.now, steps)
+        _roll(slots, rollout, world.now, steps)
     return steps
 
 
@@ -85,8 +85,10 @@ def bounds(rollout: Rollout, replicas: int) -> tuple[int, int]:
     return surge, unavailable if surge else max(unavailable, 1)
 
 
-def _value(replicas: Iterable[Replica], heartbeats: Mapping[str, Heartbeat]) -> tuple[int, ...]:
-    """What would be lost by removing a number: first whether it serves, then how busy it is."""
+def _removal_cost(
+    replicas: Iterable[Replica], heartbeats: Mapping[str, Heartbeat]
+) -> tuple[int, ...]:
+    """The sort key for scaling down: whether a number serves, and then how busy it is."""
     ready = [pod for each in replicas if each.phase is Phase.READY for pod in each.pods]
     figures = [heartbeats[pod.uid].figures for pod in ready if pod.uid in heartbeats]
     asks_for_work = any(edge.waiting for each in figures for edge in each.inbound.values())
@@ -94,25 +96,27 @@ def _value(replicas: Iterable[Replica], heartbeats: Mapping[str, Heartbeat]) -> 
     return bool(ready), load, not asks_for_work, unsent
 
 
-def _sort_out(
+def _choose(
     target: Target, number: int, replicas: list[Replica], now: float, in_doubt: bool, steps: Steps
-) -> _Place:
-    replicas = sorted(replicas, key=lambda replica: replica.worth, reverse=True)
+) -> _Slot:
+    """Keep the best current and outdated replica of one number, and stop the rest."""
+    replicas = sorted(replicas, key=lambda replica: replica.priority, reverse=True)
     current = next((each for each in replicas if target.is_current(each.first)), None)
-    stand_in = None
+    outdated = None
     if current is None or now < current.proven_at:
         # Until the new revision is seen to work, an old replica is kept even while it is unready.
         fit = (Phase.READY, Phase.STARTING) if in_doubt else (Phase.READY,)
         others = (each for each in replicas if each.phase in fit and each is not current)
-        stand_in = next((each for each in others if target.can_serve(each.first)), None)
+        outdated = next((each for each in others if target.can_serve(each.first)), None)
     for replica in replicas:
-        if replica is not current and replica is not stand_in:
+        if replica is not current and replica is not outdated:
             failed = replica.phase is Phase.FAILED
             steps.stop.append((replica, "it failed" if failed else "it is replaced"))
-    return _Place(number, current, stand_in)
+    return _Slot(number, current, outdated)
 
 
-def _tend(replica: Replica, now: float, steps: Steps) -> None:
+def _repair(replica: Replica, now: float, steps: Steps) -> None:
+    """Replace a failed replica after its back-off, or complete a partly created one."""
     if replica.phase is Phase.FAILED:
         # It stays until its successor is due, to count the attempts and to show what happened.
         due = replica.first.created + min(2.0 ** min(replica.plan.attempt, 10), _LONGEST_BACKOFF)
@@ -125,22 +129,22 @@ def _tend(replica: Replica, now: float, steps: Steps) -> None:
         steps.complete.append(replica)
 
 
-def _roll(places: list[_Place], rollout: Rollout, now: float, steps: Steps) -> None:
-    """Retire stand-ins and start their successors, as far as the bounds allow."""
+def _roll(slots: list[_Slot], rollout: Rollout, now: float, steps: Steps) -> None:
+    """Stop outdated replicas and start their successors, as far as the bounds allow."""
     # Those with a successor go first: it may be waiting for their accelerators.
-    old = sorted((p for p in places if p.stand_in), key=lambda place: place.current is None)
+    old = sorted((p for p in slots if p.outdated), key=lambda slot: slot.current is None)
     if not old:
         return
-    currents = [place.current for place in places if place.current]
+    currents = [slot.current for slot in slots if slot.current]
     steps.retry_at += [each.proven_at for each in currents if now < each.proven_at < math.inf]
 
-    surge, unavailable = bounds(rollout, len(places))
+    surge, unavailable = bounds(rollout, len(slots))
     # With a surge, the last replica that serves yields only to a successor that needs its room.
     fewest = 0 if not surge or any(each.is_unschedulable for each in currents) else 1
     serving = len(old) + sum(now >= each.proven_at for each in currents)
-    spare = max(0, serving - max(len(places) - unavailable, fewest))
+    spare = max(0, serving - max(len(slots) - unavailable, fewest))
     retired, old = old[:spare], old[spare:]
-    steps.stop += [(place.stand_in, "it is replaced") for place in retired if place.stand_in]
+    steps.stop += [(slot.outdated, "it is replaced") for slot in retired if slot.outdated]
     if not any(each.problem for each in currents):
-        waiting = [place.number for place in old if place.current is None]
+        waiting = [slot.number for slot in old if slot.current is None]
         steps.start += waiting[: max(0, surge - (len(old) - len(waiting)))]

@@ -26,6 +26,8 @@ _HALF = Fraction(1, 2)
 
 @dataclass(frozen=True)
 class Sets:
+    """The role and the replica counts of each live set."""
+
     current: PodSet  # which follows the spec
     kept: Sequence[PodSet]  # older ones that still serve
     retiring: Sequence[PodSet]  # older ones that only finish what they have
@@ -44,7 +46,7 @@ class Sets:
 def roll_out(
     pipeline: Pipeline, live: Sequence[PodSet], wanted: Mapping[str, int], world: World
 ) -> Sets:
-    """`live` begins with the current set. `wanted` has each stage's replica count."""
+    """Decide each set's role and size. `live` begins with the current set."""
     return _Rollout(pipeline, live, wanted, world).decide()
 
 
@@ -80,13 +82,13 @@ class _Rollout:
         )
         new = [each for stage in self._moving for each in self._current.live(stage)]
         self._stalled = bool(pipeline.template_faults) or any(each.is_broken for each in new)
-        self._progress = self._measure() if self._older else Fraction(1)
+        self._progress = self._measure_progress() if self._older else Fraction(1)
 
     def decide(self) -> Sets:
         current, previous = self._current, self._world.previous
         older = [old for old in self._older if old.name not in previous.retiring_sets]
         has_served = bool(previous.serving_set) or any(map(self._is_complete, [current, *older]))
-        outage = self._progress < 1 and any(map(self._is_in_the_way, self._older))
+        outage = self._progress < 1 and any(map(self._blocks_current, self._older))
         if self._progress == 1 or outage or not has_served:
             older = []
         serving = self._serving(older)
@@ -130,7 +132,7 @@ class _Rollout:
     def _is_complete(self, pod_set: PodSet) -> bool:
         return self._capacity(pod_set) > 0
 
-    def _measure(self) -> Fraction:
+    def _measure_progress(self) -> Fraction:
         current, world, spec = self._current, self._world, self._pipeline.spec
         proven = {
             stage.name: [each for each in current.live(stage.name) if world.now >= each.proven_at]
@@ -152,7 +154,7 @@ class _Rollout:
                 shares.append(Fraction(0 if self._in_one_step else have, count))
         return min(shares)
 
-    def _is_in_the_way(self, old: PodSet) -> bool:
+    def _blocks_current(self, old: PodSet) -> bool:
         """Whether its last replica of some stage must stop, for the current set to have one."""
         for stage in filter(old.live, self._wanted.keys() & self._moving):
             count, (surge, unavailable) = self._wanted[stage], self._bounds(stage)
@@ -173,15 +175,15 @@ class _Rollout:
         if self._progress >= _HALF:
             return self._current
 
-        def rank(pod_set: PodSet) -> tuple[bool, ...]:
+        def preference(pod_set: PodSet) -> tuple[bool, ...]:
             capacity = self._capacity(pod_set)
             was_serving = pod_set.name == self._world.previous.serving_set
             return capacity > 0, capacity >= _HALF, was_serving
 
-        return max([*older, self._current], key=rank)
+        return max([*older, self._current], key=preference)
 
     def _old_counts(self, older: Sequence[PodSet]) -> dict[PodSet, dict[str, int]]:
-        """For the first of them, and for as many more as are needed to keep within the bounds."""
+        """Replica counts for the first old set, and for as many more as the bounds call for."""
         needed = {
             stage: count - self._bounds(stage)[1] - math.floor(self._progress * count)
             for stage, count in self._wanted.items()
@@ -229,7 +231,7 @@ class _Rollout:
 
     @cached_property
     def _waiting_entries(self) -> set[str]:
-        """One with no port makes work as soon as it runs, so it starts after those that take it."""
+        """Entry stages with no port, which make work at once, whose takers are still loading."""
         current, graph = self._current, graph_of(self._pipeline, self._world)
         loading = {
             stage.name

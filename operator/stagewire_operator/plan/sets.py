@@ -32,7 +32,7 @@ class PodSet:
 
     @cached_property
     def edges(self) -> set[Pair]:
-        """Those that its pods were built with."""
+        """The edges that its pods were built with."""
         return {
             (pod.plan.stage, end.stage) if end.role == "sender" else (end.stage, pod.plan.stage)
             for pod in self.pods
@@ -55,11 +55,11 @@ class PodSet:
 
     @cached_property
     def proven_revision(self) -> Revision | None:
-        """For replacing its pods once it is old: the latest of those that most ready pods have."""
+        """The revision for an old set's replacement pods: the latest that most ready pods run."""
 
         def matches(revision: Revision) -> int:
             ready = (pod.plan for pod in self.pods if pod.phase is Phase.READY)
-            return sum(revision.hashes.get(plan.stage) == plan.revision for plan in ready)
+            return sum(revision.hashes.get(plan.stage) == plan.stage_hash for plan in ready)
 
         return max(reversed(self.revisions), key=matches, default=None)
 

@@ -46,7 +46,7 @@ def _end(role: Literal["sender", "receiver"], other: str, edge: Edge) -> EdgeEnd
 
 
 def engines_of(spec: PipelineSpec, stage: Stage) -> set[str]:
-    """The one-sided ones."""
+    """The one-sided engines on the stage's edges."""
     own = (edge for edge in spec.edges if stage.name in (edge.sender, edge.receiver))
     return {edge.engine for edge in own if edge.engine != "Stream"}
 
@@ -64,7 +64,7 @@ def device_count(stage: Stage) -> int:
 
 
 def known_ids(spec: PipelineSpec, stage: Stage) -> dict[str, int]:
-    """Its own, and those of the stages that it has an edge with."""
+    """The ids of the stage and of its neighbours."""
     near = {stage.name, *(end.stage for end in edge_ends(spec, stage))}
     return {name: number for name, number in spec.ids.items() if name in near}
 
@@ -72,7 +72,7 @@ def known_ids(spec: PipelineSpec, stage: Stage) -> dict[str, int]:
 def omni_layout(
     spec: PipelineSpec, replicas: Mapping[str, int], own_devices: bool = True
 ) -> Layout:
-    """Without `own_devices`, pods share a machine, and the base config shares out its devices."""
+    """vLLM-Omni's stages and edges. Without `own_devices`, the base config assigns devices."""
     assert spec.vllm_omni is not None
     ids, omni = spec.ids, spec.vllm_omni
     stages = (
@@ -98,7 +98,7 @@ def transport_of(spec: PipelineSpec, on_loopback: bool = False) -> Transport:
 
 
 def memory_request(edges: Sequence[EdgeEnd]) -> int:
-    """The agent touches every page of the pool first, so the pool is charged to the agent."""
+    """The agent's memory request. It includes the pool, whose pages the agent touches first."""
     return round_up(pool_size(edges), MiB) + _AGENT_MEMORY
 
 

@@ -55,7 +55,7 @@ class StageView:
             name=self.stage.name,
             replicas=self.target.replicas,
             ready_replicas=self.ready,
-            revision=self.target.revision,
+            revision=self.target.stage_hash,
             service=child_name(self.pipeline.name, self.stage.name) if self.stage.ports else "",
             reason=obstacle.reason if obstacle else "",
             problem=obstacle.message if obstacle else "",
@@ -78,13 +78,13 @@ class StageView:
         name, target = self.stage.name, self.target
         loading = [pod.plan.name for pod in self.pods if pod.loading and not pod.terminating]
         wait = f", and waits for {loading[0]} to ask for work (see readyWhen)" if loading else ""
-        if target.revision != stage_hash(self.pipeline, self.stage):
+        if target.stage_hash != stage_hash(self.pipeline, self.stage):
             held = (
                 f"stage {name}'s edit waits for the requests from before the last rollout to pass"
             )
             return Problem("RollingOut", held)
         if not all(self._is_current(replica.first) for replica in self._live):
-            moving = f"stage {name} is moving to revision {target.revision}"
+            moving = f"stage {name} is moving to revision {target.stage_hash}"
             return Problem("RollingOut", moving + wait)
         if self.ready < self.wanted:
             ready = f"stage {name} has {self.ready} of {self.wanted} ready"

@@ -1,4 +1,4 @@
-"""What the planner is shown."""
+"""The planner's input, `World`: the observed pods, revisions and reports of one pipeline."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,14 +21,14 @@ Awaits = Literal["", "take", "receive"]  # a call; "receive" is a `take` or a `g
 
 
 class Image(msgspec.Struct, frozen=True, rename="camel"):
-    """That of the agents."""
+    """The agents' image."""
 
     name: str = ""
     pull_policy: str = ""
 
 
 class Secret(msgspec.Struct, frozen=True):
-    """The one with which a revision's agents prove themselves."""
+    """Identifies the Secret with which a revision's agents authenticate."""
 
     name: str = ""
     fingerprint: str = ""
@@ -49,6 +49,7 @@ class Revision(msgspec.Struct, frozen=True, rename="camel"):
     old_defaults: tuple[str, ...]  # the fields whose `false` no user wrote
 
     def label(self, stage: str) -> str:
+        """The set label of the stage's pods."""
         return self.shared.get(stage, self.pod_set)
 
 
@@ -68,7 +69,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     replica: int
     attempt: int
-    revision: str  # its stage's hash
+    stage_hash: str = msgspec.field(name="revision")
     secret: str  # a fingerprint of the Secret that its agent holds
     agent: AgentConfig
     ports: dict[str, int]  # the stage's own
@@ -84,7 +85,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_gated(self) -> bool:
-        """Whether it is ready only when the operator says so."""
+        """Whether the pod has our readiness gate, which the operator sets."""
         return bool(self.leader or self.awaits)
 
     @property
@@ -101,12 +102,12 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def ends(self) -> list[EdgeEnd]:
-        """Of the edges that the spec declares."""
+        """The pod's ends of the edges that the spec declares."""
         return [end for end in self.agent.edges if end.stage != REPLICA_EDGE]
 
     @property
     def replica_id(self) -> str:
-        """Shared by the pods of this replica, and by none that replaces them."""
+        """An id that the pods of this replica share, and that their successors do not."""
         return self.leader or self.name
 
     @property
@@ -139,6 +140,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod as it was observed."""
+
     plan: PodPlan
     uid: str
     owner: str  # the UID of its stage
@@ -151,7 +154,7 @@ class Pod:
     problem: Problem | None = None
     restarts: int = 0
     crash: Problem | None = None  # how a stage's container last failed, though it may run again
-    gate: bool | None = None  # whether it is marked as of a ready replica; None if it needs no mark
+    gate: bool | None = None  # the state of our readiness gate; None if it has none
     lost: bool = False  # terminating on a node that does not answer, which may be for ever
     starts: int = 0  # how often its first container has been started again
     stop_began: float = 0.0  # if it is terminating
@@ -160,12 +163,12 @@ class Pod:
 
     @property
     def run(self) -> str:
-        """Differs for each process that has been its program."""
+        """An id of the current run of the pod's program, which changes with each restart."""
         return f"{self.uid}/{self.starts}"
 
     @property
     def running(self) -> bool:
-        """Whether it has an agent, or yet may. A terminating pod does, until it has drained."""
+        """Whether its agent runs or is about to. That includes a pod that is draining."""
         return self.phase in (Phase.STARTING, Phase.READY) and not self.lost
 
 
@@ -189,6 +192,8 @@ class SharedHost:
 
 @dataclass(frozen=True)
 class World:
+    """Everything that a plan may depend on, beside the spec."""
+
     now: float
     stages: Mapping[str, Scale]
     image: Image = field(default_factory=Image)  # the chart's

@@ -23,8 +23,8 @@ F = TypeVar("F", bound=Callable[..., None])
 _SAMPLE_SECONDS = 2.0
 
 
-def _where(command: F) -> F:
-    """kubectl's own options, before or after the subcommand."""
+def _kubectl_options(command: F) -> F:
+    """Add kubectl's own options, which may come before or after the subcommand."""
 
     def note(context: click.Context, option: click.Parameter, value: str | None) -> None:
         context.ensure_object(list).extend([f"--{option.name}={value}"] if value else [])
@@ -43,12 +43,12 @@ def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
         except KubectlFailed as error:
             raise click.ClickException(str(error)) from None
 
-    return _where(run)
+    return _kubectl_options(run)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stagewire")
-@_where
+@_kubectl_options
 def main() -> None:
     """Look into a running StagePipeline, restart it, or renew its Secret."""
     for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
@@ -99,12 +99,12 @@ def trace(kubectl: Kubectl, name: str, key: str) -> None:
     if len(key.encode(errors="replace")) > MAX_KEY_BYTES:
         raise click.BadParameter(f"a key has at most {MAX_KEY_BYTES} bytes", param_hint="KEY")
     kubectl.pipeline(name)
-    witnesses = kubectl.trace(name, key)
-    lines = tracing.story(witnesses, time.time())
+    traces = kubectl.trace(name, key)
+    lines = tracing.timeline(traces, time.time())
     click.echo("\n".join(lines) if lines else tracing.UNKNOWN.format(key=key))
-    for witness in witnesses:
-        if witness.failure:
-            click.echo(f"{witness.pod} could not be asked: {witness.failure}", err=True)
+    for answer in traces:
+        if answer.failure:
+            click.echo(f"{answer.pod} could not be asked: {answer.failure}", err=True)
     sys.exit(0 if lines else 1)
 
 
@@ -121,7 +121,7 @@ def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
     if unknown := [stage for stage in stages if stage not in known]:
         message = f"{name} has no stage {unknown[0]!r}, only {', '.join(known)}"
         raise click.BadParameter(message, param_hint="STAGES")
-    _mark(kubectl, name, [f"{RESTART_PREFIX}{stage}" for stage in stages or known])
+    _annotate_now(kubectl, name, [f"{RESTART_PREFIX}{stage}" for stage in stages or known])
     click.echo(f"stagepipeline/{name}: restarting {', '.join(stages or known)}")
 
 
@@ -135,14 +135,14 @@ def renew_secret(kubectl: Kubectl, name: str) -> None:
     """
     kubectl.pipeline(name)
     users = kubectl.secret_users(name)
-    _mark(kubectl, name, [RENEWAL_ANNOTATION])
+    _annotate_now(kubectl, name, [RENEWAL_ANNOTATION])
     click.echo(f"stagepipeline/{name}: renewing its Secret")
     for secret, pods in users.items():
         kubectl.set_owners(f"secret/{secret}", pods)
 
 
-def _mark(kubectl: Kubectl, name: str, annotations: list[str]) -> None:
-    """Outside the spec, where the next `kubectl apply` would undo it and roll out again."""
+def _annotate_now(kubectl: Kubectl, name: str, annotations: list[str]) -> None:
+    """Set annotations to the time. In the spec, the next `kubectl apply` would undo that."""
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
     marks = [f"{annotation}={now}" for annotation in annotations]
     kubectl("annotate", "--overwrite", f"stagepipelines.stagewire.dev/{name}", *marks)

@@ -17,7 +17,7 @@ from stagewire.protocol.figures import Figures, Sightings
 from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, SECRET_VOLUME, STAGE_LABEL
 from stagewire_operator.api.status import PodStatus
 from stagewire_operator.plugin.overview import Resource, Sample
-from stagewire_operator.plugin.tracing import Witness
+from stagewire_operator.plugin.tracing import AgentTrace
 
 _ANSWER_SECONDS = 5
 _EXEC_SECONDS = 30
@@ -25,7 +25,7 @@ _AT_ONCE = 16
 
 
 class KubectlFailed(Exception):
-    """With kubectl's own words."""
+    """kubectl has failed. The message is its own."""
 
 
 class Kubectl:
@@ -67,7 +67,7 @@ class Kubectl:
 
     @contextlib.contextmanager
     def sampler(self) -> Iterator[Callable[[Resource], dict[str, Sample | str]]]:
-        """Yields what reads every agent's figures, or why it cannot, by pod."""
+        """Yields a function that returns, by pod, its agent's figures or why there are none."""
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_AT_ONCE) as threads:
             path = f"{folder}/api"
             argv = [*self._argv, "proxy", f"--unix-socket={path}"]
@@ -86,20 +86,20 @@ class Kubectl:
                 finally:
                     proxy.kill()
 
-    def trace(self, pipeline: str, key: str) -> list[Witness]:
-        """By `exec`: keys are no business of whoever else can reach a pod's ports."""
+    def trace(self, pipeline: str, key: str) -> list[AgentTrace]:
+        """Ask every agent about a key. It uses `exec`, as the metrics port never shows keys."""
 
-        def ask(pod: dict[str, Any]) -> Witness:
+        def ask(pod: dict[str, Any]) -> AgentTrace:
             metadata = pod["metadata"]
-            witness = Witness(metadata["name"], metadata["uid"], metadata["labels"][STAGE_LABEL])
+            answer = AgentTrace(metadata["name"], metadata["uid"], metadata["labels"][STAGE_LABEL])
             command = "python", "-m", "stagewire.agent", "--", "trace", key
             try:
-                where = witness.pod, f"--container={AGENT_CONTAINER}"
-                answer = self("exec", *where, "--", *command, timeout=_EXEC_SECONDS)
-                witness.sightings = msgspec.json.decode(answer, type=Sightings)
+                where = answer.pod, f"--container={AGENT_CONTAINER}"
+                output = self("exec", *where, "--", *command, timeout=_EXEC_SECONDS)
+                answer.sightings = msgspec.json.decode(output, type=Sightings)
             except (KubectlFailed, msgspec.DecodeError) as error:
-                witness.failure = str(error)
-            return witness
+                answer.failure = str(error)
+            return answer
 
         selector = f"--selector={PIPELINE_LABEL}={pipeline},{STAGE_LABEL}"
         pods = msgspec.json.decode(self("get", "pods", selector, "--output=json"))["items"]

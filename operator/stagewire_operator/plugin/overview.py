@@ -28,7 +28,7 @@ class Sample:
 
 
 class _View(msgspec.Struct, rename="camel", kw_only=True):
-    """These are what `-o json` prints."""
+    """The base of the types that `-o json` prints."""
 
 
 class PodView(_View):
@@ -90,7 +90,7 @@ class _Change:
     seconds: float
 
     def rate(self, count: str) -> float:
-        """Of a count that starts again with the agent."""
+        """A counter's increase per second, allowing for a reset when the agent restarts."""
         before = self.before if self.before.delivered <= self.after.delivered else EdgeFigures(0)
         return float((getattr(self.after, count) - getattr(before, count)) / self.seconds)
 

@@ -1,4 +1,4 @@
-"""The story of one key, from what each agent knows of it."""
+"""The timeline of one key, from what each agent knows of it."""
 
 from dataclasses import dataclass, field
 
@@ -30,7 +30,9 @@ _PHRASES = {
 
 
 @dataclass
-class Witness:
+class AgentTrace:
+    """What one agent knows of the key, or why it could not be asked."""
+
     pod: str
     uid: str
     stage: str
@@ -38,18 +40,18 @@ class Witness:
     failure: str = ""
 
 
-def story(witnesses: list[Witness], now: float) -> list[str]:
+def timeline(traces: list[AgentTrace], now: float) -> list[str]:
     """One line for each sighting, the earliest first."""
-    names = {witness.uid: witness.pod for witness in witnesses}
+    names = {answer.uid: answer.pod for answer in traces}
 
-    def line(witness: Witness, edge: str, seen: Sighting) -> tuple[float, str]:
+    def line(answer: AgentTrace, edge: str, seen: Sighting) -> tuple[float, str]:
         peer = names.get(seen.peer, "a pod that is gone")
-        what = _PHRASES[seen.state].format(pod=witness.pod, peer=peer, size=byte_count(seen.size))
+        what = _PHRASES[seen.state].format(pod=answer.pod, peer=peer, size=byte_count(seen.size))
         ago = f"{max(0.0, now - seen.since):.1f}s ago"
         return seen.since, f"{timestamp(seen.since)}  {ago:>11}  {edge}: {what}"
 
     lines = []
-    for each in witnesses:
+    for each in traces:
         lines += [line(each, f"{each.stage} -> {s.stage}", s) for s in each.sightings.outbound]
         lines += [line(each, f"{s.stage} -> {each.stage}", s) for s in each.sightings.inbound]
     return [text for _, text in sorted(lines)]

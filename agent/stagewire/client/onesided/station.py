@@ -58,7 +58,7 @@ class Station:
             self.rooms[end] = Room(memory, free[end.role], size)
             free[end.role] += size
         port = setup.ports[rank] if 0 <= rank < len(setup.ports) else 0
-        self._site = one_sided.Site(
+        self._site = one_sided.EngineConfig(
             welcome.address[0],
             port,
             setup.protocol,
@@ -122,7 +122,7 @@ class Station:
         with _starting():
             return self._start_engine(self._site._replace(port=0))
 
-    def _start_engine(self, site: one_sided.Site) -> one_sided.Engine:
+    def _start_engine(self, site: one_sided.EngineConfig) -> one_sided.Engine:
         if self._stopped:
             raise EngineUnavailable("the engine has been stopped")
         with _backing_off(self.presence.token):

@@ -18,73 +18,75 @@ from stagewire.doctor.readiness import read_own
 from stagewire.errors import StagewireError
 from stagewire.pool.layout import PEERS_EDGE
 from stagewire.protocol.local import EngineSetup, Meet, Noted
-from stagewire.standalone import OwnAgent, Wish
+from stagewire.standalone import StandaloneAgent, StandaloneConfig
 from stagewire.wire import connect
 
 
-class Subject(msgspec.Struct, frozen=True):
+class Target(msgspec.Struct, frozen=True):
     engine: str
     device: str
     protocol: str
     host: str
 
 
-class Finding(NamedTuple):
+class Result(NamedTuple):
     what: str
     fault: str = ""
 
 
-def examine(subject: Subject) -> Iterator[Finding]:
-    """It ends at the first fault, as the two processes are then out of step."""
+def run_checks(target: Target) -> Iterator[Result]:
+    """Yield each check's result. It stops at a failure, which leaves the processes out of step."""
     secret = os.urandom(32)
     with contextlib.ExitStack() as stack:
         try:
-            end = stack.enter_context(_end(subject, secret, sends=False))
+            end = stack.enter_context(_end(target, secret, sends=False))
             if engine := end.wire.ends.outlet(end.peer).engine:
                 read_own(engine.station)
         except StagewireError as error:
-            yield Finding("It starts", str(error))
+            yield Result("It starts", str(error))
             return
         argv, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
         sender = stack.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe))
         stack.callback(sender.kill)
         assert sender.stdin is not None
         assert sender.stdout is not None
-        sender.stdin.write(msgspec.json.encode((subject, secret, _port(end))) + b"\n")
+        sender.stdin.write(msgspec.json.encode((target, secret, _port(end))) + b"\n")
         sender.stdin.flush()
         what = "The sender starts"
         try:
-            if not (said := _word_of(sender.stdout)).isdigit():
-                raise Mismatch(said or "it has crashed")
-            _meet(end, subject.host, int(said))
+            if not (message := _read_message(sender.stdout)).isdigit():
+                raise Mismatch(message or "it has crashed")
+            _meet(end, target.host, int(message))
             for check in CHECKS:
                 what = check.__doc__ or ""
                 check(end)
-                end.meet()
-                yield Finding(what)
+                end.barrier()
+                yield Result(what)
             what = "The transfer rate"
-            yield Finding(f"A get of {BUDGET >> 20} MiB runs at {rate(end) / 1e9:.2f} GB/s")
+            yield Result(f"A get of {BUDGET >> 20} MiB runs at {rate(end) / 1e9:.2f} GB/s")
         except (Mismatch, StagewireError) as error:
             sender.kill()
-            yield Finding(what, _word_of(sender.stdout) or str(error))
+            yield Result(what, _read_message(sender.stdout) or str(error))
 
 
-_SAYS = "doctor: "  # the engines print to stdout too
+_PREFIX = "doctor: "  # the engines print to stdout too
 
 
-def _word_of(output: Iterator[bytes]) -> str:
+def _read_message(output: Iterator[bytes]) -> str:
     lines = (line.decode(errors="replace").strip() for line in output)
-    return next((line.removeprefix(_SAYS) for line in lines if line.startswith(_SAYS)), "")
+    return next((line.removeprefix(_PREFIX) for line in lines if line.startswith(_PREFIX)), "")
 
 
 @contextlib.contextmanager
-def _end(subject: Subject, secret: bytes, sends: bool) -> Iterator[End]:
-    """The two ranks have a device each, if there are two."""
-    rank, by_agents = int(sends), subject.engine == "Stream"
-    device = "cpu" if subject.device == "cpu" else str(find_device(subject.device, rank)[0])
-    setup = EngineSetup("cpu" if by_agents else subject.device, subject.protocol)
+def _end(target: Target, secret: bytes, sends: bool) -> Iterator[End]:
+    """Start an agent and connect to it. The two ends use different devices, if there are two."""
+    rank, by_agents = int(sends), target.engine == "Stream"
+    device = "cpu" if target.device == "cpu" else str(find_device(target.device, rank)[0])
+    setup = EngineSetup("cpu" if by_agents else target.device, target.protocol)
     logging.getLogger("stagewire.agent").disabled = True  # a failed check leaves payloads behind
-    agent = OwnAgent(Wish(subject.host, subject.host, 0, secret, BUDGET, subject.engine, setup))
+    agent = StandaloneAgent(
+        StandaloneConfig(target.host, target.host, 0, secret, BUDGET, target.engine, setup)
+    )
     with contextlib.closing(agent), connect(rank=rank, socket=agent.socket) as wire:
         yield End(wire, PEERS_EDGE, sends, device, moves=by_agents)
 
@@ -99,18 +101,18 @@ def _meet(end: End, host: str, port: int) -> None:
 
 def _send() -> None:
     line = sys.stdin.buffer.readline()
-    subject, secret, port = msgspec.json.decode(line, type=tuple[Subject, bytes, int])
+    target, secret, port = msgspec.json.decode(line, type=tuple[Target, bytes, int])
     try:
-        with _end(subject, secret, sends=True) as end:
-            _meet(end, subject.host, port)
-            print(f"{_SAYS}{_port(end)}", flush=True)
+        with _end(target, secret, sends=True) as end:
+            _meet(end, target.host, port)
+            print(f"{_PREFIX}{_port(end)}", flush=True)
             for check in CHECKS:
                 check(end)
-                end.meet()
+                end.barrier()
             rate(end)
             sys.stdin.read()
     except (Mismatch, StagewireError) as error:
-        print(f"{_SAYS}at the sender, {error}", flush=True)
+        print(f"{_PREFIX}at the sender, {error}", flush=True)
 
 
 if __name__ == "__main__":

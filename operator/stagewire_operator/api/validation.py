@@ -11,11 +11,16 @@ from stagewire_operator.api.schema import Schema
 ANY: Schema = {}
 
 _TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
-_LOOKS = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
+_TYPE_NAMES = {
+    "object": "a mapping",
+    "array": "a list",
+    "string": "text",
+    "boolean": "true or false",
+}
 
 
 def without_nulls(value: Any) -> Any:
-    """The API server treats a null field as absent, and 2.0 as 2."""
+    """Drop null fields and turn 2.0 into 2, as the API server does."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -31,7 +36,7 @@ def violations(value: Any, schema: Schema, path: str) -> Iterator[str]:
     if schema is ANY:
         return
     if not _fits(value := _whole(value), schema):
-        yield f"{path}: expected {_expected(schema)}, found {_show(value)}{_fix(value, schema)}"
+        yield f"{path}: expected {_expected(schema)}, found {_show(value)}{_advice(value, schema)}"
     elif isinstance(value, dict):
         yield from _field_violations(value, schema, path)
     elif isinstance(value, list):
@@ -60,7 +65,7 @@ def _expected(schema: Schema) -> str:
         return f"{schema['title']}{limit}"
     if "maximum" in schema:
         return f"a whole number from {schema['minimum']} to {schema['maximum']}"
-    return _LOOKS.get(schema["type"], "a whole number")
+    return _TYPE_NAMES.get(schema["type"], "a whole number")
 
 
 def _show(value: Any) -> str:
@@ -69,7 +74,7 @@ def _show(value: Any) -> str:
     return f"{json.dumps(value, default=str, ensure_ascii=False):.80}"
 
 
-def _fix(value: Any, schema: Schema) -> str:
+def _advice(value: Any, schema: Schema) -> str:
     if schema.get("type") != "string" or "enum" in schema:
         return ""
     if isinstance(value, bool):
@@ -86,12 +91,12 @@ def _field_violations(value: dict[Any, Any], schema: Schema, path: str) -> Itera
         if (field := fields.get(name, schema.get("additionalProperties"))) is None:
             if not schema.get("x-kubernetes-preserve-unknown-fields"):
                 shown = name if str(name).isprintable() else repr(name)
-                yield f"{prefix}{shown}: unknown field; {_meant(str(name), [*fields])}"
+                yield f"{prefix}{shown}: unknown field; {_suggestion(str(name), [*fields])}"
         elif item is not None:
             yield from violations(item, field, f"{prefix}{name}")
 
 
-def _meant(name: str, fields: list[str]) -> str:
+def _suggestion(name: str, fields: list[str]) -> str:
     if name.partition(":")[0] in fields:
         return "put a space after the colon"
     close = difflib.get_close_matches(name, fields, n=1)

@@ -12,18 +12,18 @@ _LINE = re.compile(r"\S+ \S+ (DEBUG|INFO|WARNING|ERROR) (.*)")  # after the date
 
 
 class LogRelay:
-    """From the log's present end. It reads on after the agent has deleted the file."""
+    """Follows the log from its present end, even after the agent has deleted the file."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open(errors="replace")
         self._file.seek(0, os.SEEK_END)
         fcntl.flock(self._file, fcntl.LOCK_SH)
 
-    def pass_on(self) -> None:
+    def forward(self) -> None:
         for line in self._file.read().splitlines():
             level, text = found.groups() if (found := _LINE.match(line)) else ("ERROR", line)
             log.log(getattr(logging, level), "%s", text)
 
     def close(self) -> None:
-        self.pass_on()
+        self.forward()
         self._file.close()

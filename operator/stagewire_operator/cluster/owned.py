@@ -1,4 +1,4 @@
-"""What a stage has beside its pods: Services, a disruption budget and a network policy."""
+"""The resources that a stage owns beside its pods: Services, a PDB and a NetworkPolicy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,23 +8,25 @@ from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.cluster.children import labels, leaders, owned_by, peers_service, selector
 from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE, STAGE, Kind, Object
 from stagewire_operator.cluster.podports import port_name
-from stagewire_operator.cluster.settings import Settings
-from stagewire_operator.plan.isolation import Party, openings
+from stagewire_operator.cluster.settings import OperatorSettings
+from stagewire_operator.plan.isolation import Source, ingress_ports
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
 
 
 @dataclass(frozen=True)
 class Context:
+    """What the builders of owned resources are given."""
+
     resource: Object
     pipeline: Pipeline
     sets: Sets
     pods: Sequence[Pod]
-    planned: Sequence[PodPlan]  # of those, and of any that may come
-    settings: Settings
+    planned: Sequence[PodPlan]  # the plans of those pods, and of any that may be created
+    settings: OperatorSettings
 
     def serving(self, stage: Stage) -> dict[str, str]:
-        """Selects its pods in the set that serves."""
+        """The label that selects the stage's pods in the serving set."""
         return {SET_LABEL: self.sets.serving.label(stage.name)}
 
     @property
@@ -59,7 +61,7 @@ def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
 
 
 def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
-    """One pod may go, which takes its replica with it. A count of replicas would not say that."""
+    """Allow one eviction at a time. It counts pods, as evicting one ends its whole replica."""
     done = sum(
         pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in context.pods
     )
@@ -76,14 +78,14 @@ def _policies(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
     if not context.pipeline.spec.network_policy:
         return
     rules = []
-    for party, ports in sorted(openings(stage, context.planned).items(), key=str):
+    for source, ports in sorted(ingress_ports(stage, context.planned).items(), key=str):
         rule: Object = {"ports": [{"protocol": protocol, "port": n} for protocol, n in ports]}
-        if party is Party.OPERATOR:
+        if source is Source.OPERATOR:
             home = {"kubernetes.io/metadata.name": context.settings.namespace}
             pods = {"matchLabels": dict(context.settings.labels)} if context.settings.labels else {}
             rule["from"] = [{"namespaceSelector": {"matchLabels": home}, "podSelector": pods}]
-        elif party is not Party.ANYONE:
-            rule["from"] = [{"podSelector": {"matchLabels": selector(context.resource, party)}}]
+        elif source is not Source.ANYONE:
+            rule["from"] = [{"podSelector": {"matchLabels": selector(context.resource, source)}}]
         rules.append({name: value for name, value in rule.items() if value})
     own = {"matchLabels": selector(context.resource, stage.name)}
     if rules:
@@ -99,7 +101,7 @@ BUILDERS: dict[Kind, Callable[[Context, Stage, Object], Iterator[Object]]] = {
 
 
 def changes(current: Object, wanted: Object, keep_ports: bool) -> Object:
-    """By JSON pointer, and only in what is ours: a Service's type, say, is the user's to change."""
+    """The values to patch, by JSON pointer. Fields that we do not set are left to the user."""
     found = dict(current["spec"])
     if "ports" in found:
         ours = "name", "protocol", "port", "targetPort"

@@ -1,4 +1,9 @@
-"""Looking after one pipeline. Each pass reads, plans, acts and reports."""
+"""Reconciling one pipeline.
+
+A pass reads the pipeline's objects (`reads`), asks the planner for the next step (`plan.planner`),
+sends each agent its routes (`control.hub`), creates and deletes objects (`writes`), and writes the
+status (`reporting`).
+"""
 
 import asyncio
 import contextlib
@@ -14,19 +19,19 @@ from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
 from stagewire_operator.cluster.kube import STAGE, ApiError, Object
 from stagewire_operator.cluster.reads import Reader, observe_all
-from stagewire_operator.cluster.settings import Settings
+from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.cluster.writes import Writer
 from stagewire_operator.control.hub import FIRST_REPORT_SECONDS, Hub
 from stagewire_operator.plan.autoscale import Autoscaler
 from stagewire_operator.plan.events import pod_events, scale_event
 from stagewire_operator.plan.planner import Plan, plan
-from stagewire_operator.plan.readiness import has_first_agents
+from stagewire_operator.plan.readiness import has_protocol_1_agents
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.world import Image, Phase, SharedHost, World
 
 UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
 _BACKLOG_SECONDS = 0.5  # how often the autoscaler reads the heartbeats; it calls no API
-_LISTEN_SECONDS = 0.5
+_AWAIT_REPORTS_SECONDS = 0.5
 _SETTLED = {"Connected", "Settled", "Healthy"}
 
 
@@ -34,19 +39,19 @@ class Refused(Exception):
     """The API server refused something without which no pod can be made."""
 
 
-class Steward:
+class Reconciler:
     def __init__(
         self,
         reader: Reader,
         keyring: Keyring,
         hub: Hub,
         host_ports: HostPorts,
-        settings: Settings,
+        settings: OperatorSettings,
         wake: Callable[[], None],
     ) -> None:
         self._hub = hub
         self._keyring = keyring
-        self._listen_until: float | None = None  # for the agents' first words
+        self._wait_until: float | None = None  # for the agents' first heartbeats
         self._reader = reader
         self._host_ports = host_ports
         self._settings = settings
@@ -57,13 +62,13 @@ class Steward:
 
     @property
     def world(self) -> World | None:
-        """As of the last pass, but with what the agents say now."""
+        """The state that the last pass saw, with the agents' latest reports and heartbeats."""
         return self._refreshed(self._last[1]) if self._last else None
 
-    async def converge(
+    async def reconcile(
         self, resource: Object, pipeline: Pipeline, found: list[Object]
     ) -> float | None:
-        """Returns how soon to look again if nothing happens."""
+        """Run one pass. `found` has the pods. Returns the seconds until the next, if one is due."""
         reader, hub, uid = self._reader, self._hub, resource["metadata"]["uid"]
         writer = Writer(reader, resource, pipeline, self._settings)
         await writer.sync_stages(await reader.children(STAGE))
@@ -85,15 +90,15 @@ class Steward:
             shared_host=SharedHost(ports=self._settings.host_ports, by_all=False),
             previous=reporting.status_of(resource),
         )
-        if self._last is None and self._must_listen(world):
-            return _LISTEN_SECONDS
+        if self._last is None and self._awaits_reports(world):
+            return _AWAIT_REPORTS_SECONDS
         rescales = self._autoscaler.decide(pipeline, self._refreshed(world))
         for change in rescales:
             await writer.scale(change.stage, change.after)
         world = self._refreshed(replace(world, stages=writer.scales))
 
         steps = await self._plan(pipeline, world)
-        with self._host_ports.promise(steps.create):
+        with self._host_ports.reserve(steps.create):
             with _refusal_of("ControllerRevision"):
                 await history.write(steps)
             hub.assign(pods, steps.routes)
@@ -117,7 +122,7 @@ class Steward:
         return min(delays, default=None)
 
     def release(self, uid: str, found: list[Object]) -> bool:
-        """Tell a deleted pipeline's stopping pods that their edges are gone. False once all are."""
+        """Give a deleted pipeline's stopping pods empty routes. Returns whether any still runs."""
         self._last = None
         pods = [pod for pod in observe_all(found, uid) if pod.running]
         self._hub.assign(pods, {pod.uid: Routes() for pod in pods if pod.terminating})
@@ -127,15 +132,15 @@ class Steward:
         self._watcher.cancel()
         self._hub.close()
 
-    def _must_listen(self, world: World) -> bool:
-        """Whether to wait before the first plan: it follows from what the running programs do."""
+    def _awaits_reports(self, world: World) -> bool:
+        """Whether the first plan must wait, as it depends on what running agents report."""
         self._hub.connect(pod for pod in world.pods if pod.running)
-        self._listen_until = self._listen_until or time.monotonic() + HEARTBEAT_SECONDS + 1
+        self._wait_until = self._wait_until or time.monotonic() + HEARTBEAT_SECONDS + 1
         world = self._refreshed(world)
         if any(pod.phase is Phase.READY and self._hub.is_awaited(pod.uid) for pod in world.pods):
             return True
-        unheard = has_first_agents(world) and world.reports.keys() - world.heartbeats.keys()
-        return bool(unheard) and time.monotonic() < self._listen_until
+        unheard = has_protocol_1_agents(world) and world.reports.keys() - world.heartbeats.keys()
+        return bool(unheard) and time.monotonic() < self._wait_until
 
     async def _plan(self, pipeline: Pipeline, world: World) -> Plan:
         steps = plan(pipeline, world)
@@ -163,6 +168,6 @@ def _refusal_of(kind: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        if not error.is_refusal or error.status == 409:  # that one is of a pass that read too early
+        if not error.is_refusal or error.status == 409:  # 409: this pass read stale data
             raise
         raise Refused(f"the API server refused the pipeline's {kind}: {error}") from None

@@ -1,4 +1,4 @@
-"""Every pipeline that this leader looks after, from its first sighting until its pods are gone."""
+"""The controller: a work queue of pipelines, and a Reconciler for each until its pods are gone."""
 
 import asyncio
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from stagewire_operator.cluster.kube import PIPELINE, Kind, Namespace, Namespace
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reads import Reader
-from stagewire_operator.cluster.settings import Settings
-from stagewire_operator.cluster.steward import UNSETTLED_SECONDS, Refused, Steward
+from stagewire_operator.cluster.reconciler import UNSETTLED_SECONDS, Reconciler, Refused
+from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.cluster.throttle import Throttle
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.plan.world import Problem, World
@@ -32,8 +32,8 @@ class Key(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
-class Reconciler:
-    def __init__(self, api_client: Any, settings: Settings, term: Term) -> None:
+class Controller:
+    def __init__(self, api_client: Any, settings: OperatorSettings, term: Term) -> None:
         self._api_client = api_client
         self._settings = settings
         self._term = term
@@ -42,29 +42,30 @@ class Reconciler:
         self._queue: WorkQueue[Key] = WorkQueue(self._reconcile)
         self._host_ports = HostPorts([Namespace(api_client, n) for n in settings.watched or [""]])
         self._readers: dict[Key, Reader] = {}
-        self._stewards: dict[Key, dict[str, Steward]] = {}  # by pipeline UID: a name can be reused
+        self._reconcilers: dict[Key, dict[str, Reconciler]] = {}  # by UID, as names are reused
         self._ending: dict[Key, str] = {}  # the UIDs of pipelines whose namespace is being deleted
 
     def changed(self, kind: Kind, namespace: str, name: str) -> None:
+        """Queue a pass over a pipeline, as one of its objects has changed."""
         if reader := self._readers.get(key := Key(namespace, name)):
-            reader.forget(kind)
+            reader.invalidate(kind)
         self._queue.add(key)
 
     def pipelines(self) -> Iterator[tuple[Key, PipelineStatus, World]]:
-        for key, stewards in self._stewards.items():
-            for steward in stewards.values():
-                if world := steward.world:
+        for key, reconcilers in self._reconcilers.items():
+            for reconciler in reconcilers.values():
+                if world := reconciler.world:
                     yield key, world.previous, world
 
     async def close(self) -> None:
         await self._queue.close()
-        for stewards in self._stewards.values():
-            for steward in stewards.values():
-                steward.close()
+        for reconcilers in self._reconcilers.values():
+            for reconciler in reconcilers.values():
+                reconciler.close()
         self._context.destroy(linger=0)
 
     async def _reconcile(self, key: Key) -> float | None:
-        """Returns how soon to look again if nothing happens."""
+        """Run one pass. Returns the seconds until the next, or None if none is needed."""
         api = Namespace(self._api_client, key.namespace, self._throttle)
         reader = self._readers.setdefault(key, Reader(api, key.name))
         with PASSES.time():
@@ -72,26 +73,28 @@ class Reconciler:
             metadata = resource["metadata"] if resource else {}
             ending = "deletionTimestamp" in metadata or metadata.get("uid") == self._ending.get(key)
             if resource and not ending:
-                self._release_others(key, metadata["uid"], found)
+                self._release_deleted(key, metadata["uid"], found)
                 try:
-                    delay = await self._serve(reader, key, resource, found)
+                    delay = await self._reconcile_live(reader, key, resource, found)
                     return self._settings.resync_seconds if delay is None else delay
-                except NamespaceEnding:  # its pods are deleted first, and it only after them
+                except NamespaceEnding:  # the pipeline is deleted only after its pods
                     self._ending[key] = metadata["uid"]
             elif resource is None:
                 self._ending.pop(key, None)
-            self._release_others(key, None, found)
-        if key in self._stewards or key in self._ending:
+            self._release_deleted(key, None, found)
+        if key in self._reconcilers or key in self._ending:
             return UNSETTLED_SECONDS
         del self._readers[key]
         return None
 
-    async def _serve(
+    async def _reconcile_live(
         self, reader: Reader, key: Key, resource: Object, found: list[Object]
     ) -> float | None:
         try:
             pipeline = parse_pipeline(resource)
-            return await self._steward(reader, key, resource).converge(resource, pipeline, found)
+            return await self._reconciler(reader, key, resource).reconcile(
+                resource, pipeline, found
+            )
         except InvalidSpec as error:
             await reporting.report_blocked(reader.api, resource, Problem("InvalidSpec", str(error)))
             return None
@@ -99,19 +102,21 @@ class Reconciler:
             await reporting.report_blocked(reader.api, resource, Problem("Refused", str(error)))
             return UNSETTLED_SECONDS
 
-    def _steward(self, reader: Reader, key: Key, resource: Object) -> Steward:
-        stewards, uid = self._stewards.setdefault(key, {}), resource["metadata"]["uid"]
-        if uid not in stewards:
+    def _reconciler(self, reader: Reader, key: Key, resource: Object) -> Reconciler:
+        reconcilers, uid = self._reconcilers.setdefault(key, {}), resource["metadata"]["uid"]
+        if uid not in reconcilers:
             wake, keyring = partial(self._queue.add, key), Keyring(reader.api)
             hub = Hub(self._context, keyring.values, wake, self._term)
-            stewards[uid] = Steward(reader, keyring, hub, self._host_ports, self._settings, wake)
-        return stewards[uid]
+            reconcilers[uid] = Reconciler(
+                reader, keyring, hub, self._host_ports, self._settings, wake
+            )
+        return reconcilers[uid]
 
-    def _release_others(self, key: Key, live_uid: str | None, found: list[Object]) -> None:
-        """See to it that the pods of a deleted pipeline wait for no receiver."""
-        stewards = self._stewards.get(key, {})
-        for uid in stewards.keys() - {live_uid}:
-            if not stewards[uid].release(uid, found):
-                stewards.pop(uid).close()
-        if not stewards:
-            self._stewards.pop(key, None)
+    def _release_deleted(self, key: Key, live_uid: str | None, found: list[Object]) -> None:
+        """Release every pipeline of this name but the live one, so that its pods can stop."""
+        reconcilers = self._reconcilers.get(key, {})
+        for uid in reconcilers.keys() - {live_uid}:
+            if not reconcilers[uid].release(uid, found):
+                reconcilers.pop(uid).close()
+        if not reconcilers:
+            self._reconcilers.pop(key, None)
