@@ -17,6 +17,8 @@ Block = Any  # bytes that can be sliced and assigned to: a memoryview, or a devi
 
 
 class Memory(Protocol):
+    """The memory that a rank registers with an engine."""
+
     device: str
     address: int
     descriptor: int | None  # of the file behind its first bytes, if they can be mapped again
@@ -24,27 +26,27 @@ class Memory(Protocol):
     def write(self, offset: int, buffer: Buffer) -> None: ...
 
     def read(self, block: Block) -> memoryview:
-        """Its bytes, for the host to look at."""
+        """The block's bytes in host memory, copied there if need be."""
 
     def zero(self, block: Block) -> None: ...
 
     def block(self, offset: int, size: int) -> Block: ...
 
     def lend(self, offset: int, size: int, returned: Callable[[], None]) -> Block:
-        """`returned` is called, on any thread, once no view of the block is left."""
+        """A block for the user. Calls `returned`, on any thread, when no view of it is left."""
 
     def private(self, size: int) -> Block:
         """Memory of the same kind, outside the pool."""
 
     def address_of(self, buffer: Buffer) -> int | None:
-        """If it is in memory of this kind, in the order in which it is sent."""
+        """The buffer's address, if it is contiguous and in memory of this kind."""
 
     def synchronize(self, every_stream: bool = False) -> None:
-        """Wait for work that is queued on the device, which an engine would not."""
+        """Wait for the work that is queued on the device, as an engine does not wait for it."""
 
 
 def open_memory(kind: str, rank: int, size: int, mappable: int = 0) -> Memory:
-    """On the host, its first `mappable` bytes are a file's. A fork copies the rest on write."""
+    """Allocate a pool. On the host, a file backs only its first `mappable` bytes."""
     if kind == "cpu":
         return HostMemory(size, mappable)
     try:
@@ -92,12 +94,12 @@ class HostMemory:
         return memoryview(window).cast("B")[offset : offset + size]
 
     def private(self, size: int) -> memoryview:
-        """Not populated: the size is a peer's word, until the bytes have come."""
+        """Pages are not populated, as a peer may announce a size that it never sends."""
         return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
     def address_of(self, buffer: Buffer) -> int | None:
         return buffer.address
 
     def synchronize(self, every_stream: bool = False) -> None:
-        """Nothing is ever queued, but the engine runs on other processors."""
+        """Only a fence: nothing is queued, but the engine may run on another processor."""
         fence()

@@ -7,7 +7,7 @@ from stagewire.codec import Placing
 
 
 def place_on(device: Any, arrived: Callable[[Any], None]) -> Placing:
-    """`device` is anything that torch takes for one. `arrived` is told of each tensor."""
+    """A function that moves each tensor to `device`, and passes the result to `arrived`."""
 
     def place(tensor: Any) -> Any:
         try:
@@ -23,7 +23,7 @@ def place_on(device: Any, arrived: Callable[[Any], None]) -> Placing:
 
 
 def place_in_pool(kind: str, rank: int) -> Placing:
-    """On the device of this rank's pool, where large tensors arrive anyway."""
+    """A function that moves each tensor to the device of this rank's pool."""
 
     def place(tensor: Any) -> Any:
         from stagewire.devices.accelerator import find_device

@@ -1,4 +1,4 @@
-"""Each thread has its own current stream, so a call that moves to another must wait for that."""
+"""Finding a thread's device streams, so that work handed to another thread can wait for them."""
 
 import sys
 from typing import Any
