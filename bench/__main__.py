@@ -5,21 +5,23 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from typing import NoReturn
 
 import click
 
-from bench import network, plot, report, runtime, scale, small, transfers
+from bench import compare, network, plot, report, runtime, scale, shortcuts, small, transfers
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.samples import Samples
 from bench.targets import OURS, UNCHECKED
-from dev import ROOT, clusters, images, peers
+from dev import ROOT, clusters, images, peers, releases
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", "control"]
+PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
@@ -35,15 +37,32 @@ _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the 
     type=click.Choice(list(METHODS)),
     help="Only this method, in the parts cubic and bbr.",
 )
+@click.option(
+    "--shortcut",
+    "names",
+    multiple=True,
+    type=click.Choice(list(shortcuts.SHORTCUTS)),
+    help="Only this shortcut, in the part shortcuts.",
+)
+@click.option("--against", metavar="REV", help="Compare with this git revision, not with peers.")
 @click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
 @click.option("--docs", is_flag=True, help="Put the figures in docs/performance.md.")
-def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
+def main(
+    parts: list[str],
+    methods: list[str],
+    names: list[str],
+    against: str | None,
+    rounds: int,
+    docs: bool,
+) -> None:
     """Time Stagewire beside its peers. Exits with 1 if it misses a target."""
-    if docs and (parts or methods):
+    if docs and (parts or methods or names or against):
         raise click.UsageError("--docs needs a whole run")
     use_cached_tools()
     try:
-        if set(parts) != {_CHECKSUM}:
+        if against:
+            _compare(releases.checkout(against), parts, methods, rounds)
+        if not parts or set(parts) - {_CHECKSUM, "shortcuts"}:
             peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
         if not parts or "control" in parts:
             clusters.Namespaces("bench").prepare()
@@ -52,16 +71,38 @@ def main(parts: list[str], methods: list[str], rounds: int, docs: bool) -> None:
         raise click.ClickException(f"cannot run the benchmark: {reason}") from None
     network.enter_namespace()
     runs: dict[str, Samples] = {}
+    savings: list[compare.Row] = []
     try:
-        _measure(parts or PARTS, methods or list(METHODS), rounds, runs)
+        measured = [part for part in parts or PARTS if part != "shortcuts"]
+        _measure(measured, methods or list(METHODS), rounds, runs)
+        if "shortcuts" in (parts or PARTS):
+            savings += shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds)
     finally:  # what was measured before a failure is still worth having
-        _publish(runs)
+        _publish(runs, savings)
     if docs:
         tables = (OUTPUT / "results.md").read_text()
         _PAGE.write_text(f"{_PAGE.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
         shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
     found = report.figures(runs.get("cubic", Samples()))
     sys.exit(not all(target.is_met(figure) for target, figure in found))
+
+
+def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) -> NoReturn:
+    if others := set(parts) - set(compare.PARTS):
+        raise click.UsageError(f"--against covers {', '.join(compare.PARTS)}; not {min(others)}")
+    if others := {name for name in methods if not name.startswith(OURS)}:
+        raise click.UsageError(f"--against covers only Stagewire's methods; not {min(others)}")
+    parts = parts or (["cubic"] if methods else compare.PARTS)
+    methods = methods or compare.DEFAULT_METHODS
+    if "cubic" in parts and any(METHODS[name].engine == "Mooncake" for name in methods):
+        peers.install(peers.MOONCAKE)
+    network.enter_namespace()
+    rows: list[compare.Row] = []
+    try:
+        rows += compare.measure(before, parts, methods, rounds)
+    finally:  # the list keeps what was measured before a failure
+        print(compare.markdown(rows))
+    sys.exit(any(row.ratio > compare.LIMIT for row in rows))
 
 
 def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, Samples]) -> None:
@@ -73,9 +114,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                 with step("Measuring: the control plane"):
                     _control(rounds, samples)
                 continue
-            settings = "bbr" if part == "bbr" else "cubic", part if part == "25gbit" else None
             with step(f"Measuring: {part}"), contextlib.ExitStack() as stack:
-                there = stack.enter_context(network.sender_namespace(*settings))
+                there = stack.enter_context(network.link_for(part))
                 site = Site(there, pattern, stack)
                 if part == "small":
                     small.measure(site, rounds, samples)
@@ -99,13 +139,14 @@ def _control(rounds: int, samples: Samples) -> None:
     fleet.measure(samples)
 
 
-def _publish(runs: report.Runs) -> None:
-    tables = report.markdown(runs)
+def _publish(runs: report.Runs, savings: list[compare.Row]) -> None:
+    tables = "\n".join(filter(None, [report.markdown(runs), shortcuts.markdown(savings)]))
     print(tables)
     shutil.rmtree(OUTPUT, ignore_errors=True)
     OUTPUT.mkdir(parents=True)
     (OUTPUT / "results.md").write_text(tables)
-    (OUTPUT / "results.json").write_text(json.dumps(report.as_json(runs), indent=1))
+    results = report.as_json(runs) | {"shortcuts": {row.label: row.ratio for row in savings}}
+    (OUTPUT / "results.json").write_text(json.dumps(results, indent=1))
     if plot.methods_in(cubic := runs.get("cubic", Samples())):
         plot.draw(cubic, OUTPUT / "performance.svg")
     note(f"The results are in {OUTPUT.relative_to(ROOT)}")

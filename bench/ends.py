@@ -3,11 +3,11 @@
 import itertools
 import threading
 import time
+from mmap import PAGESIZE
 from pathlib import Path
 from typing import Any
 
 from bench.payloads import Case, Pattern, Value, tensors_of
-from stagewire.pool.layout import PAGE
 
 now = time.monotonic  # the same clock in every process
 
@@ -142,7 +142,7 @@ class Receiving:
         for number, value in self._received.items():
             arrays, started = [tensor.numpy() for tensor in tensors_of(value)], now()
             for array in arrays:
-                array[::PAGE].max()
+                array[::PAGESIZE].max()
             seconds.append(now() - started)
             self._pattern.check(case, number, value)
         self._received = {}

@@ -23,6 +23,11 @@ def enter_namespace() -> None:
         os.execvpe(argv[0], argv, os.environ | {_INSIDE: "1"})
 
 
+def link_for(part: str) -> contextlib.AbstractContextManager[list[str]]:
+    """The sender's namespace, on the link that this part of the benchmark uses."""
+    return sender_namespace("bbr" if part == "bbr" else "cubic", part if part == "25gbit" else None)
+
+
 @contextlib.contextmanager
 def sender_namespace(congestion_control: str, rate: str | None = None) -> Iterator[list[str]]:
     """Yields what to put before a command to run it in the sender's namespace."""

@@ -1,8 +1,9 @@
 """Each method, set up as a sender's and a receiver's process."""
 
 import contextlib
+import importlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ from bench.ends import Receiving, Sending
 from bench.methods import bare, mooncake, nixl, omni, ours, query
 from bench.network import RECEIVER_HOST, SENDER_HOST
 from bench.payloads import Case
+from bench.samples import Samples, Turn
 from dev.remote import Remote
 from dev.rig import Rig, RigPod
 
@@ -56,9 +58,29 @@ METHODS = {
 
 @dataclass(frozen=True)
 class Site:
+    """Starts agents and workers, which end with `stack`."""
+
     there: list[str]  # put before a command, runs it in the senders' namespace
     pattern: Path
     stack: contextlib.ExitStack
+    env: Mapping[str, str] = field(default_factory=dict)  # for every agent and worker
+    brief: bool = False  # shorter turns, for comparisons
+
+    def length(self, usual: int) -> int:
+        """How many operations a turn has here."""
+        return usual // 4 if self.brief else usual
+
+    def worker(self, env: Mapping[str, str] | None = None, there: bool = False) -> Remote:
+        remote = Remote(self.there if there else [], {**self.env, **(env or {})})
+        self.stack.callback(remote.close)
+        return remote
+
+    def agents(self, names: Sequence[str], edges: Sequence[Any], **spec: Any) -> list[RigPod]:
+        """One for each of the named stages, on loopback."""
+        rig = self._new_rig(edges, **spec)
+        pods = [rig.add(stage, prefix=self._with_env) for stage in names]
+        rig.wait_reported(120)
+        return pods
 
     def rig(
         self,
@@ -77,15 +99,21 @@ class Site:
             "inFlight": 3,
             "engine": engine,
         }
-        rig = self.stack.enter_context(
-            contextlib.closing(Rig([edge], first_port=next(_FIRST_PORTS), **spec))
-        )
-        pods = [rig.add("a", SENDER_HOST, self.there) for _ in range(senders)]
-        pods += [rig.add("b", RECEIVER_HOST) for _ in range(receivers)]
-        rig.wait_connected(120)
+        rig = self._new_rig([edge], **spec)
+        pods = [rig.add("a", SENDER_HOST, self.there + self._with_env) for _ in range(senders)]
+        pods += [rig.add("b", RECEIVER_HOST, self._with_env) for _ in range(receivers)]
+        rig.wait_reported(120)
         if not operator:
             rig.stop_operator()
         return pods
+
+    @property
+    def _with_env(self) -> list[str]:
+        return ["env", *map("=".join, self.env.items())]
+
+    def _new_rig(self, edges: Sequence[Any], **spec: Any) -> Rig:
+        rig = Rig(edges, first_port=next(_FIRST_PORTS), **spec)
+        return self.stack.enter_context(contextlib.closing(rig))
 
 
 class Pair:
@@ -99,13 +127,12 @@ class Pair:
             pods = site.rig(transport=method.transport, engine=method.engine) if has_agents else []
         self.name, self.pods = name, pods
         envs = [{**method.env, "STAGEWIRE_SOCKET": str(p.socket)} for p in pods] or [{**method.env}]
-        self.sender = Remote([] if method.one_host else site.there, envs[0])
-        self.receiver = Remote([], envs[-1])
-        site.stack.callback(self.sender.close)
-        site.stack.callback(self.receiver.close)
+        self.sender = site.worker(envs[0], there=not method.one_host)
+        self.receiver = site.worker(envs[-1])
         self.pids = [self.sender.pid, self.receiver.pid, *(pod.process.pid for pod in pods)]
 
         module = method.module
+        self.receiver.start(importlib.import_module, module.__name__, reply=False)  # meanwhile
         self.sender.create(
             Sending, site.pattern, module.Sender, SENDER_HOST, *method.sender_arguments
         )
@@ -123,6 +150,15 @@ class Pair:
             yield
         finally:
             self._pause(True)
+
+    def turn(self, measure: Callable[..., None], *arguments: object) -> Turn:
+        """Calls `measure(self, *arguments, samples)` with the workers running."""
+
+        def run(samples: Samples) -> None:
+            with self.running():
+                measure(self, *arguments, samples)
+
+        return run
 
     def numbers(self, count: int) -> range:
         """For payloads that differ from all recent ones."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bench.pairs import METHODS
-from bench.payloads import CASES, DICT, LARGE, Case
+from bench.payloads import CASES, LARGE, Case
 from bench.samples import Samples
 from bench.targets import OURS, UNCHECKED, Target, targets
 
@@ -33,15 +33,12 @@ def markdown(runs: Runs) -> str:
             ]
             for t, found in figures(cubic)
         ]
-        sections.append(_section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
+        sections.append(section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
         names = ["", *(case.name for case in CASES)]
-        sections.append(_section("Checksums: default ÷ unchecked", names, _checksums(cubic)))
-        sections.append(_section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
-    header = ["Link", "Payload", "`put`, then `get`", "`put` → waiting `get`"]
-    sections.append(_section("Overlapping the copy with the transfer: p50", header, _overlap(runs)))
+        sections.append(section("Checksums: default ÷ unchecked", names, _checksums(cubic)))
+        sections.append(section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
     for link, samples in runs.items():
-        if link != SLOWER_LINK:
-            sections += _transfers(link, samples)
+        sections += _transfers(link, samples)
     return "\n".join(filter(None, sections))
 
 
@@ -85,9 +82,9 @@ def _transfers(link: str, samples: Samples) -> list[str]:
     names = ["", *(case.name for case in CASES)]
     rate_names = ["", *names[3:], f"CPU s/GB at {LARGE.name}"]
     return [
-        _section(f"`get` under {link}: p50 / p99", names, rows(get, CASES)),
-        _section(f"`get` under {link}: GB/s", rate_names, rates),
-        _section(f"`put` → `get` under {link}: p50", names, rows(put_to_get, CASES)),
+        section(f"`get` under {link}: p50 / p99", names, rows(get, CASES)),
+        section(f"`get` under {link}: GB/s", rate_names, rates),
+        section(f"`put` → `get` under {link}: p50", names, rows(put_to_get, CASES)),
     ]
 
 
@@ -103,24 +100,24 @@ def _checksums(samples: Samples) -> Iterator[list[str]]:
             yield [label, *(f"{ratio:.2f}" for ratio in ratios)]
 
 
-def _overlap(runs: Runs) -> Iterator[list[str]]:
-    for link, samples in runs.items():
-        for case in (DICT.name, LARGE.name):
-            with contextlib.suppress(KeyError):
-                times = (samples.median(m, "Stagewire", case) for m in ("put + get", "put to get"))
-                yield [link, case, *map(_time, times)]
-
-
 def _others(samples: Samples) -> Iterator[list[str]]:
     sizes = {case.name for case in CASES}
     for name in sorted(samples.values):
         measure, method, case = name
         if case not in sizes and case != "idle":
             p50, p99 = samples.median(*name), samples.p99(*name)
-            is_time = measure.split()[0] in ("get", "put", "miss", "send", "new", "seconds")
-            count = f"{p50:.3g}" if p50 < 1000 else f"{p50:,.0f}"
-            cells = [_time(p50), _time(p99)] if is_time else [count, ""]
-            yield [f"{method}: {measure}", case, *cells]
+            slowest = _time(p99) if _is_time(measure) else ""
+            yield [f"{method}: {measure}", case, amount(measure, p50), slowest]
+
+
+def amount(measure: str, value: float) -> str:
+    if _is_time(measure):
+        return _time(value)
+    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
+
+
+def _is_time(measure: str) -> bool:
+    return measure.split()[0] in ("get", "put", "miss", "send", "new", "seconds")
 
 
 def _time(seconds: float) -> str:
@@ -129,7 +126,7 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     if not (body := list(rows)):
         return ""
     lines = [header, ["---"] * len(header), *body]

@@ -1,8 +1,9 @@
-"""What was measured."""
+"""What was measured, and the rounds in which that is done."""
 
+import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 Name = tuple[str, str, str]  # what was measured, by which method, in which case
 
@@ -30,3 +31,22 @@ class Samples:
         if (measure, method, case) not in self.values:
             raise KeyError(name)
         return self.values[measure, method, case]
+
+
+Turn = Callable[[Samples], None]  # measures one case once
+Turns = dict[str, Turn]  # by case
+
+
+def rounds(count: int, samples: Samples) -> Iterator[int]:
+    """`count` rounds, after one to warm up."""
+    for number in range(1 + count):
+        samples.recording = number > 0
+        yield number
+
+
+def take_turns(groups: Iterable[Turns], count: int, samples: Samples) -> None:
+    """Run every turn in each round, in shuffled order."""
+    turns = [turn for group in groups for turn in group.values()]
+    for _ in rounds(count, samples):
+        for turn in random.sample(turns, len(turns)):
+            turn(samples)

@@ -1,102 +1,49 @@
 """The cost of one small payload, from `put` to `get`, with ten times the keys or the peers."""
 
-import itertools
-import random
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from collections.abc import Sequence
+from functools import partial
 
 from bench.pairs import Site
-from bench.samples import Samples
-from bench.transfers import rounds
-from dev.rig import RigPod
+from bench.programs import Edge
+from bench.samples import Samples, Turns, take_turns
+from bench.targets import OURS
+from dev.remote import Remote
 
 KEYS = 10_000, 100_000
 PEERS = 8, 80
+ENDS = "senders", "receivers"
 _OPERATIONS = 400
-
-Operation = Callable[[int], None]  # sends and receives the payload with this number
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    operations = {("get", f"{keys:,} keys"): _among_keys(site, keys) for keys in KEYS}
-    for peers in PEERS:
-        *senders, receiver = site.rig(senders=peers, payload_size="64Ki")
-        sender, *receivers = site.rig(receivers=peers, payload_size="64Ki")
-        operations["get", f"{peers} senders"] = _by_key(senders, [receiver])
-        operations["take", f"{peers} senders"] = _offered(senders, receiver)
-        if peers > min(PEERS):  # as many processes at work, so as much of them in the caches
-            few = slice(min(PEERS))
-            operations["get", f"{peers} senders, 8 at work"] = _by_key(senders[few], [receiver])
-            operations["take", f"{peers} senders, 8 at work"] = _offered(senders[few], receiver)
-            operations["get", f"{peers} receivers, 8 at work"] = _by_key([sender], receivers[few])
-        operations["get", f"{peers} receivers"] = _by_key([sender], receivers)
-        operations["take", f"{peers} receivers"] = _offered_to_waiting(site, sender, receivers)
-    numbers = itertools.count(max(KEYS))
-    for _ in rounds(count, samples):
-        for (verb, case), operation in random.sample(list(operations.items()), len(operations)):
-            samples.add((f"send and {verb}", "Stagewire", case), list(_time(operation, numbers)))
+    groups = [among_keys(site, keys) for keys in KEYS]
+    groups += [among_peers(site, peers, end) for peers in PEERS for end in ENDS]
+    take_turns(groups, count, samples)
 
 
-def _time(operation: Operation, numbers: Iterator[int]) -> Iterator[float]:
-    for number in itertools.islice(numbers, _OPERATIONS):
-        started = time.perf_counter()
-        operation(number)
-        yield time.perf_counter() - started
+def among_keys(site: Site, keys: int) -> Turns:
+    sender, receiver = site.rig(payload_size="128Mi")
+    worker, case = site.worker(), f"{keys:,} keys"
+    worker.create(Edge, [sender.socket], [receiver.socket], keys)
+    return {case: partial(_time, site, worker, case, ["get"], 1)}
 
 
-def _among_keys(site: Site, keys: int) -> Operation:
-    sender, receiver = (pod.wire for pod in site.rig(payload_size="128Mi"))
-    outstanding = deque(random.sample(range(keys), keys))
-    for number in range(keys):
-        sender.put("b", str(number), number)
-
-    def operation(number: int) -> None:
-        sender.put("b", str(number), number)
-        outstanding.append(number)
-        _check(receiver.get("a", str(outstanding[0])), outstanding.popleft())
-
-    return operation
-
-
-def _by_key(senders: list[RigPod], receivers: list[RigPod]) -> Operation:
-    def operation(number: int) -> None:
-        senders[number % len(senders)].wire.put("b", str(number), number)
-        _check(receivers[number % len(receivers)].wire.get("a", str(number)), number)
-
-    return operation
+def among_peers(site: Site, peers: int, end: str) -> Turns:
+    """With this many pods at one end of the edge, and one at the other."""
+    senders, receivers = (peers, 1) if end == "senders" else (1, peers)
+    sockets = [pod.socket for pod in site.rig(senders, receivers, payload_size="64Ki")]
+    worker = site.worker()
+    worker.create(Edge, sockets[:senders], sockets[senders:], 0)
+    cases = {f"{peers} {end}": (["get", "take"], peers)}
+    if peers > (few := min(PEERS)):  # as many processes at work, so as much of them in the caches
+        verbs = ["get", "take"] if end == "senders" else ["get"]  # any receiver may take
+        cases[f"{peers} {end}, {few} at work"] = verbs, few
+    return {case: partial(_time, site, worker, case, *how) for case, how in cases.items()}
 
 
-def _offered(senders: list[RigPod], receiver: RigPod) -> Operation:
-    def operation(number: int) -> None:
-        senders[number % len(senders)].wire.offer("b", str(number), number)
-        _check(receiver.wire.take("a")[1], number)
-
-    return operation
-
-
-def _offered_to_waiting(site: Site, sender: RigPod, receivers: list[RigPod]) -> Operation:
-    """Every receiver waits in `take`, as idle replicas do."""
-    threads = ThreadPoolExecutor(len(receivers))
-    site.stack.callback(threads.shutdown, wait=False)
-    taken: SimpleQueue[int] = SimpleQueue()
-
-    def work(pod: RigPod) -> None:
-        while True:
-            taken.put(pod.wire.take("a", timeout=None)[1])
-
-    for pod in receivers:
-        threads.submit(work, pod)
-
-    def operation(number: int) -> None:
-        sender.wire.offer("b", str(number), number)
-        _check(taken.get(timeout=30), number)
-
-    return operation
-
-
-def _check(received: object, sent: int) -> None:
-    if received != sent:
-        raise AssertionError(f"payload {sent} came as {received!r}")
+def _time(
+    site: Site, worker: Remote, case: str, verbs: Sequence[str], at_work: int, samples: Samples
+) -> None:
+    for verb in verbs:
+        seconds = worker.call("measure", verb, at_work, site.length(_OPERATIONS))
+        samples.add((f"send and {verb}", OURS, case), seconds)

@@ -2,12 +2,12 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench.pairs import Pair, Site
 from bench.payloads import CASES, Case
-from bench.samples import Samples
+from bench.samples import Samples, Turns, rounds
 from dev.remote import cpu_seconds
 from stagewire.units import KiB
 
@@ -15,28 +15,29 @@ _MOST_HANDOVERS = 20
 _IDLE_SECONDS = 5.0
 
 
-def rounds(count: int, samples: Samples) -> Iterator[int]:
-    """`count` rounds, after one to warm up."""
-    for number in range(1 + count):
-        samples.recording = number > 0
-        yield number
-
-
 def measure(site: Site, methods: Sequence[str], count: int, samples: Samples) -> None:
     pairs = [Pair(site, name) for name in methods]
     for _ in rounds(count, samples):
         for case in CASES:
             for pair in random.sample(pairs, len(pairs)):
-                with pair.running():
-                    burst(pair, case, samples)
-                    if pair.pods:
-                        _hand_over(pair, case, samples)
+                pair.turn(_transfer, case)(samples)
     for pair in pairs:
         if pair.name == "Stagewire":
             _idle(pair, samples)
 
 
-def burst(pair: Pair, case: Case, samples: Samples) -> None:
+def turns(site: Site, method: str) -> Turns:
+    pair = Pair(site, method)
+    return {case.name: pair.turn(_transfer, case) for case in CASES}
+
+
+def _transfer(pair: Pair, case: Case, samples: Samples) -> None:
+    _burst(pair, case, samples)
+    if pair.pods:
+        _hand_over(pair, case, samples)
+
+
+def _burst(pair: Pair, case: Case, samples: Samples) -> None:
     numbers = pair.numbers(case.burst)
     tickets, puts = pair.sender.call("put", case, numbers)
     before = cpu_seconds(pair.pids)

@@ -188,13 +188,9 @@ class Rig:
 
     def wait_connected(self, seconds: float = 30) -> None:
         """Until every agent holds its routes and has every link that they call for."""
-        wanted = self._routes()
 
-        def connected(pod: RigPod, report: Report | None) -> bool:
-            if pod.process.poll() is not None:
-                raise RuntimeError(f"an agent has exited:\n{pod.log}")
-            routes = wanted[pod.uid]
-            if not (report and report.assignment and report.assignment.routes == routes):
+        def connected(pod: RigPod, routes: Routes, report: Report) -> bool:
+            if not (report.assignment and report.assignment.routes == routes):
                 return False
             figures = pod.wire.figures()
             return all(
@@ -203,9 +199,20 @@ class Rig:
                 figures.outbound[s].peers == len(to.receivers) for s, to in routes.outbound.items()
             )
 
-        wait_until(
-            lambda: all(connected(p, self.reports.get(p.uid)) for p in self.pods), "links", seconds
-        )
+        self._wait_for_all(connected, seconds)
+
+    def wait_reported(self, seconds: float = 30) -> None:
+        """Until every agent has reported every link. This works on agents of any release."""
+
+        def reported(_: RigPod, routes: Routes, report: Report) -> bool:
+            return all(
+                len(report.senders.get(s, ())) == len(to) for s, to in routes.inbound.items()
+            ) and all(
+                len(report.receivers.get(s, ())) == len(to.receivers)
+                for s, to in routes.outbound.items()
+            )
+
+        self._wait_for_all(reported, seconds)
 
     def close(self) -> None:
         for pod in self.started:
@@ -216,6 +223,19 @@ class Rig:
         self._thread.join()
         self._loop.close()
         self._folder.cleanup()
+
+    def _wait_for_all(
+        self, linked: Callable[[RigPod, Routes, Report], bool], seconds: float
+    ) -> None:
+        wanted = self._routes()
+
+        def ready(pod: RigPod) -> bool:
+            if pod.process.poll() is not None:
+                raise RuntimeError(f"an agent has exited:\n{pod.log}")
+            report = self.reports.get(pod.uid)
+            return report is not None and linked(pod, wanted[pod.uid], report)
+
+        wait_until(lambda: all(map(ready, self.pods)), "links", seconds)
 
     def _as_current(self, pod: Pod) -> Pod:
         """So that the planner sees no rollout after `set_edges`."""

@@ -1,0 +1,1 @@
+"""Counts the files, calls and messages that one payload and one request cross."""
