@@ -11,6 +11,7 @@ from tests.process.helpers import program
 class Pipeline:
     def __init__(self, rig, stack):
         self.rig, self._stack = rig, stack
+        self._workers = {}
 
     def pod(self, stage):
         pod = self.rig.add(stage)
@@ -23,7 +24,15 @@ class Pipeline:
         (thread := threading.Thread(target=worker.run, daemon=True)).start()
         self._stack.callback(thread.join, 20)
         self._stack.callback(worker.stop)
+        self._workers[pod] = worker, thread
         return pod
+
+    def stop(self, pod):
+        """Stop the worker that `serve` started there, and remove its pod."""
+        worker, thread = self._workers.pop(pod)
+        worker.stop()
+        thread.join(20)
+        self.rig.remove(pod)
 
     def process(self, pod, source, **options):
         run = f"\nstagewire.Stage(handle, **{options}).run()"

@@ -251,6 +251,76 @@ def test_a_join_gets_none_for_an_unused_branch(pipeline):
     wait_empty(*p.rig.pods)
 
 
+def test_an_unused_branch_needs_no_replica(pipeline):
+    p = pipeline("front s a a1 j front", "a a2 j", "s b b1 j", "front c j")
+
+    def forks(request):
+        yield from (To("a1", [chunk]) for chunk in request.chunks)
+
+    def long(request):
+        yield from (To("a", bytes(100 * KiB)) for _ in range(40))
+
+    def fails_late(request):
+        yield To("a1", [0])
+        raise KeyError("late")
+
+    caller = p.caller(to="s")
+    onward = {"none": lambda r: None, "bad": lambda r: 1 / 0, "long": long, "late": long}
+    p.serve("s", by_id(**onward), to="a")
+    p.serve("a", by_id(long=forks, streamed=forks, late=fails_late), to="a1")
+    p.serve("a1", by_id(long=lambda r: ([len(chunk)] for chunk in r.chunks)))
+    ran = []
+    for first in ("b1", "a1"):  # which is the source that it takes requests from
+        sources = [first, *sorted({"a1", "a2", "b1", "c"} - {first})]
+        handler = lambda r: ran.append(r.id) or r.payload  # noqa: E731
+        pods = [p.serve("j", handler, join=True, sources=sources) for _ in range(2)]
+        unused = dict.fromkeys(sources)
+        calls = [caller.submit(n, id=f"{first} {n}", timeout=30) for n in range(8)]
+        assert [values(call) for call in calls] == [[unused | {"a1": n}] for n in range(8)]
+        assert values(caller.submit(7, id="streamed", timeout=30)) == [unused | {"a1": [7]}]
+        assert values(caller.submit(0, id="long", timeout=30)) == [unused | {"a1": [1] * 40}]
+        assert values(caller.submit(0, id="none", timeout=30)) == []
+        for id_, error in {"bad": "in stage s: Zero", "late": "in stage a: KeyError"}.items():
+            with pytest.raises(RequestFailed, match=error):
+                caller.submit(0, id=id_, timeout=30).result()
+        wait_empty(*p.rig.pods)
+        for pod in pods:
+            p.stop(pod)
+    assert len(ran) == 20
+
+
+def test_an_empty_result_waits_behind_no_work(pipeline):
+    p, release = pipeline("front s a busy j front", "s b j", "a j"), threading.Event()
+    caller, started = p.caller(), threading.Event()
+    p.serve("s", route)
+    p.serve("a", by_id(none=lambda r: None, bad=lambda r: 1 / 0), to="busy")
+    p.serve("b", echo)
+    p.serve("busy", lambda r: started.set() or release.wait(60), prefetch=0)
+    p.serve("j", echo, join=True, sources=["busy", "b"])  # and not a
+    slow = caller.submit(["a"])
+    assert started.wait(30)
+    assert values(caller.submit(["a"], id="none", timeout=30)) == []
+    assert values(caller.submit(["a", "b"], id="none", timeout=30)) == [{"busy": None, "b": "b"}]
+    with pytest.raises(RequestFailed, match="in stage a: ZeroDivisionError"):
+        caller.submit(["a", "b"], id="bad", timeout=30).result()
+    release.set()
+    assert values(slow) == [{"busy": True, "b": None}]
+    wait_empty(*p.rig.pods)
+
+
+def test_a_cancelled_request_leaves_nothing_for_a_join_that_starts_later(pipeline):
+    p = pipeline("front a j front", "front j")
+    caller = p.caller()
+    call = caller.submit(1, to="j")
+    call.cancel()
+    wait_empty(*p.rig.pods)
+    p.serve("j", echo, join=True, sources=["a", "front"], prefetch=0)
+    assert values(caller.submit(2, to="j", timeout=30)) == [{"a": None, "front": 2}]
+    assert values(caller.submit(chunks=[3], to="j", timeout=30)) == [{"a": None, "front": [3]}]
+    assert values(caller.submit(chunks=[], to="j", timeout=30)) == []
+    wait_empty(*p.rig.pods)
+
+
 @pytest.mark.parametrize("ending", [None, To("j", [b"last"])], ids=["unused", "late"])
 def test_a_join_gets_a_long_stream_though_its_first_source_comes_only_after_it(pipeline, ending):
     p = pipeline("front s a j front", "s j")

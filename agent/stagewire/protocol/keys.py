@@ -8,6 +8,7 @@ ALLOWANCE = 80  # how much longer these are than the user's key
 REPLICA_EDGE = "~replica"  # in place of a stage's name: between the pods of one replica
 
 _BATCH, OFFER = f"{MARK}b", f"{MARK}o"
+QUEUES = f"{MARK}qempty", f"{MARK}qleads"  # puts under these keys do not replace each other
 
 
 def batch_key(key: str, stream: int, number: int) -> str:

@@ -68,6 +68,7 @@ class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
     reader: Token = 0  # the same of the only process that can read it, if there is such a one
     last: bool = False
     modest: bool = False  # no batch, but it must leave room for its process's streams
+    request: Key = ""  # in one of the QUEUES: the request whose cancellation withdraws it
 
 
 class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -6,26 +6,30 @@ Every message of a request belongs to a branch. Two rules account for all of the
   among those of its outputs that can reach the caller, so that their XOR is the input's. A join
   XORs its inputs' shares. The request has ended once the shares of its replies XOR to WHOLE. A
   stage that has no output for the caller sends its share back in an empty message.
-- Skips, for joins. Where an unused edge leads to a stage that another branch can reach too, a skip
-  is sent on it: an empty message with no share. So a join hears from each of its sources.
+- Skips, for joins. A join hears of each of its sources: by a message from it, or by a skip that
+  another message carries. `skips` explains those.
 
-A generator that could use several edges does not know the split until it ends. Its streams begin
-with no share, and each gets its own in a last, empty chunk.
+A generator that could use several edges does not know the split, or its skips, until it ends. Its
+streams begin with no share, and each gets its own in a last, empty chunk.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, reduce
 from operator import xor
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from stagewire.errors import UnknownEdge
 from stagewire.stage.graph import Graph
+from stagewire.stage.skips import Skip, SkipPlanner
+
+T = TypeVar("T")
 
 WHOLE = 1
 
@@ -37,12 +41,25 @@ class Branch(msgspec.Struct, frozen=True, omit_defaults=True):
     share: int | None = WHOLE  # None until its stream ends
     hops: int = 0
     path: tuple[str, ...] = ()  # the stages that it has passed, less any finished laps of a loop
-    others: tuple[str, ...] = ()  # all the other branches, skips included
-    live: tuple[str, ...] = ()  # those that are no skips
-    ahead: tuple[str, ...] = ()  # those that were sent before this one; skips are sent last
-    is_skip: bool = False
+    others: tuple[str, ...] = ()  # all the other branches
+    live: tuple[str, ...] = ()  # those that do more than carry skips
+    ahead: tuple[str, ...] = ()  # those that were sent before this one; live ones are sent first
+    is_skip: bool = False  # it is an empty message that only carries skips
+    skips: tuple[Skip, ...] = ()
+    undecided: tuple[str, ...] = ()  # the stages for which its stream's end may bring more skips
+    may_meet: bool = False  # another branch can come to the stage that it is sent to
     unjoined_at: str = ""  # a stage with no `join`, which another branch may have passed too
     replies: dict[str, int] = msgspec.field(default_factory=dict)  # by stage, its latest one's id
+
+    def skipped(self, stage: str) -> set[str]:
+        """The sources of `stage` that it says will send nothing."""
+        return {sender for sender, receiver in self.skips if receiver == stage}
+
+
+@lru_cache(maxsize=64)
+def first_branch(graph: Graph, outbound: tuple[str, ...], stage: str) -> Branch:
+    """Of a request that its caller sends to `stage`, and on none of its other edges."""
+    return Branch(skips=tuple(SkipPlanner(graph, graph.caller, outbound).plan([stage])[stage]))
 
 
 def joined(branches: Sequence[Branch], here: str) -> Branch:
@@ -61,6 +78,8 @@ def joined(branches: Sequence[Branch], here: str) -> Branch:
         live=_union(*(each.live for each in branches)),
         ahead=foremost.ahead,
         is_skip=all(each.is_skip for each in branches),
+        skips=_union(*(each.skips for each in branches)),
+        undecided=_union(*(each.undecided for each in branches)),
         replies={stage: id_ for each in branches for stage, id_ in each.replies.items()},
     )
 
@@ -69,14 +88,19 @@ class Fork:
     """The branches on which one request leaves one stage."""
 
     def __init__(
-        self, graph: Graph, here: str, outbound: Sequence[str], came: Branch, is_join: bool
+        self,
+        graph: Graph,
+        here: str,
+        outbound: Sequence[str],
+        came: Branch,
+        is_join: bool,
+        readiness: Callable[[], Mapping[str, int]] = dict,
     ) -> None:
+        """An empty result that has several ways back takes the one with the highest `readiness`."""
+        self._readiness = readiness
         self._graph, self._here, self._outbound, self._came = graph, here, outbound, came
         earlier = came.path[: came.path.index(here)] if here in came.path else came.path
         self._earlier, self._path = earlier, (*earlier, here)
-        self._others = [stage for stage in came.others if stage not in self._path]
-        self._live = [stage for stage in came.live if stage not in self._path]
-        self._ahead = [stage for stage in came.ahead if stage not in self._path]
         self._used: list[str] = []
 
         def may_come_too(branches: tuple[str, ...]) -> bool:
@@ -131,7 +155,16 @@ class Fork:
     def open(self, stage: str) -> Branch:
         """For a stream that begins while the handler may yet use other edges."""
         self._used.append(stage)
-        return self._branch(stage, self._came, self._came.share if self._is_only_way else None)
+        came, planner = self._came, self._planner(self._came)
+        branch = self._branches(came, {stage: came.share if self._is_only_way else None})[stage]
+        # Only the skips that came with the input are certain so far.
+        goals = _union(came.undecided, (goal for _, goal in planner.new_skips(self._used)))
+        return replace(
+            branch,
+            others=_union(self._apart(came.others), self._used[:-1]),
+            skips=tuple(skip for skip in branch.skips if skip in came.skips),
+            undecided=tuple(goal for goal in goals if planner.leads_to(stage, goal)),
+        )
 
     def close(self, stages: Iterable[str], came: Branch) -> dict[str, Branch]:
         """The last message on each edge that needs one, in the order in which to send them.
@@ -149,10 +182,11 @@ class Fork:
             shares[sharers[0]] = reduce(xor, shares.values(), came.share or 0)
         # Those with no share go first, while a failure to send them can still reach the caller.
         in_order = sorted(self._used, key=sharers.__contains__)
-        branches = {stage: self._branch(stage, came, shares.get(stage, 0)) for stage in in_order}
-        return branches | self._skips(came)
+        return self._branches(came, {stage: shares.get(stage, 0) for stage in in_order})
 
-    def fail(self, streaming: Sequence[str], ended: Collection[str]) -> dict[str, Branch]:
+    def fail(
+        self, streaming: Sequence[str], ended: Collection[str], came: Branch
+    ) -> dict[str, Branch]:
         """The same after a failure. The outputs for the stages in `ended` are complete."""
         self._used = [stage for stage in self._used if stage in streaming or stage in ended]
         stages = list(streaming)
@@ -161,13 +195,15 @@ class Fork:
             stages += self._way_back(unused) or self._way_back(self._outbound)
         self._used += [stage for stage in stages if stage not in self._used]
         share = self._came.share if self._is_only_way else None
-        branches = {stage: self._branch(stage, self._came, share) for stage in stages}
-        return branches | {s: skip for s, skip in self._skips(self._came).items() if s not in ended}
+        branches = self._branches(came, dict.fromkeys(stages, share))
+        return {s: branch for s, branch in branches.items() if s in stages or s not in ended}
 
     @property
     def owes_skips(self) -> bool:
-        """Whether a join may be waiting for an edge that has not been used so far."""
-        return bool(self._to_skip())
+        """Whether a join may be waiting for a skip that is known only when the handler ends."""
+        planner = self._planner(self._came)
+        is_awaited = bool(self._apart(self._came.undecided) or planner.new_skips(self._used))
+        return is_awaited or len(planner.plan(self._used)) > len(self._used)
 
     @property
     def _is_only_way(self) -> bool:
@@ -186,77 +222,68 @@ class Fork:
         return stage in self._ways
 
     def _way_back(self, stages: Sequence[str]) -> list[str]:
-        """The one of `stages` that is nearest to the caller, if any leads there."""
-        graph = self._graph
+        """The one of `stages` that is best for an empty message to the caller, if any is."""
+        graph, ways = self._graph, list(filter(self._reaches_caller, stages))
+        if len(ways) < 2 or graph.caller in ways:
+            return [graph.caller] if graph.caller in ways else ways
+        readiness = self._readiness()
 
-        def length(stage: str) -> tuple[bool, float]:
+        def cost(stage: str) -> tuple[bool, int, float]:
             edges = graph.distance(stage, graph.caller, avoiding=[self._here])
-            return graph.leads_back(stage, self._path), math.inf if edges is None else edges
+            length = math.inf if edges is None else edges
+            return graph.leads_back(stage, self._path), -readiness.get(stage, 0), length
 
-        ways = list(filter(self._reaches_caller, stages))
-        return ways if len(ways) < 2 else [min(ways, key=length)]
+        return [min(ways, key=cost)]
 
-    def _branch(self, stage: str, came: Branch, share: int | None) -> Branch:
-        siblings = [each for each in self._used if each != stage]
-        replies = came.replies
-        if self._graph.caller in siblings:
-            replies = replies | {self._here: self._id_for(self._graph.caller)}
-        return Branch(
-            id=self._id_for(stage),
-            share=share,
-            hops=came.hops + 1,
-            path=self._path,
-            others=_union(self._others, siblings, self._to_skip()),
-            live=_union(self._live, siblings),
-            ahead=_union(self._ahead, self._used[: self._used.index(stage)]),
-            unjoined_at=self._unjoined_at,
-            replies=replies,
-        )
-
-    def _skips(self, came: Branch) -> dict[str, Branch]:
-        if not (stages := self._to_skip()):
-            return {}
-        skip = Branch(
-            share=0,
-            hops=came.hops + 1,
-            path=self._path,
-            live=_union(self._live, self._used),
-            is_skip=True,
-            unjoined_at=self._unjoined_at,
-        )
-        return {
-            stage: replace(
-                skip,
-                others=_union(self._others, self._used, stages[:index], stages[index + 1 :]),
-                ahead=_union(self._ahead, self._used, stages[:index]),
+    def _branches(self, came: Branch, shares: Mapping[str, int | None]) -> dict[str, Branch]:
+        """For the stages in `shares`, and then for those that get a message only for its skips."""
+        graph, used = self._graph, self._used
+        loads = self._planner(came).plan(used)
+        outputs, branches = list(loads), {}
+        for stage in (*shares, *outputs[len(used) :]):
+            siblings, replies = [each for each in outputs if each != stage], came.replies
+            if graph.caller in siblings:
+                replies = replies | {self._here: self._id_for(graph.caller)}
+            others, undecided = _union(self._apart(came.others), siblings), came.undecided
+            branches[stage] = Branch(
+                id=self._id_for(stage) if stage in used else 0,
+                share=shares.get(stage, 0),
+                hops=came.hops + 1,
+                path=self._path,
+                others=others,
+                live=_union(self._apart(came.live), (each for each in siblings if each in used)),
+                ahead=_union(self._apart(came.ahead), outputs[: outputs.index(stage)]),
+                is_skip=stage not in used,
+                skips=tuple(loads[stage]),
+                undecided=self._apart(undecided),
+                may_meet=stage in undecided
+                or any(graph.distance(other, stage) is not None for other in others),
+                unjoined_at=self._unjoined_at,
+                replies=replies,
             )
-            for index, stage in enumerate(stages)
-        }
+        return branches
 
-    def _to_skip(self) -> list[str]:
-        """The unused edges that lead to where another branch, or another such edge, can go."""
-        graph, path = self._graph, self._path
-        unused = [stage for stage in self._outbound if stage not in self._used]
-        branches = self._others + self._used
-        if not any(map(graph.may_call, branches)):  # or else those are the branches of a loop
-            unused = [stage for stage in unused if not graph.may_call(stage)]
-        if not unused:
-            return []
-        reached = {stage for each in branches for stage in graph.workers_from(each, path)}
-        leads_to = {
-            stage: set(filter(self._is_last_chance, graph.workers_from(stage, path)))
-            for stage in unused
-        }
-        found: list[str] = []
-        while more := [s for s in unused if s not in found and leads_to[s] & reached]:
-            found += more
-            reached.update(*(leads_to[stage] for stage in more))
-        return found
+    def _planner(self, came: Branch) -> SkipPlanner:
+        return SkipPlanner(
+            self._graph,
+            self._here,
+            self._outbound,
+            self._path,
+            others=self._apart(came.others),
+            ahead=self._apart(came.ahead),
+            carried=[skip for skip in came.skips if skip[1] != self._here],
+            is_final=self._is_last_chance,
+        )
+
+    def _apart(self, stages: Iterable[str]) -> tuple[str, ...]:
+        """Those that the request has not passed."""
+        return tuple(stage for stage in stages if stage not in self._path)
 
     def _is_last_chance(self, meeting: str) -> bool:
         """False if a loop can bring the request here again before it gets to `meeting`."""
-        graph = self._graph
-        live, path = (self._live, self._earlier) if self._came.is_skip else (self._used, self._path)
+        graph, came = self._graph, self._came
+        live = self._apart(came.live) if came.is_skip else self._used
+        path = self._earlier if came.is_skip else self._path
         return not any(
             graph.leads_back(stage, path)
             and graph.distance(stage, self._here, avoiding=[meeting]) is not None
@@ -272,5 +299,5 @@ class Fork:
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest(), "big")
 
 
-def _union(*groups: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(stage for group in groups for stage in group))
+def _union(*groups: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(each for group in groups for each in group))

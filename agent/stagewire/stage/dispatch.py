@@ -25,7 +25,7 @@ class Dispatch(Protocol):
     def finish(self, values: Mapping[str, object], came: Branch) -> None:
         """With the last value for some stages, and the input's branch as it stood at its end."""
 
-    def fail(self, failure: Failure) -> None: ...
+    def fail(self, failure: Failure, came: Branch) -> None: ...
 
     def abort(self, reason: object) -> None:
         """Any thread may call it."""
@@ -51,12 +51,12 @@ class RequestDispatch:
                 self._spools[stage] = Spool(send)
             self._spools[stage].add(value)
         else:
-            self._close_spool(stage)
+            self._close_spool(stage, self._opened[stage])
             self._outputs.chunk(stage, value, self._opened[stage])
 
     def finish(self, values: Mapping[str, object], came: Branch) -> None:
         for stage, branch in self._spooled_last(self._fork.close(values, came)):
-            self._close_spool(stage)
+            self._close_spool(stage, branch)
             if stage in values:
                 self._outputs.last(stage, values[stage], branch)
             elif stage in self._opened and self._opened[stage].share is not None:
@@ -64,13 +64,13 @@ class RequestDispatch:
             else:
                 self._outputs.last(stage, None, branch, empty=True)
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure, came: Branch) -> None:
         outputs = self._outputs
         streaming = outputs.streaming
-        branches = self._fork.fail(streaming, ended=outputs.sent_to - {*streaming})
+        branches = self._fork.fail(streaming, outputs.sent_to - {*streaming}, came)
         for stage, branch in self._spooled_last(branches):
             with contextlib.suppress(StagewireError):  # then the deadline will tell the caller
-                self._close_spool(stage)
+                self._close_spool(stage, branch)
                 if branch.is_skip and streaming:  # or the failure could overtake earlier chunks
                     outputs.last(stage, None, branch, empty=True)
                 else:
@@ -83,8 +83,10 @@ class RequestDispatch:
     def _spooled_last(self, branches: dict[str, Branch]) -> list[tuple[str, Branch]]:
         return sorted(branches.items(), key=lambda item: item[0] in self._spools)
 
-    def _close_spool(self, stage: str) -> None:
+    def _close_spool(self, stage: str, branch: Branch) -> None:
         if spool := self._spools.pop(stage, None):
+            if branch is not self._opened[stage]:  # a join may read nothing until it has the lead
+                self._outputs.send_lead(stage, branch, is_last=True)
             spool.close()
 
 
@@ -105,7 +107,7 @@ class OfferDispatch:
         for stage, value in {**values, **merged}.items():
             self._wire.offer(stage, self._key, value, timeout=None)
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure, came: Branch) -> None:
         """There is no caller to tell. The worker logs it."""
 
     def abort(self, reason: object) -> None:

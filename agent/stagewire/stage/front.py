@@ -23,8 +23,10 @@ from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Ti
 from stagewire.protocol.keys import REPLICA_EDGE, request_key
 from stagewire.protocol.local import Notice, Notify
 from stagewire.stage.admission import Admission
-from stagewire.stage.branches import Branch
+from stagewire.stage.branches import Branch, first_branch
 from stagewire.stage.calls import Results
+from stagewire.stage.graph import graph_of
+from stagewire.stage.job import EDGES_SECONDS
 from stagewire.stage.notes import Note
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.replies import Replies
@@ -106,6 +108,12 @@ class Front:
             )
         return stages[0]
 
+    def _branch(self, stage: str) -> Branch:
+        if len(self._outbound) == 1:
+            return Branch()
+        graph = graph_of(self._wire.post.edges(EDGES_SECONDS), self._wire.stage, self._unread)
+        return first_branch(graph, tuple(self._outbound), stage)
+
     def _patience(self, flight: Flight, wait: float | None) -> float:
         left = max(0.0, flight.began + seconds(wait) - time.monotonic())
         return min(flight.outputs.time_left, left, threading.TIMEOUT_MAX)
@@ -128,7 +136,7 @@ class Front:
     def _send(self, flight: Flight, stage: str, payload: Any, wait: float | None) -> None:
         flight.outputs.patience = self._patience(flight, wait)
         try:
-            flight.outputs.last(stage, payload, Branch())
+            flight.outputs.last(stage, payload, self._branch(stage))
         except BaseException as error:
             self._cancel(flight, error)
             raise
@@ -147,7 +155,7 @@ class Front:
         if flight.results.ended:
             return False
         try:
-            flight.outputs.chunk(stage, chunk, Branch())
+            flight.outputs.chunk(stage, chunk, self._branch(stage))
         except StreamAborted:
             return False
         return True
@@ -157,7 +165,7 @@ class Front:
             if flight.outputs.sent_to:
                 flight.outputs.end(stage)
             else:
-                flight.outputs.last(stage, None, Branch(), empty=True)
+                flight.outputs.last(stage, None, self._branch(stage), empty=True)
 
     def _input_failed(self, flight: Flight, error: Exception) -> None:
         if isinstance(error, UnknownEdge):

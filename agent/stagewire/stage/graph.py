@@ -52,8 +52,11 @@ class Graph:
             stage = ahead.pop()
             if not (stage in found or stage in path or stage == self.caller):
                 found.add(stage)
-                ahead += (to for to in self._receivers.get(stage, ()) if not self.may_call(to))
+                ahead += self.next_workers(stage)
         return found
+
+    def next_workers(self, stage: str) -> list[str]:
+        return sorted(to for to in self._receivers.get(stage, ()) if not self.may_call(to))
 
     def may_call(self, stage: str) -> bool:
         """Whether it stands as the caller does: only stages that answer requests send to it,

@@ -13,7 +13,7 @@ from typing import Any
 from stagewire.client.receiving import Delivery
 from stagewire.errors import StagewireError, StreamAborted, Timeout
 from stagewire.protocol.keys import MARK, branch_key, plain
-from stagewire.stage.notes import Failure, unpack, unwrap_plain
+from stagewire.stage.notes import Failure, Note, pack, unpack, unwrap_plain
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
 from stagewire.wire import Wire
@@ -49,6 +49,12 @@ class Input:
             self._reader = StreamReader(wire.post, stage, name, math.inf)
             self._reader.follow(delivery.sender, self.note.stream, self.note.writer)
             self._reader.held = []
+
+    @classmethod
+    def skipped(cls, wire: Wire, stage: str, key: str, origin: Note) -> Input:
+        """For a join's source that sends nothing."""
+        note = Note(origin.caller, origin.reader, origin.deadline, origin.sent, empty=True)
+        return cls(wire, stage, key, Delivery(key, pack(note, None), "", 0, None), 0)
 
     @cached_property
     def payload(self) -> Any:

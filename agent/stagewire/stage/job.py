@@ -15,12 +15,13 @@ from stagewire.client.wording import brief
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import offer_key
 from stagewire.protocol.local import Receive
+from stagewire.stage import queues
 from stagewire.stage.addressing import Addresser, To
 from stagewire.stage.branches import Branch, Fork, joined
 from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch
 from stagewire.stage.graph import graph_of
 from stagewire.stage.inputs import Input
-from stagewire.stage.notes import Failure, Timing, unpack
+from stagewire.stage.notes import Failure, Timing
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.request import Request
 from stagewire.wire import Wire
@@ -30,9 +31,9 @@ log = logging.getLogger("stagewire")
 Handler = Callable[[Request], Any]
 
 _LOOK_SECONDS = 0.25  # how often a wait for data looks at whether it is still wanted
+_TURN_SECONDS = 0.02  # the wait for one of several missing inputs, as another may bring its skip
 _REPLAY_SECONDS = 5.0
 _JOIN_SECONDS = 300.0  # how long a plain offer, which has no deadline, waits for the others
-_SKIP_SECONDS = 5.0
 EDGES_SECONDS = 5.0  # the first request can come just before the agent has told us of them
 _LONGEST_MESSAGE = 2000
 
@@ -44,7 +45,7 @@ class Setting:
     wire: Wire
     handler: Handler
     budgets: Mapping[str, int]  # of the inbound edges
-    joined: tuple[str, ...]  # the edges whose inputs are asked for by name, in a join
+    joined: tuple[str, ...]  # a join's sources; it takes requests from the first
     outbound: tuple[str, ...]
     to: str | None
     attempts: int
@@ -52,14 +53,31 @@ class Setting:
     known_workers: set[str] = field(default_factory=set)  # next stages that say they run a Stage
 
 
+def fetch_by_name(wire: Wire, stage: str, key: str, timeout: float) -> Delivery:
+    """Claim a request's offer out of turn."""
+    return wire.ends.inlet(stage).fetch(Receive(stage, offer_key(key), 0, hold=True), timeout)
+
+
 class Job:
-    def __init__(self, setting: Setting, stage: str, delivery: Delivery, asked: float) -> None:
-        """`asked` is when the worker began to wait for it. Raises UnsupportedValue."""
+    def __init__(
+        self, setting: Setting, stage: str, delivery: Delivery, asked: float, queue: str = ""
+    ) -> None:
+        """`asked` is when the worker began to wait for it. Raises UnsupportedValue.
+
+        `queue` is the one of `queues` that it came by, unless it is an offer.
+        """
         wire, self.key = setting.wire, delivery.key
         first = Input(wire, stage, self.key, delivery, setting.budgets[stage])
+        self._joined = () if queue == queues.EMPTY else setting.joined
         self.request = Request(
-            wire, self.key, {stage: first}, delivery.attempts + 1, bool(setting.joined)
+            wire, self.key, first.note, delivery.attempts + 1, bool(self._joined)
         )
+        self._lead = first if queue == queues.LEADS else None
+        self._inputs = {} if self._lead else {stage: first}  # by sender; none for a skipped one
+        self.request.inputs |= self._inputs
+        self._first = first
+        # Only a join reads this copy of an empty message.
+        self.is_spare_copy = first.note.is_sent_twice and not (queue or self._joined)
         self.is_kept = True  # by its sender
         self.is_wanted_here = True
         self._setting = setting
@@ -76,7 +94,7 @@ class Job:
     def is_plain(self) -> bool:
         """Whether it can go straight to the handler."""
         note = self._note
-        unusual = note.stream or note.failure or note.empty or self._setting.joined
+        unusual = note.stream or note.failure or note.empty or self._joined
         return not unusual and self.request.attempt <= self._setting.attempts
 
     def prepare(self) -> bool:
@@ -90,7 +108,7 @@ class Job:
             return self._fail(brief(error))
         if self._has_failed_input():
             return self._fail("")
-        if all(each.note.empty for each in self.request.inputs.values()):
+        if all(each.note.empty for each in self._inputs.values()):
             self._guarded(lambda: self._dispatch.finish({}, self._came()))
             return False
         self._transfer += time.time() - self._ready_at
@@ -100,7 +118,7 @@ class Job:
     def run(self) -> None:
         if not self.request.cancelled:
             self._queued += time.time() - self._ready_at
-            next(iter(self.request.inputs.values())).start()
+            self._first.start()
             self._guarded(self._handle)
 
     def cancel(self, reason: str) -> None:
@@ -123,33 +141,20 @@ class Job:
             each.abort(f"stage {self._setting.wire.stage} needs no more of it")
 
     @property
-    def may_leave_skips(self) -> bool:
-        """Whether one may have been sent for it on an edge that this worker does not serve."""
-        return bool(self._setting.unserved) and self._setting.wire.stage in self._came().others
-
-    def drop_skips(self) -> None:
-        """Such an edge carries the program's own payloads, and nothing else would take them."""
-        wire = self._setting.wire
-        for stage in self._setting.unserved:
-            with contextlib.suppress(StagewireError):
-                found = self._fetch_by_name(stage, _SKIP_SECONDS)
-                assert found.held is not None
-                found.held.settle(consumed=unpack(found.value, wire.stage)[0].branch.is_skip)
-
-    @property
     def _is_unawaited(self) -> bool:
         """Whether it is on a branch with no way to the caller, whose call ends without it."""
         way_back = self._graph.distance(self._setting.wire.stage, self._note.caller)
         return way_back is None and not self._came().is_skip
 
     def _came(self) -> Branch:
-        branches = [each.note.branch for each in self.request.inputs.values()]
-        return joined(branches, self._setting.wire.stage)
+        branches = [each.note.branch for each in self._inputs.values()]
+        return joined(branches or [self._note.branch], self._setting.wire.stage)
 
     def _plan_outputs(self) -> None:
         """From the inputs that have come. Nothing may have been sent yet."""
         setting, wire = self._setting, self._setting.wire
-        fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), bool(setting.joined))
+        is_join, readiness = bool(setting.joined), self._readiness
+        fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), is_join, readiness)
         self._addresser = Addresser(fork, setting.to, setting.known_workers)
         self._dispatch: Dispatch = (
             OfferDispatch(wire, self.key)
@@ -157,18 +162,22 @@ class Job:
             else RequestDispatch(Outputs(wire, self.key, self._note, self._timings), fork)
         )
 
-    def _fetch_by_name(self, stage: str, timeout: float) -> Delivery:
-        by_name = Receive(stage, offer_key(self.key), 0, hold=True)
-        return self._setting.wire.ends.inlet(stage).fetch(by_name, timeout)
+    def _readiness(self) -> dict[str, int]:
+        """By next stage, 1 if it has a pod."""
+        edges = self._setting.wire.figures().outbound
+        return {stage: bool(edge.peers) for stage, edge in edges.items()}
 
     def _check_is_joinable(self, missing: list[str], waited: float) -> None:
         """Raises if waiting for the `missing` inputs is of no use."""
-        for each in self.request.inputs.values():
+        for each in self._inputs.values():
             if stage := each.note.branch.unjoined_at:
                 raise UnknownEdge(
                     f"two of its branches can meet in stage {stage}, and this join takes one input"
                     f" from each edge; run {stage} with Stage(join=True) as well"
                 )
+            failure = each.note.failure
+            if failure and missing and self._setting.wire.stage in each.note.branch.undecided:
+                raise failure.error(self.request.id)  # the skips that it carried are lost
         if self._is_plain_offer and missing and waited > _JOIN_SECONDS:
             raise Timeout(
                 f"{', '.join(missing)} offered nothing under its key in {_JOIN_SECONDS:g}s; offer"
@@ -176,35 +185,65 @@ class Job:
             )
 
     def _fetch(self) -> bool:
-        request, wire = self.request, self._setting.wire
-        missing, began = list(self._setting.joined), time.monotonic()
+        request, began = self.request, time.monotonic()
+        # An empty message can bring skips on an edge that the join does not serve.
+        unserved = list(self._setting.unserved if self._note.reader else ())
         while self.is_wanted_here and not request.cancelled:
             if self._has_failed_input():
                 return True
-            for stage in list(missing):
-                with contextlib.suppress(Timeout):
-                    found = self._fetch_by_name(stage, _LOOK_SECONDS)
-                    budget = self._setting.budgets[stage]
-                    request.inputs[stage] = Input(wire, stage, self.key, found, budget)
-                    missing.remove(stage)
-                    self._plan_outputs()
-            if self._setting.joined:
-                self._check_is_joinable(missing, time.monotonic() - began)
-            for each in request.inputs.values() if self._setting.joined else ():
-                each.peers = list(request.inputs.values())
-                if missing:  # what has not come may be waiting for this to be read
+            for stage in (asked := [*missing, *unserved] if (missing := self._missing()) else []):
+                if stage in (missing := self._missing()) or (missing and stage in unserved):
+                    self._ask(stage, _LOOK_SECONDS if len(asked) == 1 else _TURN_SECONDS, unserved)
+            for each in self._inputs.values() if self._joined else ():
+                each.peers = list(self._inputs.values())
+                if self._missing():  # what has not come may be waiting for this to be read
                     each.read_ahead()
-            if not missing and all(
-                each.has_data(_LOOK_SECONDS) for each in request.inputs.values()
-            ):
+            missing = self._missing()
+            if self._joined:
+                self._check_is_joinable(missing, time.monotonic() - began)
+            if not missing and all(each.has_data(_LOOK_SECONDS) for each in self._inputs.values()):
+                self._fill_in_skipped()
                 return True
             if request.attempt > 1 and not missing and time.monotonic() > began + _REPLAY_SECONDS:
                 raise StreamAborted("a worker died after reading more chunks than could be kept")
         return False
 
+    def _missing(self) -> list[str]:
+        """The sources of a join that have sent nothing so far, and are not known to be skipped."""
+        here, notes = self._setting.wire.stage, (each.note for each in self._inputs.values())
+        skipped = [note.branch.skipped(here) for note in (self._note, *notes)]
+        known = set(self._inputs).union(*skipped)
+        return [stage for stage in self._joined if stage not in known]
+
+    def _ask(self, stage: str, timeout: float, unserved: list[str]) -> None:
+        """Take the request's input from `stage`, if it comes in time."""
+        wire = self._setting.wire
+        try:
+            found = fetch_by_name(wire, stage, self.key, timeout)
+        except Timeout:
+            return
+        came = Input(wire, stage, self.key, found, self._setting.budgets[stage])
+        if stage not in unserved:
+            self.request.inputs[stage] = came
+        else:
+            unserved.remove(stage)
+            if not came.note.is_sent_twice:
+                came.settle(consumed=False)
+                return
+        self._inputs[stage] = came
+        self._plan_outputs()
+
+    def _fill_in_skipped(self) -> None:
+        wire, inputs = self._setting.wire, self.request.inputs
+        if self._joined:
+            self.request.inputs = {
+                stage: inputs.get(stage) or Input.skipped(wire, stage, self.key, self._note)
+                for stage in self._joined
+            }
+
     def _has_failed_input(self) -> bool:
         """With no chunk before the failure, for the handler to pass on first."""
-        return any(each.is_only_failure for each in self.request.inputs.values())
+        return any(each.is_only_failure for each in self._inputs.values())
 
     def _handle(self) -> None:
         began = time.monotonic()
@@ -264,17 +303,17 @@ class Job:
         """With an input's own failure, if it has one."""
         if not self.request.cancelled:
             here = self._setting.wire.stage
-            earlier = filter(None, (each.note.failure for each in self.request.inputs.values()))
+            earlier = filter(None, (each.note.failure for each in self._inputs.values()))
             failure = next(earlier, Failure(here, message))
             if failure.stage == here and not is_logged:  # it may have no way to a caller
                 log.error("request %r failed: %s", self.request.id, failure.message)
-            self._dispatch.fail(failure)
+            self._dispatch.fail(failure, self._came())
         self.is_wanted_here = True
         return False
 
     def _settle(self, consumed: bool) -> None:
         self.is_kept = False
-        for each in self.request.inputs.values():
+        for each in filter(None, (*self._inputs.values(), self._lead)):
             each.settle(consumed)
 
     def _timings(self) -> tuple[Timing, ...]:

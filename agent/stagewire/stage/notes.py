@@ -46,6 +46,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
     stream: Token = 0  # the value is this stream's chunks
     writer: Token = 0
+    key: str = ""  # the request's, in a message of `queues`
+    is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
 
     @property
     def time_left(self) -> float:

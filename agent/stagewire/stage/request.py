@@ -7,20 +7,23 @@ from typing import Any
 
 from stagewire.protocol.keys import plain
 from stagewire.stage.inputs import Input
+from stagewire.stage.notes import Note
 from stagewire.wire import Wire
 
 
 class Request:
-    def __init__(
-        self, wire: Wire, key: str, inputs: dict[str, Input], attempt: int, joined: bool
-    ) -> None:
+    def __init__(self, wire: Wire, key: str, note: Note, attempt: int, joined: bool) -> None:
         self.id = plain(key)
         self.wire = wire
-        self.inputs = inputs  # by the stage that sent each
+        self.inputs: dict[str, Input] = {}  # by the stage that sent each
         self.attempt = attempt  # 1, unless a worker has died on it
         self.reason: str | None = None  # why it was called off
         self._joined = joined
-        self._first = next(iter(inputs.values()))
+        self._note = note
+
+    @property
+    def _first(self) -> Input:
+        return next(iter(self.inputs.values()))
 
     @property
     def payload(self) -> Any:
@@ -42,12 +45,12 @@ class Request:
     @property
     def caller(self) -> str:
         """The stage that submitted it; for a plain offer, the stage that offered it."""
-        return self._first.note.caller
+        return self._note.caller
 
     @property
     def time_left(self) -> float:
         """The seconds until its deadline, to pass as a `timeout` or a `ttl`."""
-        return self._first.note.time_left
+        return self._note.time_left
 
     @property
     def cancelled(self) -> bool:

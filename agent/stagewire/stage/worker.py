@@ -13,16 +13,19 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from queue import SimpleQueue
 
+from stagewire.client.receiving import Delivery
 from stagewire.errors import EngineUnavailable, StagewireError, UnknownEdge, UnsupportedValue
 from stagewire.protocol.keys import REPLICA_EDGE, plain
 from stagewire.protocol.local import Load, Notice, Notify, Receive
-from stagewire.stage import loops
-from stagewire.stage.job import EDGES_SECONDS, Handler, Job, Setting
+from stagewire.stage import loops, queues
+from stagewire.stage.job import EDGES_SECONDS, Handler, Job, Setting, fetch_by_name
+from stagewire.stage.notes import Note, unpack
 from stagewire.wire import Wire, connect
 
 log = logging.getLogger("stagewire")
 
 _REPORT_SECONDS = 0.25
+_COPY_SECONDS = 5.0  # how long an empty message's offer may come after it
 _MOST_REMEMBERED = 16384
 
 
@@ -70,7 +73,7 @@ class Stage:
                 f" cannot serve sources={sources}, to={to!r} until the pipeline has those edges"
             )
         self._sources = sources[:1] if join else sources
-        joined = tuple(sources[len(self._sources) :])
+        joined = tuple(sources) if join and len(sources) > 1 else ()
         unserved = tuple(name for name in budgets if name not in sources)
         self._setting = Setting(wire, handler, budgets, joined, outbound, to, attempts, unserved)
         self._concurrency, self._slots = concurrency, concurrency + prefetch
@@ -78,6 +81,7 @@ class Stage:
         self._jobs: dict[Job, _Queue] = {}
         self._ready: SimpleQueue[Job | None] = SimpleQueue()
         self._seen: OrderedDict[str, str | None] = OrderedDict()  # with why it was called off
+        self._passing: set[Job] = set()  # empty messages, which take no slot
         self._stopping = False
         self._fatal: BaseException | None = None
 
@@ -92,6 +96,10 @@ class Stage:
         with self._stopped_by_signals():
             for stage in self._sources:
                 self._spawn(self._accept, stage)
+            for stage in (inbound := self._setting.budgets):
+                self._spawn(self._pass_on_empties, stage)
+                if len(inbound) > 1:
+                    self._spawn(self._accept_leads, stage)
             others = [self._spawn(self._execute) for _ in range(self._concurrency - 1)]
             self._spawn(self._announce)
             reporter = self._spawn(self._report)
@@ -117,8 +125,7 @@ class Stage:
         if self._setting.to is None and loops.may_mistake_a_loop(edges, self._wire.stage):
             time.sleep(loops.LISTEN_SECONDS)
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._stopping or len(self._jobs) < self._slots)
+            self._await_slot()
             if self._stopping:
                 return
             asked = time.time()
@@ -133,8 +140,68 @@ class Stage:
             except UnsupportedValue as error:
                 log.error("skipped %r from %s: %s", plain(delivery.key), stage, error)
                 delivery.held.settle(consumed=True)
+                continue
+            if job.is_spare_copy:
+                delivery.held.settle(consumed=True)
             else:
                 self._admit(job)
+
+    def _accept_leads(self, stage: str) -> None:
+        """Take the requests of a join whose first source was skipped."""
+        first = {*self._setting.joined[:1], queues.ANY_SOURCE} if self._setting.joined else set()
+        for note, delivery, asked in self._read(stage, queues.LEADS):
+            assert delivery.held is not None
+            if first.isdisjoint(note.branch.skipped(self._wire.stage)):
+                delivery.held.settle(consumed=True)
+            elif not self._admit(Job(self._setting, stage, delivery, asked, queues.LEADS)):
+                self._await_slot()
+
+    def _pass_on_empties(self, stage: str) -> None:
+        is_join, is_served = bool(self._setting.joined), stage not in self._setting.unserved
+        for note, delivery, asked in self._read(stage, queues.EMPTY):
+            assert delivery.held is not None
+            is_awaited = note.branch.skipped(self._wire.stage) or not note.branch.is_skip
+            if note.is_sent_twice and not (is_served or (is_join and is_awaited)):
+                self._spawn(self._drop_copy, stage, note.key)
+            if note.is_sent_twice and is_join:
+                delivery.held.settle(consumed=True)
+                continue
+            job = Job(self._setting, stage, delivery, asked, queues.EMPTY)
+            with self._changed:
+                job.request.reason = self._remember(job.key)
+                self._passing.add(job)
+            try:
+                job.prepare()
+                job.finish()
+            finally:
+                with self._changed:
+                    self._passing.remove(job)
+
+    def _drop_copy(self, stage: str, key: str) -> None:
+        """Nothing else takes an empty message's offer from an edge that is not served."""
+        with contextlib.suppress(StagewireError):
+            found = fetch_by_name(self._wire, stage, key, _COPY_SECONDS)
+            assert found.held is not None
+            found.held.settle(consumed=unpack(found.value, self._wire.stage)[0].is_sent_twice)
+
+    def _read(self, stage: str, queue: str) -> Iterator[tuple[Note, Delivery, float]]:
+        """Each message of one of `queues`, with when it was asked for, until the worker stops."""
+        while not self._stopping:
+            asked = time.time()
+            try:
+                note, delivery = queues.receive(self._wire, stage, queue, _REPORT_SECONDS * 4)
+            except StagewireError as error:
+                self._note_miss(error)
+                continue
+            assert delivery.held is not None
+            if self._stopping:
+                delivery.held.settle(consumed=False)
+            else:
+                yield note, delivery, asked
+
+    def _await_slot(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or len(self._jobs) < self._slots)
 
     def _note_miss(self, error: StagewireError) -> None:
         if self._wire.ends.connections.closed:
@@ -145,20 +212,22 @@ class Stage:
             with self._changed:
                 self._changed.wait_for(lambda: self._stopping, 1.0)
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: Job) -> bool:
+        """False if it was handed back for want of a slot."""
         with self._changed:
             job.request.reason = self._remember(job.key)
-            job.is_wanted_here = not self._stopping and len(self._jobs) < self._slots
+            job.is_wanted_here = is_admitted = not self._stopping and len(self._jobs) < self._slots
             if job.is_wanted_here and job.is_plain:
                 self._jobs[job] = _Queue.ACCEPTED
                 self._ready.put(job)
-                return
+                return True
             if job.is_wanted_here:
                 self._jobs[job] = _Queue.FETCHING
-        if job.is_wanted_here:
+        if is_admitted:
             self._spawn(self._prepare, job)
         else:
             job.finish()
+        return is_admitted
 
     def _prepare(self, job: Job) -> None:
         is_ready = job.prepare()
@@ -186,8 +255,6 @@ class Stage:
 
     def _finish(self, job: Job) -> None:
         job.finish()
-        if job.is_wanted_here and job.may_leave_skips:
-            self._spawn(job.drop_skips)
         with self._changed:
             del self._jobs[job]
             self._changed.notify_all()
@@ -232,10 +299,11 @@ class Stage:
             self._withdraw(lambda job: self._stopping or job.request.cancelled)
             with self._changed:
                 self._changed.notify_all()
-                queues, kept = list(self._jobs.values()), sum(job.is_kept for job in self._jobs)
-            executing, finished = queues.count(_Queue.EXECUTING), self._stopping and not queues
+                states, kept = list(self._jobs.values()), sum(job.is_kept for job in self._jobs)
+                finished = self._stopping and not (states or self._passing)
+            executing = states.count(_Queue.EXECUTING)
             load = Load(
-                name, len(queues) - executing, executing, queues.count(_Queue.FETCHING), kept
+                name, len(states) - executing, executing, states.count(_Queue.FETCHING), kept
             )
             with contextlib.suppress(StagewireError):
                 self._wire.ends.report(load, 0.0)

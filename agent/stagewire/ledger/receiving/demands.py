@@ -23,7 +23,7 @@ from stagewire.pool.watches import Watches
 from stagewire.protocol import MAX_AWAITED, peer
 from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.keys import MARK, plain
+from stagewire.protocol.keys import MARK, QUEUES, plain
 from stagewire.protocol.local import Again, Failure, Loan, Receive
 
 LAPSE_SECONDS = 3.0  # a demand that nobody renews for this long is given up
@@ -55,11 +55,11 @@ class Demands:
         self._by_key: OrderedDict[str | None, Demand] = OrderedDict()  # least lately renewed first
 
     def __len__(self) -> int:
-        return len(self._by_key)
+        return len(self._by_key) - sum(key in self._by_key for key in QUEUES)
 
     @property
     def waiting(self) -> int:
-        return sum(len(demand.calls) for demand in self._by_key.values())
+        return sum(len(each.calls) for key, each in self._by_key.items() if key not in QUEUES)
 
     def trace(self, key: str) -> Iterator[Sighting]:
         for demand in (d for name, d in self._by_key.items() if name and plain(name) == key):

@@ -27,7 +27,7 @@ from stagewire.pool.records import State
 from stagewire.pool.region import Region
 from stagewire.protocol import peer
 from stagewire.protocol.figures import Fate
-from stagewire.protocol.keys import offer_key
+from stagewire.protocol.keys import QUEUES, offer_key
 
 _CLAIMED, _READY = State.CLAIMED, State.READY  # looking up an enum's member costs as much as a call
 MAX_TRIES = 3  # of a payload whose checksum is wrong
@@ -85,7 +85,8 @@ class Custody:
         if (terms := payload.envelope.terms) and terms.stream:
             is_current = self.streams.published(payload, terms)
         else:
-            is_current = payload.envelope.offered or self._replace_earlier(payload)
+            queues = payload.envelope.offered or payload.envelope.key in QUEUES
+            is_current = queues or self._replace_earlier(payload)
         if not is_current:
             self._finish(payload)
             return

@@ -16,7 +16,7 @@ from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import EdgeFigures, Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.keys import MARK, OFFER, plain
+from stagewire.protocol.keys import MARK, OFFER, QUEUES, plain
 from stagewire.protocol.local import AwaitRoom, Failure, Notice, Reserve
 
 
@@ -67,7 +67,8 @@ class Outbox(Custody):
             records=self._region.records - self.intake.credits.count,
             peers=len(self.connected),
             waiting=self.intake.waiting,
-            subscriptions=len(self._subscriptions),
+            subscriptions=len(self._subscriptions)
+            - sum(bool(self._subscriptions.first_for(key)) for key in QUEUES),
             shared=self.reads.shared,
         )
 
@@ -135,6 +136,9 @@ class Outbox(Custody):
         """Drop all that is held for a request."""
         self.discard(notice.key)
         self.streams.refuse(notice)
+        for payload in [each for key in QUEUES for each in self._current.named((False, key))]:
+            if payload.envelope.terms and payload.envelope.terms.request == notice.key:
+                self._withdraw(payload, "discarded")
 
     def discard(self, key: str) -> bool:
         """Withdraw the key's put, and all its offers."""
