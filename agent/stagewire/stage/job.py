@@ -21,7 +21,7 @@ from stagewire.stage.branches import Branch, Fork, joined
 from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch
 from stagewire.stage.graph import graph_of
 from stagewire.stage.inputs import Input
-from stagewire.stage.notes import Failure, Timing
+from stagewire.stage.notes import Failure, Note, Timing
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.request import Request
 from stagewire.wire import Wire
@@ -52,6 +52,11 @@ class Setting:
     unserved: tuple[str, ...]  # the inbound edges that are not among its sources
     known_workers: set[str] = field(default_factory=set)  # next stages that say they run a Stage
 
+    def joins(self, stage: str, note: Note) -> bool:
+        """Whether a join here will ask `stage` for this empty message, by its offer."""
+        brings_skips = not note.branch.skipped(self.wire.stage).isdisjoint(self.joined)
+        return note.is_sent_twice and (stage in self.joined or brings_skips)
+
 
 def fetch_by_name(wire: Wire, stage: str, key: str, timeout: float) -> Delivery:
     """Claim a request's offer out of turn."""
@@ -75,7 +80,7 @@ class Job:
         self._lead = first if queue == queues.LEADS else None
         self._inputs = {} if self._lead else {stage: first}  # by sender; none for a skipped one
         self.request.inputs |= self._inputs
-        self._first = first
+        self._first, self._first_stage = first, stage
         # Only a join reads this copy of an empty message.
         self.is_spare_copy = first.note.is_sent_twice and not (queue or self._joined)
         self.is_kept = True  # by its sender
@@ -153,7 +158,7 @@ class Job:
     def _plan_outputs(self) -> None:
         """From the inputs that have come. Nothing may have been sent yet."""
         setting, wire = self._setting, self._setting.wire
-        is_join, readiness = bool(setting.joined), self._readiness
+        is_join, readiness = bool(self._joined), self._readiness
         fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), is_join, readiness)
         self._addresser = Addresser(fork, setting.to, setting.known_workers)
         self._dispatch: Dispatch = (
@@ -210,8 +215,10 @@ class Job:
 
     def _missing(self) -> list[str]:
         """The sources of a join that have sent nothing so far, and are not known to be skipped."""
-        here, notes = self._setting.wire.stage, (each.note for each in self._inputs.values())
-        skipped = [note.branch.skipped(here) for note in (self._note, *notes)]
+        here, notes = self._setting.wire.stage, [each.note for each in self._inputs.values()]
+        if self._first_stage in self._joined:  # else a lead's own message must still be fetched
+            notes.append(self._note)
+        skipped = [note.branch.skipped(here) for note in notes]
         known = set(self._inputs).union(*skipped)
         return [stage for stage in self._joined if stage not in known]
 
@@ -227,7 +234,7 @@ class Job:
             self.request.inputs[stage] = came
         else:
             unserved.remove(stage)
-            if not came.note.is_sent_twice:
+            if not self._setting.joins(stage, came.note):
                 came.settle(consumed=False)
                 return
         self._inputs[stage] = came

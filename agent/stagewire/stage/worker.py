@@ -157,15 +157,13 @@ class Stage:
                 self._await_slot()
 
     def _pass_on_empties(self, stage: str) -> None:
-        is_join, is_served = bool(self._setting.joined), stage not in self._setting.unserved
         for note, delivery, asked in self._read(stage, queues.EMPTY):
             assert delivery.held is not None
-            is_awaited = note.branch.skipped(self._wire.stage) or not note.branch.is_skip
-            if note.is_sent_twice and not (is_served or (is_join and is_awaited)):
-                self._spawn(self._drop_copy, stage, note.key)
-            if note.is_sent_twice and is_join:
+            if self._setting.joins(stage, note):
                 delivery.held.settle(consumed=True)
                 continue
+            if note.is_sent_twice and stage in self._setting.unserved:
+                self._spawn(self._drop_copy, stage, note.key)
             job = Job(self._setting, stage, delivery, asked, queues.EMPTY)
             with self._changed:
                 job.request.reason = self._remember(job.key)
