@@ -590,6 +590,16 @@ spec:
               flushingSince:
                 description: When the last of those requests had reached them.
                 type: string
+              requestEdges:
+                description: The edges that a `Stage` was last seen to serve.
+                type: array
+                items:
+                  type: string
+              resultEdges:
+                description: Those that only a `Caller` was last seen to read.
+                type: array
+                items:
+                  type: string
               stages:
                 description: What each stage was assigned.
                 type: array

@@ -19,14 +19,15 @@ from msgspec.structs import replace
 
 import stagewire
 from stagewire.protocol.control import Heartbeat, Report, Routes
-from stagewire.protocol.local import SOCKET_NAME
+from stagewire.protocol.local import SOCKET_NAME, EdgeRoles
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.local.runner import PortsInUse, write_secret
 from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.planner import plan
-from stagewire_operator.plan.routes import routes_for
+from stagewire_operator.plan.roles import observed_roles, with_declared
+from stagewire_operator.plan.routes import routes_for, with_roles
 from stagewire_operator.plan.sizing import stage_hash
 from stagewire_operator.plan.world import PORT_RANGE, Phase, Pod, PodPlan, Scale, SharedHost, World
 
@@ -130,7 +131,9 @@ class Rig:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._context = control_context()
-        self._hub = Hub(self._context, {"": self.secret}, lambda: None, Term())
+        self._hub = Hub(self._context, {"": self.secret}, self._reported, Term())
+        self._roles = EdgeRoles()  # these two belong to the loop's thread
+        self._pushed: tuple[list[Pod], dict[str, Routes]] = [], {}
 
     def add(
         self,
@@ -167,7 +170,7 @@ class Rig:
 
     def push(self) -> None:
         pods, routes = [pod.pod for pod in self.pods], self._routes()
-        self._on_loop(lambda: self._hub.assign(pods, routes))
+        self._on_loop(lambda: self._assign(pods, routes))
 
     def stop_operator(self) -> None:
         """Until the next `push`."""
@@ -233,9 +236,22 @@ class Rig:
             if pod.process.poll() is not None:
                 raise RuntimeError(f"an agent has exited:\n{pod.log}")
             report = self.reports.get(pod.uid)
-            return report is not None and linked(pod, wanted[pod.uid], report)
+            return report is not None and linked(pod, self._with_roles(wanted)[pod.uid], report)
 
         wait_until(lambda: all(map(ready, self.pods)), "links", seconds)
+
+    def _assign(self, pods: list[Pod], routes: dict[str, Routes]) -> None:
+        self._pushed = pods, routes
+        self._hub.assign(pods, self._with_roles(routes))
+
+    def _reported(self) -> None:
+        roles = observed_roles(self.pipeline, self._pushed[0], self._hub.reports, self._roles)
+        if roles != self._roles:
+            self._roles = roles
+            self._assign(*self._pushed)
+
+    def _with_roles(self, routes: dict[str, Routes]) -> dict[str, Routes]:
+        return with_roles(routes, with_declared(self.pipeline, self._roles))
 
     def _as_current(self, pod: Pod) -> Pod:
         """So that the planner sees no rollout after `set_edges`."""

@@ -385,14 +385,38 @@ def test_a_loop_can_answer_on_every_lap(pipeline):
     wait_empty(*p.rig.pods)
 
 
-def test_a_worker_that_starts_after_its_loop_takes_it_for_no_caller(pipeline):
+def test_a_loop_passes_for_no_caller_whether_it_is_up_or_down(pipeline):
     p = pipeline("front a tool a front")
+    caller, tool = p.caller(), p.serve("tool", echo)
+    for _ in range(2):
+        worker = p.serve("a", echo)
+        with pytest.raises(RequestFailed, match="or for the loop through tool"):
+            caller.submit(1, timeout=30).result()
+        for pod in {worker, tool} & {*p.rig.pods}:
+            p.stop(pod)
+
+
+def test_a_calling_stage_that_sends_to_the_caller_passes_for_no_worker(pipeline):
+    p = pipeline("front a front", "admin a admin", "admin front")
+    caller, admin = p.caller(), p.pod("admin")
+    with stagewire.Caller(to="a", wire=admin.wire) as other:
+        p.serve("a", echo)
+        assert values(other.submit("admin", timeout=30)) == ["admin"]
+    p.rig.remove(admin)
+    assert values(caller.submit("front", timeout=30)) == ["front"]
+
+
+def test_two_workers_of_one_stage_leave_each_other_their_messages(pipeline):
+    p = pipeline("front s a j front", "s b j", "s c j")
     caller = p.caller()
-    p.serve("tool", echo)
-    call = caller.submit(1)
-    p.serve("a", echo)
-    with pytest.raises(RequestFailed, match="or for the loop through tool"):
-        call.result()
+    p.serve("j", lambda r: f"only {r.payload}", sources=["c"])
+    p.serve("j", echo, join=True, sources=["a", "b"])
+    p.serve("s", route)
+    p.serve("b", echo)
+    p.serve("c", echo)
+    for _ in range(4):
+        assert values(caller.submit(["b"], timeout=30)) == [{"a": None, "b": "b"}]
+        assert values(caller.submit(["c"], timeout=30)) == ["only c"]
 
 
 def test_a_plain_offer_runs_the_handlers_and_its_result_is_a_plain_offer(pipeline, caplog):

@@ -8,6 +8,7 @@ from operator import xor
 
 import pytest
 
+from stagewire.protocol.local import Topology
 from stagewire.stage.branches import WHOLE, Branch, Fork, first_branch, joined
 from stagewire.stage.graph import Graph
 
@@ -28,7 +29,7 @@ def travel(rng, fronts):
     workers, edges = random_edges(rng, fronts)
     entries = ["w0", *(w for w in workers[1:] if len(fronts) == 1 and rng.random() < 0.15)]
     edges = tuple(sorted({*edges, *(("front", each) for each in entries)}))
-    graph, inbox = Graph(edges, "front"), defaultdict(list)
+    graph, inbox = Graph(Topology(edges), "front"), defaultdict(list)
     entry = rng.choice([each for each in entries if graph.distance(each, "front")])
     inbox[entry].append(("front", first_branch(graph, tuple(entries), entry)))
     for here in workers:
@@ -85,7 +86,9 @@ def walk(paths, *route, others=()):
     came = Branch(others=others, live=others, ahead=others)
     for here, used in itertools.pairwise(route):
         outbound = [b for a, b in edges if a == here]
-        sent = Fork(Graph(edges, "front"), here, outbound, came, False).close([used], came)
+        sent = Fork(Graph(Topology(edges), "front"), here, outbound, came, False).close(
+            [used], came
+        )
         came = sent[used]
     return {stage: sorted(map("-".join, branch.skips)) for stage, branch in sent.items()}
 

@@ -103,6 +103,7 @@ class ClientChannel(Channel[local.Request]):
                 self.send(self._desk.ledger.trace(key))
             case local.Load(reporter):
                 self._loads[reporter] = self._desk.ledger.loads[reporter] = message
+                self._desk.programs.reported(message)
                 self.send(local.Noted())
 
     def ended(self, reason: str) -> None:

@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable
 
+from stagewire.protocol.local import Load
+
 _RECONNECT_SECONDS = 3.0  # a program that has had no connection for this long has ended
 
 
 class Programs:
     def __init__(self, changed: Callable[[], None]) -> None:
         self.connections: set[object] = set()
-        self.asking_since = 0.0  # these two as in a Report
+        self.asking_since = 0.0  # these four as in a Report
         self.refused_protocol = 0
+        self.requests_from: set[str] = set()
+        self.results_from: set[str] = set()
         self._changed = changed
         self._takers: set[object] = set()  # the connections that have asked for an offer
         self._taker_left_at = 0.0
@@ -31,6 +35,13 @@ class Programs:
         self._takers.add(connection)
         if not self.asking_since:
             self.asking_since = time.time()
+            self._changed()
+
+    def reported(self, load: Load) -> None:
+        requests, results = set(load.requests_from), set(load.results_from)
+        if not (requests <= self.requests_from and results <= self.results_from):
+            self.requests_from |= requests
+            self.results_from |= results
             self._changed()
 
     def disconnected(self, connection: object) -> None:

@@ -192,6 +192,8 @@ class Agent:
             protocol=VERSION,
             asking_since=self._programs.asking_since,
             refused_protocol=self._programs.refused_protocol,
+            requests_from=tuple(sorted(self._programs.requests_from & ledger.inboxes.keys())),
+            results_from=tuple(sorted(self._programs.results_from & ledger.inboxes.keys())),
         )
 
     def _begin_drain(self) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from itertools import islice
 
 from stagewire.ledger.interfaces import Call
-from stagewire.protocol.local import Edges, News, Notice, Progress
+from stagewire.protocol.local import News, Notice, Progress, Topology
 
 _MOST_KEPT = 4096  # notices for a program that is not listening just now
 _NOTICES_AT_ONCE, _STREAMS_AT_ONCE = 512, 16384  # so that an answer fits in a frame
@@ -16,7 +16,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.progress: dict[int, Progress] = {}
         self.notices: deque[Notice] = deque(maxlen=_MOST_KEPT)
-        self.edges: Edges | None = None  # if they have changed
+        self.topology: Topology | None = None  # if it has changed
         self._call: Call | None = None
 
     def listen(self, call: Call) -> None:
@@ -24,7 +24,7 @@ class Mailbox:
         self.deliver()
 
     def deliver(self) -> None:
-        if self._call and (self.progress or self.notices or self.edges is not None):
+        if self._call and (self.progress or self.notices or self.topology is not None):
             self._call.give_up()
 
     def _empty(self) -> News:
@@ -32,20 +32,20 @@ class Mailbox:
         notices = [self.notices.popleft() for _ in range(min(len(self.notices), _NOTICES_AT_ONCE))]
         streams = list(islice(self.progress, _STREAMS_AT_ONCE))
         progress = {stream: self.progress.pop(stream) for stream in streams}
-        edges, self.edges = self.edges, None
-        return News(progress, notices, edges=edges)
+        topology, self.topology = self.topology, None
+        return News(progress, notices, topology=topology)
 
 
 class Mail:
     def __init__(self) -> None:
         self.boxes: dict[int, Mailbox] = {}  # by writer
-        self.edges: Edges | None = None  # until the first assignment
+        self.topology: Topology | None = None  # until the first assignment
 
-    def set_edges(self, edges: Edges) -> None:
-        if edges != self.edges:
-            self.edges = edges
+    def set_topology(self, topology: Topology) -> None:
+        if topology != self.topology:
+            self.topology = topology
             for box in self.boxes.values():
-                box.edges = edges
+                box.topology = topology
                 box.deliver()
 
     def progress(self, writer: int, stream: int, progress: Progress) -> None:

@@ -61,7 +61,7 @@ class Ledger:
             if stage not in routes.outbound:
                 for key in ("", *self.outboxes[stage].requests):
                     self.mail.announce(replace(_removal(stage), key=key))
-        self.mail.set_edges(routes.edges)
+        self.mail.set_topology(local.Topology(routes.edges, routes.roles))
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
@@ -116,7 +116,7 @@ class Ledger:
             call.give_up()
 
     def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
-        news = local.News({}, [], whole=True, edges=self.mail.edges)
+        news = local.News({}, [], whole=True, topology=self.mail.topology)
         news.notices += [_removal(stage) for stage in self.outboxes if stage not in self._receivers]
         for outbox in self.outboxes.values():
             progress, notices = outbox.streams.standing(writer)

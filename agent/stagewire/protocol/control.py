@@ -9,7 +9,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Edges, EngineSetup, Position
+from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -85,6 +85,7 @@ class Routes(msgspec.Struct, frozen=True):
     outbound: dict[str, Outbound] = msgspec.field(default_factory=dict)
     edges: Edges = ()  # by which a Stage finds the way to a request's caller
     paused: tuple[str, ...] = ()  # the sending stages whose offers it must not claim
+    roles: EdgeRoles = EdgeRoles()  # by which a Stage tells a loop from another calling stage
 
 
 class Assignment(Message, tag="Assignment"):
@@ -144,6 +145,8 @@ class Report(Message, tag="Report"):
     protocol: int = 1  # its data protocol; agents of the first report nothing below, nor pause
     asking_since: float = 0.0  # Unix time of its program's first `take`; 0 if there is none
     refused_protocol: int = 0  # that of its program, if that differs from its own
+    requests_from: tuple[str, ...] = ()  # the sources of every Stage that the pod has run
+    results_from: tuple[str, ...] = ()  # and of every Caller
 
 
 class Heartbeat(Message, tag="Pulse"):

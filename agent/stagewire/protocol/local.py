@@ -79,6 +79,18 @@ class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
     share: Annotated[float, msgspec.Meta(ge=0, le=1)]  # of the room that the rank has for this edge
 
 
+class EdgeRoles(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What reads each edge, as far as the operator knows."""
+
+    requests: Edges = ()  # a Stage
+    results: Edges = ()  # a Caller, and no Stage
+
+
+class Topology(msgspec.Struct, frozen=True):
+    edges: Edges = ()
+    roles: EdgeRoles = EdgeRoles()
+
+
 class Notice(Message):
     """A stream or a request is off. It may be lost, and then a timeout has the same effect."""
 
@@ -178,6 +190,8 @@ class Load(Message):
     executing: Count
     fetching: Count = 0  # those of the queued that wait for data
     held: Count = 0  # offers that their senders still keep for these
+    requests_from: tuple[str, ...] = ()  # a Stage's sources
+    results_from: tuple[str, ...] = ()  # a Caller's
 
 
 class Abort(Message):
@@ -295,7 +309,7 @@ class News(Message):
     progress: dict[int, Progress]  # by stream
     notices: list[Notice]
     whole: bool = False  # the first on a connection: a stream that it omits has nothing in the pool
-    edges: Edges | None = None  # in the first, if they are known, and whenever they change
+    topology: Topology | None = None  # in the first, if it is known, and whenever it changes
 
 
 class Noted(Message):

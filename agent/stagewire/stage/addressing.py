@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 from stagewire.errors import UnknownEdge
@@ -25,8 +24,8 @@ class To:
 class Addresser:
     """For the results of one request."""
 
-    def __init__(self, fork: Fork, to: str | None, known_workers: Collection[str]) -> None:
-        self._fork, self._to, self._known_workers = fork, to, known_workers
+    def __init__(self, fork: Fork, to: str | None) -> None:
+        self._fork, self._to = fork, to
         self._default: str | None = None  # chosen at the first result that needs it
         self._named: set[str] = set()
 
@@ -37,7 +36,7 @@ class Addresser:
         elif self._to:
             outputs = [To(self._to, result)]
         else:
-            self._default = self._default or self._fork.default(self._known_workers)
+            self._default = self._default or self._fork.default()
             outputs = [To(self._default, result)]
         for output in outputs:
             self._fork.check_is_open(output.stage)

@@ -110,15 +110,18 @@ class Fork:
         # Where branches meet with no join, only the first passes skips on.
         self._is_spare = came.is_skip and may_come_too(came.ahead)
 
-    def default(self, known_workers: Collection[str]) -> str:
+    def default(self) -> str:
         """Where a result goes if the handler names no stage. Raises UnknownEdge."""
         graph, caller = self._graph, self._graph.caller
         stages = list(self._outbound) if self._came.share == 0 else self._ways or [*self._outbound]
+        stages = self._to_workers_or_caller(stages)
         if len(stages) > 1:
             others = [stage for stage in stages if stage != caller]
             onward = [stage for stage in others if not graph.leads_back(stage, self._path)]
             loops = [
-                stage for stage in others if stage in known_workers or stage in self._came.path
+                stage
+                for stage in others
+                if graph.is_served(self._here, stage) or stage in self._came.path
             ]
             if len(others) == 1 and loops and not onward:
                 raise UnknownEdge(
@@ -221,9 +224,14 @@ class Fork:
     def _reaches_caller(self, stage: str) -> bool:
         return stage in self._ways
 
+    def _to_workers_or_caller(self, stages: list[str]) -> list[str]:
+        """Less the other calling stages, unless there are only those."""
+        return [s for s in stages if not self._graph.answers_another(self._here, s)] or stages
+
     def _way_back(self, stages: Sequence[str]) -> list[str]:
         """The one of `stages` that is best for an empty message to the caller, if any is."""
-        graph, ways = self._graph, list(filter(self._reaches_caller, stages))
+        graph = self._graph
+        ways = self._to_workers_or_caller(list(filter(self._reaches_caller, stages)))
         if len(ways) < 2 or graph.caller in ways:
             return [graph.caller] if graph.caller in ways else ways
         readiness = self._readiness()

@@ -21,7 +21,7 @@ from stagewire.client.arguments import seconds, user_key
 from stagewire.client.wording import brief
 from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Timeout, UnknownEdge
 from stagewire.protocol.keys import REPLICA_EDGE, request_key
-from stagewire.protocol.local import Notice, Notify
+from stagewire.protocol.local import Load, Notice, Notify
 from stagewire.stage.admission import Admission
 from stagewire.stage.branches import Branch, first_branch
 from stagewire.stage.calls import Results
@@ -85,6 +85,8 @@ class Front:
         self._flights: dict[Flight, futures.Future[None]] = {}  # each done when it has ended
         self._closed = False
         wire.post.start()
+        with contextlib.suppress(StagewireError):
+            wire.ends.report(Load("caller", 0, 0, results_from=tuple(self._sources)), 0.0)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="stagewire-caller", daemon=True).start()
 
@@ -111,7 +113,7 @@ class Front:
     def _branch(self, stage: str) -> Branch:
         if len(self._outbound) == 1:
             return Branch()
-        graph = graph_of(self._wire.post.edges(EDGES_SECONDS), self._wire.stage, self._unread)
+        graph = graph_of(self._wire.post.topology(EDGES_SECONDS), self._wire.stage, self._unread)
         return first_branch(graph, tuple(self._outbound), stage)
 
     def _patience(self, flight: Flight, wait: float | None) -> float:

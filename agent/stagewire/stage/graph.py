@@ -2,7 +2,8 @@
 
 The edges do not say which stages run a Caller. Another calling stage looks like a loop: it has an
 edge from the last worker and one to the first. It is told from a worker by what it leads to first,
-the request's caller or a stage that the request has passed.
+the request's caller or a stage that the request has passed. Where that leaves it open, the edges'
+roles decide, if the operator knows them.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from stagewire.protocol.local import Edges
+from stagewire.protocol.local import Topology
 
 
 class Graph:
@@ -20,12 +21,13 @@ class Graph:
     A `path` is the stages that a request has passed, up to and including the one that asks.
     """
 
-    def __init__(self, edges: Edges, caller: str, unread: tuple[str, ...] = ()) -> None:
+    def __init__(self, topology: Topology, caller: str, unread: tuple[str, ...] = ()) -> None:
         """`unread` are the stages whose edge to the caller carries no results."""
         self.caller, self.unread = caller, unread
+        self._roles = topology.roles
         self._receivers: dict[str, set[str]] = defaultdict(set)
         self._senders: dict[str, set[str]] = defaultdict(set)
-        for sender, receiver in edges:
+        for sender, receiver in topology.edges:
             if sender != caller and not (receiver == caller and sender in unread):
                 self._receivers[sender].add(receiver)
                 self._senders[receiver].add(sender)
@@ -57,6 +59,15 @@ class Graph:
 
     def next_workers(self, stage: str) -> list[str]:
         return sorted(to for to in self._receivers.get(stage, ()) if not self.may_call(to))
+
+    def is_served(self, sender: str, stage: str) -> bool:
+        """Whether a Stage is known to read that edge, now or when it next runs."""
+        return (sender, stage) in self._roles.requests
+
+    def answers_another(self, sender: str, stage: str) -> bool:
+        """Whether that edge is known to carry the results of another stage's calls to `sender`."""
+        is_results = stage != self.caller and (sender, stage) in self._roles.results
+        return is_results and self.distance(stage, sender) is not None
 
     def may_call(self, stage: str) -> bool:
         """Whether it stands as the caller does: only stages that answer requests send to it,

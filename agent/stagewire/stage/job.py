@@ -7,7 +7,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from stagewire.client.receiving import Delivery
@@ -50,7 +50,6 @@ class Setting:
     to: str | None
     attempts: int
     unserved: tuple[str, ...]  # the inbound edges that are not among its sources
-    known_workers: set[str] = field(default_factory=set)  # next stages that say they run a Stage
 
     def joins(self, stage: str, note: Note) -> bool:
         """Whether a join here will ask `stage` for this empty message, by its offer."""
@@ -88,7 +87,7 @@ class Job:
         self._setting = setting
         self._note = note = first.note
         self._is_plain_offer = first.is_plain_offer
-        self._graph = graph_of(wire.post.edges(EDGES_SECONDS), note.caller, note.unread)
+        self._graph = graph_of(wire.post.topology(EDGES_SECONDS), note.caller, note.unread)
         self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
@@ -160,7 +159,7 @@ class Job:
         setting, wire = self._setting, self._setting.wire
         is_join, readiness = bool(self._joined), self._readiness
         fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), is_join, readiness)
-        self._addresser = Addresser(fork, setting.to, setting.known_workers)
+        self._addresser = Addresser(fork, setting.to)
         self._dispatch: Dispatch = (
             OfferDispatch(wire, self.key)
             if self._is_plain_offer
@@ -168,9 +167,13 @@ class Job:
         )
 
     def _readiness(self) -> dict[str, int]:
-        """By next stage, 1 if it has a pod."""
-        edges = self._setting.wire.figures().outbound
-        return {stage: bool(edge.peers) for stage, edge in edges.items()}
+        """By next stage: 2 if it has a pod and is known to run a Stage, and 1 for only the pod."""
+        wire = self._setting.wire
+        return {
+            stage: 1 + self._graph.is_served(wire.stage, stage)
+            for stage, edge in wire.figures().outbound.items()
+            if edge.peers
+        }
 
     def _check_is_joinable(self, missing: list[str], waited: float) -> None:
         """Raises if waiting for the `missing` inputs is of no use."""

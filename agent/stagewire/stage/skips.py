@@ -48,7 +48,7 @@ class SkipPlanner:
 
     def new_skips(self, outputs: Sequence[str]) -> list[Skip]:
         """Those that arise here if only `outputs` get a message."""
-        unused = [stage for stage in self.outbound if stage not in outputs]
+        unused = self._unused(outputs)
         if unused and not any(map(self.graph.may_call, (*self.others, *outputs))):  # no loop's
             unused = [stage for stage in unused if not self.graph.may_call(stage)]
         skips = self._follow([(self.here, stage) for stage in unused], outputs)
@@ -84,7 +84,7 @@ class SkipPlanner:
                 return stage
         # A stage with no `join` drops an empty message if a branch that is ahead may come too.
         shared = self._reach(self.ahead) - {goal}
-        unused = [stage for stage in self.outbound if stage not in used and stage not in empties]
+        unused = self._unused([*used, *empties])
         ways = [stage for stage in (*empties, *unused) if goal in self._reach([stage])]
         lengths = {stage: self.graph.distance(stage, goal, shared | {*self.path}) for stage in ways}
         return min(
@@ -92,6 +92,10 @@ class SkipPlanner:
             key=lambda stage: (lengths[stage] is None, stage in unused, lengths[stage] or 0),
             default=None,
         )
+
+    def _unused(self, outputs: Sequence[str]) -> list[str]:
+        unused = (stage for stage in self.outbound if stage not in outputs)
+        return [stage for stage in unused if not self.graph.answers_another(self.here, stage)]
 
     def _loops_to(self, stage: str, goal: str) -> bool:
         graph = self.graph

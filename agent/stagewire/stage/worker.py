@@ -101,7 +101,6 @@ class Stage:
                 if len(inbound) > 1:
                     self._spawn(self._accept_leads, stage)
             others = [self._spawn(self._execute) for _ in range(self._concurrency - 1)]
-            self._spawn(self._announce)
             reporter = self._spawn(self._report)
             try:
                 self._execute()
@@ -121,9 +120,9 @@ class Stage:
             self._ready.put(None)
 
     def _accept(self, stage: str) -> None:
-        inlet, edges = self._wire.ends.inlet(stage), self._wire.post.edges(EDGES_SECONDS)
-        if self._setting.to is None and loops.may_mistake_a_loop(edges, self._wire.stage):
-            time.sleep(loops.LISTEN_SECONDS)
+        inlet, until = self._wire.ends.inlet(stage), time.monotonic() + loops.WAIT_SECONDS
+        while self._may_mistake_a_loop and time.monotonic() < until:
+            time.sleep(_REPORT_SECONDS / 5)
         while True:
             self._await_slot()
             if self._stopping:
@@ -145,6 +144,11 @@ class Stage:
                 delivery.held.settle(consumed=True)
             else:
                 self._admit(job)
+
+    @property
+    def _may_mistake_a_loop(self) -> bool:
+        topology = self._wire.post.topology(EDGES_SECONDS)
+        return self._setting.to is None and loops.may_mistake_a_loop(topology, self._wire.stage)
 
     def _accept_leads(self, stage: str) -> None:
         """Take the requests of a join whose first source was skipped."""
@@ -185,6 +189,9 @@ class Stage:
     def _read(self, stage: str, queue: str) -> Iterator[tuple[Note, Delivery, float]]:
         """Each message of one of `queues`, with when it was asked for, until the worker stops."""
         while not self._stopping:
+            if self._is_for_another_worker(stage):
+                time.sleep(_REPORT_SECONDS)
+                continue
             asked = time.time()
             try:
                 note, delivery = queues.receive(self._wire, stage, queue, _REPORT_SECONDS * 4)
@@ -196,6 +203,12 @@ class Stage:
                 delivery.held.settle(consumed=False)
             else:
                 yield note, delivery, asked
+
+    def _is_for_another_worker(self, stage: str) -> bool:
+        """Whether the edge from `stage` is served, but by a Stage with other `sources`."""
+        if stage not in self._setting.unserved:
+            return False
+        return (stage, self._wire.stage) in self._wire.post.topology(EDGES_SECONDS).roles.requests
 
     def _await_slot(self) -> None:
         with self._changed:
@@ -270,9 +283,6 @@ class Stage:
             self._finish(job)
 
     def _cancel(self, notice: Notice) -> None:
-        if notice.key == loops.SERVING.key:
-            self._setting.known_workers.add(notice.stage)
-            return
         with self._changed:
             is_news = self._remember(notice.key) is None
             self._seen[notice.key] = notice.reason
@@ -292,8 +302,8 @@ class Stage:
     def _report(self) -> None:
         """Tell the agent the queues' depths; and once stopping, hand back what has not begun."""
         name, finished = os.urandom(8).hex(), False
+        sources = self._setting.joined or tuple(self._sources)
         while not finished:
-            time.sleep(_REPORT_SECONDS)
             self._withdraw(lambda job: self._stopping or job.request.cancelled)
             with self._changed:
                 self._changed.notify_all()
@@ -301,18 +311,16 @@ class Stage:
                 finished = self._stopping and not (states or self._passing)
             executing = states.count(_Queue.EXECUTING)
             load = Load(
-                name, len(states) - executing, executing, states.count(_Queue.FETCHING), kept
+                name,
+                len(states) - executing,
+                executing,
+                states.count(_Queue.FETCHING),
+                kept,
+                sources,
             )
             with contextlib.suppress(StagewireError):
                 self._wire.ends.report(load, 0.0)
-
-    def _announce(self) -> None:
-        """To the senders that could take this stage for a caller."""
-        post, served = self._wire.post, (*self._sources, *self._setting.joined)
-        while not self._stopping:
-            for stage in loops.senders_to_tell(post.edges(EDGES_SECONDS), self._wire.stage, served):
-                post.tell(Notify(stage, loops.SERVING, upstream=True))
-            time.sleep(loops.SERVING_SECONDS)
+            time.sleep(0 if finished else _REPORT_SECONDS)
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         def guarded() -> None:

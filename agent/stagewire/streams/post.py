@@ -22,7 +22,7 @@ from stagewire.client.connection import Connection, Connections
 from stagewire.client.ends import Ends
 from stagewire.client.presence import Presence, new_token
 from stagewire.errors import AgentUnavailable, StagewireError
-from stagewire.protocol.local import Abort, Edges, Listen, News, Noted, Notice, Notify, Progress
+from stagewire.protocol.local import Abort, Listen, News, Noted, Notice, Notify, Progress, Topology
 
 log = logging.getLogger("stagewire")
 
@@ -68,7 +68,7 @@ class Post:
         self._aborts: deque[Abort] = deque(maxlen=256)  # the latest, for an agent that restarts
         self._known: Connection | None = None  # on which the agent has told us everything
         self._next_tick = 0.0
-        self._edges: Edges = ()
+        self._topology = Topology()
         self._has_edges = threading.Event()
 
     def start(self) -> int:
@@ -82,10 +82,10 @@ class Post:
                 threading.Thread(target=_run, args=arguments, name="stagewire", daemon=True).start()
             return self._presence.token
 
-    def edges(self, timeout: float) -> Edges:
+    def topology(self, timeout: float) -> Topology:
         """The pipeline's, as of now. It waits for the agent's first routes, and else has none."""
         self._has_edges.wait(min(timeout, threading.TIMEOUT_MAX))
-        return self._edges
+        return self._topology
 
     def add(self, id_: int, stream: Outgoing) -> None:
         with self._lock:
@@ -149,8 +149,8 @@ class Post:
             return on.expect(Listen(token, wait), News)
 
         news = self._line.call(timeout, listen)
-        if news.edges is not None:
-            self._edges = news.edges
+        if news.topology is not None:
+            self._topology = news.topology
             self._has_edges.set()
         for notice in news.notices:
             self._hear(notice)

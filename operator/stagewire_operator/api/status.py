@@ -81,6 +81,12 @@ class PipelineStatus(ApiType, kw_only=True, frozen=True):
         list[str], doc("The stages that may still hold requests which a replaced stage served.")
     ] = field(default_factory=list)
     flushing_since: Annotated[str, doc("When the last of those requests had reached them.")] = ""
+    request_edges: Annotated[list[str], doc("The edges that a `Stage` was last seen to serve.")] = (
+        field(default_factory=list)
+    )
+    result_edges: Annotated[list[str], doc("Those that only a `Caller` was last seen to read.")] = (
+        field(default_factory=list)
+    )
     stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
         default_factory=list
     )

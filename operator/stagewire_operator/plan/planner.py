@@ -18,9 +18,10 @@ from stagewire_operator.plan.readiness import unsupported, with_readiness
 from stagewire_operator.plan.replicas import Target, live_heads, wanted_replicas
 from stagewire_operator.plan.retirement import SWITCH_SECONDS, Retirement
 from stagewire_operator.plan.revisions import obsolete, revision_for
+from stagewire_operator.plan.roles import roles_in, with_declared
 from stagewire_operator.plan.rolling import Steps, steps_toward
 from stagewire_operator.plan.rollout import Sets, roll_out
-from stagewire_operator.plan.routes import routes_by_set
+from stagewire_operator.plan.routes import routes_by_set, with_roles
 from stagewire_operator.plan.sets import PodSet, live_sets
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision, World
 
@@ -56,7 +57,8 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     revision, wanted = revision_for(pipeline, world), wanted_replicas(pipeline, world)
     revisions = [*(each for each in world.revisions if each.number < revision.number), revision]
     sets = roll_out(pipeline, live_sets(revisions, world), wanted, world)
-    routes = routes_by_set(pipeline.spec.edges, sets)
+    roles = with_declared(pipeline, roles_in(pipeline, world))
+    routes = with_roles(routes_by_set(pipeline.spec.edges, sets), roles)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
 
     rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE

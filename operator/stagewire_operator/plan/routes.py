@@ -6,13 +6,14 @@ counts as gone.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.control import MAX_ANNOUNCED, ORPHAN_SECONDS, Outbound, Routes, Sender
 from stagewire.protocol.keys import REPLICA_EDGE
+from stagewire.protocol.local import EdgeRoles
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge
 from stagewire_operator.plan.rollout import Sets
@@ -31,6 +32,10 @@ def routes_by_set(edges: Sequence[Edge], sets: Sets) -> dict[str, Routes]:
         for uid, part in routes_for(own, running, _paused_senders(pod_set, sets)).items():
             routes[uid] = _merged(routes[uid], part) if uid in routes else part
     return routes
+
+
+def with_roles(routes: Mapping[str, Routes], roles: EdgeRoles) -> dict[str, Routes]:
+    return {uid: replace(each, roles=roles) for uid, each in routes.items()}
 
 
 def _edges_as_built(old: PodSet, edges: Sequence[Edge], sets: Sets) -> list[Edge]:

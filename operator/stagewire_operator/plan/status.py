@@ -10,6 +10,7 @@ from stagewire_operator.api.status import Condition, PipelineStatus
 from stagewire_operator.plan.flush import next_flush
 from stagewire_operator.plan.readiness import with_readiness
 from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
+from stagewire_operator.plan.roles import edge_names, roles_in
 from stagewire_operator.plan.rollout import Sets, has_outages
 from stagewire_operator.plan.views import BACK_PRESSURE_REASONS, StageView, edge_status
 from stagewire_operator.plan.world import Problem, World
@@ -37,6 +38,7 @@ def describe(
     states = [edge.state for edge in edges]
     wanted = sum(view.wanted for view in views.values())
     flush = next_flush(pipeline, sets.current, world)
+    roles = roles_in(pipeline, world)
     status = PipelineStatus(
         observed_generation=pipeline.generation,
         ready_replicas=f"{sum(stage.ready_replicas for stage in stages)}/{wanted}",
@@ -49,6 +51,8 @@ def describe(
         switched_at=timestamp(sets.switched_at) if sets.switched_at else "",
         flushing_stages=flush.stages,
         flushing_since=timestamp(flush.since) if flush.since else "",
+        request_edges=edge_names(roles.requests),
+        result_edges=edge_names(roles.results),
         stages=stages,
         edges=edges,
     )
@@ -87,6 +91,8 @@ def blocked(
         switched_at=previous.switched_at,
         flushing_stages=previous.flushing_stages,
         flushing_since=previous.flushing_since,
+        request_edges=previous.request_edges,
+        result_edges=previous.result_edges,
     )
 
 
