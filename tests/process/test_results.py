@@ -102,6 +102,23 @@ def test_a_handler_that_misuses_its_input_or_to_is_told_what_to_write(pipeline):
             caller.submit(chunks=[1], id=name).result()
 
 
+def test_a_payload_that_is_still_streaming_holds_up_no_other_request(pipeline):
+    p, reading, release = pipeline("front a front"), threading.Event(), threading.Event()
+
+    def slowly():
+        yield "a"
+        release.wait(60)
+        yield "b"
+
+    caller = p.caller()
+    p.serve("a", lambda r: reading.set() or r.payload, concurrency=2)
+    slow = caller.submit(chunks=slowly())
+    assert reading.wait(30)
+    assert caller.submit("quick", timeout=30).result().value == "quick"
+    release.set()
+    assert slow.result().value == "ab"
+
+
 def test_a_result_goes_to_whichever_front_asked(pipeline):
     p = pipeline("front a b front", "admin a b admin", "a front", "a admin")
     p.serve("a", by_id(early=lambda r: To(r.caller, "early"), none=lambda r: None))

@@ -33,7 +33,8 @@ class Input:
         else:
             self.note, self._value = unpack(delivery.value, wire.stage)
         self._share_comes_last = self.note.branch.share is None
-        self._is_merged = False
+        self._is_merged = self._has_value = False  # merging has begun, and has ended
+        self._merging = threading.Lock()
         self._is_iterated = False  # to its end
         self.waited = 0.0  # for chunks, while the handler ran
         self.peers: Iterable[Input] = ()  # all the inputs of a join
@@ -56,11 +57,16 @@ class Input:
         note = Note(origin.caller, origin.reader, origin.deadline, origin.sent, empty=True)
         return cls(wire, stage, key, Delivery(key, pack(note, None), "", 0, None), 0)
 
-    @cached_property
+    @property  # before Python 3.12, a cached_property would hold up every other Input's too
     def payload(self) -> Any:
         """If it came as chunks, all of them merged."""
-        if self._reader is None:
-            return self._value
+        if self._reader:
+            with self._merging:
+                if not self._has_value:
+                    self._value, self._has_value = self._merged(), True
+        return self._value
+
+    def _merged(self) -> Any:
         if self._is_iterated:
             raise ValueError("`chunks` has used up the input; read either `payload` or `chunks`")
         merger, chunks = Merger(), self.chunks
