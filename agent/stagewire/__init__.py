@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from stagewire.codec import Pages
+from stagewire.core import CompletionQueue, Transfer
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -49,6 +50,7 @@ __all__ = [
     "AsyncWire",
     "Call",
     "Caller",
+    "CompletionQueue",
     "EngineUnavailable",
     "Merger",
     "Pages",
@@ -71,6 +73,7 @@ __all__ = [
     "Timeout",
     "Timing",
     "To",
+    "Transfer",
     "UnknownEdge",
     "UnsupportedValue",
     "Wire",

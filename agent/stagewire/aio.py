@@ -1,7 +1,6 @@
-"""The same calls for asyncio.
+"""The same calls for asyncio. None of them blocks the loop, and none waits on a thread.
 
-Waiting for a payload takes no thread, and a `get` or `take` that is cancelled consumes nothing.
-Sending runs on a thread, so no copy holds up the loop. One that is cancelled has either sent the
+A `get` or `take` that is cancelled consumes nothing. A send that is cancelled has either sent the
 value as it was by then, or sends nothing.
 """
 
@@ -10,45 +9,17 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
-from stagewire.client import cancelling
-from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, user_key
-from stagewire.client.wording import context_of, named
-from stagewire.devices.streams import current_side_streams
-from stagewire.errors import StagewireError
+from stagewire.core import DEFAULT_TIMEOUT, Client, Driver
+from stagewire.operations import header_for
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Receive
+from stagewire.streams.batches import SEGMENT_END
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.tickets import Ticket
-from stagewire.streams.writer import Place, StreamWriter
-from stagewire.wire import CLOSE_SECONDS, Wire, connect
-
-T = TypeVar("T")
-
-_MOST_THREADS = 4096  # made as needed: with few, calls that wait for room would hold up the rest
-
-
-class Threads:
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_MOST_THREADS, "stagewire")
-
-    async def __call__(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        result: asyncio.Future[T] | None = None
-        streams = current_side_streams()
-
-        def run() -> T:
-            for stream in streams:
-                stream.synchronize()
-            # The future knows as soon as `cancel` is called. This task hears only a turn later.
-            with cancelling.watching(lambda: result is not None and result.cancelled()):
-                return work(*arguments, **options)
-
-        result = asyncio.wrap_future(self._pool.submit(run))
-        return await result
+from stagewire.streams.writer import StreamWriter
+from stagewire.wire import CLOSE_SECONDS, DECLINE_SECONDS, Wire
 
 
 class connect_async:
@@ -61,13 +32,15 @@ class connect_async:
         socket: str | os.PathLike[str] | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._connect = partial(connect, rank=rank, socket=socket, timeout=timeout)
+        self._rank, self._socket, self._timeout = rank, socket, timeout
 
     def __await__(self) -> Generator[Any, None, AsyncWire]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> AsyncWire:
-        self._wire = AsyncWire(await asyncio.to_thread(self._connect))
+        wire = Wire(self._socket, self._rank)
+        await wire.operations.connect(wire.client.on_loop(), self._timeout)
+        self._wire = AsyncWire(wire)
         return self._wire
 
     async def __aexit__(self, *exception: object) -> None:
@@ -80,7 +53,8 @@ class AsyncWire:
     def __init__(self, wire: Wire) -> None:
         self.blocking = wire
         self.rank, self.stage = wire.rank, wire.stage
-        self._threads = Threads()
+        self.start_put, self.start_get = wire.start_put, wire.start_get
+        self._operations, self._io = wire.operations, wire.client.on_loop
 
     async def put(
         self,
@@ -91,9 +65,11 @@ class AsyncWire:
         *,
         ttl: float | None = None,
         in_place: bool = False,
+        readers: int = 1,
+        evictable: bool = False,
     ) -> None:
-        put = partial(self.blocking.put, ttl=ttl, in_place=in_place)
-        await self._threads(put, stage, key, value, timeout)
+        header = header_for(ttl, readers, evictable)
+        await self._operations.send(self._io(), "put", stage, key, value, timeout, header, in_place)
 
     async def offer(
         self,
@@ -104,20 +80,36 @@ class AsyncWire:
         *,
         ttl: float | None = None,
     ) -> None:
-        await self._threads(self.blocking.offer, stage, key, value, timeout, ttl=ttl)
+        await self._operations.send(
+            self._io(), "offer", stage, key, value, timeout, header_for(ttl)
+        )
 
     async def get(
-        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+        self,
+        stage: str,
+        key: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        device: Any = None,
+        into: object = None,
     ) -> Any:
-        return (await self._receive("get", stage, key, timeout, device))[1]
+        receive = self._operations.receive
+        return (await receive(self._io(), "get", stage, key, timeout, device, into)).value
 
     async def take(
         self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
     ) -> tuple[str, Any]:
-        return await self._receive("take", stage, None, timeout, device)
+        delivery = await self._operations.receive(self._io(), "take", stage, None, timeout, device)
+        return delivery.address.key, delivery.value
+
+    async def decline(self, stage: str, key: str, *, ttl: float | None = DECLINE_SECONDS) -> None:
+        await self._operations.decline(self._io(), stage, key, ttl)
+
+    async def fail(self, stage: str, key: str, reason: object = "no reason was given") -> None:
+        await self._operations.fail(self._io(), stage, key, reason)
 
     async def discard(self, stage: str, key: str) -> bool:
-        return await self._threads(self.blocking.discard, stage, key)
+        return await self._operations.discard(self._io(), stage, key)
 
     async def empty(
         self,
@@ -126,63 +118,52 @@ class AsyncWire:
         dtype: Any,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Any:
-        return await self._threads(self.blocking.empty, stage, shape, dtype, timeout)
+        return await self._operations.empty(self._io(), stage, shape, dtype, timeout)
 
     def open_stream(
         self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, merge: bool = False
     ) -> AsyncStreamWriter:
-        writer = self.blocking.open_stream(stage, key, timeout, merge=merge)
-        return AsyncStreamWriter(writer, self._threads)
+        writer = self._operations.open_stream(stage, key, timeout, merge)
+        return AsyncStreamWriter(self.blocking.client, writer)
 
     def read_stream(
         self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT
     ) -> AsyncStreamReader:
-        return AsyncStreamReader(self.blocking.read_stream(stage, key, timeout))
+        reader = self._operations.read_stream(stage, key, timeout)
+        return AsyncStreamReader(self.blocking.client, reader)
 
     async def report_load(self, queued: int = 0, executing: int = 0) -> None:
-        await self._threads(self.blocking.report_load, queued, executing)
+        await self._operations.report_load(self._io(), queued, executing)
 
     async def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
-        return await self._threads(self.blocking.figures, timeout)
+        return await self._operations.figures(self._io(), timeout)
 
     async def close(self, timeout: float | None = CLOSE_SECONDS) -> list[str]:
-        return await self._threads(self.blocking.close, timeout)
-
-    async def _receive(
-        self, verb: str, stage: str, key: str | None, timeout: float | None, device: Any
-    ) -> tuple[str, Any]:
-        try:
-            inlet = self.blocking.ends.inlet(stage)
-            request = Receive(inlet.stage, None if verb == "take" else user_key(key), 0)
-            delivery = await inlet.fetch_async(request, seconds(timeout), inlet.placing(device))
-        except StagewireError as error:
-            raise named(context_of(verb, key, stage, self.stage), error) from None
-        return delivery.key, delivery.value
+        return await self._operations.close(self._io(), timeout)
 
 
 class AsyncStreamWriter:
-    def __init__(self, writer: StreamWriter, threads: Threads) -> None:
-        self._writer = writer
-        self._threads = threads
+    """Calls from several tasks take effect in the order in which they began."""
+
+    def __init__(self, client: Client, writer: StreamWriter) -> None:
+        self.reserve, self.abort = writer.reserve, writer.abort
+        self._writer, self._io = writer, client.on_loop
+        self._turn = asyncio.Lock()
 
     async def send(self, chunk: object, *, last: bool = False) -> Ticket:
-        return await self._threads(self._writer.send, chunk, last=last)
-
-    def reserve(self) -> Place:
-        """Its `send` blocks, as it is for another thread."""
-        return self._writer.reserve()
+        async with self._turn:
+            return await self._writer.write(self._io(), chunk, last=last)
 
     async def end_segment(self) -> None:
-        await self._threads(self._writer.end_segment)
+        async with self._turn:
+            await self._writer.write_segment_end(self._io())
 
     async def end(self) -> None:
-        await self._threads(self._writer.end)
+        async with self._turn:
+            await self._writer.write_end(self._io())
 
     async def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
-        await self._threads(self._writer.close, timeout)
-
-    def abort(self, reason: object = "its writer aborted it") -> None:
-        self._writer.abort(reason)
+        await self._writer.end_and_wait(self._io(), timeout)
 
     async def __aenter__(self) -> AsyncStreamWriter:
         return self
@@ -197,30 +178,35 @@ class AsyncStreamWriter:
 
 
 class AsyncStreamReader:
-    def __init__(self, reader: StreamReader) -> None:
-        self._reader = reader
+    def __init__(self, client: Client, reader: StreamReader) -> None:
         self.abort = reader.abort
+        self._reader, self._io = reader, client.on_loop
+        self._merging: asyncio.Future[Any] | None = None
 
     def __aiter__(self) -> AsyncStreamReader:
         return self
 
     async def __anext__(self) -> Any:
-        while not self._reader.ended:
-            async for chunk in self.segment():
+        while await self._reader.fill(self._io()):
+            if (chunk := self._reader.chunks.popleft()) is not SEGMENT_END:
                 return chunk
         raise StopAsyncIteration
 
     def segment(self) -> AsyncIterator[Any]:
-        return _Segment(self._reader)
+        return _Segment(self._reader, self._io)
 
     async def merged(self) -> Any:
-        async for chunk in self.segment():
-            self._reader.merger.add(chunk)
-        return self._reader.merger.take()
+        if self._merging is None:
+            async for chunk in self.segment():
+                self._reader.merger.add(chunk)
+            self._merging = asyncio.ensure_future(self._io().offload(self._reader.merger.take))
+        merged = await asyncio.shield(self._merging)  # if this is cancelled, the next call gets it
+        self._merging = None
+        return merged
 
     @property
     def ended(self) -> bool:
-        return self._reader.ended
+        return self._reader.ended and self._merging is None
 
     async def __aenter__(self) -> AsyncStreamReader:
         return self
@@ -230,14 +216,16 @@ class AsyncStreamReader:
 
 
 class _Segment:
-    def __init__(self, reader: StreamReader) -> None:
-        self._reader = reader
+    """No async generator, so that it can be read on after a Timeout."""
+
+    def __init__(self, reader: StreamReader, io: Callable[[], Driver]) -> None:
+        self._reader, self._io = reader, io
 
     def __aiter__(self) -> _Segment:
         return self
 
     async def __anext__(self) -> Any:
-        await self._reader.fill_async()
-        for chunk in self._reader.segment():
+        reader = self._reader
+        if await reader.fill(self._io()) and (chunk := reader.chunks.popleft()) is not SEGMENT_END:
             return chunk
         raise StopAsyncIteration

@@ -1,8 +1,12 @@
 """What can go wrong. Each message names the edge, the key and what to change."""
 
+from typing import Any
+
 
 class StagewireError(Exception):
     """The base of every error that Stagewire raises."""
+
+    address: Any = None  # of the payload that a receiver could not have, if that is known
 
 
 class Timeout(StagewireError, TimeoutError):
@@ -14,7 +18,7 @@ class PoolFull(StagewireError):
 
 
 class PayloadLost(StagewireError):
-    """The sender that held the only copy no longer has it."""
+    """The sender that held the only copy no longer has it, or has said that it will not come."""
 
 
 class StreamAborted(StagewireError):

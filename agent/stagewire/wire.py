@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import operator
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds, stage_name, user_key
-from stagewire.client.connection import Connection
-from stagewire.client.ends import Ends
-from stagewire.client.grace import keep_grace_period
-from stagewire.client.wording import context_of, named
-from stagewire.codec import libraries
-from stagewire.errors import AgentUnavailable, StagewireError, Timeout, UnsupportedValue
+from stagewire import core
+from stagewire.core import DEFAULT_TIMEOUT, Transfer, context_of, run, seconds
+from stagewire.errors import AgentUnavailable, Timeout
+from stagewire.operations import Operations, header_for
+from stagewire.protocol.address import Address
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import Discard, Discarded, Inspect, Load, Terms
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
-from stagewire.streams.post import Post
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.writer import StreamWriter
 
-T = TypeVar("T")
-
 CLOSE_SECONDS = 5.0
+DECLINE_SECONDS = 300.0
 
 
 def connect(
@@ -39,15 +32,9 @@ def connect(
 
     `rank` defaults to LOCAL_RANK, and `socket` to STAGEWIRE_SOCKET.
     """
-    path = socket or os.environ.get("STAGEWIRE_SOCKET")
-    if not path:
-        raise AgentUnavailable(
-            "STAGEWIRE_SOCKET is not set; run this program as a stage of a StagePipeline,"
-            " on a cluster or with `stagewire run`"
-        )
-    if rank is None:
-        rank = int(os.environ.get("LOCAL_RANK") or 0)
-    return Wire(Path(path).absolute(), rank, timeout)
+    wire = Wire(socket, rank)
+    run(wire.operations.connect(wire.client.blocking, timeout))
+    return wire
 
 
 class Wire:
@@ -57,14 +44,21 @@ class Wire:
     through a restart of the agent.
     """
 
-    def __init__(self, socket: Path, rank: int, timeout: float | None) -> None:
-        self.rank = rank
-        self._name = os.urandom(8).hex()
-        self.ends = Ends(socket, rank)
-        self.post = Post(self.ends)
-        welcome = self._call("connect", timeout, lambda connection: connection.welcome)
-        self.stage = welcome.stage
-        keep_grace_period(welcome.stage_grace, welcome.stopping)
+    def __init__(self, socket: str | os.PathLike[str] | None, rank: int | None) -> None:
+        """It is not connected yet; use `connect`."""
+        if not (path := socket or os.environ.get("STAGEWIRE_SOCKET")):
+            raise AgentUnavailable(
+                "STAGEWIRE_SOCKET is not set; run this program as a stage of a StagePipeline,"
+                " on a cluster or with `stagewire run`"
+            )
+        self.rank = int(os.environ.get("LOCAL_RANK") or 0) if rank is None else rank
+        self.client = core.Client(Path(path).absolute(), self.rank)
+        self.operations = Operations(self.client)
+        self._io = self.client.blocking
+
+    @property
+    def stage(self) -> str:
+        return self.operations.stage
 
     def put(
         self,
@@ -75,6 +69,8 @@ class Wire:
         *,
         ttl: float | None = None,
         in_place: bool = False,
+        readers: int = 1,
+        evictable: bool = False,
     ) -> None:
         """Hold `value` for whichever replica of `stage` gets `key`, replacing any earlier one.
 
@@ -82,8 +78,28 @@ class Wire:
         takes the place of the edge's. Later writes to the value do not change the payload, unless
         `in_place` is set: then large tensors that were received, or are from `empty`, are sent from
         where they lie, and must not be written to any more.
+
+        It is freed after `readers` gets or declines. If it is `evictable`, it is dropped when
+        another payload needs its room, and its readers are told.
         """
-        self._send("put", stage, key, value, timeout, ttl, in_place)
+        header = header_for(ttl, readers, evictable)
+        run(self.operations.send(self._io, "put", stage, key, value, timeout, header, in_place))
+
+    def start_put(
+        self,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        ttl: float | None = None,
+        in_place: bool = False,
+        readers: int = 1,
+        evictable: bool = False,
+    ) -> Transfer:
+        """`put`, in the background. The value may be changed once the transfer is done."""
+        header = header_for(ttl, readers, evictable)
+        return self.operations.start_put(stage, key, value, timeout, header, in_place)
 
     def offer(
         self,
@@ -98,34 +114,67 @@ class Wire:
 
         Every offer is delivered, also those that share a key. It waits for room as `put` does.
         """
-        self._send("offer", stage, key, value, timeout, ttl, False)
+        header = None if ttl is None else header_for(ttl)
+        run(self.operations.send(self._io, "offer", stage, key, value, timeout, header))
 
     def get(
-        self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+        self,
+        stage: str,
+        key: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        device: Any = None,
+        into: object = None,
     ) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout.
 
         Its tensors are on `device`; by default on the host, or with an engine on the pool's device.
+        `into` mirrors the value, and names the places to fill: `Pages`, tensors or arrays.
         """
-        return self._receive("get", stage, key, timeout, device)[1]
+        if timeout == 0 and type(key) is str:
+            self._check_for_miss("get", stage, key, Address("put", key))
+        return run(
+            self.operations.receive(self._io, "get", stage, key, timeout, device, into)
+        ).value
+
+    def start_get(
+        self,
+        stage: str,
+        key: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        device: Any = None,
+        into: object = None,
+    ) -> Transfer:
+        """`get`, in the background. The transfer's result is the value."""
+        return self.operations.start_get(stage, key, timeout, device, into)
 
     def take(
         self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
     ) -> tuple[str, Any]:
         """Consume the oldest offer from `stage` and return its key and value, or raise Timeout."""
-        return self._receive("take", stage, None, timeout, device)
+        if timeout == 0:
+            self._check_for_miss("take", stage, None, None)
+        delivery = run(self.operations.receive(self._io, "take", stage, None, timeout, device))
+        return delivery.address.key, delivery.value
+
+    def decline(self, stage: str, key: str, *, ttl: float | None = DECLINE_SECONDS) -> None:
+        """Count as one of the key's readers without fetching it, now or within `ttl`."""
+        run(self.operations.decline(self._io, stage, key, ttl))
+
+    def fail(self, stage: str, key: str, reason: object = "no reason was given") -> None:
+        """Say that `key` will never be put, so that its readers get PayloadLost at once.
+
+        That stands for the edge's `ttl`, or until the key is put after all.
+        """
+        run(self.operations.fail(self._io, stage, key, reason))
 
     def discard(self, stage: str, key: str) -> bool:
         """Withdraw this pod's put of `key`, and all its offers of it. False if there was nothing.
 
         A receiver that is already reading it still gets the whole value.
         """
-        context = context_of("discard", key, self.stage, stage)
-
-        def discard(on: Connection) -> bool:
-            return on.expect(Discard(stage_name(stage), user_key(key)), Discarded).found
-
-        return self._call(context, DEFAULT_TIMEOUT, discard)
+        return run(self.operations.discard(self._io, stage, key))
 
     def empty(
         self,
@@ -141,19 +190,7 @@ class Wire:
         copies the pages that are written. With an engine, it is on the pool's device, and `put`
         copies it unless `in_place` is set.
         """
-        context = context_of("empty", None, self.stage, stage)
-        try:
-            lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-            if any(length < 0 for length in lengths):
-                raise ValueError(f"the shape {lengths} has a negative length")
-            library, dtype = _library_of(dtype)
-        except (TypeError, ValueError, ImportError) as error:
-            raise UnsupportedValue(f"{context}: {error}") from None
-        size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
-        try:
-            return self.ends.outlet(stage).empty(library, dtype, lengths, size, seconds(timeout))
-        except StagewireError as error:
-            raise named(context, error) from None
+        return run(self.operations.empty(self._io, stage, shape, dtype, timeout))
 
     def open_stream(
         self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT, *, merge: bool = False
@@ -163,23 +200,13 @@ class Wire:
         Each must be delivered within `timeout`, or the stream is aborted. With `merge`, they are
         merged here and sent as one, at the end of the stream or of each segment.
         """
-        try:
-            return StreamWriter(
-                self.post, stage_name(stage), user_key(key), seconds(timeout), merge
-            )
-        except StagewireError as error:
-            raise named(context_of("open_stream", key, self.stage, stage), error) from None
+        return self.operations.open_stream(stage, key, timeout, merge)
 
     def read_stream(
         self, stage: str, key: str, timeout: float | None = DEFAULT_TIMEOUT
     ) -> StreamReader:
-        """The chunks that any replica of `stage` streams under `key`, waiting `timeout` for
-        each.
-        """
-        try:
-            return StreamReader(self.post, stage_name(stage), user_key(key), seconds(timeout))
-        except StagewireError as error:
-            raise named(context_of("read_stream", key, stage, self.stage), error) from None
+        """The chunks that a replica of `stage` streams under `key`, waiting `timeout` for each."""
+        return self.operations.read_stream(stage, key, timeout)
 
     def rank_queue(
         self,
@@ -194,7 +221,7 @@ class Wire:
         `ranks` is the number in each pod, and defaults to the stage's. A process that only puts
         passes `reads=False`.
         """
-        return RankQueue(self.post, name, depth, ranks, self.rank if reads else None)
+        return RankQueue(self.operations.writers, name, depth, ranks, self.rank if reads else None)
 
     def signal(
         self,
@@ -209,7 +236,7 @@ class Wire:
 
         With `create=False`, or no shape, it waits up to `timeout` for another process to make it.
         """
-        return Signal(self.ends.socket.parent, name, shape, dtype, create, seconds(timeout))
+        return Signal(self.client.socket.parent, name, shape, dtype, create, seconds(timeout))
 
     def report_load(self, queued: int = 0, executing: int = 0) -> None:
         """Tell the operator how many requests this program has taken on and not finished.
@@ -217,27 +244,19 @@ class Wire:
         They count toward the stage's backlog, and keep a replica from seeming idle, until the next
         report, the end of this wire, or a restart of the agent.
         """
-        if min(counts := (operator.index(queued), operator.index(executing))) < 0:
-            raise ValueError(f"a load cannot be negative: queued {queued}, executing {executing}")
-        load = Load(f"{self._name}-{os.getpid()}", *counts)
-        try:
-            self.ends.report(load, DEFAULT_TIMEOUT)
-        except StagewireError as error:
-            raise named("report_load", error) from None
+        run(self.operations.report_load(self._io, queued, executing))
 
     def figures(self, timeout: float | None = DEFAULT_TIMEOUT) -> Figures:
         """The agent's pool use, peers and counts, for each edge."""
-        return self._call("figures", timeout, lambda c: c.expect(Inspect(), Figures))
+        return run(self.operations.figures(self._io, timeout))
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> list[str]:
-        """Abort open streams, wait for ended ones to be delivered, and name those that were not.
+        """Abort open streams, wait for ended ones and for puts in flight, and name what is stuck.
 
         What is in the pool stays there for its receiver, and tensors stay valid. Calls in progress
         end with AgentUnavailable.
         """
-        stuck = self.post.close(seconds(timeout))
-        self.ends.close()
-        return stuck
+        return run(self.operations.close(self._io, timeout))
 
     def __enter__(self) -> Wire:
         return self
@@ -245,45 +264,9 @@ class Wire:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(
-        self,
-        verb: str,
-        stage: str,
-        key: str,
-        value: object,
-        timeout: float | None,
-        ttl: float | None,
-        in_place: bool,
+    def _check_for_miss(
+        self, verb: str, stage: str, key: str | None, address: Address | None
     ) -> None:
-        terms = None if ttl is None else Terms(max(0.0, seconds(ttl)))
-        try:
-            outlet = self.ends.outlet(stage)
-            outlet.send(
-                user_key(key), value, verb == "offer", seconds(timeout), terms, True, in_place
-            )
-        except StagewireError as error:
-            raise named(context_of(verb, key, self.stage, stage), error) from None
-
-    def _receive(
-        self, verb: str, stage: str, key: str | None, timeout: float | None, device: Any
-    ) -> tuple[str, Any]:
-        try:
-            inlet = self.ends.inlet(stage)
-            key = None if verb == "take" else user_key(key)
-            if timeout != 0 or (reason := inlet.known_miss(key)) is None:
-                return inlet.receive(key, seconds(timeout), inlet.placing(device))
-        except StagewireError as error:
-            raise named(context_of(verb, key, stage, self.stage), error) from None
-        raise Timeout(f"{context_of(verb, key, stage, self.stage)}: {reason}")
-
-    def _call(self, context: str, timeout: float | None, step: Callable[[Connection], T]) -> T:
-        try:
-            return self.ends.connections.call(seconds(timeout), step)
-        except StagewireError as error:
-            raise named(context, error) from None
-
-
-def _library_of(dtype: Any) -> tuple[Any, Any]:
-    if libraries.is_torch_dtype(dtype):
-        return libraries.torch(), libraries.torch().parse_dtype(str(dtype).removeprefix("torch."))
-    return libraries.numpy(), libraries.numpy().plain_dtype(dtype)
+        """The core does this too, but a repeated poll takes half the time if it ends here."""
+        if reason := core.known_miss(self._io, stage, address):
+            raise Timeout(f"{context_of(verb, key, stage, self.operations.stage)}: {reason}")

@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import inspect
-
 from stagewire.protocol.keys import batch_key, offer_key
 
 T = TypeVar("T")

@@ -37,7 +37,6 @@ def payload_headers(data: bytes) -> None:
     payload = _payload(draws)
     _deeds = []
     try:
-        codec.label(payload)
         with contextlib.suppress(UnsupportedValue):
             if found := codec.decode_remote(payload, Descriptor):
                 value = codec.decode_apart(found[1], payload, None)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dev.rig import wait_until
-from stagewire.client.connection import Connection
+from stagewire.core.connection import Connection
 from tests.process.helpers import (
     KiB,
     MiB,

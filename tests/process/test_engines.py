@@ -347,7 +347,7 @@ def test_a_device_that_is_not_there_loses_nothing(edge):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_cuda_tensors_are_staged_through_a_pinned_pool(edge):
-    from stagewire.client.pinning import pinned
+    from stagewire.core.pinning import pinned
 
     _, a, b = edge()
     sent = torch.randn(512, 1024, device="cuda").t()

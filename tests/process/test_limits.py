@@ -12,8 +12,8 @@ import pytest
 import stagewire
 from dev.rig import wait_until
 from stagewire.agent.sending import MAX_BULK
-from stagewire.client.connection import MOST_IDLE
 from stagewire.codec.format import MAX_BUFFERS
+from stagewire.core.connection import MOST_IDLE
 from stagewire.errors import ProtocolError
 from stagewire.protocol import MAX_CLIENTS, VERSION, local
 from stagewire.protocol.framing import frame

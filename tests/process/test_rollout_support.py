@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.client import connection
+from stagewire.core import connection
 from tests.process.helpers import outbound
 
 

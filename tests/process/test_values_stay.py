@@ -11,7 +11,7 @@ import torch
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.client import views
+from stagewire.core import views
 from tests.process.helpers import KiB, MiB, Proxy, in_pool, outbound, wait_empty
 
 SECRET = b"SECRET-1"

@@ -5,8 +5,8 @@ import weakref
 
 import pytest
 
-from stagewire.client.onesided.reader import ReplacingReader, RestartingReader
-from stagewire.client.onesided.room import GRAIN, Room
+from stagewire.core.onesided.arena import GRAIN, Arena
+from stagewire.core.onesided.reader import ReplacingReader, RestartingReader
 from stagewire.devices.memory import HostMemory
 from stagewire.errors import EngineUnavailable, ReadFailed
 
@@ -40,16 +40,16 @@ def reader(engines):
 
 
 def room_of(grains):
-    return Room(HostMemory(grains * GRAIN), 0, grains * GRAIN)
+    return Arena(HostMemory(grains * GRAIN), 0, grains * GRAIN)
 
 
-def fail_a_read(reader, room):
+def fail_a_read(reader, arena):
     """Returns the address of its target."""
 
     def silent():
         raise ReadFailed("no answer")
 
-    target = reader.allocate(room, GRAIN)
+    target = reader.allocate(arena, GRAIN)
     with pytest.raises(ReadFailed):
         reader.read(silent, [], target)
     return target.address
@@ -60,13 +60,13 @@ def unavailable(*_):
 
 
 def test_the_engine_restarts_only_when_a_failed_reads_memory_is_needed(reader, engines):
-    room = room_of(2)
-    failed = fail_a_read(reader, room)
-    assert reader.allocate(room, GRAIN).address != failed
+    arena = room_of(2)
+    failed = fail_a_read(reader, arena)
+    assert reader.allocate(arena, GRAIN).address != failed
     assert reader.allocate(room_of(1), 2 * GRAIN) is None
     assert not engines[0].stopped
 
-    target = reader.allocate(room, GRAIN)
+    target = reader.allocate(arena, GRAIN)
     assert target.address == failed
     assert engines[0].stopped
     reader.read(lambda: None, [], target)
@@ -74,55 +74,55 @@ def test_the_engine_restarts_only_when_a_failed_reads_memory_is_needed(reader, e
 
 
 def test_a_read_in_progress_delays_the_stop_and_holds_up_no_other_read(reader, engines):
-    room, other = room_of(1), room_of(2)
-    fail_a_read(reader, room)
+    arena, other = room_of(1), room_of(2)
+    fail_a_read(reader, arena)
 
     def meanwhile():
-        assert reader.allocate(room, GRAIN) is None
+        assert reader.allocate(arena, GRAIN) is None
         reader.read(lambda: None, [], reader.allocate(other, GRAIN))
         assert [engine.stopped for engine in engines] == [False, False]
 
     reader.read(meanwhile, [], reader.allocate(other, GRAIN))
     assert [engine.stopped for engine in engines] == [True, False]
-    assert room.used == 0
+    assert arena.used == 0
 
 
 @pytest.mark.parametrize(
     "reader", [RestartingReader(unavailable), ReplacingReader(unavailable, HostMemory)]
 )
 def test_an_engine_that_does_not_start_costs_no_memory(reader):
-    room = room_of(1)
+    arena = room_of(1)
     with pytest.raises(EngineUnavailable):
-        reader.read(None, [], reader.allocate(room, GRAIN))
-    assert room.used == 0
+        reader.read(None, [], reader.allocate(arena, GRAIN))
+    assert arena.used == 0
 
 
 def test_fresh_memory_takes_the_place_of_each_failed_target_and_adds_no_more():
-    engine, room = Engine(), room_of(1)
+    engine, arena = Engine(), room_of(1)
     reader = ReplacingReader(lambda: engine, HostMemory)
-    failed = {fail_a_read(reader, room) for _ in range(3)}
-    target = reader.allocate(room, GRAIN)
+    failed = {fail_a_read(reader, arena) for _ in range(3)}
+    target = reader.allocate(arena, GRAIN)
     assert len(failed | {target.address}) == 4
     assert engine.registered[-1] == (target.address, GRAIN)
-    assert reader.allocate(room, GRAIN) is None
+    assert reader.allocate(arena, GRAIN) is None
     target.give_back()
-    assert reader.allocate(room, GRAIN) == target
+    assert reader.allocate(arena, GRAIN) == target
 
 
 def test_a_failed_target_is_not_reused_even_when_there_is_no_fresh_memory(caplog):
-    reader, room = ReplacingReader(Engine, unavailable), room_of(1)
-    fail_a_read(reader, room)
-    assert reader.allocate(room, GRAIN) is None
+    reader, arena = ReplacingReader(Engine, unavailable), room_of(1)
+    fail_a_read(reader, arena)
+    assert reader.allocate(arena, GRAIN) is None
     assert "failed reads have taken" in caplog.text
 
 
 @pytest.mark.parametrize("restarts", [True, False])
 def test_memory_is_freed_at_the_end_only_if_nothing_can_write_to_it(restarts):
     reader = RestartingReader(Engine) if restarts else ReplacingReader(Engine, HostMemory)
-    room = room_of(1)
-    memory = weakref.ref(room.memory)
-    fail_a_read(reader, room)
+    arena = room_of(1)
+    memory = weakref.ref(arena.memory)
+    fail_a_read(reader, arena)
     reader.stop()
-    del reader, room
+    del reader, arena
     gc.collect()
     assert (memory() is None) == restarts

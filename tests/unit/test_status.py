@@ -1,7 +1,6 @@
 import msgspec
 import pytest
 
-from stagewire.ledger.vitals import Vitals
 from stagewire.protocol.control import Losses
 from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.plan.events import loss_events, status_events
@@ -133,12 +132,12 @@ def test_back_pressure_degrades_a_ready_pipeline_and_names_the_fields(cause, rea
 
 
 def test_pressure_must_last_and_both_causes_pass():
-    vitals, seen = Vitals(0.0), {}
+    health, seen = Health(0.0), {}
     for second in range(200):
         waits, expired = min(second, 5) + max(0, min(second, 60) - 30) // 3, int(second >= 100)
         edge = EdgeFigures(1, waits=waits, expired=expired)
-        vitals.observe(Figures({"b": edge}, {}, False), second)
-        seen.setdefault(vitals.back_pressure.get("b"), []).append(second)
+        health.observe(Figures({"b": edge}, {}, False), second)
+        seen.setdefault(health.back_pressure.get("b"), []).append(second)
     assert (seen["pressure"], seen["expiry"]) == ([*range(54, 70)], [*range(100, 160)])
 
 

@@ -15,10 +15,10 @@ import msgspec
 import uvloop
 import zmq
 
+from stagewire import core
 from stagewire.addresses import PortInUse
 from stagewire.agent.service import Agent
 from stagewire.agent.settings import Settings
-from stagewire.client.connection import Connections
 from stagewire.errors import StagewireError
 from stagewire.protocol.control import PORT_IN_USE
 from stagewire.protocol.framing import MAX_FRAME
@@ -88,7 +88,7 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 
 def _ask(socket: Path, request: Request) -> None:
-    answer = Connections(socket).call(_ASK_SECONDS, lambda connection: connection.ask(request))
+    answer = core.Client(socket).call(request, _ASK_SECONDS)
     print(msgspec.json.format(msgspec.json.encode(answer)).decode())
 
 

@@ -12,7 +12,6 @@ from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
 from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.local import Loan
 from stagewire.protocol.peer import Ask, Claim, Offering, Offers, Ping, Want
 
 M = TypeVar("M")
@@ -21,7 +20,8 @@ log = logging.getLogger(__name__)
 
 PING_SECONDS = 2.0
 SILENT_PINGS = 3  # a peer that says nothing for this many intervals is taken to be cut off
-_URGENT = frozenset({Loan, Want, Claim, Offering, Ask, Offers})
+WRITES_AT_ONCE = True  # what a call is waiting for, and not when the loop's turn ends
+_URGENT = frozenset({Want, Claim, Offering, Ask, Offers})
 
 
 class Channel(asyncio.Protocol, Generic[M]):
@@ -41,11 +41,12 @@ class Channel(asyncio.Protocol, Generic[M]):
         """Nothing more will be sent or received."""
 
     def send(self, message: Message) -> None:
+        self.write(self._frame(message), urgent=type(message) in _URGENT)
+
+    def write(self, data: bytes, *, urgent: bool) -> None:
         if not (transport := self._transport) or transport.is_closing():
             return
-        data = self._frame(message)
-        # The transport writes when the loop's turn ends. What a call waits for should not wait too.
-        if type(message) in _URGENT and self._plain and not transport.get_write_buffer_size():
+        if urgent and WRITES_AT_ONCE and self._plain and not transport.get_write_buffer_size():
             try:  # noqa: SIM105
                 data = data[os.write(self._plain, data) :]
             except OSError:  # the transport will meet it too
@@ -53,17 +54,21 @@ class Channel(asyncio.Protocol, Generic[M]):
         if data:
             transport.write(data)
 
-    def send_with_descriptor(self, message: Message, descriptor: int) -> None:
-        """On a unix socket whose peer has read all that was sent before."""
-        if self._transport and not self._transport.is_closing():
-            data, number = frame(message), self._transport.get_extra_info("socket").fileno()
-            try:
-                with socket.fromfd(number, socket.AF_UNIX, socket.SOCK_STREAM) as raw:
-                    sent = socket.send_fds(raw, [data], [descriptor], socket.MSG_NOSIGNAL)
-            except OSError:
-                self._transport.abort()
-            else:
-                self._transport.write(data[sent:])
+    def write_with_descriptor(self, data: bytes, descriptor: int) -> bool:
+        """On a unix socket. False if that is full just now, and nothing was sent."""
+        if not (transport := self._transport) or transport.is_closing() or self._plain is None:
+            return True
+        if transport.get_write_buffer_size():
+            return False
+        try:
+            with socket.fromfd(self._plain, socket.AF_UNIX, socket.SOCK_STREAM) as raw:
+                flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
+                transport.write(data[socket.send_fds(raw, [data], [descriptor], flags) :])
+        except BlockingIOError:
+            return False
+        except OSError:
+            transport.abort()
+        return True
 
     def close(self, reason: str) -> None:
         if transport := self._transport:

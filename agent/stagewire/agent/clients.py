@@ -1,171 +1,169 @@
-"""Serving the programs in this pod."""
+"""Serving the programs in this pod: each connection's calls, and their deadlines."""
 
 import asyncio
+import heapq
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from stagewire.agent.channel import Channel
-from stagewire.agent.doorman import Doorman
+from stagewire.agent.doorbell import DoorbellReader
 from stagewire.agent.programs import Programs
-from stagewire.agent.standalone import StandIn
-from stagewire.errors import AgentUnavailable, ProtocolError
-from stagewire.ledger.interfaces import Call
-from stagewire.ledger.mail import Mailbox
+from stagewire.agent.standalone import StandaloneController
+from stagewire.errors import AgentUnavailable, PoolFull, ProtocolError
+from stagewire.ledger.interfaces import Call, SharedPool
 from stagewire.ledger.pod import Ledger
-from stagewire.protocol import MAX_CLIENTS, VERSION, local
+from stagewire.protocol import MAX_CALLS, MAX_CLIENTS, VERSION, local
 from stagewire.protocol.figures import Figures
+from stagewire.protocol.framing import frame
 from stagewire.protocol.versions import mismatch
+
+_RETRY_SECONDS = 0.001  # for a descriptor, while the socket is full
+_TOO_MANY_CALLS = local.Failure.of(
+    PoolFull, f"this wire has {MAX_CALLS:,} calls in progress; start fewer at once"
+)
 
 
 @dataclass(frozen=True)
-class Desk:
-    """What all client connections share."""
+class ServerContext:
+    """What all connections from programs share."""
 
     ledger: Ledger
-    doorman: Doorman
+    doorbell: DoorbellReader
     welcome: local.Welcome
     drain: Callable[[], None]
     figures: Callable[[], Figures]
-    stand_in: StandIn | None
+    standalone: StandaloneController | None
     programs: Programs
 
 
-class ClientChannel(Channel[local.Request]):
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(local.Request)
-        self._desk = desk
-        self._call: Call | None = None
+class ProgramChannel(Channel[local.FromProgram]):
+    def __init__(self, context: ServerContext) -> None:
+        super().__init__(local.FromProgram)
+        self.wire = 0
+        self._context = context
+        self._ledger = context.ledger
+        self._calls: dict[int, Call[Any]] = {}
+        self._deadlines: list[
+            tuple[float, int]
+        ] = []  # a heap, which may name calls that have ended
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._loans: deque[int] = deque(maxlen=256)  # the latest, which the client may still hold
-        self._mailbox: tuple[int, Mailbox] | None = None
-        self._lent_ahead = False
-        self._loads: dict[str, local.Load] = {}
+        self._tokens: deque[int] = deque(maxlen=256)  # of the latest leases, which may be in use
+        self._leased_ahead = False
 
-    def received(self, message: local.Request) -> None:
-        call = self._call
-        if call is None and type(message) is local.Receive and message.key is not None:
-            self._begin(message, message.timeout)  # no ring can change what it asks of senders
+    def received(self, message: local.FromProgram) -> None:
+        if isinstance(message, local.Hello):
+            self.send(self._welcome(message))
             return
-        if isinstance(message, local.NextPiece):
-            if call and call.on_next_piece:  # else the call has ended, and the client will hear so
-                call.on_next_piece()
+        (id_, request), context = message, self._context
+        if isinstance(request, local.Cancel):
+            if cancelled := self._calls.get(id_):
+                self._ledger.cancel(cancelled)
             return
-        if call:
-            raise ProtocolError("a client made a second call on one connection")
-        self._desk.doorman.catch_up()
-        match message:
-            case local.Receive():
-                self._desk.programs.asked(self)
-                self._begin(message, message.timeout)
-            case local.Reserve() | local.Allocate() | local.AwaitRoom():
-                self._begin(message, message.timeout)
-            case local.Borrow() | local.Discard() | local.Abort() | local.Notify():
-                self._begin(message, 0.0)
-            case local.Hello(version):
-                self.send(self._welcome(version))
-            case _:
-                self._serve(message)
+        if id_ in self._calls:
+            raise ProtocolError("a program made two calls with one id")
+        call = self._calls[id_] = Call(self, id_, request, time.monotonic())
+        if not isinstance(request, local.Receive):
+            context.doorbell.catch_up()
+            if isinstance(request, local.Load):
+                context.programs.reported(request)
+        elif request.address is None:  # no ring can change what a call for an address asks for
+            context.doorbell.catch_up()
+            context.programs.asked(self.wire)
+        if len(self._calls) > MAX_CALLS:
+            call.answer(_TOO_MANY_CALLS)
+        elif isinstance(request, local.LedgerRequest):
+            self._ledger.handle(call)
+        else:
+            call.answer(self._serve(request))
+        if not call.answered:
+            self._keep_deadline(call, call.began)
 
-    def _welcome(self, version: int) -> local.Reply:
-        if version != VERSION:
-            self._desk.programs.refused(version)
-            return local.Failure.of(AgentUnavailable, mismatch(version, VERSION))
-        if len(self._desk.programs.connections) >= MAX_CLIENTS:
-            reason = f"the agent has {MAX_CLIENTS:,} connections; make fewer calls or wires at once"
-            return local.Failure.of(AgentUnavailable, reason)
-        self._desk.programs.connected(self)
-        return replace(self._desk.welcome, stopping=self._desk.ledger.draining)
-
-    def _serve(self, message: local.PodRequest) -> None:
-        match message:
-            case local.Listen():
-                self._listen(message)
-            case local.AwaitStir(seen, timeout):
-                self._call = Call(self._reply, time.monotonic(), timeout)
-                self._desk.ledger.await_stir(self._call, seen)
-                self._keep_deadline()
-            case local.Meet(host, port):
-                if self._desk.stand_in:
-                    self._desk.stand_in.meet(host, port)
-                self.send(local.Noted())
-            case local.Drain():
-                self._desk.drain()
-                self.send(self._desk.figures())
-            case local.Inspect():
-                self.send(self._desk.figures())
-            case local.Trace(key):
-                self.send(self._desk.ledger.trace(key))
-            case local.Load(reporter):
-                self._loads[reporter] = self._desk.ledger.loads[reporter] = message
-                self._desk.programs.reported(message)
-                self.send(local.Noted())
+    def reply(self, call: Call[Any], reply: local.Reply, shared: SharedPool | None) -> None:
+        del self._calls[call.id]
+        if is_lease := isinstance(reply, local.Lease):
+            self._tokens.append(reply.token)
+            self._leased_ahead |= bool(reply.prefetched)
+        elif isinstance(reply, local.Piece):
+            self._tokens.append(reply.token)
+        elif isinstance(reply, local.Credits):
+            self._leased_ahead = True
+        if shared:
+            self._send_shared(frame((call.id, reply)), shared)
+        elif call.id:
+            self.write(frame((call.id, reply)), urgent=is_lease)
 
     def ended(self, reason: str) -> None:
-        self._desk.programs.disconnected(self)
-        self._desk.doorman.catch_up()
-        if self._call:
-            self._call.give_up()
+        ledger = self._ledger
+        self._context.programs.connections.discard(self)
+        self._context.doorbell.catch_up()
+        for call in reversed(list(self._calls.values())):  # so that none inherits another's turn
+            ledger.cancel(call)
         if self._timer:
             self._timer.cancel()
-        for token in self._loans:
-            self._desk.ledger.loans.recall(token)
-        if self._mailbox and self._desk.ledger.mail.boxes.get(self._mailbox[0]) is self._mailbox[1]:
-            del self._desk.ledger.mail.boxes[self._mailbox[0]]
-        if self._lent_ahead:
-            self._desk.ledger.recall_unused()
-        for reporter, load in self._loads.items():
-            if self._desk.ledger.loads.get(reporter) is load:
-                del self._desk.ledger.loads[reporter]
+        for token in list(self._tokens):
+            ledger.leases.check(token)
+        ledger.leases.expect_deaths()
+        ledger.events.unsubscribe(self)
+        if self._leased_ahead:
+            ledger.recall_unused()
 
-    def _begin(self, request: local.EdgeRequest, timeout: float) -> None:
-        self._call = Call(self._reply, time.monotonic(), timeout)
-        self._desk.ledger.handle(self._call, request)
-        self._keep_deadline()
+    def _welcome(self, hello: local.Hello) -> local.Welcome | local.Failure:
+        programs = self._context.programs
+        if hello.version != VERSION:
+            programs.refused(hello.version)
+            return local.Failure.of(AgentUnavailable, mismatch(hello.version, VERSION))
+        if len(programs.connections) >= MAX_CLIENTS:
+            reason = f"the agent has {MAX_CLIENTS:,} connections; make fewer wires at once"
+            return local.Failure.of(AgentUnavailable, reason)
+        programs.connected(self)
+        self.wire = hello.wire
+        return replace(self._context.welcome, stopping=self._ledger.draining)
 
-    def _listen(self, request: local.Listen) -> None:
-        if self._mailbox is None:
-            box, news = self._desk.ledger.open_mailbox(request.writer)
-            self._mailbox = request.writer, box
-            self.send(news)
+    def _serve(self, request: local.AgentRequest) -> local.Reply:
+        if isinstance(request, local.AddSender) and self._context.standalone:
+            self._context.standalone.add_sender(request.host, request.port)
+        if isinstance(request, local.AddSender | local.Ping):
+            return local.Done()
+        if isinstance(request, local.Drain):
+            self._context.drain()
+        return self._context.figures()
+
+    def _send_shared(self, data: bytes, shared: SharedPool) -> None:
+        if self.write_with_descriptor(data, shared.fileno()):
+            shared.close()
         else:
-            self._call = Call(self._reply, time.monotonic(), request.timeout)
-            self._mailbox[1].listen(self._call)
-            self._keep_deadline()
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._send_shared, data, shared)
 
-    def _reply(self, reply: local.Reply) -> None:
-        if self._call and (window := self._call.window):
-            self.send_with_descriptor(reply, window.fileno())
-            window.close()
+    def _keep_deadline(self, call: Call[Any], now: float) -> None:
+        """One timer serves all calls, and the ledger may put a deadline off."""
+        if call.deadline <= now:
+            self._ledger.expire(call)
+        if call.answered or call.deadline == math.inf:
+            return
+        if len(self._deadlines) > 2 * len(self._calls):
+            self._deadlines = sorted((each.deadline, id_) for id_, each in self._calls.items())
         else:
-            self.send(reply)
-        if isinstance(reply, local.Loan):
-            self._loans.append(reply.token)
-            self._lent_ahead |= bool(reply.ahead)
-        elif isinstance(reply, local.Credits):
-            self._lent_ahead = True
-        elif isinstance(reply, local.Piece):
-            return
-        self._call = None
+            heapq.heappush(self._deadlines, (call.deadline, call.id))
+        if call.deadline < self._timer_due:
+            self._set_timer(call.deadline)
 
-    def _keep_deadline(self) -> None:
-        """One timer serves call after call, and the ledger may move a deadline: so look again."""
-        if self._call is None:
-            return
-        deadline = self._call.deadline
-        if (left := deadline - time.monotonic()) <= 0:
-            self._call.give_up()
-        elif deadline < self._timer_due:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_due = deadline
-            self._timer = asyncio.get_running_loop().call_later(left, self._timer_fired)
+    def _set_timer(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due, delay = due, min(due - time.monotonic(), 1e6)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._timer_fired)
 
     def _timer_fired(self) -> None:
-        self._timer_due = math.inf
-        self._keep_deadline()
+        self._timer_due, now = math.inf, time.monotonic()
+        while self._deadlines and self._deadlines[0][0] <= now:
+            if call := self._calls.get(heapq.heappop(self._deadlines)[1]):
+                self._keep_deadline(call, now)
+        if self._deadlines:
+            self._set_timer(self._deadlines[0][0])

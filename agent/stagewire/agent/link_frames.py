@@ -18,30 +18,34 @@ from msgspec.structs import replace
 from stagewire.codec.checksum import digest
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
+from stagewire.protocol.address import Count
 from stagewire.protocol.framing import MAX_FRAME
-from stagewire.protocol.local import Count
-from stagewire.protocol.peer import Claim, Offers, crc_of
+from stagewire.protocol.peer import Claim, Offers
 
 M = TypeVar("M")
 
 _Inline = list[tuple[Count, int | None]]  # for each claim, its bytes' size and their checksum
 _FIELDS = struct.Struct("<III")
-_HEADER_SIZE = _FIELDS.size + len(crc_of(b""))
+_CRC = struct.Struct("<I")
+_HEADER_SIZE = _FIELDS.size + _CRC.size
 _DAMAGED = "a message was damaged on the network"
 _encode = msgspec.msgpack.Encoder().encode
 
 
 def link_frame(message: Message, *, checksum: bool) -> bytes:
     """`checksum` is for its payloads. The message itself is always checked."""
-    payloads = [claim.data for claim in _claims_in(message)]
+    payloads: Sequence[bytes] = ()
+    inline: _Inline = []
     if isinstance(message, Claim):
-        message = replace(message, data=b"")
+        payloads, message = (message.data,), replace(message, data=b"")
     elif isinstance(message, Offers):
-        message = replace(message, claims=[replace(each, data=b"") for each in message.claims])
-    inline = [(len(data), digest(data) if checksum and data else None) for data in payloads]
+        payloads = [claim.data for claim in message.claims]
+        message = Offers([replace(each, data=b"") for each in message.claims], message.since)
+    for data in payloads:
+        inline.append((len(data), digest(data) if checksum and data else None))
     body = _encode((message, inline))
     fields = _FIELDS.pack(len(body), sum(map(len, payloads)), crc32(body))
-    return b"".join([fields, crc_of(fields), body, *payloads])
+    return b"".join([fields, _CRC.pack(crc32(fields)), body, *payloads])
 
 
 class LinkReader(Generic[M]):
@@ -58,7 +62,7 @@ class LinkReader(Generic[M]):
         stream, messages = memoryview(self._begun or data), []
         while len(stream) >= _HEADER_SIZE:
             fields = stream[: _FIELDS.size]
-            if stream[_FIELDS.size : _HEADER_SIZE] != crc_of(fields):
+            if stream[_FIELDS.size : _HEADER_SIZE] != _CRC.pack(crc32(fields)):
                 raise ProtocolError(_DAMAGED)
             body_size, inline_size, crc = _FIELDS.unpack(fields)
             if (size := body_size + inline_size) > MAX_FRAME:
@@ -78,15 +82,10 @@ class LinkReader(Generic[M]):
         message: M
         try:
             message, inline = self._decode(body)
-            for claim, (size, checksum) in zip(_claims_in(message), inline, strict=True):
+            claims = (message,) if isinstance(message, Claim) else getattr(message, "claims", ())
+            for claim, (size, checksum) in zip(claims, inline, strict=True):
                 claim.data, payloads = payloads[:size].tobytes(), payloads[size:]
                 claim.damaged = checksum is not None and checksum != digest(claim.data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise ProtocolError(f"malformed message: {error}") from None
         return message
-
-
-def _claims_in(message: object) -> Sequence[Claim]:
-    if isinstance(message, Claim):
-        return [message]
-    return message.claims if isinstance(message, Offers) else ()

@@ -3,21 +3,23 @@
 import time
 from collections.abc import Callable
 
+from stagewire.ledger.leases import Leases
 from stagewire.protocol.local import Load
 
-_RECONNECT_SECONDS = 3.0  # a program that has had no connection for this long has ended
+_RECONNECT_SECONDS = 3.0  # a program that has had no wire for this long has ended
 
 
 class Programs:
-    def __init__(self, changed: Callable[[], None]) -> None:
+    def __init__(self, leases: Leases, changed: Callable[[], None]) -> None:
         self.connections: set[object] = set()
         self.asking_since = 0.0  # these four as in a Report
         self.refused_protocol = 0
         self.requests_from: set[str] = set()
         self.results_from: set[str] = set()
+        self._leases = leases
         self._changed = changed
-        self._takers: set[object] = set()  # the connections that have asked for an offer
-        self._taker_left_at = 0.0
+        self._takers: set[int] = set()  # the wires that have asked for an offer
+        self._taker_seen_at = 0.0
 
     def connected(self, connection: object) -> None:
         self.connections.add(connection)
@@ -31,8 +33,8 @@ class Programs:
             self.refused_protocol = protocol
             self._changed()
 
-    def asked(self, connection: object) -> None:
-        self._takers.add(connection)
+    def asked(self, wire: int) -> None:
+        self._takers.add(wire)
         if not self.asking_since:
             self.asking_since = time.time()
             self._changed()
@@ -44,14 +46,10 @@ class Programs:
             self.results_from |= results
             self._changed()
 
-    def disconnected(self, connection: object) -> None:
-        self.connections.discard(connection)
-        if connection in self._takers:
-            self._takers.remove(connection)
-            self._taker_left_at = time.monotonic()
-
     def tick(self) -> None:
-        ended = not self._takers and time.monotonic() >= self._taker_left_at + _RECONNECT_SECONDS
-        if self.asking_since and ended:
+        if self._takers:
+            self._taker_seen_at = time.monotonic()
+            self._takers = set(filter(self._leases.is_alive, self._takers))
+        elif self.asking_since and time.monotonic() >= self._taker_seen_at + _RECONNECT_SECONDS:
             self.asking_since = 0.0
             self._changed()

@@ -12,12 +12,11 @@ from stagewire.agent.settings import Settings
 from stagewire.engines.shared_memory import ShareClient
 from stagewire.engines.stream import StreamClient
 from stagewire.errors import ProtocolError
-from stagewire.ledger.interfaces import Abort, Outcome, Window
+from stagewire.ledger.interfaces import Fetch
 from stagewire.ledger.pod import Ledger
 from stagewire.protocol import peer
+from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Routes, Sender
-from stagewire.protocol.keys import REPLICA_EDGE
-from stagewire.protocol.local import Notice
 
 log = logging.getLogger(__name__)
 
@@ -103,26 +102,25 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
         super().__init__(peer.FromSender)
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._uid = uid
-        self._stage = stage
-        self._ledger = ledger
         self._inbox = ledger.inboxes[stage]
         self._stream = StreamClient(
-            partial(dial, "bulk"), lambda error: self.close(f"a fetch failed: {error}")
+            self._inbox, partial(dial, "bulk"), lambda error: self.close(f"a fetch failed: {error}")
         )
-        self._sharing = ShareClient(partial(dial, "share"))
+        self._sharing = ShareClient(self._inbox, partial(dial, "share"))
 
     def cancel(self) -> None:
         """End the link, even one that is still being set up."""
         self.end.cancel()
         self.close("its pod is gone")
 
-    def fetch(
-        self, id_: int, start: int, into: memoryview, done: Callable[[Outcome], None]
-    ) -> Abort:
-        return self._stream.fetch(id_, start, into, done)
+    def fetch(self, fetch: Fetch) -> None:
+        self._stream.fetch(fetch)
 
-    def share(self, id_: int, done: Callable[[Window | None], None]) -> None:
-        self._sharing.share(id_, done)
+    def abort(self, fetch: Fetch) -> None:
+        self._stream.abort(fetch)
+
+    def share(self, fetch: Fetch) -> None:
+        self._sharing.share(fetch)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -132,9 +130,7 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
             self._inbox.link_up(self._uid, self)
 
     def received(self, message: peer.FromSender | peer.Ping) -> None:
-        if isinstance(message, Notice):
-            self._ledger.heard(message, self._stage, from_receiver=False)
-        elif not isinstance(message, peer.Ping):
+        if not isinstance(message, peer.Ping):
             self._inbox.receive(self._uid, message)
 
     def ended(self, reason: str) -> None:

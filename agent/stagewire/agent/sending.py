@@ -4,20 +4,18 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
 from stagewire.agent.settings import Settings
-from stagewire.agent.standalone import StandIn
+from stagewire.agent.standalone import StandaloneController
 from stagewire.codec.checksum import new_hasher
 from stagewire.engines.shared_memory import serve_shares
 from stagewire.engines.stream import StreamServer
 from stagewire.errors import ProtocolError
 from stagewire.ledger.pod import Ledger
 from stagewire.protocol import peer
-from stagewire.protocol.local import Notice
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +30,11 @@ class Receivers:
         settings: Settings,
         catch_up: Callable[[], None],
         changed: Callable[[], None],
-        stand_in: StandIn | None,
+        standalone: StandaloneController | None,
     ) -> None:
         new_hasher()  # a bare host that lacks xxhash is told now, and not at the first payload
         self.refused = 0
-        self._stand_in = stand_in
+        self._standalone = standalone
         self._ledger = ledger
         self._settings = settings
         self._catch_up = catch_up
@@ -65,7 +63,7 @@ class Receivers:
 
     def drop_unlisted(self) -> None:
         for link in list(self._links.values()):
-            if not link.outbox.admits(link.uid):
+            if link.uid not in link.outbox.receivers:
                 link.close("its pod is gone")
 
     def close(self) -> None:
@@ -77,8 +75,8 @@ class Receivers:
             trust.prepare(connection)
             async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
                 opened = await trust.identify(connection, self._settings)
-                if self._stand_in:
-                    self._stand_in.admit(opened.greeting.uid)
+                if self._standalone:
+                    self._standalone.admit(opened.greeting.uid)
                 refusal = self._refusal(opened)
                 await trust.tell(connection, peer.Verdict(refusal, moved))
                 if moved:
@@ -118,7 +116,7 @@ class Receivers:
         outbox = self._ledger.outboxes.get(greeting.stage)
         if outbox is None:
             return f"the sender has no edge to {greeting.stage}"
-        if not outbox.admits(greeting.uid):
+        if greeting.uid not in outbox.receivers:
             return "the sender has not been told of this receiver"
         if greeting.purpose != "link" and (greeting.stage, greeting.uid) not in self._links:
             return "the sender has no link to this receiver"
@@ -148,7 +146,6 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         self.uid = uid
         self.outbox = ledger.outboxes[stage]
         self._stage = stage
-        self._ledger = ledger
         self._links = links
         self._changed = changed
         self._catch_up = catch_up
@@ -160,7 +157,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         if previous := self._links.get((self._stage, self.uid)):
             previous.close("it has dialled again")
         self._links[self._stage, self.uid] = self
-        if self.outbox.admits(self.uid):
+        if self.uid in self.outbox.receivers:
             self.outbox.link_up(self.uid, self)
             self._changed()
         else:
@@ -168,9 +165,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
 
     def received(self, message: peer.FromReceiver | peer.Ping) -> None:
         self._catch_up()
-        if isinstance(message, Notice):
-            self._ledger.heard(message, self._stage, from_receiver=True)
-        elif not isinstance(message, peer.Ping):
+        if not isinstance(message, peer.Ping):
             self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:
@@ -179,7 +174,7 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
             stream.close()
         for sharer in self._sharers:
             sharer.cancel()
-        if self.outbox.admits(self.uid):
+        if self.uid in self.outbox.receivers:
             self.outbox.link_down(self.uid)
         self._changed()
 
@@ -188,14 +183,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         return len(self._streams) + len(self._sharers) >= MAX_BULK
 
     def add_stream(self, connection: socket.socket) -> None:
-        reads = partial(self.outbox.reads.read, self.uid)
-        stream: StreamServer = StreamServer(
-            connection, reads, lambda: self._streams.remove(stream), checksum=self._checksum
-        )
-        self._streams.add(stream)
+        StreamServer(connection, self.outbox, self.uid, self._streams, checksum=self._checksum)
 
     def add_sharer(self, connection: socket.socket, pool_folder: Path) -> None:
-        shares = partial(self.outbox.reads.share, self.uid)
-        sharer = asyncio.create_task(serve_shares(connection, shares, pool_folder))
+        sharer = asyncio.create_task(serve_shares(connection, self.outbox, self.uid, pool_folder))
         self._sharers.add(sharer)
         sharer.add_done_callback(self._sharers.remove)

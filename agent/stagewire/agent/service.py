@@ -14,25 +14,25 @@ from msgspec.structs import astuple, replace
 
 from stagewire.addresses import address_on, family_of, require_free
 from stagewire.agent import web
-from stagewire.agent.clients import ClientChannel, Desk
+from stagewire.agent.clients import ProgramChannel, ServerContext
 from stagewire.agent.control import ControlServer
-from stagewire.agent.doorman import Doorman
+from stagewire.agent.doorbell import DoorbellReader
 from stagewire.agent.node import listen_on_node
 from stagewire.agent.programs import Programs
 from stagewire.agent.receiving import Senders
 from stagewire.agent.sending import Receivers
 from stagewire.agent.settings import Settings
-from stagewire.agent.standalone import StandIn
+from stagewire.agent.standalone import StandaloneController
 from stagewire.errors import StagewireError
+from stagewire.ledger.health import Health
 from stagewire.ledger.interfaces import Time
 from stagewire.ledger.pod import Ledger
-from stagewire.ledger.vitals import Vitals
 from stagewire.pool.tokens import tokens
 from stagewire.protocol import VERSION
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Welcome
-from stagewire.shared.bell import Bell
+from stagewire.shared.doorbell import Doorbell
 from stagewire.shared.locks import Locks
 from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
 from stagewire.units import format_size
@@ -63,7 +63,7 @@ class Agent:
         self._ledger = ledger = Ledger(
             memoryview(pool),
             config.edges,
-            locks.is_held,
+            locks.is_locked,
             tokens(os.urandom(8)),
             Time(
                 time.monotonic,
@@ -90,20 +90,24 @@ class Agent:
             engines=config.engines,
             ids=config.ids,
         )
-        stand_in = StandIn(settings, alone, ledger, self._accept, self._report) if alone else None
-        self._doorman = Doorman(Bell.install(folder), ledger)
-        self._control = stand_in or ControlServer(
+        standalone = (
+            StandaloneController(settings, alone, ledger, self._accept, self._report)
+            if alone
+            else None
+        )
+        self._doorbell = DoorbellReader(Doorbell.install(folder), ledger)
+        self._control = standalone or ControlServer(
             settings.host, config.ports.control, settings.secret, self._accept, self._report
         )
         changed = self._control.report_soon
-        self._programs = programs = Programs(changed)
-        self._desk = Desk(
-            ledger, self._doorman, welcome, self._begin_drain, self._figures, stand_in, programs
+        self._programs = programs = Programs(ledger.leases, changed)
+        self._context = ServerContext(
+            ledger, self._doorbell, welcome, self._begin_drain, self._figures, standalone, programs
         )
-        self._receivers = Receivers(ledger, settings, self._doorman.catch_up, changed, stand_in)
+        self._receivers = Receivers(ledger, settings, self._doorbell.catch_up, changed, standalone)
         self._senders = Senders(ledger, settings, changed)
         self._assignment: Assignment | None = None
-        self._vitals = Vitals(time.monotonic())
+        self._health = Health(time.monotonic())
         self._drain_began = self._stop_by = math.inf
 
     async def run(self) -> None:
@@ -118,7 +122,9 @@ class Agent:
         if host != self._data_host:
             listeners[_listen(host, ports.data)] = self._data_host
         path = self._settings.socket
-        await loop.create_unix_server(lambda: ClientChannel(self._desk), str(path), backlog=1024)
+        await loop.create_unix_server(
+            lambda: ProgramChannel(self._context), str(path), backlog=1024
+        )
         path.chmod(0o666)
         if ports.metrics:  # last: it means "serving"
             answer = partial(web.answer, self._settings.config, self._figures)
@@ -141,7 +147,7 @@ class Agent:
         losses, next_report = self._ledger.losses(), 0.0
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
-            self._doorman.catch_up()
+            self._doorbell.catch_up()
             self._programs.tick()
             for stage, keys in self._ledger.tick().items():
                 log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
@@ -153,11 +159,11 @@ class Agent:
         sent, due = None, 0.0
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            figures, now, earlier = self._figures(), time.monotonic(), self._vitals.back_pressure
-            self._vitals.observe(figures, now)
-            if self._vitals.back_pressure != earlier:
+            figures, now, earlier = self._figures(), time.monotonic(), self._health.back_pressure
+            self._health.observe(figures, now)
+            if self._health.back_pressure != earlier:
                 self._control.report_soon()
-            heartbeat = Heartbeat(self._settings.uid, figures, self._vitals.idle)
+            heartbeat = Heartbeat(self._settings.uid, figures, self._health.idle)
             if heartbeat != sent or now >= due:
                 sent, due = heartbeat, now + HEARTBEAT_SECONDS - SAMPLE_SECONDS / 2
                 await self._control.heartbeat(heartbeat)
@@ -186,7 +192,7 @@ class Agent:
             receivers={stage: tuple(box.connected) for stage, box in ledger.outboxes.items()},
             errors=self._senders.errors,
             losses=ledger.losses(stopping),
-            back_pressure=self._vitals.back_pressure,
+            back_pressure=self._health.back_pressure,
             version=__version__,
             data_host="" if self._data_host == self._settings.host else self._data_host,
             protocol=VERSION,

@@ -1,4 +1,4 @@
-"""What stands in for the operator, for an agent that a program has started on a bare host.
+"""The operator's part, for an agent that a program has started on a bare host.
 
 It admits any receiver that proves the secret, dials the senders that its programs name, and drains
 and ends when the last of those programs has left, whether it closed, exited or was killed.
@@ -38,19 +38,19 @@ _MOST_NAMED = 20  # keys in a report
 _ANY_SIZE = 1 << 40  # nobody tells us of a sender's budget
 
 
-class StandIn:
+class StandaloneController:
     """Has the calls of a ControlServer."""
 
     def __init__(
         self,
         settings: Settings,
-        terms: Standalone,
+        config: Standalone,
         ledger: Ledger,
         assign: Callable[[Assignment], None],
         report: Callable[[], Report],
     ) -> None:
         self._settings = settings
-        self._terms = terms
+        self._config = config
         self._ledger = ledger
         self._inbox, self._outbox = ledger.inboxes[PEERS_EDGE], ledger.outboxes[PEERS_EDGE]
         self._drain_until = math.inf
@@ -63,7 +63,7 @@ class StandIn:
         outbound = saved.routes.outbound.get(PEERS_EDGE, Outbound(0, ()))
         self._receivers = dict.fromkeys(outbound.receivers, now)
 
-    def meet(self, host: str, port: int) -> None:
+    def add_sender(self, host: str, port: int) -> None:
         self._drain_until = math.inf  # a program has joined, perhaps too briefly to be seen
         name = f"{host}:{port}"
         sender = Sender(str(uuid.uuid5(uuid.NAMESPACE_URL, name)), name, host, port, _ANY_SIZE)
@@ -95,7 +95,7 @@ class StandIn:
         """Forget peers that have been away for longer than any payload lives."""
         report, now = self._report(), time.monotonic()
         linked = {*report.senders[PEERS_EDGE], *report.receivers[PEERS_EDGE]}
-        cutoff, before = now - self._terms.ttl, len(self._senders) + len(self._receivers)
+        cutoff, before = now - self._config.ttl, len(self._senders) + len(self._receivers)
         self._senders |= {sender: now for sender in self._senders if sender.uid in linked}
         self._receivers |= {uid: now for uid in self._receivers if uid in linked}
         self._senders = {sender: at for sender, at in self._senders.items() if at > cutoff}
@@ -114,19 +114,21 @@ class StandIn:
 
     def _drain(self) -> None:
         """One step of it. A program may still join, so nothing is switched off."""
-        is_drained = self._outbox.is_drained and not self._inbox.has_unsettled_link
+        is_drained = self._outbox.is_drained and not any(
+            each.link for each in self._inbox.unsettled
+        )
         if is_drained or time.monotonic() >= self._drain_until:
             self._end()
         if self._drain_until == math.inf:
             timeout = self._settings.config.drain_timeout
             self._drain_until = time.monotonic() + timeout
-            log.info("waiting up to %gs for %d payloads", timeout, len(self._outbox.keys))
+            log.info("waiting up to %gs for %d payloads", timeout, len(self._outbox.payloads))
         self._ledger.recall_unused()
-        self._inbox.demands.lapse(idle_seconds=0)
+        self._inbox.matching.close_idle()
 
     def _end(self) -> NoReturn:
         folder, timeout = self._settings.folder, self._settings.config.drain_timeout
-        if keys := self._outbox.keys:
+        if keys := [payload.address.key for payload in self._outbox.payloads]:
             named = ", ".join(map(repr, keys[:_MOST_NAMED])) + ", ..." * (len(keys) > _MOST_NAMED)
             log.error(
                 "%d payload%s not delivered, and lost: %s; close the sender later, or raise"
@@ -146,7 +148,7 @@ class StandIn:
 
     def _publish(self) -> None:
         self._number += 1
-        terms = self._terms
-        outbound = Outbound(terms.ttl, tuple(self._receivers), evict_after=terms.evict_after)
+        config = self._config
+        outbound = Outbound(config.ttl, tuple(self._receivers), evict_after=config.evict_after)
         routes = Routes({PEERS_EDGE: tuple(self._senders)}, {PEERS_EDGE: outbound})
         self._assign(Assignment(self._settings.uid, self._number, routes))

@@ -18,7 +18,6 @@ from stagewire.codec.decoding import (
     decode,
     decode_apart,
     decode_remote,
-    label,
 )
 from stagewire.codec.encoding import Encoded, encode, encode_remote
 from stagewire.codec.pages import Pages
@@ -35,7 +34,6 @@ __all__ = [
     "encode",
     "encode_remote",
     "is_light",
-    "label",
     "needs_import",
     "snapshot",
 ]

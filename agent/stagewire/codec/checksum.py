@@ -25,25 +25,6 @@ class Hasher(Protocol):
     def intdigest(self) -> int: ...
 
 
-def new_hasher() -> Hasher:
-    return _hasher_type()()
-
-
-def digest(data: bytes | memoryview) -> int:
-    hasher = new_hasher()
-    hasher.update(data)
-    return hasher.intdigest()
-
-
-@cache
-def _hasher_type() -> Callable[[], Hasher]:
-    try:
-        from xxhash import xxh3_64
-    except ImportError:
-        return _LibraryHasher
-    return xxh3_64
-
-
 class _LibraryHasher:
     def __init__(self) -> None:
         self._library = library = _library()
@@ -70,3 +51,18 @@ def _library() -> ctypes.CDLL:
     library.XXH3_createState.restype = ctypes.c_void_p
     library.XXH3_64bits_digest.restype = ctypes.c_uint64
     return library
+
+
+def _library_digest(data: bytes | memoryview) -> int:
+    hasher = _LibraryHasher()
+    hasher.update(data)
+    return hasher.intdigest()
+
+
+new_hasher: Callable[[], Hasher]
+digest: Callable[[bytes | memoryview], int]
+try:
+    from xxhash import xxh3_64 as new_hasher
+    from xxhash import xxh3_64_intdigest as digest
+except ImportError:
+    new_hasher, digest = _LibraryHasher, _library_digest

@@ -1,7 +1,5 @@
 """From a payload back to a value. Nothing in the header is trusted."""
 
-import contextlib
-import struct
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -99,9 +97,9 @@ def decode_apart(header: bytes, buffers: Any, place: Placing | None, into: objec
         raise _undecodable(error) from error
 
 
-def check_into(into: object) -> None:
-    """Raise UnsupportedValue if `into` could not be filled, whatever was sent."""
-    destinations.parse(into)
+def check_into(into: object) -> list[Any]:
+    """Its tensors on devices. Raises UnsupportedValue if it could not be filled by any value."""
+    return [each.array for each in destinations.all_in(into) if each.layout.device != "cpu"]
 
 
 def check_fits(header: bytes, into: object) -> None:
@@ -147,20 +145,6 @@ def _undecodable(error: Exception) -> UnsupportedValue:
         name = error.name
         return UnsupportedValue(f"the payload holds {name} values; install {name} in this stage")
     return UnsupportedValue(f"the payload cannot be decoded: {error}")
-
-
-def label(payload: memoryview) -> str:
-    """The first item of a tuple that begins with a string, even if the rest cannot be decoded.
-
-    For any other payload, "".
-    """
-    with contextlib.suppress(struct.error, RecursionError, ValueError, msgspec.DecodeError):
-        match _unpack(payload[PREFIX.size : PREFIX.size + PREFIX.unpack_from(payload)[0]]):
-            case [Tag.TUPLE, str(text), *_]:
-                return text
-            case [Tag.REMOTE, _, bytes(header)]:
-                return label(memoryview(PREFIX.pack(len(header)) + header))
-    return ""
 
 
 @lru_cache(maxsize=256)

@@ -66,10 +66,19 @@ class Built:
 
 def parse(into: object) -> Any:
     """`into` with a `Destination` for each array. Raises UnsupportedValue if no value could fit."""
+    return _parsed(into)[0]
+
+
+def all_in(into: object) -> list[Destination]:
+    """The same, as a list."""
+    return _parsed(into)[1]
+
+
+def _parsed(into: object) -> tuple[Any, list[Destination]]:
     parser = _Parser()
     places = parser.place(into, ())
     _check_disjoint([each for each in parser.destinations if each.is_written])
-    return places
+    return places, parser.destinations
 
 
 def match(

@@ -14,10 +14,9 @@ import msgspec
 
 from stagewire.devices.accelerator import find_device
 from stagewire.doctor.conformance import BUDGET, CHECKS, End, Mismatch, rate
-from stagewire.doctor.readiness import read_own
 from stagewire.errors import StagewireError
 from stagewire.pool.layout import PEERS_EDGE
-from stagewire.protocol.local import EngineSetup, Meet, Noted
+from stagewire.protocol.local import AddSender, EngineSetup
 from stagewire.standalone import StandaloneAgent, StandaloneConfig
 from stagewire.wire import connect
 
@@ -40,8 +39,8 @@ def run_checks(target: Target) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
         try:
             end = stack.enter_context(_end(target, secret, sends=False))
-            if engine := end.wire.ends.outlet(end.peer).engine:
-                read_own(engine.station)
+            if engine := end.wire.client.engine("sender", end.peer):
+                engine.self_test()
         except StagewireError as error:
             yield Result("It starts", str(error))
             return
@@ -92,11 +91,11 @@ def _end(target: Target, secret: bytes, sends: bool) -> Iterator[End]:
 
 
 def _port(end: End) -> int:
-    return end.wire.ends.connections.welcome.address[1]
+    return end.wire.client.welcome.address[1]
 
 
 def _meet(end: End, host: str, port: int) -> None:
-    end.wire.ends.connections.call(30.0, lambda on: on.expect(Meet(host, port), Noted))
+    end.wire.client.call(AddSender(host, port), 30.0)
 
 
 def _send() -> None:

@@ -16,30 +16,32 @@ from pathlib import Path
 
 from stagewire.engines.sockets import read_message, until_ready
 from stagewire.errors import ProtocolError
-from stagewire.ledger.interfaces import Window
+from stagewire.ledger.interfaces import Fetch, SharedPool
+from stagewire.ledger.receiving.inbox import Inbox
+from stagewire.ledger.sending.outbox import Outbox
 from stagewire.protocol import peer
 from stagewire.protocol.framing import frame
 from stagewire.protocol.local import Extent
-from stagewire.shared.locks import open_holding
+from stagewire.shared.locks import open_viewing
 
 log = logging.getLogger(__name__)
-
-Shares = Callable[[int], tuple[int, list[Extent]] | None]  # by payload id: its token and extents
 
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS = 30.0  # after a failure, payloads are fetched for this long
 
 
-async def serve_shares(connection: socket.socket, shares: Shares, pool_folder: Path) -> None:
+async def serve_shares(
+    connection: socket.socket, outbox: Outbox, uid: str, pool_folder: Path
+) -> None:
     loop = asyncio.get_running_loop()
     try:
         while True:
-            found = shares((await read_message(connection, peer.Share)).id)
+            found = outbox.sharing.share(uid, (await read_message(connection, peer.Share)).id)
             if found is None:
                 await loop.sock_sendall(connection, frame(peer.Shared([])))
                 continue
             token, extents = found
-            answer, descriptor = frame(peer.Shared(extents)), open_holding(pool_folder, token)
+            answer, descriptor = frame(peer.Shared(extents)), open_viewing(pool_folder, token)
             try:
                 sent = socket.send_fds(connection, [answer], [descriptor], socket.MSG_NOSIGNAL)
             finally:
@@ -52,7 +54,7 @@ async def serve_shares(connection: socket.socket, shares: Shares, pool_folder: P
 
 
 @dataclass
-class _Window:
+class _SharedPool:
     descriptor: int
     extents: list[Extent]
 
@@ -66,19 +68,20 @@ class _Window:
 class ShareClient:
     """A receiver's connection to one sender on its node. Any failure means: fetch it instead."""
 
-    def __init__(self, dial: Callable[[], Awaitable[socket.socket]]) -> None:
+    def __init__(self, inbox: Inbox, dial: Callable[[], Awaitable[socket.socket]]) -> None:
+        self._inbox = inbox
         self._dial = dial
         self._connection: socket.socket | None = None
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._retry_at = 0.0
 
-    def share(self, id_: int, done: Callable[[Window | None], None]) -> None:
+    def share(self, fetch: Fetch) -> None:
         loop = asyncio.get_running_loop()
 
         async def run() -> None:
             async with self._turn:
-                loop.call_soon(done, await self._try(id_))
+                loop.call_soon(self._inbox.share_ended, fetch, await self._try(fetch.id))
 
         task = loop.create_task(run())
         self._tasks.add(task)
@@ -89,7 +92,7 @@ class ShareClient:
         if not self._turn.locked():
             self._hang_up()
 
-    async def _try(self, id_: int) -> Window | None:
+    async def _try(self, id_: int) -> SharedPool | None:
         if time.monotonic() < self._retry_at:
             return None
         try:
@@ -110,13 +113,13 @@ class ShareClient:
             self._connection = None
 
 
-async def _request(connection: socket.socket, id_: int) -> Window | None:
+async def _request(connection: socket.socket, id_: int) -> SharedPool | None:
     await asyncio.get_running_loop().sock_sendall(connection, frame(peer.Share(id_)))
     await until_ready(connection)
     data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
     try:
         extents = (await read_message(connection, peer.Shared, data)).extents
-        return _Window(descriptors.pop(), extents) if extents and descriptors else None
+        return _SharedPool(descriptors.pop(), extents) if extents and descriptors else None
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -1,10 +1,11 @@
 """The Stream engine: `sendall` from the sender's pool, `recv_into` the receiver's.
 
-Bulk bytes move in blocking calls on threads, which hold no GIL, over two connections at once.
+A fetch is cut into pieces, each with its own request and checksum, and any free connection carries
+the next. Their bytes move in blocking calls on threads, which hold no GIL.
 `sendfile` is no faster, and is unsafe: the kernel may read the pages after it has returned, by
 which time the pool may have reused them.
 
-Those threads also make and check the checksum, a piece at a time, while it is in the cache.
+Those threads also make and check the checksum, a block at a time, while that is in the cache.
 """
 
 import asyncio
@@ -12,9 +13,10 @@ import contextlib
 import socket
 import ssl
 import struct
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
 from typing import Literal
@@ -22,17 +24,19 @@ from typing import Literal
 from stagewire.codec.checksum import new_hasher
 from stagewire.engines.tuning import defer_to_other_threads, fit_send_buffer
 from stagewire.errors import ProtocolError
-from stagewire.ledger.interfaces import Abort, Outcome, Read
+from stagewire.ledger.interfaces import Fetch, Outcome
+from stagewire.ledger.receiving.inbox import Inbox
+from stagewire.ledger.sending.outbox import Outbox, Read
 from stagewire.pool.layout import PAGE
 from stagewire.protocol.peer import CHECKED, CHECKSUM, FETCH, NOT_FOUND, UNCHECKED, crc_of
 from stagewire.units import KiB, MiB, round_up
-
-Reads = Callable[[int, int, int, Callable[[Read | None], None]], None]  # id, start, length, answer
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _REQUEST_SIZE = FETCH.size + len(crc_of(b""))
 _HASHED_AT_ONCE = 512 * KiB
 STRIPE_FROM = 1 * MiB
+WIDTH = 2  # connections that carry one fetch at once
+LARGEST_PIECE = 128 * MiB
 FETCHES_AT_ONCE = 4  # from one sender, so that a 100 KiB payload need not wait for a 100 MiB one
 
 
@@ -50,7 +54,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     return data.tobytes()
 
 
-def _pieces(*parts: memoryview) -> Iterator[memoryview]:
+def _blocks(*parts: memoryview) -> Iterator[memoryview]:
     for part in parts:
         for start in range(0, len(part), _HASHED_AT_ONCE):
             yield part[start : start + _HASHED_AT_ONCE]
@@ -71,12 +75,19 @@ class StreamServer:
     """
 
     def __init__(
-        self, connection: socket.socket, reads: Reads, ended: Callable[[], None], *, checksum: bool
+        self,
+        connection: socket.socket,
+        outbox: Outbox,
+        uid: str,
+        servers: set["StreamServer"],
+        *,
+        checksum: bool,
     ) -> None:
+        """It is among the `servers` until it has ended."""
         self._checksum = checksum
         self._connection = connection
-        self._reads = reads
-        self._ended = ended
+        self._outbox, self._uid, self._servers = outbox, uid, servers
+        servers.add(self)
         self._request = b""
         self._answers: SimpleQueue[Read | Literal[False] | None] = SimpleQueue()  # False: stop
         fit_send_buffer(connection)
@@ -100,8 +111,7 @@ class StreamServer:
         self._loop.remove_reader(self._connection.fileno())
         request, crc, self._request = self._request[: FETCH.size], self._request[FETCH.size :], b""
         if crc == crc_of(request):
-            id_, start, length = FETCH.unpack(request)
-            self._reads(id_, start, length, self._answers.put)
+            self._answers.put(self._outbox.begin_read(self._uid, *FETCH.unpack(request)))
         else:  # it is closed, or the request was damaged and the receiver will dial again
             self._finish()
 
@@ -125,9 +135,9 @@ class StreamServer:
             elif self._checksum:
                 connection.sendall(CHECKED, more)
                 hasher = new_hasher()
-                for piece in _pieces(*read.parts):
-                    hasher.update(piece)
-                    connection.sendall(piece, more)
+                for block in _blocks(*read.parts):
+                    hasher.update(block)
+                    connection.sendall(block, more)
                 connection.sendall(CHECKSUM.pack(hasher.intdigest()))
             else:
                 connection.sendall(UNCHECKED, more if read.parts else 0)
@@ -139,54 +149,56 @@ class StreamServer:
     def _sent(self, read: Read | None) -> None:
         self._loop.add_reader(self._connection.fileno(), self._readable)
         if read:
-            read.release()
+            self._outbox.end_read(read)
 
     def _finish(self) -> None:
         self._answers.put(False)
         self._connection.close()
-        self._ended()
+        self._servers.remove(self)
 
 
 @dataclass(eq=False)
-class _Fetch:
-    id: int
-    start: int
-    into: memoryview
-    done: Callable[[Outcome], None]
-    stripes: list["_Stripe"] = field(default_factory=list)
-    running: int = 0
+class _Progress:
+    """Of one fetch."""
+
+    fetch: Fetch
+    assigned: int = 0  # bytes
+    stripes: set["_Stripe"] = field(default_factory=set)  # that carry its pieces now
     outcome: Outcome = Outcome.DONE
 
     @property
-    def width(self) -> int:
-        return 2 if len(self.into) >= STRIPE_FROM else 1
+    def piece_size(self) -> int:
+        size = len(self.fetch.into)
+        return size if size < STRIPE_FROM else min(round_up(-(-size // WIDTH), PAGE), LARGEST_PIECE)
 
-    def abort(self) -> None:
-        self.outcome = Outcome.BROKEN
-        for stripe in self.stripes:
-            _shut(stripe.connection)
+    @property
+    def wanted(self) -> int:
+        """How many more connections it could use now."""
+        left = len(self.fetch.into) - self.assigned if self.outcome is Outcome.DONE else 0
+        return min(-(-left // self.piece_size), WIDTH - len(self.stripes))
 
 
 class _Stripe:
     """The receiver's end of one bulk connection, with the thread that blocks on it."""
 
-    def __init__(
-        self, connection: socket.socket, ended: Callable[[_Fetch, Outcome | OSError], None]
-    ) -> None:
+    def __init__(self, connection: socket.socket, client: "StreamClient") -> None:
         connection.setblocking(True)
         self.connection = connection
-        self._ended = ended
+        self._client = client
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[tuple[_Fetch, memoryview] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[_Progress, memoryview] | None] = SimpleQueue()
         Thread(target=self._work, name="stream-receive", daemon=True).start()
 
-    def read(self, fetch: _Fetch, offset: int, size: int) -> None:
+    def read_next_piece(self, progress: _Progress) -> None:
         """Asks at once, so that the sender's threads wake while ours does."""
-        into = fetch.into[offset : offset + size]
+        fetch, offset = progress.fetch, progress.assigned
+        into = fetch.into[offset : offset + progress.piece_size]
+        progress.assigned += len(into)
+        progress.stripes.add(self)
         request = FETCH.pack(fetch.id, fetch.start + offset, len(into))
         with contextlib.suppress(OSError):  # the thread will meet it too
             self.connection.sendall(request + crc_of(request))
-        self._jobs.put((fetch, into))
+        self._jobs.put((progress, into))
 
     def close(self) -> None:
         # With a reset. A sender that has filled our window would not notice a plain close.
@@ -198,12 +210,12 @@ class _Stripe:
     def _work(self) -> None:
         defer_to_other_threads()
         with contextlib.suppress(RuntimeError):  # the loop has closed: the agent is exiting
-            for fetch, into in iter(self._jobs.get, None):
+            for progress, into in iter(self._jobs.get, None):
                 try:
                     result: Outcome | OSError = self._read(into)
                 except OSError as error:
                     result = error
-                self._loop.call_soon_threadsafe(self._ended, fetch, result)
+                self._loop.call_soon_threadsafe(self._client.piece_ended, self, progress, result)
 
     def _read(self, into: memoryview) -> Outcome:
         answer = _receive(self.connection, len(NOT_FOUND))
@@ -215,9 +227,9 @@ class _Stripe:
         if answer != CHECKED:
             raise ConnectionError("the answer to a fetch was damaged on the network")
         hasher = new_hasher()
-        for piece in _pieces(into):
-            _receive_into(self.connection, piece)
-            hasher.update(piece)
+        for block in _blocks(into):
+            _receive_into(self.connection, block)
+            hasher.update(block)
         (checksum,) = CHECKSUM.unpack(_receive(self.connection, CHECKSUM.size))
         return Outcome.DONE if checksum == hasher.intdigest() else Outcome.DAMAGED
 
@@ -226,77 +238,78 @@ class StreamClient:
     """A receiver's bulk connections to one sender, dialled when first needed."""
 
     def __init__(
-        self, dial: Callable[[], Awaitable[socket.socket]], failed: Callable[[Exception], None]
+        self,
+        inbox: Inbox,
+        dial: Callable[[], Awaitable[socket.socket]],
+        failed: Callable[[Exception], None],
     ) -> None:
+        self._inbox = inbox
         self._dial = dial
         self._failed = failed
         self._idle: list[_Stripe] = []
-        self._queue: deque[_Fetch] = deque()
-        self._active: dict[_Fetch, asyncio.Task[None] | None] = {}  # with the task that dials
+        self._dialling: set[asyncio.Task[None]] = set()
+        self._fetches: OrderedDict[Fetch, _Progress] = OrderedDict()  # the first few are running
 
-    def fetch(
-        self, id_: int, start: int, into: memoryview, done: Callable[[Outcome], None]
-    ) -> Abort:
-        self._queue.append(fetch := _Fetch(id_, start, into, done))
-        self._start_queued()
-        return fetch.abort
+    def fetch(self, fetch: Fetch) -> None:
+        self._fetches[fetch] = _Progress(fetch)
+        self._assign_pieces()
+
+    def abort(self, fetch: Fetch) -> None:
+        progress = self._fetches.get(fetch)
+        if progress is None or progress.outcome is Outcome.BROKEN:
+            return
+        progress.outcome = Outcome.BROKEN
+        for stripe in progress.stripes:
+            _shut(stripe.connection)
+        if not progress.stripes:
+            asyncio.get_running_loop().call_soon(self._finish, progress)
 
     def close(self) -> None:
-        for fetch in (*self._queue, *self._active):
-            fetch.abort()
+        for fetch in self._fetches:
+            self.abort(fetch)
+        for task in self._dialling:
+            task.cancel()
         while self._idle:
             self._idle.pop().close()
 
-    def _start_queued(self) -> None:
-        while self._queue and len(self._active) < FETCHES_AT_ONCE:
-            fetch = self._queue.popleft()
-            if len(self._idle) >= fetch.width and fetch.outcome is Outcome.DONE:
-                self._active[fetch] = None
-                fetch.stripes = [self._idle.pop() for _ in range(fetch.width)]
-                self._run(fetch)
-            else:
-                self._active[fetch] = asyncio.create_task(self._dial_and_run(fetch))
-
-    async def _dial_and_run(self, fetch: _Fetch) -> None:
-        try:
-            while len(fetch.stripes) < fetch.width and fetch.outcome is Outcome.DONE:
-                idle = self._idle.pop() if self._idle else None
-                fetch.stripes.append(idle or _Stripe(await self._dial(), self._stripe_ended))
-        except (OSError, ProtocolError) as error:
-            self._fail(fetch, error)
-        if fetch.outcome is Outcome.DONE:
-            self._run(fetch)
-        else:
-            self._finish(fetch)
-
-    def _run(self, fetch: _Fetch) -> None:
-        fetch.running = fetch.width
-        step = round_up(len(fetch.into), fetch.width * PAGE) // fetch.width
-        for index, stripe in enumerate(fetch.stripes):
-            stripe.read(fetch, index * step, step)
-
-    def _stripe_ended(self, fetch: _Fetch, result: Outcome | OSError) -> None:
+    def piece_ended(self, stripe: _Stripe, progress: _Progress, result: Outcome | OSError) -> None:
         """Only a thread's own word shows that it has stopped writing."""
         if isinstance(result, OSError):
-            self._fail(fetch, result)
-        elif fetch.outcome is Outcome.DONE:
-            fetch.outcome = result
-        fetch.running -= 1
-        if not fetch.running:
-            self._finish(fetch)
-
-    def _fail(self, fetch: _Fetch, error: Exception) -> None:
-        if fetch.outcome is not Outcome.BROKEN:
-            fetch.abort()
-            self._failed(error)
-
-    def _finish(self, fetch: _Fetch) -> None:
-        del self._active[fetch]
-        stripes, fetch.stripes = fetch.stripes, []
-        if fetch.outcome is Outcome.BROKEN:
-            for stripe in stripes:
-                stripe.close()
+            if progress.outcome is not Outcome.BROKEN:
+                self.abort(progress.fetch)
+                self._failed(result)
+        elif progress.outcome is Outcome.DONE:
+            progress.outcome = result
+        progress.stripes.remove(stripe)
+        if progress.outcome is Outcome.BROKEN:
+            stripe.close()
         else:
-            self._idle += stripes
-        fetch.done(fetch.outcome)
-        self._start_queued()
+            self._idle.append(stripe)
+        if progress.stripes or progress.wanted:
+            self._assign_pieces()
+        else:
+            self._finish(progress)
+
+    def _finish(self, progress: _Progress) -> None:
+        del self._fetches[progress.fetch]
+        self._inbox.fetch_ended(progress.fetch, progress.outcome)
+        self._assign_pieces()
+
+    def _assign_pieces(self) -> None:
+        lacking = 0
+        for progress in islice(self._fetches.values(), FETCHES_AT_ONCE):
+            while self._idle and progress.wanted:
+                self._idle.pop().read_next_piece(progress)
+            lacking += progress.wanted
+        for _ in range(lacking - len(self._dialling)):
+            task = asyncio.create_task(self._add_stripe())
+            self._dialling.add(task)
+
+    async def _add_stripe(self) -> None:
+        try:
+            self._idle.append(_Stripe(await self._dial(), self))
+        except (OSError, ProtocolError) as error:
+            self._failed(error)
+        finally:
+            self._dialling.discard(asyncio.current_task())
+        self._assign_pieces()

@@ -2,13 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from stagewire.ledger.interfaces import ReceiverLink, SenderLink
-from stagewire.protocol.local import Notice
 
-_MOST_OWED = 256  # notices kept while the link is down
+_MOST_OWED = 256
 
 L = TypeVar("L", ReceiverLink, SenderLink)
 
@@ -17,10 +16,20 @@ L = TypeVar("L", ReceiverLink, SenderLink)
 class Peer(Generic[L]):
     uid: str
     link: L | None = None
-    owed: deque[Notice] = field(default_factory=lambda: deque(maxlen=_MOST_OWED))
+    _owed: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_OWED))
 
     def __post_init__(self) -> None:
         self.uid_bytes = UUID(self.uid).bytes
 
-    def notify(self, notice: Notice) -> None:
-        (self.link.send if self.link else self.owed.append)(notice)
+    def tell(self, message: Any) -> None:
+        """Send it if the link is up. The opening of the next link makes good what is not."""
+        if self.link:
+            self.link.send(message)
+
+    def notify(self, notice: Any) -> None:
+        """Send it now, or when the link is back."""
+        (self.link.send if self.link else self._owed.append)(notice)
+
+    def send_owed(self) -> None:
+        while self._owed:
+            self.tell(self._owed.popleft())

@@ -1,23 +1,23 @@
-"""The ledger of a whole pod: all its edges, and the calls that its clients make on them."""
+"""The ledger of a whole pod. It passes each call, ring and notice to the edge that it concerns."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from stagewire.errors import UnknownEdge
+from stagewire.ledger.events import EventQueues
 from stagewire.ledger.interfaces import Call, Time
-from stagewire.ledger.loans import Loans
-from stagewire.ledger.mail import Mail, Mailbox
+from stagewire.ledger.leases import Lease, Leases
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out
 from stagewire.pool.region import Region
-from stagewire.pool.tokens import Hold
 from stagewire.pool.watches import Watches
 from stagewire.protocol import local
+from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Losses, Routes
 from stagewire.protocol.figures import Figures, Sightings
-from stagewire.protocol.keys import REPLICA_EDGE
 
 _REMOVED = local.Failure.of(
     UnknownEdge, "the edge was removed from the pipeline; restore it, or stop using it"
@@ -29,39 +29,126 @@ class Ledger:
         self,
         pool: memoryview,
         edges: tuple[EdgeEnd, ...],
-        is_held: Callable[[int, Hold], bool],
+        is_locked: Callable[[int, int], bool],
         tokens: Iterator[int],
         time: Time,
     ) -> None:
         """Carry on from whatever the pool holds."""
-        self.loans = Loans(is_held, tokens, time.now)
-        self.mail = Mail()
-        self._sleepers: set[Call] = set()  # until a stir
-        self._watches = Watches(pool, self._wake_sleepers)
-        self.outboxes: dict[str, Outbox] = {}
-        self.inboxes: dict[str, Inbox] = {}
+        self.time = time
+        self.leases = Leases(self, is_locked, tokens, time.now)
+        self.events = EventQueues()
+        self.watches = Watches(pool)
+        self.watches.alert_all()  # an earlier agent's subscriptions are gone
         self.draining = False
-        self.loads: dict[str, local.Load] = {}  # by reporter
+        self._loads: dict[tuple[int, str], local.Load] = {}  # by wire and reporter
+        self._awaiting_change: set[Call[Any]] = set()
         regions = [Region(pool, layout) for layout in lay_out(edges)]
-        for region in regions:
-            stage = region.layout.edge.stage
-            if region.layout.edge.role == "sender":
-                self.outboxes[stage] = Outbox(region, self.loans, self.mail, time)
-                self.outboxes[stage].intake.adopt()
-            else:
-                self.inboxes[stage] = Inbox(region, self.loans, self._watches, time)
+        self.outboxes = {r.edge.stage: Outbox(self, r) for r in regions if r.edge.role == "sender"}
+        self.inboxes = {r.edge.stage: Inbox(self, r) for r in regions if r.edge.role == "receiver"}
+        # The stages with which there is an edge now, which is all until the first assignment.
+        self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
+        for outbox in self.outboxes.values():
+            outbox.storage.adopt()
         for inbox in self.inboxes.values():  # last, as outbound payloads may lie in their room
             inbox.adopt()
         self.damaged = sum(region.damaged for region in regions)
-        # The stages with which there is an edge now, which is all until the first assignment.
-        self._senders, self._receivers = list(self.inboxes), list(self.outboxes)
+
+    # From programs
+
+    def handle(self, call: Call[Any]) -> None:
+        """Answer a LedgerRequest, now or later. At its deadline, call `expire`."""
+        request = call.request
+        if isinstance(request, local.InboundRequest):
+            if request.stage in self._senders:
+                self.inboxes[request.stage].handle(call)
+            else:
+                call.answer(_unknown_edge("receives from", self._senders))
+        elif isinstance(request, local.OutboundRequest):
+            if request.stage in self._receivers:
+                self.outboxes[request.stage].handle(call)
+            else:
+                call.answer(_unknown_edge("sends to", self._receivers))
+        elif isinstance(request, local.PollEvents):
+            self._poll_events(call)
+        elif isinstance(request, local.AwaitChange) and request.seen == self.watches.changes:
+            self._awaiting_change.add(call)
+        elif isinstance(request, local.Trace):
+            call.answer(self.trace(request.key))
+        else:
+            if isinstance(request, local.Notify):
+                self._notify(request)
+            elif isinstance(request, local.Load):
+                self._loads[call.program.wire, request.reporter] = request
+            call.answer(local.Done())
+
+    def expire(self, call: Call[Any]) -> None:
+        """Its deadline has passed. It is answered, unless that deadline is put off."""
+        if isinstance(call.request, local.Receive):
+            self.inboxes[call.request.stage].matching.put_off(call)
+        if call.deadline <= self.time.now():
+            self.cancel(call)
+
+    def cancel(self, call: Call[Any]) -> None:
+        """End its wait, with an answer that says why nothing came of it."""
+        request = call.request
+        if call.answered:
+            return
+        if isinstance(request, local.InboundRequest):
+            self.inboxes[request.stage].cancel(call)
+        elif isinstance(request, local.OutboundRequest):
+            self.outboxes[request.stage].cancel(call)
+        elif isinstance(request, local.PollEvents):
+            self.events.withdraw(call)
+        else:
+            self._awaiting_change.remove(call)
+            call.answer(local.Done())
+
+    def lease_ended(self, token: int, lease: Lease) -> None:
+        """A program has finished with a lease. The record's state says what it did."""
+        use, stage, record = lease.use, lease.stage, lease.record
+        if record is None:
+            if use == "progress":
+                self.outboxes[stage].previews.advance(lease)
+            else:
+                self.inboxes[stage].bounce.abandon(token)
+        elif use == "credit":
+            self.outboxes[stage].storage.credit_ended(record)
+        elif use == "read":
+            self.inboxes[stage].acks.read_ended(token, lease.subject, record)
+        elif use == "write":
+            self.outboxes[stage].storage.write_ended(lease.subject)
+        elif use == "view":
+            self.inboxes[stage].acks.view_ended(lease.subject, record)
+        else:
+            self.outboxes[stage].storage.release_buffer(token)
+
+    def count_change(self) -> None:
+        """A key that was polled may have arrived."""
+        self.watches.count_change()
+        while self._awaiting_change:
+            self._awaiting_change.pop().answer(local.Done())
+
+    def recall_unused(self) -> None:
+        """Take back what was leased ahead of need. Any program that is left will ask again."""
+        for outbox in self.outboxes.values():
+            outbox.storage.revoke_credits()
+        for inbox in self.inboxes.values():
+            inbox.return_prefetched()
+
+    # From peers and the operator
+
+    def cancel_request(self, notice: local.RequestCancel, stage: str) -> None:
+        """A request is off on every edge, whether or not its program still runs."""
+        for outbox in self.outboxes.values():
+            outbox.cancel_request(notice)
+        self.events.announce(replace(notice, stage=stage))
 
     def assign(self, routes: Routes) -> None:
         for stage in self._receivers:
             if stage not in routes.outbound:
-                for key in ("", *self.outboxes[stage].requests):
-                    self.mail.announce(replace(_removal(stage), key=key))
-        self.mail.set_topology(local.Topology(routes.edges, routes.roles))
+                for request in (0, *self.outboxes[stage].payloads.requests):
+                    self.events.announce(local.EdgeRemoval(stage, _REMOVED.reason, request))
+        self.events.set_topology(local.Topology(routes.edges, routes.roles))
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
@@ -71,91 +158,16 @@ class Ledger:
                 outbox.remove_edge(_REMOVED)
         for stage, inbox in self.inboxes.items():
             if stage not in routes.inbound:
-                inbox.demands.refuse_all(_REMOVED)
-            inbox.assign(routes.inbound.get(stage, ()))
-            inbox.set_paused(stage in routes.paused)
-
-    def handle(self, call: Call, request: local.EdgeRequest) -> None:
-        if isinstance(request, local.Receive):
-            if request.stage in self._senders:
-                self.inboxes[request.stage].demands.wait(call, request)
-            else:
-                call.answer(_unknown_edge("receives from", self._senders))
-        elif isinstance(request, local.Notify):
-            self._notify(request)
-            call.answer(local.Noted())
-        elif request.stage not in self._receivers:
-            call.answer(_unknown_edge("sends to", self._receivers))
-        elif isinstance(request, local.Reserve):
-            self.outboxes[request.stage].reserve(call, request)
-        elif isinstance(request, local.Borrow):
-            intake = self.outboxes[request.stage].intake
-            call.answer(local.Credits([]) if self.draining else intake.borrow(request))
-        elif isinstance(request, local.Allocate):
-            self.outboxes[request.stage].intake.allocate(call, request)
-        elif isinstance(request, local.AwaitRoom):
-            self.outboxes[request.stage].await_room(call, request)
-        elif isinstance(request, local.Abort):
-            self.outboxes[request.stage].streams.abort(request.notice, request.unwritten)
-            call.answer(local.Noted())
-        else:
-            call.answer(local.Discarded(self.outboxes[request.stage].discard(request.key)))
-
-    def await_stir(self, call: Call, seen: int) -> None:
-        def wake() -> local.Noted:
-            self._sleepers.remove(call)
-            return local.Noted()
-
-        call.withdraw = wake
-        self._sleepers.add(call)
-        if self._watches.stirs != seen:
-            call.give_up()
-
-    def _wake_sleepers(self) -> None:
-        for call in list(self._sleepers):
-            call.give_up()
-
-    def open_mailbox(self, writer: int) -> tuple[Mailbox, local.News]:
-        news = local.News({}, [], whole=True, topology=self.mail.topology)
-        news.notices += [_removal(stage) for stage in self.outboxes if stage not in self._receivers]
-        for outbox in self.outboxes.values():
-            progress, notices = outbox.streams.standing(writer)
-            news.progress |= progress
-            news.notices += [replace(notice, key="") for notice in notices]
-        self.mail.boxes[writer] = Mailbox()
-        return self.mail.boxes[writer], news
-
-    def heard(self, notice: local.Notice, stage: str, from_receiver: bool) -> None:
-        """From a peer. A request is off on every edge, whether or not its program still runs."""
-        if notice.request:
-            for outbox in self.outboxes.values():
-                outbox.cancel(notice)
-        elif from_receiver:
-            self.outboxes[stage].streams.refuse(notice)
-        if not notice.stream:
-            self.mail.announce(replace(notice, stage=stage))
-
-    def _notify(self, request: local.Notify) -> None:
-        if request.upstream and request.stage in self.inboxes:
-            self.inboxes[request.stage].notify(request.notice, request.sender)
-        elif not request.upstream and request.stage in self.outboxes:
-            self.outboxes[request.stage].cancel(request.notice)
-            self.outboxes[request.stage].notify(request.notice)
+                inbox.refuse_all(_REMOVED)
+            inbox.assign(routes.inbound.get(stage, ()), paused=stage in routes.paused)
 
     def tick(self) -> dict[str, list[str]]:
         """Let time pass. Returns the keys that expired, by receiving stage."""
-        self.loans.sweep()
+        self.leases.sweep()
         for inbox in self.inboxes.values():
             inbox.tick()
-        expired = {stage: outbox.tick(self.draining) for stage, outbox in self.outboxes.items()}
+        expired = {stage: outbox.tick() for stage, outbox in self.outboxes.items()}
         return {stage: keys for stage, keys in expired.items() if keys}
-
-    def recall_unused(self) -> None:
-        """Take back what was lent ahead of need. Any client that is left will ask again."""
-        for outbox in self.outboxes.values():
-            outbox.intake.credits.revoke()
-        for inbox in self.inboxes.values():
-            inbox.hand_back_ahead()
 
     def drain(self) -> None:
         self.draining = True
@@ -163,9 +175,11 @@ class Ledger:
         for inbox in self.inboxes.values():
             inbox.drain()
 
+    # What it tells of itself
+
     @property
-    def awaits_clients(self) -> bool:
-        """Whether anyone may be waiting for what a client is about to commit or let go of."""
+    def awaits_programs(self) -> bool:
+        """Whether anyone may be waiting for what a program is about to commit or let go of."""
         return any(outbox.is_awaited for outbox in self.outboxes.values())
 
     @property
@@ -175,38 +189,51 @@ class Ledger:
         return sent and not any(inbox.unsettled for inbox in self.inboxes.values())
 
     def losses(self, stopping: bool = False) -> dict[str, Losses]:
-        return {
-            stage: Losses(
-                expired=outbox.tally.counts.expired,
-                abandoned=outbox.tally.counts.abandoned + stopping * outbox.undelivered,
-                repeated=outbox.tally.counts.repeated,
-                corrupted=outbox.tally.counts.corrupted,
-                removed=outbox.tally.counts.removed,
-            )
-            for stage, outbox in self.outboxes.items()
-            if stage != REPLICA_EDGE
-        }
+        boxes = self.outboxes.items()
+        return {stage: box.stats.losses(stopping) for stage, box in boxes if stage != REPLICA_EDGE}
 
     def figures(self) -> Figures:
+        self._loads = {k: load for k, load in self._loads.items() if self.leases.is_alive(k[0])}
+        loads = self._loads.values()
         return Figures(
-            outbound={stage: outbox.figures() for stage, outbox in self.outboxes.items()},
+            outbound={stage: outbox.stats.figures() for stage, outbox in self.outboxes.items()},
             inbound={stage: inbox.figures() for stage, inbox in self.inboxes.items()},
             draining=self.draining,
-            queued=sum(load.queued for load in self.loads.values()),
-            executing=sum(load.executing for load in self.loads.values()),
-            fetching=sum(load.fetching for load in self.loads.values()),
-            held=sum(load.held for load in self.loads.values()),
+            queued=sum(load.queued for load in loads),
+            executing=sum(load.executing for load in loads),
+            fetching=sum(load.fetching for load in loads),
+            held=sum(load.held for load in loads),
         )
 
     def trace(self, key: str) -> Sightings:
         return Sightings(
-            [found for outbox in self.outboxes.values() for found in outbox.trace(key)],
-            [found for inbox in self.inboxes.values() for found in inbox.demands.trace(key)],
+            [found for outbox in self.outboxes.values() for found in outbox.stats.trace(key)],
+            [found for inbox in self.inboxes.values() for found in inbox.matching.trace(key)],
         )
 
+    def _poll_events(self, call: Call[local.PollEvents]) -> None:
+        if self.events.subscribe(call.program):
+            call.answer(local.Again())
+        elif call.request.snapshot:
+            self.leases.check_committed()
+            events = local.Events({}, [], self.events.topology, snapshot=True)
+            for stage, outbox in self.outboxes.items():
+                outbox.streams.add_to_snapshot(events, call.program.wire)
+                if stage not in self._receivers:
+                    events.notices.append(local.EdgeRemoval(stage, _REMOVED.reason))
+            call.answer(events)
+        else:
+            self.events.poll(call)
 
-def _removal(stage: str) -> local.Notice:
-    return local.Notice("", _REMOVED.reason, stage=stage, edge_removed=True)
+    def _notify(self, request: local.Notify) -> None:
+        notice = request.notice
+        if request.upstream and request.stage in self.inboxes:
+            self.inboxes[request.stage].notify(notice, request.sender)
+        elif request.stage in self.outboxes and isinstance(notice, local.RequestCancel):
+            outbox = self.outboxes[request.stage]
+            outbox.cancel_request(notice)
+            for receiver in outbox.receivers.values():
+                receiver.notify(notice)
 
 
 def _unknown_edge(verb: str, stages: list[str]) -> local.Failure:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from stagewire.client.receiving import AS_ARRIVED
+from stagewire.core import AS_ARRIVED
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -23,7 +23,7 @@ from stagewire.omni.buffers import RawBuffer, as_flat_bytes
 from stagewire.omni.routes import InPod, OnHost
 from stagewire.omni.settings import ConnectorSettings
 from stagewire.omni.values import Flattener, rebuild
-from stagewire.protocol.local import AwaitStir, Noted
+from stagewire.protocol.local import AwaitChange
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class StagewireConnector:
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._last_error = self._engine_fault = "", 0.0  # each with until when it counts
         route = InPod(settings) if os.environ.get("STAGEWIRE_SOCKET") else OnHost(settings)
-        self._route, self._welcome = route, route.wire.ends.connections.welcome
+        self._route, self._welcome = route, route.wire.client.welcome
         self.host, self.zmq_port = self._welcome.address
         ports = self._welcome.engines.ports
         self.rpc_port = ports[route.wire.rank] if route.wire.rank < len(ports) else self.zmq_port
@@ -67,7 +67,7 @@ class StagewireConnector:
             stage, key = route.outbound(from_stage, to_stage, put_key)
             value, timeout = (is_raw, size, body), self._settings.put_timeout
             # In the agent's pool the buffer turns copy-on-write. Nothing protects an engine's pool.
-            in_place = isinstance(data, RawBuffer) and not route.wire.ends.outlet(stage).engine
+            in_place = isinstance(data, RawBuffer) and not route.wire.client.engine("sender", stage)
             route.wire.put(stage, key, value, timeout, in_place=in_place)
         except StagewireError as error:
             self._failed(error, timed_out=isinstance(error, PoolFull))
@@ -127,15 +127,14 @@ class StagewireConnector:
 
     def get_wakeup_generation(self) -> int:
         """A counter that changes when a key that was polled may have arrived."""
-        return self._route.wire.ends.connections.pool.stirs[0] if self._route else 0
+        return self._route.wire.client.changes if self._route else 0
 
     def wait_for_change(self, generation: int, *, timeout: float | None) -> bool:
         """Wait for that counter to change, or for a second. Returns False if `timeout` passes."""
         wait = _LONGEST_SLEEP if timeout is None else min(max(timeout, 0.0), _LONGEST_SLEEP)
         if (route := self._route) and self.get_wakeup_generation() == generation:
-            request = AwaitStir(generation, wait)
             try:
-                route.wire.ends.connections.call(wait, lambda on: on.expect(request, Noted))
+                route.wire.client.call(AwaitChange(generation), wait)
             except AgentUnavailable:
                 return True
         return self.get_wakeup_generation() != generation or wait != timeout
@@ -144,7 +143,7 @@ class StagewireConnector:
         """Add a sender. Earlier ones stay, so a poll finds a key at whichever of them has it."""
         route = self._open()
         self.sender_host, self.sender_zmq_port = sender_host, sender_zmq_port
-        route.meet(sender_host, sender_zmq_port)
+        route.add_sender(sender_host, sender_zmq_port)
 
     def get_connection_info(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("host", "zmq_port", "rpc_port", "can_put")}
@@ -187,7 +186,7 @@ class StagewireConnector:
         route = self._open()
         try:
             if metadata:
-                route.meet(metadata.get("source_host"), metadata.get("source_port"))
+                route.add_sender(metadata.get("source_host"), metadata.get("source_port"))
             value = route.wire.get(*route.inbound(source, target, key), timeout, device=AS_ARRIVED)
         except ReadFailed as error:  # to the caller it is one more miss
             self._failed(error, timed_out=timeout > 0)

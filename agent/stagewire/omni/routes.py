@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Iterator
 
 from stagewire.addresses import is_local, is_loopback
-from stagewire.client.onesided.station import Station
 from stagewire.errors import UnknownEdge
 from stagewire.omni.settings import TOKEN_ADVICE, ConnectorSettings, host_or_none
 from stagewire.pool.layout import PEERS_EDGE
-from stagewire.protocol.local import Meet, Noted
+from stagewire.protocol.local import AddSender
 from stagewire.standalone import StandaloneAgent
 from stagewire.wire import connect
 
@@ -24,7 +23,7 @@ class InPod:
 
     def __init__(self, settings: ConnectorSettings) -> None:
         self.wire = connect(rank=settings.rank)
-        self._welcome = self.wire.ends.connections.welcome
+        self._welcome = self.wire.client.welcome
         self._names = {str(number): name for name, number in self._welcome.ids.items()}
 
     def outbound(self, from_stage: str, to_stage: str, key: str) -> tuple[str, str]:
@@ -37,7 +36,7 @@ class InPod:
     def everywhere(self, key: str) -> Iterator[tuple[str, str]]:
         return ((end.stage, key) for end in self._welcome.edges if end.role == "sender")
 
-    def meet(self, host: object, port: object) -> None:
+    def add_sender(self, host: object, port: object) -> None:
         """Does nothing: the agent already knows every sender."""
 
     def close(self) -> None:
@@ -70,9 +69,9 @@ class OnHost:
             self.wire = connect(rank=settings.rank, socket=self._agent.socket)
             _open.add(self)
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-            port = self.wire.ends.connections.welcome.address[1]
+            port = self.wire.client.welcome.address[1]
             self._dial(host, port)  # for the other stages of this host
-            self.meet(settings.sender_host, settings.sender_port or settings.port)
+            self.add_sender(settings.sender_host, settings.sender_port or settings.port)
         except BaseException:
             self._agent.close()
             raise
@@ -87,7 +86,7 @@ class OnHost:
     def everywhere(self, key: str) -> Iterator[tuple[str, str]]:
         return (self.inbound(*pair, key) for pair in list(self._pairs))
 
-    def meet(self, host: object, port: object) -> None:
+    def add_sender(self, host: object, port: object) -> None:
         """Have the agent connect to a sender.
 
         vLLM-Omni works out ports by a formula that only its own connectors follow, so the
@@ -112,9 +111,9 @@ class OnHost:
     def close(self) -> None:
         self.wire.close(0)
         _open.discard(self)
-        if all(other.wire.ends.socket != self.wire.ends.socket for other in list(_open)):
-            Station.stop_all(self.wire.ends.connections.welcome.pool_id)
+        if all(other.wire.client.socket != self.wire.client.socket for other in list(_open)):
+            self.wire.client.stop_engines()
         self._agent.close()
 
     def _dial(self, host: str, port: int) -> None:
-        self.wire.ends.connections.call(10.0, lambda on: on.expect(Meet(host, port), Noted))
+        self.wire.client.call(AddSender(host, port), 10.0)

@@ -13,12 +13,16 @@ class Allocator:
         self._by_size: list[tuple[int, int]] = []  # (size, start) of each free extent, sorted
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        self._high_mark = end  # how far down `allocate_high` has come
         self._add(start, end)
 
     @property
-    def holes(self) -> int:
-        return len(self._by_size)
+    def unused(self) -> int:
+        return self.end - self.start - self.used
+
+    @property
+    def largest(self) -> int:
+        """The size of the largest free extent."""
+        return self._by_size[-1][0] if self._by_size else 0
 
     def allocate(self, size: int) -> int | None:
         """The start of `size` free bytes, or None if no free extent is that large."""
@@ -30,22 +34,6 @@ class Allocator:
         self._add(start + size, start + length)
         self.used += size
         return start
-
-    def allocate_high(self, size: int, floor: int) -> int | None:
-        """Like `allocate`, but among or just below earlier ones, and never below `floor`."""
-        end = 0
-        for index in range(bisect_left(self._by_size, (size, 0)), len(self._by_size)):
-            end = max(end, sum(self._by_size[index]))
-            if end >= max(self._high_mark, floor + size):
-                break
-        if end - size < floor:
-            return None
-        start = self._start_of[end]
-        self._remove(start)
-        self._add(start, end - size)
-        self.used += size
-        self._high_mark = min(self._high_mark, end - size)
-        return end - size
 
     def reserve(self, start: int, size: int) -> None:
         """Take a given extent. Quick when extents are reserved in rising order."""
@@ -67,8 +55,6 @@ class Allocator:
         if end in self._end_of:
             end = self._remove(end)
         self._add(start, end)
-        if start <= self._high_mark < end:
-            self._high_mark = end
 
     def _add(self, start: int, end: int) -> None:
         if start < end:

@@ -1,15 +1,17 @@
-"""Tokens number loans and payloads, and name the locks with which clients hold them."""
+"""Tokens number leases and payloads, and name the locks that programs take on the pool file."""
 
 import itertools
 from collections.abc import Iterator
-from enum import IntEnum
 
+# The kinds of lock. They are plain numbers, as looking up an enum's member costs as much as a call.
+RECORD = 0  # a program is reading or writing the leased record, for the length of one call
+VIEW = 1  # a forked child, or another pod of the node, has the leased record's bytes mapped
+PRESENCE = 2  # whoever chose the token is alive
+LOCK_KINDS = 3
 
-class Hold(IntEnum):
-    RECORD = 0  # a client is reading or writing a record, for the length of one call
-    VIEW = 1  # a tensor in a program still points at the record's bytes
+TOKEN_LIMIT = 1 << 61  # so that a lock's place is a valid file offset
 
 
 def tokens(entropy: bytes) -> Iterator[int]:
-    """Numbers that no other agent process uses, small enough to double as file offsets."""
-    return itertools.count(1 + int.from_bytes(entropy, "little") % (1 << 61))
+    """Numbers that no other agent process uses."""
+    return itertools.count(1 + int.from_bytes(entropy, "little") % (TOKEN_LIMIT // 2))

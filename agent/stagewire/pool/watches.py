@@ -1,46 +1,34 @@
-"""Counters in the pool's header, by which a client sees that a poll's answer still stands.
+"""Counters in the pool's header, by which a program sees that a poll's answer still stands.
 
 The agent raises a watch's counter when the answer may have changed. Watches share counters, which
-at worst costs a poll that finds nothing. One more counts stirs: news for any key that was polled.
+at worst costs a poll that finds nothing. One more counts changes to any key that was polled.
 """
 
 import itertools
-from collections.abc import Callable
 
-from stagewire.pool.layout import HEADER_SIZE, STIRS_AT, WATCHES_AT
-
-
-def counters(pool: memoryview) -> memoryview:
-    return pool[WATCHES_AT:HEADER_SIZE].cast("I")
-
-
-def stirs(pool: memoryview) -> memoryview:
-    return pool[STIRS_AT:WATCHES_AT].cast("I")
+from stagewire.pool.layout import CHANGES_AT, HEADER_SIZE, WATCHES_AT
 
 
 class Watches:
-    def __init__(self, pool: memoryview, stirred: Callable[[], None]) -> None:
-        self._stirs = stirs(pool)
-        self._stirred = stirred
-        self._counters = counters(pool)
-        self._turns = itertools.cycle(range(len(self._counters)))
-        for index in range(len(self._counters)):  # an earlier agent's subscriptions are gone
-            self.alert(index)
-        self.stir()
+    def __init__(self, pool: memoryview) -> None:
+        self.counters = pool[WATCHES_AT:HEADER_SIZE].cast("I")
+        self._changes = pool[CHANGES_AT:WATCHES_AT].cast("I")
+        self._turns = itertools.cycle(range(len(self.counters)))
 
     @property
-    def stirs(self) -> int:
-        return self._stirs[0]
+    def changes(self) -> int:
+        return self._changes[0]
 
-    def stir(self) -> None:
-        self._stirs[0] = (self._stirs[0] + 1) & 0xFFFF_FFFF
-        self._stirred()
+    def count_change(self) -> None:
+        self._changes[0] = (self._changes[0] + 1) & 0xFFFF_FFFF
 
     def choose(self) -> int:
         return next(self._turns)
 
-    def read(self, index: int) -> int:
-        return self._counters[index]
-
     def alert(self, index: int) -> None:
-        self._counters[index] = (self._counters[index] + 1) & 0xFFFF_FFFF
+        self.counters[index] = (self.counters[index] + 1) & 0xFFFF_FFFF
+
+    def alert_all(self) -> None:
+        for index in range(len(self.counters)):
+            self.alert(index)
+        self.count_change()

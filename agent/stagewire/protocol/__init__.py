@@ -1,4 +1,4 @@
-"""What clients, agents and the operator say to each other. No I/O.
+"""What programs, agents and the operator say to each other. No I/O.
 
 Messages are msgpack maps tagged with their class name, and unknown fields are ignored.
 
@@ -9,10 +9,11 @@ releases, so `control` and `figures` may only gain fields that have defaults.
 
 import msgspec
 
-VERSION = 2
+VERSION = 3
 MAX_KEY_BYTES = 1024
 MAX_AWAITED = 1 << 18  # keys that a pod waits or polls for at once, on one edge
-MAX_CLIENTS = 1 << 14  # connections to an agent from its pod: one for each call in progress
+MAX_CALLS = 1 << 18  # in progress on one connection
+MAX_CLIENTS = 1 << 14  # connections to an agent from its pod
 
 
 class Message(msgspec.Struct, tag=True, tag_field="_", omit_defaults=True, gc=False):

@@ -3,27 +3,26 @@
 import msgspec
 
 from stagewire.pool.layout import ALIGNMENT
-from stagewire.protocol.local import Remote, Span, Terms
+from stagewire.protocol.address import Address, Header
+from stagewire.protocol.local import Remote, Span
 from stagewire.units import round_up
 
 
 class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    key: str
-    offered: bool
+    address: Address
     size: int  # of what follows in this record
-    spans: list[Span]  # the payload goes on with these, each padded to the alignment
-    terms: Terms | None = None
+    header: Header | None = None
+    spans: tuple[Span, ...] = ()  # the payload goes on with these, each padded to the alignment
     remote: Remote | None = None
+    scattered: bool = False  # the pool was fragmented, so a tensor may cross from span to span
 
     @property
     def payload_size(self) -> int:
-        if not self.spans:
-            return self.size
         return self.size + sum(round_up(span.size, ALIGNMENT) for span in self.spans)
 
 
 def body_start(envelope_size: int) -> int:
-    return round_up(envelope_size, ALIGNMENT)
+    return envelope_size + -envelope_size % ALIGNMENT
 
 
 pack = msgspec.msgpack.Encoder().encode

@@ -32,6 +32,7 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     corrupted: int = 0  # payloads dropped after too many wrong checksums
     abandoned: int = 0  # payloads that were lost with the rank whose pool held them
     removed: int = 0  # payloads dropped because the edge was removed
+    evicted: int = 0  # evictable payloads that gave their room to others
     shared: int = 0  # payloads that a receiver on this node mapped, and did not fetch
     latencies: tuple[int, ...] = ()  # deliveries by the first bound that they met, or none
     latency_sum: float = 0.0  # from each `put` until the sender heard of its delivery
@@ -56,7 +57,17 @@ class Figures(Message):
         return sum(edge.backlog + edge.waiting for edge in self.outbound.values())
 
 
-Fate = Literal["delivered", "expired", "discarded", "replaced", "corrupted", "abandoned", "removed"]
+Fate = Literal[
+    "delivered",
+    "declined",
+    "expired",
+    "evicted",
+    "discarded",
+    "replaced",
+    "corrupted",
+    "abandoned",
+    "removed",
+]
 
 
 class Sighting(msgspec.Struct):

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from stagewire.errors import ProtocolError
-from stagewire.protocol import Message
 from stagewire.units import MiB
 
 M = TypeVar("M")
@@ -19,7 +18,7 @@ _PREFIX, _length = _LENGTH.size, _LENGTH.unpack_from
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def frame(message: Message) -> bytes:
+def frame(message: object) -> bytes:
     body = _encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -1,45 +1,45 @@
-"""Between a client and its pod's agent. A connection carries one call at a time.
+"""The messages between a program and its pod's agent.
 
-    Hello    ─► Welcome
-    Reserve  ─► Loan        room to write a payload into
-    Borrow   ─► Credits     room for small payloads to come, so that they need no Reserve
-    Allocate ─► Loan        room for a tensor from `empty`
-    Receive  ─► Loan        a payload to read; or (Piece ◄─► NextPiece)* first, if it has no room
-    Discard  ─► Discarded
-    Inspect  ─► Figures
-    Drain    ─► Figures
-    Trace    ─► Sightings
-    Load, Abort, Notify, Meet ─► Noted
-    AwaitRoom, AwaitStir ─► Noted    when it has happened, or the time is up
-    Listen   ─► News
+A connection opens with Hello, which is answered by Welcome or a Failure. Every release can read
+those, so that a mismatch of versions is named. After that, each message is a pair: the id of a
+call, and its request or reply. Any number of calls share a connection, and end in any order.
 
-Any call can end in a Failure instead.
-Only small payloads, on their way in, pass through this socket.
+    Reserve      ─► Lease       room to write a payload into
+    AskCredits   ─► Credits     room for small payloads to come, so that they need no Reserve
+    Allocate     ─► Lease       room for a tensor from `empty`
+    Receive      ─► Lease       a payload to read. With no room for it, a Piece
+    NextPiece    ─► Piece, and at last the Lease
+    PollEvents   ─► Events
+    Discard      ─► Discarded
+    Inspect, Drain ─► Figures
+    Trace        ─► Sightings
+    the others   ─► Done
+
+Any call can end in a Failure instead. A request with the id 0 gets no reply.
+
+No reply decides a payload's fate: the program does, by one byte in the pool. So a call can be
+cancelled at any moment, and made again after the agent has restarted. `Cancel` ends the wait, and
+a lease that was already on its way is handed back.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
-from stagewire.protocol import MAX_KEY_BYTES, Message
+from stagewire.protocol import Message
+from stagewire.protocol.address import Address, Count, Header, Key, Seconds, Token
 from stagewire.protocol.figures import Figures, Sightings
-from stagewire.protocol.keys import ALLOWANCE
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
-Seconds = Annotated[float, msgspec.Meta(ge=0)]
-Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES + ALLOWANCE)]
 MAX_REASON = 512
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
-Token = Annotated[int, msgspec.Meta(ge=0, le=1 << 61)]
-
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
 Edges = tuple[tuple[str, str], ...]  # of a whole pipeline, each as its sender and its receiver
 
 SOCKET_NAME = "agent.sock"
-MAX_AHEAD = 256  # credits in one grant, and offers fetched ahead of one `take`
-AHEAD_SECONDS = 0.05  # offers fetched ahead go back to their sender unless taken by then
+MAX_AHEAD = 256  # credits in one grant, and offers prefetched for one `take`
+PREFETCH_SECONDS = 0.05  # prefetched offers go back to their sender unless taken by then
 
 
 def progress_mark(rings: int) -> int:
@@ -51,173 +51,19 @@ def progress_mark(rings: int) -> int:
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
-    """Bytes of a payload that already lie in the pool, in a tensor from `empty`."""
+    """Bytes of a payload that lie in another record, such as that of a tensor from `empty`."""
 
-    buffer: int  # the token of the loan that made the tensor
+    buffer: int  # that record's token
     offset: Count
     size: Count
-
-
-class Terms(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """What sets a payload apart from a plain `put` or `offer`."""
-
-    ttl: Seconds  # in place of the edge's
-    stream: Token = 0  # it is this stream's batch `number`
-    number: Count = 0
-    writer: Token = 0  # the lock that the stream's process holds for as long as it lives
-    reader: Token = 0  # the same of the only process that can read it, if there is such a one
-    last: bool = False
-    modest: bool = False  # no batch, but it must leave room for its process's streams
-    request: Key = ""  # in one of the QUEUES: the request whose cancellation withdraws it
 
 
 class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """The bulk of a payload that lies in a rank's own pool, for an engine to read."""
 
-    owner: Token  # the lock that its process holds for as long as it lives
+    owner: Token  # that rank's presence lock
     size: Count
     share: Annotated[float, msgspec.Meta(ge=0, le=1)]  # of the room that the rank has for this edge
-
-
-class EdgeRoles(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What reads each edge, as far as the operator knows."""
-
-    requests: Edges = ()  # a Stage
-    results: Edges = ()  # a Caller, and no Stage
-
-
-class Topology(msgspec.Struct, frozen=True):
-    edges: Edges = ()
-    roles: EdgeRoles = EdgeRoles()
-
-
-class Notice(Message):
-    """A stream or a request is off. It may be lost, and then a timeout has the same effect."""
-
-    key: Key
-    reason: Reason
-    stream: Token = 0  # 0 for whichever has the key
-    request: bool = False
-    stage: str = ""  # at the other end of the edge, for a client
-    edge_removed: bool = False  # for a client: streams to `stage`, or the request `key`, are off
-
-
-class Hello(Message):
-    version: int
-
-
-class Reserve(Message):
-    stage: str
-    key: Key
-    offered: bool
-    size: Annotated[int, msgspec.Meta(ge=1)]  # what the client will write
-    content: Count  # what counts against the budget: the bytes of its tensors, spans included
-    timeout: Seconds
-    spans: list[Span] = msgspec.field(default_factory=list)
-    terms: Terms | None = None
-    remote: Remote | None = None
-
-
-class AwaitRoom(Message):
-    """Until the agent keeps fewer than `count` of this rank's remote payloads."""
-
-    stage: str
-    owner: Token
-    count: Count
-    timeout: Seconds
-    leaving: bool = False  # it waits in order to exit, and not to put
-
-
-class AwaitStir(Message):
-    """Until the pool's count of stirs is no longer `seen`."""
-
-    seen: int
-    timeout: Seconds
-
-
-class Meet(Message):
-    """For an agent with no operator: here is another, which may have payloads for us."""
-
-    host: Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
-
-
-class Borrow(Message):
-    stage: str
-    size: Annotated[int, msgspec.Meta(ge=1, le=SMALL, multiple_of=ALIGNMENT)]  # with the envelope
-    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_AHEAD)]
-
-
-class Allocate(Message):
-    stage: str
-    size: Annotated[int, msgspec.Meta(ge=1)]
-    timeout: Seconds
-
-
-class Receive(Message):
-    stage: str
-    key: Key | None  # None takes the oldest offer
-    timeout: Seconds
-    ahead: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
-    hold: bool = False  # it will be marked consumed only when the program has done with it
-    sender: str = ""  # only from the pod with this UID
-    stream: Token = 0  # these two as in the Terms of the batch that is asked for
-    writer: Token = 0
-
-
-class NextPiece(Message):
-    pass
-
-
-class Discard(Message):
-    stage: str
-    key: Key
-
-
-class Inspect(Message):
-    pass
-
-
-class Trace(Message):
-    key: Key
-
-
-class Load(Message):
-    """It stands until the same reporter's next, or until its connection ends."""
-
-    reporter: str
-    queued: Count
-    executing: Count
-    fetching: Count = 0  # those of the queued that wait for data
-    held: Count = 0  # offers that their senders still keep for these
-    requests_from: tuple[str, ...] = ()  # a Stage's sources
-    results_from: tuple[str, ...] = ()  # a Caller's
-
-
-class Abort(Message):
-    """From a stream's writer."""
-
-    stage: str
-    notice: Notice
-    unwritten: bool = False  # it had no batch yet
-
-
-class Notify(Message):
-    """For the pods at the other end of an edge, or for one of them."""
-
-    stage: str
-    notice: Notice
-    upstream: bool = False
-    sender: str = ""
-
-
-class Listen(Message):
-    writer: Token
-    timeout: Seconds
-
-
-class Drain(Message):
-    pass
 
 
 class Position(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -237,12 +83,62 @@ class EngineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
     nics: str = ""  # for RDMA; by default, all
 
 
+class EdgeRoles(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What reads each edge, as far as the operator knows."""
+
+    requests: Edges = ()  # a Stage
+    results: Edges = ()  # a Caller, and no Stage
+
+
+class Topology(msgspec.Struct, frozen=True):
+    edges: Edges = ()
+    roles: EdgeRoles = EdgeRoles()
+
+
+# Notices. Agents pass them to each other and to programs. One may be lost, and a timeout then has
+# the same effect. In a program's events, `stage` is the other end of the edge.
+
+
+class StreamAbort(Message):
+    first: Address  # of its first batch
+    stream: Token  # 0 from a reader that has had no batch, for all that have not begun
+    reason: Reason
+    stage: str = ""
+    writer: Token = 0  # in an event: the wire that is to confirm it, with an AbortStream
+
+
+class RequestCancel(Message):
+    key: Key
+    request: Token
+    reason: Reason
+    stage: str = ""
+
+
+class EdgeRemoval(Message):
+    """An outbound edge is gone, and with it its streams and this request, if one is named."""
+
+    stage: str
+    reason: Reason
+    request: Token = 0
+
+
+Notice = StreamAbort | RequestCancel | EdgeRemoval
+
+
+# Opening a connection
+
+
+class Hello(Message):
+    version: int
+    wire: Token = 0  # the presence lock of the wire that connects
+
+
 class Welcome(Message):
     stage: str
     stage_grace: float
     pool_id: bytes
     checksum: bool = False  # the program adds one to what it sends through an engine
-    descriptors: bool = False  # a Loan can come with one
+    descriptors: bool = False  # a Lease can come with a file descriptor
     place: Position = Position()
     stopping: bool = False
     uid: str = ""  # by which receivers know this pod
@@ -253,37 +149,193 @@ class Welcome(Message):
     ids: dict[str, int] = msgspec.field(default_factory=dict)  # of this stage and its neighbours
 
 
-class Loan(Message):
-    """A record and its bytes, for the client to use once it has locked the token."""
+# Requests on an outbound edge
+
+
+class Reserve(Message):
+    stage: str
+    address: Address
+    size: Annotated[int, msgspec.Meta(ge=1)]  # what the program will write
+    content: Count  # what counts against the budget: the bytes of its tensors, spans included
+    header: Header | None = None
+    spans: tuple[Span, ...] = ()
+    remote: Remote | None = None
+    timeout: Seconds = 0.0
+
+
+class AskCredits(Message):
+    stage: str
+    size: Annotated[int, msgspec.Meta(ge=1, le=SMALL, multiple_of=ALIGNMENT)]  # with the envelope
+    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_AHEAD)]
+
+
+class Allocate(Message):
+    """Done, in place of a Lease, means that the budget has room, but not in one piece."""
+
+    stage: str
+    size: Annotated[int, msgspec.Meta(ge=1)]
+    timeout: Seconds = 0.0
+
+
+class AwaitRoom(Message):
+    """Waits until the agent keeps fewer than `count` of this rank's remote payloads."""
+
+    stage: str
+    owner: Token
+    count: Count
+    shortfall: Count = 0  # the bytes that the rank lacks; 0 if it waits in order to exit
+    timeout: Seconds = 0.0
+
+
+class Discard(Message):
+    stage: str
+    key: Key
+
+
+class Fail(Message):
+    """This key will never be put."""
+
+    stage: str
+    key: Key
+    reason: Reason
+
+
+class AbortStream(Message):
+    """From a stream's writer."""
+
+    stage: str
+    notice: StreamAbort
+    unwritten: bool = False  # it had no batch yet
+
+
+# Requests on an inbound edge
+
+
+class Receive(Message):
+    stage: str
+    address: Address | None  # None takes the oldest offer
+    prefetch: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
+    hold: bool = False  # the program will acknowledge it later
+    sender: str = ""  # only from the pod with this UID
+    writer: Token = 0  # as in the BatchInfo of the batch that is asked for
+    timeout: Seconds = 0.0
+
+
+class NextPiece(Message):
+    stage: str
+    token: int
+    timeout: Seconds = 0.0
+
+
+class Decline(Message):
+    """Count as one reader of the key, now or if it is put within `ttl`."""
+
+    stage: str
+    key: Key
+    ttl: Seconds
+
+
+# Requests to the pod as a whole
+
+
+class Notify(Message):
+    """Passes a notice to the pods at the other end of an edge, or to one sender."""
+
+    stage: str
+    notice: StreamAbort | RequestCancel
+    upstream: bool = False
+    sender: str = ""
+
+
+class PollEvents(Message):
+    """Again is the answer if this has begun a subscription. Then ask for a snapshot."""
+
+    snapshot: bool = False
+    timeout: Seconds = 0.0
+
+
+class AwaitChange(Message):
+    """Waits until the pool's count of changes is no longer `seen`."""
+
+    seen: int
+    timeout: Seconds = 0.0
+
+
+class AddSender(Message):
+    """For an agent with no operator: here is another, which may have payloads for us."""
+
+    host: Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Load(Message):
+    """It stands until the same reporter's next, or until its wire ends."""
+
+    reporter: str
+    queued: Count
+    executing: Count
+    fetching: Count = 0  # those of the queued that wait for data
+    held: Count = 0  # offers that their senders still keep for these
+    requests_from: tuple[str, ...] = ()  # a Stage's sources
+    results_from: tuple[str, ...] = ()  # a Caller's
+
+
+class Ping(Message):
+    pass
+
+
+class Inspect(Message):
+    pass
+
+
+class Trace(Message):
+    key: Key
+
+
+class Drain(Message):
+    pass
+
+
+class Cancel(Message):
+    """Sent with the id of the call to end."""
+
+
+# Replies
+
+
+class Lease(Message):
+    """A record and its bytes, which the program may use once it has locked the token."""
 
     token: int
     slot: int
-    offset: int
-    size: int  # 0 if the bytes are in `data` or `extents`, or came in pieces
-    key: str = ""
+    offset: int = 0
+    size: int = 0  # 0 if the bytes are in `data` or `extents`, or came in pieces
+    address: Address | None = None
     data: bytearray | None = None
     quiet: bool = False  # no ring is needed for consuming it
-    last_try: bool = False  # if it cannot be had whole, it is not fetched again
-    progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
-    sender: str = ""  # its UID, unless this is a plain `get` or `take`
+    header: Header | None = None
+    sender: str = ""  # its UID, if there is a header or the payload is to be held
     attempts: int = 0  # how many programs have died while working on it
-    phases: tuple[float, float] | None = None  # the seconds to find it room, and to fetch it
-    # In the sender's pool, whose descriptor comes with this message.
-    extents: list[Extent] = msgspec.field(default_factory=list)
-    # The next offers, which the agent takes back after AHEAD_SECONDS.
-    ahead: "list[Loan]" = msgspec.field(default_factory=list)
+    last_try: bool = False  # if it cannot be had whole, it is not fetched again
     damaged: bool = False  # its checksum was wrong: mark it CORRUPT, and read nothing
+    progress: int = 0  # a token to ring at each progress mark, as a receiver is reading along
+    phases: tuple[float, float] | None = None  # the seconds to find it room, and to fetch it
+    # For a writer, scattered room in this pool. For a reader, the bytes in the sender's pool.
+    extents: tuple[Extent, ...] = ()
+    shared_pool: Any = None  # never sent: the descriptor of that pool, which comes beside this
+    prefetched: "tuple[Lease, ...]" = ()  # the next offers, for PREFETCH_SECONDS
 
 
 class Credits(Message):
-    """Loans that last until they are used or the agent needs the room. There may be none."""
+    """Leases that last until they are used or the agent needs the room. There may be none."""
 
-    loans: list[tuple[int, int, int]]  # token, slot, offset
+    leases: list[tuple[int, int, int]]  # token, slot, offset
 
 
 class Piece(Message):
-    """Bytes `start` onward of a payload of `total`, in the bounce buffer until the next message."""
+    """Bytes `start` onward of a payload of `total`, in a bounce buffer until NextPiece."""
 
+    token: int
     offset: int
     size: int
     start: int
@@ -291,7 +343,7 @@ class Piece(Message):
 
 
 class Again(Message):
-    """The pieces so far are void. Ask again."""
+    """Start again. Any pieces so far are void."""
 
 
 class Discarded(Message):
@@ -305,14 +357,14 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     delivered: int = 0
 
 
-class News(Message):
+class Events(Message):
     progress: dict[int, Progress]  # by stream
     notices: list[Notice]
-    whole: bool = False  # the first on a connection: a stream that it omits has nothing in the pool
-    topology: Topology | None = None  # in the first, if it is known, and whenever it changes
+    topology: Topology | None = None  # in a snapshot, if it is known, and whenever it changes
+    snapshot: bool = False  # a stream that it omits has nothing in the pool
 
 
-class Noted(Message):
+class Done(Message):
     pass
 
 
@@ -321,6 +373,7 @@ class Failure(Message):
     reason: str
     # A poll gets this same answer for as long as this watch's counter has this value.
     watch: tuple[int, int] | None = None
+    address: Address | None = None  # of the payload that it is about, if one is known
 
     @classmethod
     def of(cls, kind: type[errors.StagewireError], reason: str) -> "Failure":
@@ -329,22 +382,16 @@ class Failure(Message):
     def error(self) -> errors.StagewireError:
         known = *errors.StagewireError.__subclasses__(), errors.ReadFailed
         kinds: dict[str, type[errors.StagewireError]] = {kind.__name__: kind for kind in known}
-        return kinds.get(self.kind, errors.StagewireError)(self.reason)
+        error = kinds.get(self.kind, errors.StagewireError)(self.reason)
+        error.address = self.address
+        return error
 
 
-EdgeRequest = Reserve | Borrow | Allocate | AwaitRoom | Receive | Discard | Abort | Notify
-PodRequest = Inspect | Trace | Load | Listen | AwaitStir | Meet | Drain
-Request = Hello | EdgeRequest | NextPiece | PodRequest
-Reply = (
-    Welcome
-    | Loan
-    | Credits
-    | Piece
-    | Again
-    | Discarded
-    | Figures
-    | Sightings
-    | Noted
-    | News
-    | Failure
-)
+OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
+InboundRequest = Receive | NextPiece | Decline
+LedgerRequest = OutboundRequest | InboundRequest | Notify | PollEvents | AwaitChange | Load | Trace
+AgentRequest = Ping | AddSender | Inspect | Drain
+Request = LedgerRequest | AgentRequest
+Reply = Lease | Credits | Piece | Again | Discarded | Figures | Sightings | Events | Done | Failure
+FromProgram = Hello | tuple[Count, Request | Cancel]
+FromAgent = Welcome | Failure | tuple[int, Reply]

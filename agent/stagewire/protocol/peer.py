@@ -1,12 +1,19 @@
-"""Between agents. The receiver dials: one link for each sender, and bulk connections as needed.
+"""The messages between agents. The receiver dials one link, and bulk connections as needed.
 
     receiver                          sender
-    Want(key) ─►                      ◄─ Claim      now, or whenever the key is put
-    Ask ─►                            ◄─ Offers     claims of the oldest offers, if there are any
-    FETCH ─► (on a bulk connection)   ◄─ the bytes, unless they came in the Claim
+    Want(address) ─►                  ◄─ Claim      now, or whenever it is put
+    Ask(count) ─►                     ◄─ Offers     claims of the oldest offers, if there are any
+                                      ◄─ Claim      of a reply, unasked
+    FETCH ─► (on a bulk connection)   ◄─ a piece and its checksum, unless all came in the Claim
     Share ─► (on a unix socket)       ◄─ Shared, with a descriptor of the sender's pool
     Consumed ─►                       ◄─ Settled    the sender frees it; the receiver forgets it
     GiveBack ─►                                     it waits for any receiver again
+
+A sender claims only under a credit from the receiver. A Want is a credit for one payload, and
+stands until it is used or withdrawn. An Ask is one for some offers, and what is not used at once
+lapses, or a receiver that has just died would swallow the next offer. A Caller has REPLY_CREDITS,
+and gets one back as each claim ends. Any bulk connection can carry any piece, into room that is
+already reserved.
 
 A claim outlives the link and both processes. A new link therefore starts with a Consumed for each
 unsettled delivery and then Holding, which gives back every claim that it does not list.
@@ -22,11 +29,14 @@ import msgspec
 
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
-from stagewire.protocol.local import Count, Extent, Key, Notice, Reason, Token
+from stagewire.protocol.address import Address, Count, Header, Token
+from stagewire.protocol.local import Extent, Reason, RequestCancel, StreamAbort
+
+REPLY_CREDITS = 64
 
 PayloadId = Count
 Size = Annotated[int, msgspec.Meta(ge=1)]
-Fault = Literal["", "refused", "corrupt", "died"]
+Cause = Literal["", "refused", "corrupt", "died", "declined"]
 Purpose = Literal["link", "bulk", "share"]
 
 
@@ -48,24 +58,27 @@ class Ping(Message):
     pass
 
 
+# From a receiver
+
+
 class Holding(Message):
     ids: list[PayloadId]
 
 
 class Want(Message):
-    key: Key
+    address: Address
     number: Count
-    stream: Token = 0  # these two for a stream's batch
-    writer: Token = 0
+    writer: Token = 0  # for a stream's batch, as in its BatchInfo
+    prompt: bool = False  # answer NotHere if it cannot be claimed at once
 
 
 class Unwant(Message):
-    key: Key
+    address: Address
 
 
 class Ask(Message):
     needed: bool  # a call is waiting for the oldest offer, whatever its size
-    ahead: Count = 0  # and up to this many more, for as long as they are small
+    prefetch: Count = 0  # and up to this many more, for as long as they are small
 
 
 class Pass(Message):
@@ -78,21 +91,35 @@ class Consumed(Message):
 
 class GiveBack(Message):
     id: PayloadId
-    # A refused offer goes behind the others, or it would block them.
-    fault: Fault = ""
+    # A refused offer goes behind the others, or it would block them. A declined payload is freed.
+    cause: Cause = ""
+
+
+class CallerGone(Message):
+    """Nobody will read this Caller's replies."""
+
+    caller: Token
+
+
+class Share(Message):
+    id: PayloadId
+
+
+# From a sender
 
 
 class Claim(Message):
     """The payload is this receiver's, until it gives it back or its pod is gone."""
 
     id: PayloadId
-    key: Key
+    address: Address
     size: Size
     data: Annotated[bytes, msgspec.Meta(max_length=SMALL)] = b""
-    want: Count = 0  # the number of the Want that this ends; a later one for the key still stands
-    since: float = 0.0  # when an offer was made, in Unix time
+    header: Header | None = None
+    want: Count = 0  # the number of the Want that this uses; a later one still stands
     last_try: bool = False  # if it cannot be had whole this time, the sender drops it
     attempts: Count = 0
+    since: float = 0.0  # when an offer was made, in Unix time
     damaged: bool = False  # set on arrival, if `data` does not match its checksum
 
 
@@ -107,29 +134,43 @@ class Offering(Message):
     """When the oldest offer was made. It can be a few milliseconds out of date."""
 
     since: float | None
-    turn: bool = False  # Ask or Pass: other receivers have not been told yet
+    turn: bool = False  # answer with Ask or Pass, as other receivers have not been told yet
 
 
-class Preview(Message):
-    """A wanted payload is being written, and can be fetched meanwhile. A Claim or Gone follows."""
+class Written(Message):
+    """A wanted payload is being written, and this much can be fetched. A Claim or Gone follows."""
 
     id: PayloadId
-    key: Key
+    address: Address
     size: Size
+    written: Count
 
 
 class Announcing(Message):
-    """While it is on, Has and HasNot tell of every unclaimed key, so others need no Want."""
+    """While it is on, Has and HasNot tell of every unclaimed put, so others need no Want."""
 
     on: bool
 
 
 class Has(Message):
-    key: Key
+    address: Address
 
 
 class HasNot(Message):
-    key: Key
+    address: Address
+
+
+class NotHere(Message):
+    """The answer to a prompt Want, which still stands."""
+
+    address: Address
+
+
+class Failed(Message):
+    """The wanted payload will never come. This ends the Want."""
+
+    address: Address
+    reason: Reason
 
 
 class Recall(Message):
@@ -144,50 +185,39 @@ class Gone(Message):
     id: PayloadId
 
 
-class Ended(Message):
-    """The wanted batch will never come."""
-
-    key: Key
-    reason: Reason
-
-
-class Probe(Message):
-    """Answer with Absent if no process in this pod holds the reader's lock."""
-
-    reader: Token
-
-
-class Absent(Message):
-    reader: Token
-
-
 class Settled(Message):
     ids: list[PayloadId]
-
-
-class Share(Message):
-    id: PayloadId
 
 
 class Shared(Message):
     extents: list[Extent]  # none, and no descriptor, if the payload has to be fetched instead
 
 
-FromReceiver = Holding | Want | Unwant | Ask | Pass | Consumed | GiveBack | Absent | Notice
+Announcement = Announcing | Has | HasNot
+FromReceiver = (
+    Holding
+    | Want
+    | Unwant
+    | Ask
+    | Pass
+    | Consumed
+    | GiveBack
+    | CallerGone
+    | StreamAbort
+    | RequestCancel
+)
 FromSender = (
     Claim
     | Offers
     | Offering
-    | Preview
-    | Announcing
-    | Has
-    | HasNot
+    | Written
+    | Announcement
+    | NotHere
+    | Failed
     | Recall
     | Gone
-    | Ended
-    | Probe
     | Settled
-    | Notice
+    | RequestCancel
 )
 
 FETCH = struct.Struct("<QQQ")  # payload id, start, length; then `crc_of` those

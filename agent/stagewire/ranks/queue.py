@@ -9,13 +9,12 @@ from types import TracebackType
 from typing import Any
 
 from stagewire import codec
-from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds
-from stagewire.client.wording import brief
+from stagewire.core import DEFAULT_TIMEOUT, brief, seconds
 from stagewire.errors import PoolFull, QueueClosed, StagewireError, Timeout
 from stagewire.ranks.relay import Follower, Leader
 from stagewire.ranks.ring import MemberState, Ring
 from stagewire.ranks.scratch import check_name
-from stagewire.streams.post import Post
+from stagewire.streams.writers import Writers
 
 _MOST_RANKS, _MOST_DEPTH = 64, 4096
 _JOINED, _LEFT = int(MemberState.JOINED), int(MemberState.LEFT)
@@ -28,10 +27,10 @@ class RankQueue:
     """
 
     def __init__(
-        self, post: Post, name: str, depth: int, ranks: int | None, rank: int | None
+        self, writers: Writers, name: str, depth: int, ranks: int | None, rank: int | None
     ) -> None:
         check_name(name)
-        place = post.ends.connections.welcome.place
+        place = writers.client.welcome.place
         local = place.ranks if ranks is None else ranks
         if not (1 <= local <= _MOST_RANKS and 1 <= depth <= _MOST_DEPTH):
             raise ValueError(f"ranks can be 1 to {_MOST_RANKS}, and depth 1 to {_MOST_DEPTH}")
@@ -46,7 +45,7 @@ class RankQueue:
 
         others = range(1, place.pods) if place.index == 0 else ()
         self._names = [*(f"rank {r}" for r in self._local), *(f"pod {index}" for index in others)]
-        path = post.ends.socket.parent / f"queue-{name}"
+        path = writers.client.socket.parent / f"queue-{name}"
         try:
             self._ring = Ring(path, depth, [*self._names, "the producer"], rank)
         except (ValueError, PoolFull) as error:
@@ -55,9 +54,9 @@ class RankQueue:
             self._become_producer()
         self._relays: list[Leader | Follower] = []
         if rank == 0 and place.index:
-            self._relays = [Follower(post, self._ring, name, place.index, self._local)]
+            self._relays = [Follower(writers, self._ring, name, place.index, self._local)]
         elif rank == 0:
-            self._relays = [Leader(post, self._ring, name, index, local) for index in others]
+            self._relays = [Leader(writers, self._ring, name, index, local) for index in others]
 
     def __len__(self) -> int:
         """How many batches the slowest rank has yet to get."""

@@ -16,20 +16,20 @@ from collections.abc import Callable
 from functools import partial
 
 from stagewire.errors import PoolFull, StagewireError
-from stagewire.protocol.keys import REPLICA_EDGE
+from stagewire.protocol.address import REPLICA_EDGE, Address
 from stagewire.ranks.ring import MemberState, Ring
-from stagewire.streams.post import Post
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.writer import StreamWriter
+from stagewire.streams.writers import Writers
 
 
 class _Relay(ABC):
-    def __init__(self, post: Post, ring: Ring, sends: str, reads: str, pod: str) -> None:
+    def __init__(self, writers: Writers, ring: Ring, sends: str, reads: str, pod: str) -> None:
         self._ring = ring
         self._pod = pod
         self._closing = False
-        self._out = StreamWriter(post, REPLICA_EDGE, sends, math.inf)
-        self._in = StreamReader(post, REPLICA_EDGE, reads, math.inf)
+        self._out = StreamWriter(writers, REPLICA_EDGE, Address("stream", sends), math.inf)
+        self._in = StreamReader(writers.client, REPLICA_EDGE, Address("stream", reads), math.inf)
         self._threads = [
             threading.Thread(target=self._guard, args=[work], name="stagewire-relay", daemon=True)
             for work in (self._send, self._read)
@@ -66,11 +66,11 @@ class _Relay(ABC):
 
 
 class Leader(_Relay):
-    def __init__(self, post: Post, ring: Ring, name: str, index: int, ranks: int) -> None:
+    def __init__(self, writers: Writers, ring: Ring, name: str, index: int, ranks: int) -> None:
         self._member, self._count = ranks + index - 1, ranks
         self._theirs = range(index * ranks, (index + 1) * ranks)
         super().__init__(
-            post, ring, f"{name}/{index}/batches", f"{name}/{index}/cursor", f"pod {index}"
+            writers, ring, f"{name}/{index}/batches", f"{name}/{index}/cursor", f"pod {index}"
         )
 
     def _send(self) -> None:
@@ -106,10 +106,12 @@ class Leader(_Relay):
 
 
 class Follower(_Relay):
-    def __init__(self, post: Post, ring: Ring, name: str, index: int, ranks: range) -> None:
+    def __init__(self, writers: Writers, ring: Ring, name: str, index: int, ranks: range) -> None:
         self._own = ranks
         ring.join(ring.producer)
-        super().__init__(post, ring, f"{name}/{index}/cursor", f"{name}/{index}/batches", "pod 0")
+        super().__init__(
+            writers, ring, f"{name}/{index}/cursor", f"{name}/{index}/batches", "pod 0"
+        )
 
     def _send(self) -> None:
         ring, last_sent = self._ring, None

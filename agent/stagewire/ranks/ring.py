@@ -18,13 +18,13 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 
-from stagewire.client.presence import Lookout, Presence
-from stagewire.client.windows import map_extents
 from stagewire.codec.buffers import address_of
+from stagewire.core import Presence, Presences
 from stagewire.errors import RankLost
 from stagewire.pool.fences import fence
 from stagewire.ranks.futex import LONGEST_WAIT_SECONDS, Futex
 from stagewire.ranks.scratch import START, SharedFile, exclusively, make_file
+from stagewire.shared.pages import map_extents
 from stagewire.units import KiB, round_up
 
 SLOT = 64 * KiB
@@ -50,7 +50,7 @@ class Ring:
         self.depth, self.producer = depth, len(names) - 1
         self._path = path
         self._names = names
-        self._lookout = Lookout(path.parent)
+        self._others = Presences(path.parent)
         self._presences: dict[int, Presence] = {}
         self._next_check = 0.0
         head = START + 128 + 9 * _MOST_MEMBERS + _MOST_RANKS + _REASON + 8 * depth
@@ -104,7 +104,7 @@ class Ring:
         self._remove_unreadable()
 
     def is_connected(self, member: int) -> bool:
-        return self.states[member] == MemberState.JOINED and self._lookout.sees(
+        return self.states[member] == MemberState.JOINED and self._others.is_alive(
             self._shared.id + 1 + member
         )
 
@@ -185,7 +185,7 @@ class Ring:
     def _remove_unreadable(self) -> None:
         """Delete the batch files of this name's rings that no process has open any more."""
         for file in self._path.parent.glob(f"{self._path.name}@*"):
-            if not self._lookout.sees(int(file.name.rpartition("@")[2].partition(".")[0], 16)):
+            if not self._others.is_alive(int(file.name.rpartition("@")[2].partition(".")[0], 16)):
                 file.unlink(missing_ok=True)
 
     def _join(self, member: int) -> None:

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from stagewire.client.presence import Lookout, Presence, new_token
+from stagewire.core import Presence, Presences, new_token
 from stagewire.errors import PoolFull
 from stagewire.units import format_size
 
@@ -74,6 +74,6 @@ class SharedFile:
     def find(cls, path: Path) -> SharedFile | None:
         with contextlib.suppress(FileNotFoundError, struct.error), path.open("r+b") as file:
             (id_,) = _ID.unpack(file.read(_ID.size))
-            if id_ and Lookout(path.parent).sees(id_):
+            if id_ and Presences(path.parent).is_alive(id_):
                 return cls(path.parent, mmap.mmap(file.fileno(), 0))
         return None

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from stagewire.client.arguments import DEFAULT_TIMEOUT, seconds
 from stagewire.codec import libraries
+from stagewire.core import DEFAULT_TIMEOUT, seconds
 from stagewire.errors import Timeout, UnsupportedValue
 from stagewire.pool.fences import fence
 from stagewire.ranks import futex

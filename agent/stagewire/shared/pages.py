@@ -7,7 +7,9 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 
+from stagewire.errors import ProtocolError
 from stagewire.units import round_up
 
 PAGE_SIZE = mmap.PAGESIZE
@@ -28,7 +30,7 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-class Pages:
+class MappedPages:
     """The pages that hold a file's bytes from `start` to `end`. All offsets are the file's."""
 
     def __init__(
@@ -68,6 +70,26 @@ class Pages:
         if found == _MAP_FAILED:
             raise MemoryError(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
         return found
+
+
+def map_extents(descriptor: int, extents: Sequence[tuple[int, int]]) -> list[memoryview]:
+    """Private views of a file, which keep its descriptor's locks until they are unmapped.
+
+    An extent that overlaps another is copied, so that a write to one changes only that.
+    """
+    start = min(offset for offset, _ in extents)
+    end = max(offset + size for offset, size in extents)
+    if end > os.fstat(descriptor).st_size:
+        raise ProtocolError("the sender shared bytes from outside its pool")
+    whole, used_to = MappedPages(descriptor, start, end, shared=False), 0
+    views = {}
+    for index, (offset, size) in sorted(enumerate(extents), key=lambda each: each[1]):
+        view = whole.view(offset, size)
+        if offset < used_to:
+            views[index] = memoryview(bytearray(view))
+        else:
+            views[index], used_to = view, offset + size
+    return [views[index] for index in range(len(extents))]
 
 
 def back_with_file(address: int, size: int) -> int:

@@ -14,7 +14,7 @@ from stagewire.pool.layout import EdgeEnd, lay_out, pool_size
 from stagewire.units import format_size
 
 POOL_NAME = "pool"
-_MAGIC = b"SWPOOL\x00\x02"  # the last byte is the format's version
+_MAGIC = b"SWPOOL\x00\x03"  # the last byte is the format's version
 _HEADER = struct.Struct("<8s16s16s")  # magic, id, digest of the layout
 
 

@@ -1,10 +1,15 @@
-"""The stage runtime: requests that pass from a caller through handlers, and back.
+"""The stage runtime: requests that pass from a Caller through handlers, and back.
 
-    Caller ─ offer ─► Stage ─ offer ─► Stage ─ stream, by the request's key ─► the same Caller
+    Caller ─ offer ─► Stage ─ offer ─► Stage ─ reply, to the Caller's pod ─► the same Caller
 
-Each hop is an offer that its sender keeps until the handler has output something. If the output
-is chunks, the offer is only a header, and a stream follows it. A failure travels onward as a note
-in place of the output, until it reaches the caller. Only the caller calls a request off.
+Each hop is an offer that its sender keeps until the handler has output something. If the output is
+chunks, the offer has no value, and a stream follows it. A reply is one payload, or a stream. A
+failure travels onward in place of the output, until it reaches the Caller. Only the Caller cancels.
 
-`branches` says how the caller and the joins account for a request that takes several edges.
+    caller ─► in_flight ─► outputs                 submit, and keep the deadline
+    worker ─► job ─► inputs                        accept a request, and get its data
+              job ─► addressing ─► forwarding ─► outputs     run the handler, and send its results
+    in_flight ─► replies ─► calls                  collect the replies, for the program to read
+
+`branches` says how the Caller and the joins account for a request that takes several edges.
 """

@@ -51,8 +51,14 @@ class Results:
 
     def add(self, entry: Entry) -> None:
         with self._lock:
-            self._unread.append(entry)
-            self._wake()
+            if not self._ended:
+                self._unread.append(entry)
+                self._wake()
+
+    def abandon(self, error: StagewireError) -> None:
+        """End it in a forked child, where another thread may have held the lock."""
+        self._lock, self._waiter = threading.Lock(), None
+        self.end(error)
 
     def end(self, error: StagewireError | None) -> bool:
         """False if it had ended already."""
@@ -126,7 +132,7 @@ class _Call:
         self._cancel = cancel
 
     def cancel(self, reason: object = "its caller cancelled it") -> None:
-        """Call it off in every stage. Does nothing once it has ended."""
+        """Stop it in every stage. Does nothing once it has ended."""
         self._cancel(reason)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from stagewire.client.receiving import Delivery
+from stagewire.core import Delivery, run
 from stagewire.errors import StagewireError, StreamAborted, Timeout
-from stagewire.protocol.keys import MARK, branch_key, plain
-from stagewire.stage.notes import Failure, Note, pack, unpack, unwrap_plain
+from stagewire.protocol.address import Address
+from stagewire.stage.notes import StageFailure, decode_note, read_header
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
 from stagewire.wire import Wire
@@ -26,36 +26,37 @@ _TURN_SECONDS = 0.02  # in a join, how long one input is waited for before the o
 class Input:
     """Read it as `payload` or as `chunks`, however it came."""
 
-    def __init__(self, wire: Wire, stage: str, key: str, delivery: Delivery, budget: int) -> None:
-        self.is_plain_offer = MARK not in key  # and no Caller's request
-        if self.is_plain_offer:
-            self.note, self._value = unwrap_plain(delivery.value, stage, wire.stage)
-        else:
-            self.note, self._value = unpack(delivery.value, wire.stage)
+    def __init__(self, wire: Wire, stage: str, delivery: Delivery, budget: int) -> None:
+        """`delivery` is held. Raises UnsupportedValue if its header cannot be read."""
+        self.origin, self.note = read_header(delivery, stage, wire.stage)
+        self._value, delivery.value = delivery.value, None
         self._share_comes_last = self.note.branch.share is None
         self._is_merged = self._has_value = False  # merging has begun, and has ended
         self._merging = threading.Lock()
         self._is_iterated = False  # to its end
         self.waited = 0.0  # for chunks, while the handler ran
         self.peers: Iterable[Input] = ()  # all the inputs of a join
-        self._stage, self._here, self._id = stage, wire.stage, plain(key)
+        self._stage, self._here, self._io = stage, wire.stage, wire.client.blocking
         self._budget = budget
-        self._held = delivery.held
+        self._delivery = delivery
         self._pulling = threading.Lock()
         self._ahead: deque[Any] = deque()
         self._pulled_at = time.monotonic()
+        self._has_ended = not self.note.stream  # all of it has been fetched
         self._reader: StreamReader | None = None
         if self.note.stream:
-            name = branch_key(key, self.note.branch.id)
-            self._reader = StreamReader(wire.post, stage, name, math.inf)
-            self._reader.follow(delivery.sender, self.note.stream, self.note.writer)
+            first = Address("stream", self.origin.id, self.origin.token, self.note.stream)
+            self._reader = StreamReader(
+                wire.client, stage, first, math.inf, sender=delivery.sender, writer=self.note.writer
+            )
             self._reader.held = []
 
     @classmethod
-    def skipped(cls, wire: Wire, stage: str, key: str, origin: Note) -> Input:
+    def skipped(cls, wire: Wire, stage: str) -> Input:
         """For a join's source that sends nothing."""
-        note = Note(origin.caller, origin.reader, origin.deadline, origin.sent, empty=True)
-        return cls(wire, stage, key, Delivery(key, pack(note, None), "", 0, None), 0)
+        nothing = cls(wire, stage, Delivery(Address("skip"), None, None, "", 0, 0), 0)
+        nothing.note.empty = True
+        return nothing
 
     @property  # before Python 3.12, a cached_property would hold up every other Input's too
     def payload(self) -> Any:
@@ -97,9 +98,10 @@ class Input:
         return self.note.failure is not None and not self._ahead
 
     def has_data(self, timeout: float) -> bool:
-        """Or will have no more. Meanwhile the join's other inputs are read ahead.
+        """True if a chunk is buffered, or the input has ended.
 
-        They may have one source, which cannot go on with this until they have made room.
+        While it waits, a join's other inputs are read ahead. They may all come from one handler,
+        which cannot go on with this input until the others have room.
         """
         if self._ahead or self._is_over or self._pull(_TURN_SECONDS if self.peers else timeout):
             return True
@@ -120,19 +122,17 @@ class Input:
                 pass
 
     def start(self) -> None:
-        if self._held:
-            self._held.start()
+        self._delivery.start()
 
     def settle(self, consumed: bool) -> None:
         """Tell the sender that it need keep nothing more, or give it all back."""
+        batches: list[Delivery] = []
         if self._reader:
-            held, self._reader.held = self._reader.held or [], None
-            for batch in held:
-                batch.settle(consumed)
+            batches, self._reader.held = self._reader.held or [], None
             if not consumed:
-                self._reader.let_be()
-        if self._held:
-            self._held.settle(consumed)
+                self._reader.detach()
+        for delivery in (*batches, self._delivery):
+            delivery.ack() if consumed else delivery.nack()
 
     def abort(self, reason: object) -> None:
         if self._reader:
@@ -140,38 +140,43 @@ class Input:
 
     @property
     def _is_over(self) -> bool:
-        return self._reader is None or self._reader.ended or self.note.failure is not None
+        return self._has_ended or self.note.failure is not None
 
     def _read(self) -> Iterator[Any]:
         while True:
             began = time.monotonic()
-            while not self.has_data(min(_STALL_SECONDS, self.note.time_left)):
-                if not self.note.time_left:
-                    raise Timeout(f"request {self._id!r} has passed its deadline")
+            while not self.has_data(min(_STALL_SECONDS, self.origin.time_left)):
+                if not self.origin.time_left:
+                    raise Timeout(f"request {self.origin.id!r} has passed its deadline")
             self.waited += time.monotonic() - began
             if self._ahead:
                 yield self._ahead.popleft()
             elif self.note.failure:
-                raise self.note.failure.error(self._id)
+                raise self.note.failure.error(self.origin.id)
             elif self._is_over:
                 return
 
     def _pull(self, timeout: float) -> bool:
         """Fetch a batch. False if none came."""
-        assert self._reader is not None
+        reader = self._reader
+        assert reader is not None
         with self._pulling:
-            self._make_room(self._reader)
+            if self._is_over:  # another thread has just had the last
+                return True
+            self._make_room(reader)
             try:
-                self._reader.fill(timeout)
-                for note, value in (unpack(pair, self._here) for pair in self._reader.unread()):
-                    self.note.timings, self.note.failure = note.timings, note.failure
-                    self.note.branch = note.branch
-                    self._ahead += [] if note.failure or note.empty else [value]
+                run(reader.fetch(self._io, timeout))
+                note = decode_note(reader.note)
+                self._ahead += reader.chunks
+                self.note.timings, self.note.failure = note.timings, note.failure
+                self.note.branch = note.branch
+                reader.chunks.clear()
+                self._has_ended = reader.ended
             except Timeout:
                 return False
             except StagewireError as error:
                 at = self._stage if isinstance(error, StreamAborted) else self._here
-                self.note.failure = Failure(at, str(error))
+                self.note.failure = StageFailure(at, str(error))
             self._pulled_at = time.monotonic()
         return True
 
@@ -182,4 +187,4 @@ class Input:
         share = self._budget // (64 if stalled else 8)
         if len(held) >= _MOST_KEPT or sum(batch.size for batch in held) >= share:
             while held:
-                held.pop(0).settle(consumed=True)
+                held.pop(0).ack()

@@ -10,18 +10,17 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stagewire.client.receiving import Delivery
-from stagewire.client.wording import brief
+from stagewire import core
+from stagewire.core import Delivery, brief, run
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted, Timeout, UnknownEdge
-from stagewire.protocol.keys import offer_key
-from stagewire.protocol.local import Receive
+from stagewire.protocol.address import Address
 from stagewire.stage import queues
 from stagewire.stage.addressing import Addresser, To
 from stagewire.stage.branches import Branch, Fork, joined
-from stagewire.stage.dispatch import Dispatch, OfferDispatch, RequestDispatch
+from stagewire.stage.forwarding import Forwarder, OfferForwarder, RequestForwarder
 from stagewire.stage.graph import graph_of
 from stagewire.stage.inputs import Input
-from stagewire.stage.notes import Failure, Note, Timing
+from stagewire.stage.notes import MOST_TIMINGS, Note, Origin, StageFailure, Timing
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.request import Request
 from stagewire.wire import Wire
@@ -34,12 +33,11 @@ _LOOK_SECONDS = 0.25  # how often a wait for data looks at whether it is still w
 _TURN_SECONDS = 0.02  # the wait for one of several missing inputs, as another may bring its skip
 _REPLAY_SECONDS = 5.0
 _JOIN_SECONDS = 300.0  # how long a plain offer, which has no deadline, waits for the others
-EDGES_SECONDS = 5.0  # the first request can come just before the agent has told us of them
 _LONGEST_MESSAGE = 2000
 
 
 @dataclass(frozen=True)
-class Setting:
+class WorkerConfig:
     """What all jobs of a worker share."""
 
     wire: Wire
@@ -57,37 +55,32 @@ class Setting:
         return note.is_sent_twice and (stage in self.joined or brings_skips)
 
 
-def fetch_by_name(wire: Wire, stage: str, key: str, timeout: float) -> Delivery:
-    """Claim a request's offer out of turn."""
-    return wire.ends.inlet(stage).fetch(Receive(stage, offer_key(key), 0, hold=True), timeout)
+def claim_offer(wire: Wire, stage: str, origin: Origin, timeout: float) -> Delivery:
+    """One request's offer, out of turn, and held."""
+    address = Address("offer", origin.id, origin.token)
+    return run(core.receive(wire.client.blocking, stage, address, timeout, hold=True))
 
 
 class Job:
-    def __init__(
-        self, setting: Setting, stage: str, delivery: Delivery, asked: float, queue: str = ""
-    ) -> None:
-        """`asked` is when the worker began to wait for it. Raises UnsupportedValue.
-
-        `queue` is the one of `queues` that it came by, unless it is an offer.
-        """
-        wire, self.key = setting.wire, delivery.key
-        first = Input(wire, stage, self.key, delivery, setting.budgets[stage])
-        self._joined = () if queue == queues.EMPTY else setting.joined
-        self.request = Request(
-            wire, self.key, first.note, delivery.attempts + 1, bool(self._joined)
-        )
-        self._lead = first if queue == queues.LEADS else None
+    def __init__(self, config: WorkerConfig, stage: str, delivery: Delivery, asked: float) -> None:
+        """`asked` is when the worker began to wait for it. Raises UnsupportedValue."""
+        wire, address = config.wire, delivery.address
+        first = Input(wire, stage, delivery, config.budgets[stage])
+        self.origin, self.note = origin, note = first.origin, first.note
+        self._joined = () if address == queues.EMPTY else config.joined
+        self.request = Request(wire, origin, delivery.attempts + 1, bool(self._joined))
+        self._lead = first if address == queues.LEADS else None
         self._inputs = {} if self._lead else {stage: first}  # by sender; none for a skipped one
         self.request.inputs |= self._inputs
         self._first, self._first_stage = first, stage
         # Only a join reads this copy of an empty message.
-        self.is_spare_copy = first.note.is_sent_twice and not (queue or self._joined)
+        self.is_spare_copy = note.is_sent_twice and address.kind == "offer" and not self._joined
         self.is_kept = True  # by its sender
         self.is_wanted_here = True
-        self._setting = setting
-        self._note = note = first.note
-        self._is_plain_offer = first.is_plain_offer
-        self._graph = graph_of(wire.post.topology(EDGES_SECONDS), note.caller, note.unread)
+        self._config = config
+        self._is_plain_offer = not origin.token
+        topology = run(wire.client.events.current_topology(wire.client.blocking))
+        self._graph = graph_of(topology, origin.caller, origin.unread)
         self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
@@ -97,14 +90,14 @@ class Job:
     @property
     def is_plain(self) -> bool:
         """Whether it can go straight to the handler."""
-        note = self._note
+        note = self.note
         unusual = note.stream or note.failure or note.empty or self._joined
-        return not unusual and self.request.attempt <= self._setting.attempts
+        return not unusual and self.request.attempt <= self._config.attempts
 
     def prepare(self) -> bool:
         """Wait for its data. False if it has been dealt with, or is not for this worker now."""
         try:
-            if (died := self.request.attempt - 1) >= self._setting.attempts:
+            if (died := self.request.attempt - 1) >= self._config.attempts:
                 return self._fail(f"a worker died on it each of the {died} times that it was tried")
             if not self._fetch():
                 return False
@@ -113,7 +106,7 @@ class Job:
         if self._has_failed_input():
             return self._fail("")
         if all(each.note.empty for each in self._inputs.values()):
-            self._guarded(lambda: self._dispatch.finish({}, self._came()))
+            self._guarded(lambda: self._forwarder.finish({}, self._came()))
             return False
         self._transfer += time.time() - self._ready_at
         self._ready_at = time.time()
@@ -128,9 +121,13 @@ class Job:
     def cancel(self, reason: str) -> None:
         """Any thread may call it."""
         self.request.reason = reason
-        self._dispatch.abort(reason)
+        self._forwarder.abort(reason)
         for each in list(self.request.inputs.values()):
             each.abort(reason)
+
+    def dismiss(self, consumed: bool = True) -> None:
+        """End it unrun, as it is not for this worker."""
+        self._settle(consumed)
 
     def finish(self) -> None:
         if self.request.cancelled:
@@ -142,33 +139,34 @@ class Job:
             return
         self._settle(consumed=True)
         for each in self.request.inputs.values():
-            each.abort(f"stage {self._setting.wire.stage} needs no more of it")
+            each.abort(f"stage {self._config.wire.stage} needs no more of it")
 
     @property
     def _is_unawaited(self) -> bool:
         """Whether it is on a branch with no way to the caller, whose call ends without it."""
-        way_back = self._graph.distance(self._setting.wire.stage, self._note.caller)
+        way_back = self._graph.distance(self._config.wire.stage, self.note.caller)
         return way_back is None and not self._came().is_skip
 
     def _came(self) -> Branch:
         branches = [each.note.branch for each in self._inputs.values()]
-        return joined(branches or [self._note.branch], self._setting.wire.stage)
+        return joined(branches or [self.note.branch], self._config.wire.stage)
 
     def _plan_outputs(self) -> None:
         """From the inputs that have come. Nothing may have been sent yet."""
-        setting, wire = self._setting, self._setting.wire
+        config, wire = self._config, self._config.wire
         is_join, readiness = bool(self._joined), self._readiness
-        fork = Fork(self._graph, wire.stage, setting.outbound, self._came(), is_join, readiness)
-        self._addresser = Addresser(fork, setting.to)
-        self._dispatch: Dispatch = (
-            OfferDispatch(wire, self.key)
-            if self._is_plain_offer
-            else RequestDispatch(Outputs(wire, self.key, self._note, self._timings), fork)
-        )
+        fork = Fork(self._graph, wire.stage, config.outbound, self._came(), is_join, readiness)
+        self._addresser = Addresser(fork, config.to)
+        self._forwarder: Forwarder
+        if self._is_plain_offer:
+            self._forwarder = OfferForwarder(wire, self.origin.id)
+        else:
+            outputs = Outputs(wire, self.origin, self._timings)
+            self._forwarder = RequestForwarder(wire.client.blocking, outputs, fork)
 
     def _readiness(self) -> dict[str, int]:
         """By next stage: 2 if it has a pod and is known to run a Stage, and 1 for only the pod."""
-        wire = self._setting.wire
+        wire = self._config.wire
         return {
             stage: 1 + self._graph.is_served(wire.stage, stage)
             for stage, edge in wire.figures().outbound.items()
@@ -184,7 +182,7 @@ class Job:
                     f" from each edge; run {stage} with Stage(join=True) as well"
                 )
             failure = each.note.failure
-            if failure and missing and self._setting.wire.stage in each.note.branch.undecided:
+            if failure and missing and self._config.wire.stage in each.note.branch.undecided:
                 raise failure.error(self.request.id)  # the skips that it carried are lost
         if self._is_plain_offer and missing and waited > _JOIN_SECONDS:
             raise Timeout(
@@ -195,7 +193,7 @@ class Job:
     def _fetch(self) -> bool:
         request, began = self.request, time.monotonic()
         # An empty message can bring skips on an edge that the join does not serve.
-        unserved = list(self._setting.unserved if self._note.reader else ())
+        unserved = list(() if self._is_plain_offer else self._config.unserved)
         while self.is_wanted_here and not request.cancelled:
             if self._has_failed_input():
                 return True
@@ -218,46 +216,45 @@ class Job:
 
     def _missing(self) -> list[str]:
         """The sources of a join that have sent nothing so far, and are not known to be skipped."""
-        here, notes = self._setting.wire.stage, [each.note for each in self._inputs.values()]
+        here, notes = self._config.wire.stage, [each.note for each in self._inputs.values()]
         if self._first_stage in self._joined:  # else a lead's own message must still be fetched
-            notes.append(self._note)
+            notes.append(self.note)
         skipped = [note.branch.skipped(here) for note in notes]
         known = set(self._inputs).union(*skipped)
         return [stage for stage in self._joined if stage not in known]
 
     def _ask(self, stage: str, timeout: float, unserved: list[str]) -> None:
         """Take the request's input from `stage`, if it comes in time."""
-        wire = self._setting.wire
+        wire = self._config.wire
         try:
-            found = fetch_by_name(wire, stage, self.key, timeout)
+            found = claim_offer(wire, stage, self.origin, timeout)
         except Timeout:
             return
-        came = Input(wire, stage, self.key, found, self._setting.budgets[stage])
+        came = Input(wire, stage, found, self._config.budgets[stage])
         if stage not in unserved:
             self.request.inputs[stage] = came
         else:
             unserved.remove(stage)
-            if not self._setting.joins(stage, came.note):
+            if not self._config.joins(stage, came.note):
                 came.settle(consumed=False)
                 return
         self._inputs[stage] = came
         self._plan_outputs()
 
     def _fill_in_skipped(self) -> None:
-        wire, inputs = self._setting.wire, self.request.inputs
+        wire, inputs = self._config.wire, self.request.inputs
         if self._joined:
             self.request.inputs = {
-                stage: inputs.get(stage) or Input.skipped(wire, stage, self.key, self._note)
-                for stage in self._joined
+                stage: inputs.get(stage) or Input.skipped(wire, stage) for stage in self._joined
             }
 
     def _has_failed_input(self) -> bool:
-        """With no chunk before the failure, for the handler to pass on first."""
+        """Whether an input has failed, and has no earlier chunks for the handler to read."""
         return any(each.is_only_failure for each in self._inputs.values())
 
     def _handle(self) -> None:
         began = time.monotonic()
-        result = self._setting.handler(self.request)
+        result = self._config.handler(self.request)
         self._computing += time.monotonic() - began
         if inspect.isgenerator(result):
             with contextlib.closing(result):
@@ -274,7 +271,7 @@ class Job:
         for each in self.request.inputs.values():
             each.await_share()
         values = {output.stage: output.value for output in outputs}
-        self._dispatch.finish(values, self._came())
+        self._forwarder.finish(values, self._came())
 
     def _stream(self, results: Generator[Any, Any, Any]) -> Any:
         """Send what it yields, and return what it returns."""
@@ -292,7 +289,7 @@ class Job:
                 self._send_chunk(output)
 
     def _send_chunk(self, output: To) -> None:
-        self._dispatch.chunk(output.stage, output.value)
+        self._forwarder.chunk(output.stage, output.value)
         if self.is_kept and not self._is_plain_offer:  # whose chunks are sent only at the end
             self._settle(consumed=True)
 
@@ -310,14 +307,14 @@ class Job:
             self._fail(brief(error, _LONGEST_MESSAGE), is_logged)
 
     def _fail(self, message: str, is_logged: bool = False) -> bool:
-        """With an input's own failure, if it has one."""
+        """Send a failure onward: an input's own if one has failed, and else this one."""
         if not self.request.cancelled:
-            here = self._setting.wire.stage
+            here = self._config.wire.stage
             earlier = filter(None, (each.note.failure for each in self._inputs.values()))
-            failure = next(earlier, Failure(here, message))
+            failure = next(earlier, StageFailure(here, message))
             if failure.stage == here and not is_logged:  # it may have no way to a caller
                 log.error("request %r failed: %s", self.request.id, failure.message)
-            self._dispatch.fail(failure, self._came())
+            self._forwarder.fail(failure, self._came())
         self.is_wanted_here = True
         return False
 
@@ -330,4 +327,5 @@ class Job:
         inputs = self.request.inputs.values()
         earlier = dict.fromkeys(timing for each in inputs for timing in each.note.timings)
         computing = max(0.0, self._computing - sum(each.waited for each in inputs))
-        return *earlier, Timing(self._setting.wire.stage, self._queued, self._transfer, computing)
+        own = Timing(self._config.wire.stage, self._queued, self._transfer, computing)
+        return (*earlier, own)[-MOST_TIMINGS:]

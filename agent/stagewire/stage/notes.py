@@ -1,17 +1,19 @@
-"""What travels beside each value of a request, as the first half of a pair."""
+"""What travels with each message of a request, in its address and its header."""
 
 from __future__ import annotations
 
 import math
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from stagewire.client.opening import Undecodable
+from stagewire.core import Delivery
 from stagewire.errors import RequestFailed, UnsupportedValue
-from stagewire.protocol.local import Token
+from stagewire.protocol.address import ReplyTo, Token
 from stagewire.stage.branches import Branch
+
+MOST_TIMINGS = 4096  # a request on a long loop keeps the latest
 
 
 class Timing(NamedTuple):
@@ -23,7 +25,7 @@ class Timing(NamedTuple):
     computing: float
 
 
-class Failure(NamedTuple):
+class StageFailure(NamedTuple):
     stage: str
     message: str
 
@@ -33,52 +35,63 @@ class Failure(NamedTuple):
         )
 
 
-class Note(msgspec.Struct, omit_defaults=True):
+class Origin(NamedTuple):
+    """What all the messages of one request have in common."""
+
+    id: str
     caller: str  # its stage
-    reader: Token  # the lock that its process holds
-    deadline: float | None  # these two are Unix times
-    sent: float
-    timings: tuple[Timing, ...] = ()
-    failure: Failure | None = None  # with these two, there is no value
-    empty: bool = False
-    whole: bool = False  # in a reply: the value was returned, and is no chunk
-    branch: Branch = Branch()
+    token: int = 0  # tells it from others with this id; 0 for a plain offer
+    reply_to: ReplyTo | None = None
+    deadline: float | None = None  # in Unix time
     unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
-    stream: Token = 0  # the value is this stream's chunks
-    writer: Token = 0
-    key: str = ""  # the request's, in a message of `queues`
-    is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
 
     @property
     def time_left(self) -> float:
         return math.inf if self.deadline is None else max(0.0, self.deadline - time.time())
 
 
-_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Note).decode
+class Note(msgspec.Struct, omit_defaults=True):
+    """The part of a header that only the stage runtime reads."""
+
+    caller: str
+    sent: float  # in Unix time
+    timings: tuple[Timing, ...] = ()
+    failure: StageFailure | None = None  # with these two, there is no value
+    empty: bool = False
+    branch: Branch = Branch()
+    unread: tuple[str, ...] = ()
+    stream: Token = 0  # the value is this stream's chunks
+    writer: Token = 0
+    id: str = ""  # the request's, in a message of `queues`
+    is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
 
 
-def unwrap_plain(value: Any, sender: str, stage: str) -> tuple[Note, Any]:
-    """A note for an offer that came with none. It has no deadline, and nobody awaits its end."""
-    note = Note(sender, 0, None, time.time(), branch=Branch(share=0))
-    if isinstance(value, Undecodable):
-        note.failure, value = Failure(stage, str(value.error)), None
-    return note, value
+encode_note = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Note).decode
 
 
-def pack(note: Note, value: object) -> tuple[str, object]:
-    """The note is text, which can be read where the value cannot."""
-    return _encode(note).decode(), value
-
-
-def unpack(pair: Any, stage: str) -> tuple[Note, Any]:
-    """Raises UnsupportedValue if it is no such pair. A value that `stage` cannot decode fails."""
+def decode_note(data: bytes) -> Note:
     try:
-        if isinstance(pair, Undecodable):
-            failure = Failure(stage, str(pair.error))
-            return msgspec.structs.replace(_decode(pair.label), failure=failure), None
-        if type(pair) is not tuple:
-            raise TypeError(f"it is a {type(pair).__name__}")
-        text, value = pair
-        return _decode(text), value
-    except (TypeError, ValueError, msgspec.DecodeError) as error:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UnsupportedValue(f"it is not from a Caller or a Stage: {error}") from None
+
+
+def read_header(delivery: Delivery, sender: str, here: str) -> tuple[Origin, Note]:
+    """Raises UnsupportedValue. A value that could not be decoded becomes a failure of `here`.
+
+    A plain offer has no deadline, and nobody awaits its end.
+    """
+    address, header = delivery.address, delivery.header
+    if header and (token := address.request or header.request):
+        note = decode_note(header.note)
+        id_ = note.id or address.key
+        origin = Origin(id_, note.caller, token, header.reply_to, header.deadline, note.unread)
+    else:
+        origin, note = (
+            Origin(address.key, sender),
+            Note(sender, time.time(), branch=Branch(share=0)),
+        )
+    if delivery.error:
+        note.failure = StageFailure(here, str(delivery.error))
+    return origin, note

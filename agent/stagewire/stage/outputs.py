@@ -1,75 +1,60 @@
-"""What one stage sends for one request."""
+"""What one stage sends for one request: offers, streams, replies and skips."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from stagewire.client.wording import context_of, named
+from stagewire import core
+from stagewire.core import Driver
 from stagewire.errors import StagewireError
-from stagewire.protocol.keys import branch_key, plain
-from stagewire.protocol.local import Terms
+from stagewire.protocol.address import Address, Header
 from stagewire.stage import queues
 from stagewire.stage.branches import Branch
-from stagewire.stage.notes import Note, Timing, pack
+from stagewire.stage.notes import Note, Origin, StageFailure, Timing, encode_note
 from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
 
-_GRACE = 2.0  # past the deadline, by when the caller has called it off and nothing has to expire
+_GRACE = 2.0  # past the deadline, by when the caller has cancelled it and nothing has to expire
 
 
 class Outputs:
     def __init__(
-        self,
-        wire: Wire,
-        key: str,
-        origin: Note,
-        timings: Callable[[], tuple[Timing, ...]],
+        self, wire: Wire, origin: Origin, timings: Callable[[], tuple[Timing, ...]] = tuple
     ) -> None:
         self.sent_to: set[str] = set()
-        self.patience = math.inf  # for room for a whole payload, if less than the deadline allows
-        self._wire = wire
-        self._key = key
+        self._here, self._writers = wire.stage, wire.operations.writers
         self._origin = origin
         self._timings = timings
         self._streams: dict[str, StreamWriter] = {}  # that are open
         self._led: dict[str, set[str]] = {}  # by stage, the sources that its leads have named
 
     @property
-    def time_left(self) -> float:
-        return self._origin.time_left
-
-    @property
     def streaming(self) -> list[str]:
         return list(self._streams)
 
-    def last(self, stage: str, value: object, branch: Branch, **extra: Any) -> None:
+    async def send_last(
+        self, io: Driver, stage: str, value: object, branch: Branch, timeout: float = math.inf
+    ) -> None:
         """The whole output for `stage`, or else the last chunk of its stream."""
-        if stage in self._streams or self._is_reply(stage):
-            self.send_lead(stage, branch, is_last=True)
-            note = self._note(branch, whole=stage not in self._streams, **extra)
-            self._stream(stage, branch).send(pack(note, value), last=True)
-            del self._streams[stage]
-            return
-        note = self._note(branch, **extra)
-        is_queued = (note.empty or note.failure) and self._wire.stage != note.caller
-        note.is_sent_twice = bool(is_queued and branch.may_meet)
-        if note.is_sent_twice or not is_queued:
-            modest = self._wire.post.is_streaming_to(stage)
-            self._offer(stage, pack(note, value), self.patience, modest)
-            self.send_lead(stage, branch, is_last=True)
-        if is_queued:
-            self._enqueue(stage, queues.EMPTY, note)
+        await self._finish(io, stage, value, self._note(branch), timeout)
 
-    def chunk(self, stage: str, value: object, branch: Branch) -> None:
-        self._stream(stage, branch).send(pack(self._note(branch), value))
+    async def send_empty(
+        self, io: Driver, stage: str, branch: Branch, failure: StageFailure | None = None
+    ) -> None:
+        """The same with no value."""
+        note = self._note(branch, failure=failure, empty=failure is None)
+        await self._finish(io, stage, None, note, math.inf)
 
-    def send_lead(self, stage: str, branch: Branch, is_last: bool) -> None:
+    async def send_chunk(self, io: Driver, stage: str, value: object, branch: Branch) -> None:
+        stream = self._streams.get(stage) or await self._open_stream(io, stage, branch)
+        await stream.write(io, value, note=encode_note(self._note(branch)))
+
+    async def send_lead(self, io: Driver, stage: str, branch: Branch, is_last: bool) -> None:
         """Tell `stage` of its skipped sources, once for each, in case it joins from one of them.
 
         A last message that is still undecided is a failure. Its lead stands for any source.
@@ -80,10 +65,10 @@ class Outputs:
         if skipped := skipped - self._led.get(stage, set()):
             self._led.setdefault(stage, set()).update(skipped)
             lead = Branch(share=0, skips=tuple((source, stage) for source in sorted(skipped)))
-            self._enqueue(stage, queues.LEADS, self._note(lead, empty=True))
+            await self._send(io, stage, queues.LEADS, None, self._note(lead, empty=True))
 
-    def end(self, stage: str) -> None:
-        self._streams[stage].end()
+    async def end_stream(self, io: Driver, stage: str) -> None:
+        await self._streams[stage].write_end(io)
         del self._streams[stage]
 
     def abort(self, reason: object) -> None:
@@ -91,48 +76,87 @@ class Outputs:
         for stream in list(self._streams.values()):
             stream.abort(reason)
 
-    def _is_reply(self, stage: str) -> bool:
-        return stage == self._origin.caller != self._wire.stage
+    async def _finish(
+        self, io: Driver, stage: str, value: object, note: Note, timeout: float
+    ) -> None:
+        branch, has_value = note.branch, not (note.empty or note.failure)
+        may_lead = branch.skips or branch.undecided
+        if stream := self._streams.get(stage):
+            await self.send_lead(io, stage, branch, is_last=True)
+            if has_value:
+                await stream.write(io, value, last=True, note=encode_note(note))
+            else:
+                await stream.write_end(io, encode_note(note))
+            del self._streams[stage]
+        elif self._is_reply(stage):
+            await self._send(io, stage, self._address("reply"), value, note)
+        else:
+            is_queued = not has_value and self._here != note.caller
+            note.is_sent_twice = is_queued and branch.may_meet
+            if note.is_sent_twice or not is_queued:
+                yields = self._writers.is_streaming_to(stage)
+                offer = self._address("offer")
+                await self._send(io, stage, offer, value, note, timeout, low_priority=yields)
+                if may_lead:
+                    await self.send_lead(io, stage, branch, is_last=True)
+            if is_queued:
+                await self._send(io, stage, queues.EMPTY, None, note)
 
-    def _note(self, branch: Branch, **extra: Any) -> Note:
-        origin, now = self._origin, time.time()
-        extra |= {"timings": self._timings(), "branch": branch, "unread": origin.unread}
-        return Note(origin.caller, origin.reader, origin.deadline, now, **extra)
-
-    def _stream(self, stage: str, branch: Branch) -> StreamWriter:
-        if (stream := self._streams.get(stage)) is None:
-            deadline, is_reply = time.monotonic() + self.time_left + _GRACE, self._is_reply(stage)
-            key = self._key if is_reply else branch_key(self._key, branch.id)
-            reader = self._origin.reader if is_reply else 0
-            post = self._wire.post
-            stream = StreamWriter(post, stage, key, math.inf, deadline=deadline, reader=reader)
-            if not is_reply:
-                header = self._note(branch, stream=stream.id, writer=stream.writer)
-                self._offer(stage, pack(header, None))
-                self.send_lead(stage, branch, is_last=False)
-            self.sent_to.add(stage)
-            self._streams[stage] = stream
+    async def _open_stream(self, io: Driver, stage: str, branch: Branch) -> StreamWriter:
+        """A reply's first batch finds its Caller. Any other stream is named by an offer."""
+        origin, is_reply = self._origin, self._is_reply(stage)
+        stream = StreamWriter(
+            self._writers,
+            stage,
+            self._address("reply") if is_reply else self._address("stream", core.new_token()),
+            math.inf,
+            deadline=time.monotonic() + origin.time_left + _GRACE,
+            reply_to=origin.reply_to if is_reply else None,
+        )
+        if not is_reply:
+            note = self._note(branch, stream=stream.id, writer=self._writers.client.token)
+            await self._send(io, stage, self._address("offer"), None, note)
+            await self.send_lead(io, stage, branch, is_last=False)
+        self.sent_to.add(stage)
+        self._streams[stage] = stream
         return stream
 
-    def _offer(
-        self, stage: str, pair: object, patience: float = math.inf, modest: bool = False
+    async def _send(
+        self,
+        io: Driver,
+        stage: str,
+        address: Address,
+        value: object,
+        note: Note,
+        timeout: float = math.inf,
+        low_priority: bool = False,
     ) -> None:
-        with self._sending_to(stage):
-            left, outlet = self.time_left, self._wire.ends.outlet(stage)
-            terms = Terms(left + _GRACE, modest=modest)
-            outlet.send(self._key, pair, True, min(left, patience), terms, by_credit=not modest)
-
-    def _enqueue(self, stage: str, queue: str, note: Note) -> None:
-        with self._sending_to(stage):
-            left = self.time_left
-            queues.send(self._wire, stage, queue, replace(note, key=self._key), left, left + _GRACE)
-
-    @contextlib.contextmanager
-    def _sending_to(self, stage: str) -> Iterator[None]:
+        origin, left, is_skip = self._origin, self._origin.time_left, address.kind == "skip"
+        header = Header(
+            ttl=left + _GRACE,
+            reply_to=origin.reply_to,
+            deadline=origin.deadline,
+            note=encode_note(replace(note, id=origin.id) if is_skip else note),
+            low_priority=low_priority,
+            request=origin.token if is_skip else 0,
+        )
+        timeout = min(left, timeout)
         try:
-            yield
+            await core.send(io, stage, address, value, timeout, header, by_credit=not low_priority)
         except StagewireError as error:
-            raise named(
-                context_of("offer", plain(self._key), self._wire.stage, stage), error
+            raise core.named(
+                core.context_of("request", origin.id, self._here, stage), error
             ) from None
         self.sent_to.add(stage)
+
+    def _is_reply(self, stage: str) -> bool:
+        return stage == self._origin.caller != self._here
+
+    def _address(self, kind: Any, stream: int = 0) -> Address:
+        return Address(kind, self._origin.id, self._origin.token, stream)
+
+    def _note(self, branch: Branch, **extra: Any) -> Note:
+        origin, timings = self._origin, self._timings()
+        return Note(
+            origin.caller, time.time(), timings, branch=branch, unread=origin.unread, **extra
+        )

@@ -8,26 +8,7 @@ LEADS   Says that a source of the receiver was skipped. A join takes requests fr
         source. If that is the one, the replica that gets this asks the others for the request.
 """
 
-from __future__ import annotations
+from stagewire.protocol.address import SKIP_QUEUES
 
-from stagewire.client.receiving import Delivery
-from stagewire.protocol.keys import QUEUES
-from stagewire.protocol.local import Receive, Terms
-from stagewire.stage.notes import Note, pack, unpack
-from stagewire.wire import Wire
-
-EMPTY, LEADS = QUEUES
+EMPTY, LEADS = SKIP_QUEUES
 ANY_SOURCE = "*"  # in a lead, from a stage that failed before it knew which were skipped
-
-
-def send(wire: Wire, stage: str, queue: str, note: Note, timeout: float, ttl: float) -> None:
-    """It is withdrawn if the request `note.key` is cancelled."""
-    terms = Terms(ttl, request=note.key)
-    wire.ends.outlet(stage).send(queue, pack(note, None), False, timeout, terms)
-
-
-def receive(wire: Wire, stage: str, queue: str, timeout: float) -> tuple[Note, Delivery]:
-    """The oldest, held, and under its request's key."""
-    delivery = wire.ends.inlet(stage).fetch(Receive(stage, queue, 0, hold=True), timeout)
-    note, _ = unpack(delivery.value, wire.stage)
-    return note, delivery._replace(key=note.key)

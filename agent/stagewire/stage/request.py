@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from stagewire.protocol.keys import plain
 from stagewire.stage.inputs import Input
-from stagewire.stage.notes import Note
+from stagewire.stage.notes import Origin
 from stagewire.wire import Wire
 
 
 class Request:
-    def __init__(self, wire: Wire, key: str, note: Note, attempt: int, joined: bool) -> None:
-        self.id = plain(key)
+    def __init__(self, wire: Wire, origin: Origin, attempt: int, joined: bool) -> None:
+        self.id = origin.id
         self.wire = wire
         self.inputs: dict[str, Input] = {}  # by the stage that sent each
         self.attempt = attempt  # 1, unless a worker has died on it
-        self.reason: str | None = None  # why it was called off
+        self.reason: str | None = None  # why it was cancelled
         self._joined = joined
-        self._note = note
+        self._origin = origin
 
     @property
     def _first(self) -> Input:
@@ -45,12 +44,12 @@ class Request:
     @property
     def caller(self) -> str:
         """The stage that submitted it; for a plain offer, the stage that offered it."""
-        return self._note.caller
+        return self._origin.caller
 
     @property
     def time_left(self) -> float:
         """The seconds until its deadline, to pass as a `timeout` or a `ttl`."""
-        return self._note.time_left
+        return self._origin.time_left
 
     @property
     def cancelled(self) -> bool:

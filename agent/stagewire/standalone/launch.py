@@ -16,11 +16,11 @@ from pathlib import Path
 import msgspec
 
 from stagewire.addresses import free_port
-from stagewire.client.connection import Connections
+from stagewire.core import Client
 from stagewire.errors import AgentUnavailable
 from stagewire.pool.layout import PEERS_EDGE, EdgeEnd, with_engine
 from stagewire.protocol.control import ORPHAN_SECONDS, AgentConfig, AgentPorts, Standalone
-from stagewire.protocol.local import SOCKET_NAME, EngineSetup
+from stagewire.protocol.local import SOCKET_NAME, EngineSetup, Ping
 from stagewire.standalone.folder import LOG, MEMBERS
 
 _START_SECONDS = 120.0  # it fills its pool first
@@ -128,10 +128,10 @@ def start(folder: Path) -> None:
         )
     threading.Thread(target=process.wait, name="stagewire-agent", daemon=True).start()
     deadline = time.monotonic() + _START_SECONDS
-    with contextlib.closing(Connections(folder / SOCKET_NAME)) as connections:
-        while process.returncode is None and time.monotonic() < deadline:
-            with contextlib.suppress(AgentUnavailable):
-                return connections.call(_POLL_SECONDS, lambda _: None)
+    while process.returncode is None and time.monotonic() < deadline:
+        with contextlib.suppress(AgentUnavailable):
+            Client(folder / SOCKET_NAME).call(Ping(), _POLL_SECONDS)
+            return
     process.kill()
     last = (folder / LOG).read_text().strip().rpartition("\n")[2]
     raise AgentUnavailable(f"the agent did not start: {last or 'it said nothing'}")

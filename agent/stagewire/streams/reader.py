@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from stagewire.client.opening import Held, Undecodable
-from stagewire.client.receiving import Delivery
-from stagewire.client.wording import brief, context_of, named
+from stagewire import core
+from stagewire.core import Delivery, Driver, brief
 from stagewire.errors import PayloadLost, StagewireError, StreamAborted, UnsupportedValue
-from stagewire.protocol.keys import batch_key, plain
-from stagewire.protocol.local import Notice, Notify, Receive
+from stagewire.protocol.address import Address
+from stagewire.protocol.local import Notify, StreamAbort
 from stagewire.streams.batches import SEGMENT_END, Batch
 from stagewire.streams.merging import Merger
-from stagewire.streams.post import Post
 
 _WALKED_AWAY = "its reader stopped before the end"
 _REASON_SECONDS = 1.0
@@ -28,39 +27,47 @@ class StreamReader:
     After a Timeout it can be read on.
     """
 
-    def __init__(self, post: Post, stage: str, key: str, timeout: float) -> None:
+    def __init__(
+        self,
+        client: core.Client,
+        stage: str,
+        first: Address,
+        timeout: float,
+        *,
+        sender: str = "",
+        writer: int = 0,
+    ) -> None:
+        """`first` is the address of its first batch. That tells the rest, if they are not given."""
         self.merger = Merger()
         self.timeout = timeout
-        self.held: list[Held] | None = (
-            None  # a list: batches stay with the sender, and are put here
-        )
-        self._post = post
-        self._inlet = post.ends.inlet(stage)
-        self._key = key
-        self._chunks: deque[Any] = deque()
+        self.chunks: deque[Any] = deque()  # that have been fetched
+        self.note = b""  # in the latest batch's header
+        self.held: list[Delivery] | None = None  # if a list, batches are held, and put in it
+        self._client, self._stage, self._first = client, stage, first
+        self._sender, self._stream, self._writer = sender, first.stream, writer
         self._number = 0
-        self._source = "", 0, 0  # the sender, the stream and its writer, once they are known
-        self._complete = False
+        self._received: Delivery | None = None  # and not yet taken apart
+        self._is_complete = False
         self._failure: StagewireError | None = None
-        self._forsaken: weakref.finalize[..., StreamReader] | None = None
+        self._on_drop: weakref.finalize[..., StreamReader] | None = None
 
     @property
     def ended(self) -> bool:
         """Whether it has been read to its end."""
-        return self._complete and not self._chunks
+        return self._is_complete and not self.chunks
 
     def __iter__(self) -> StreamReader:
         return self
 
     def __next__(self) -> Any:
-        while self.fill():
-            if (chunk := self._chunks.popleft()) is not SEGMENT_END:
+        while self._fill():
+            if (chunk := self.chunks.popleft()) is not SEGMENT_END:
                 return chunk
         raise StopIteration
 
     def segment(self) -> Iterator[Any]:
         """The chunks up to the end of this segment, or of the stream."""
-        while self.fill() and (chunk := self._chunks.popleft()) is not SEGMENT_END:
+        while self._fill() and (chunk := self.chunks.popleft()) is not SEGMENT_END:
             yield chunk
 
     def merged(self) -> Any:
@@ -71,10 +78,10 @@ class StreamReader:
 
     def abort(self, reason: object = "its reader aborted it") -> None:
         """Frees the rest. The writer gets StreamAborted with `reason`. Any thread may call it."""
-        if not self._complete and self._failure is None:
+        if not self._is_complete and self._failure is None:
             self._failure = StreamAborted(brief(reason))
-            self.let_be()
-            self._post.tell(self._refusal(brief(reason)))
+            self.detach()
+            self._client.events.tell(self._refusal(brief(reason)))
 
     def close(self) -> None:
         self.abort(_WALKED_AWAY)
@@ -87,100 +94,107 @@ class StreamReader:
     ) -> None:
         self.abort(_WALKED_AWAY if error is None else error)
 
-    # For the stage runtime
+    # The operations behind those calls, for either driver
 
-    def follow(self, sender: str, stream: int, writer: int) -> None:
-        """Read this stream and no other under the key."""
-        self._source = sender, stream, writer
-
-    def unread(self) -> list[Any]:
-        """The chunks that `fill` has fetched."""
-        chunks, self._chunks = self._chunks, deque()
-        return [chunk for chunk in chunks if chunk is not SEGMENT_END]
-
-    def let_be(self) -> None:
-        """Dropping it is not to abort the stream."""
-        if self._forsaken:
-            self._forsaken.detach()
-
-    def fill(self, timeout: float | None = None) -> bool:
+    async def fill(self, io: Driver) -> bool:
         """Wait for something to read. False at the end."""
-        while self._needs_batch():
-            try:
-                wait = self.timeout if timeout is None else timeout
-                try:
-                    delivery = self._inlet.fetch(self._request(), wait)
-                except PayloadLost as lost:
-                    delivery = self._ask_again(lost)
-                self._accept(delivery)
-            except StagewireError as error:
-                raise self._failed(error) from None
-        return bool(self._chunks)
+        while self._failure or not (self.chunks or self._is_complete):
+            await self.fetch(io, self.timeout)
+        return bool(self.chunks)
 
-    async def fill_async(self) -> bool:
-        inlet = self._inlet
-        while self._needs_batch():
-            try:
-                try:
-                    delivery = await inlet.fetch_async(self._request(), self.timeout, inlet.place)
-                except PayloadLost as lost:
-                    delivery = self._ask_again(lost)
-                self._accept(delivery)
-            except StagewireError as error:
-                raise self._failed(error) from None
-        return bool(self._chunks)
-
-    def _needs_batch(self) -> bool:
+    async def fetch(self, io: Driver, timeout: float) -> None:
+        """One more batch, which may have no chunk."""
         if self._failure:
             raise self._named(self._failure)
-        return not self._chunks and not self._complete
-
-    def _request(self) -> Receive:
-        (sender, stream, writer), hold = self._source, self.held is not None
-        key = batch_key(self._key, stream, self._number)
-        return Receive(self._inlet.stage, key, 0, 0, hold, sender, stream, writer)
-
-    def _ask_again(self, lost: PayloadLost) -> Delivery:
-        """A batch that vanishes on its way was mostly withdrawn by an abort, whose reason
-        we want.
-        """
         try:
-            return self._inlet.fetch(self._request(), _REASON_SECONDS)
-        except TimeoutError:
-            raise StreamAborted(str(lost)) from None
+            if self._received is None:
+                self._client.events.start()
+                self.accept(await self._receive(io, timeout))
+            await self._unpack(io)
+        except StagewireError as error:
+            if isinstance(error, UnsupportedValue):
+                self.abort(error)
+            if isinstance(error, (StreamAborted, UnsupportedValue)):
+                self._failure = error
+                self.detach()
+            raise self._named(error) from None
 
-    def _accept(self, delivery: Delivery) -> None:
-        if delivery.held and self.held is not None:
-            self.held.append(delivery.held)
-        elif delivery.held:
-            delivery.held.settle(consumed=True)
-        if isinstance(delivery.value, Undecodable):
-            raise delivery.value.error
-        batch = Batch.read(delivery.value)
-        self._source, self._number = (delivery.sender, batch.stream, batch.writer), self._number + 1
-        self._chunks += list(batch.chunks(self._inlet.place))
-        self._complete = batch.last
+    def accept(self, delivery: Delivery) -> None:
+        """Take this as the next batch. `fetch` then takes it apart."""
+        header, batch = delivery.header, delivery.header and delivery.header.batch
+        if self.held is None:
+            delivery.ack()
+        else:
+            self.held.append(delivery)
+        if header is None or not batch:
+            raise UnsupportedValue("it is not a stream's batch")
+        self._sender, self._stream, self._writer = delivery.sender, batch.stream, batch.writer
+        self._received, self._number, self.note = delivery, batch.number + 1, header.note
         if batch.last:
-            self.let_be()
-        elif self._forsaken is None:
-            self._post.start()
-            self._forsaken = weakref.finalize(
-                self, self._post.tell_later, self._refusal(_WALKED_AWAY)
+            self.detach()
+        elif self._on_drop is None:
+            refusal = self._refusal(_WALKED_AWAY)
+            self._on_drop = weakref.finalize(
+                self, _tell_dropped, self._client, os.getpid(), refusal
             )
-            self._forsaken.atexit = False
+            self._on_drop.atexit = False
 
-    def _failed(self, error: StagewireError) -> StagewireError:
-        if isinstance(error, UnsupportedValue):
-            self.abort(error)
-        if isinstance(error, (StreamAborted, UnsupportedValue)):
-            self._failure = error
-            self.let_be()
-        return self._named(error)
+    def detach(self) -> None:
+        """Dropping it is no longer to abort the stream."""
+        if self._on_drop:
+            self._on_drop.detach()
+
+    def _fill(self) -> bool:
+        return bool(self.chunks and not self._failure) or core.run(self.fill(self._client.blocking))
+
+    async def _receive(self, io: Driver, timeout: float) -> Delivery:
+        address, lost = self._first, None
+        if self._number:
+            address = Address("stream", address.key, address.request, self._stream, self._number)
+        while True:
+            try:
+                return await core.receive(
+                    io,
+                    self._stage,
+                    address,
+                    _REASON_SECONDS if lost else timeout,
+                    hold=self.held is not None,
+                    sender=self._sender,
+                    writer=self._writer,
+                )
+            except (
+                PayloadLost
+            ) as error:  # mostly it was withdrawn by an abort, whose reason we want
+                if lost:
+                    raise
+                lost = str(error)
+            except TimeoutError:
+                if lost:
+                    raise StreamAborted(lost) from None
+                raise
+
+    async def _unpack(self, io: Driver) -> None:
+        delivery = self._received
+        assert delivery and delivery.header and delivery.header.batch  # noqa: PT018
+        if delivery.error:
+            raise delivery.error
+        batch, place = Batch.read(delivery.value), core.default_placing(io, self._stage)
+        if io.blocks or not (place or batch.needs_import()):
+            self.chunks += batch.chunks(place)
+        else:
+            self.chunks += await io.offload(batch.chunks, place)
+        delivery.value = self._received = None
+        self._is_complete = delivery.header.batch.last
 
     def _refusal(self, reason: str) -> Notify:
-        sender, stream, _ = self._source
-        return Notify(self._inlet.stage, Notice(self._key, reason, stream), True, sender)
+        notice = StreamAbort(self._first, self._stream, reason)
+        return Notify(self._stage, notice, upstream=True, sender=self._sender)
 
     def _named(self, error: StagewireError) -> StagewireError:
-        here = self._post.ends.connections.welcome.stage
-        return named(context_of("stream", plain(self._key), self._inlet.stage, here), error)
+        here = self._client.welcome.stage
+        return core.named(core.context_of("stream", self._first.key, self._stage, here), error)
+
+
+def _tell_dropped(client: core.Client, pid: int, refusal: Notify) -> None:
+    if pid == os.getpid():
+        client.events.tell_later(refusal)

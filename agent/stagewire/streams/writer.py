@@ -8,20 +8,14 @@ no delay, and one that lags gets many at the cost of one.
 from __future__ import annotations
 
 import contextlib
-import threading
+import math
 import time
 import weakref
 from collections import deque
 from types import TracebackType
 
-from msgspec.structs import astuple
-
-from stagewire import codec
-from stagewire.client import cancelling
-from stagewire.client.arguments import seconds
-from stagewire.client.cancelling import Cancelled, IsCancelled
-from stagewire.client.presence import new_token
-from stagewire.client.wording import brief, context_of
+from stagewire import codec, core
+from stagewire.core import Driver, brief, run
 from stagewire.errors import (
     AgentUnavailable,
     PoolFull,
@@ -30,12 +24,12 @@ from stagewire.errors import (
     UnknownEdge,
     UnsupportedValue,
 )
-from stagewire.protocol.keys import batch_key, plain
-from stagewire.protocol.local import Abort, Notice, Progress, Terms
-from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Batch, Entry, next_batch
+from stagewire.protocol.address import Address, BatchInfo, Header, ReplyTo
+from stagewire.protocol.local import AbortStream, Progress, StreamAbort
+from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Entry, next_batch
 from stagewire.streams.merging import Merger
-from stagewire.streams.post import Post
 from stagewire.streams.tickets import Outcome, State, Ticket
+from stagewire.streams.writers import Writers
 from stagewire.units import MiB
 
 _MOST_BEHIND_A_PLACE = 16 * MiB
@@ -49,48 +43,42 @@ class StreamWriter:
 
     def __init__(
         self,
-        post: Post,
+        writers: Writers,
         stage: str,
-        key: str,
+        first: Address,
         timeout: float,
+        *,
         merge: bool = False,
-        deadline: float = float("inf"),
-        reader: int = 0,
+        deadline: float = math.inf,
+        reply_to: ReplyTo | None = None,
     ) -> None:
-        self.stage, self.key, self.id = stage, key, new_token()
-        self.writer = post.start()
+        """`first` is the address of its first batch. `reply_to` is for a reply to a Caller."""
+        self.stage, self.first, self.key = stage, first, first.key
+        self.id = first.stream or core.new_token()
         self.written = self._claimed = 0  # batches
-        self._post = post
-        self._reader = reader
-        self._outlet = post.ends.outlet(stage)
-        self._timeout, self._deadline = timeout, deadline
+        self._writers, self._client = writers, writers.client
+        self._timeout, self._deadline, self._reply_to = timeout, deadline, reply_to
         self._merger = Merger(copy=True) if merge else None
         self._outcome = Outcome()
         self._lock = self._outcome.lock
-        self._flushing = threading.Lock()
+        self._turn = core.Semaphore(1)  # to write batches
         self._entries: deque[Entry] = deque()  # not yet in the pool
         self._size = self._issued = 0  # their bytes; and how many entries there have been
+        self._reserved = 0  # places that are not filled
+        self._large: Entry | None = None  # whose caller has the turn
         self._undelivered: deque[tuple[int, int, float]] = deque()  # batch, entries up to it, due
-        self._last: Entry | None = None  # the end marker
-        notice = Notice(key, "its writer was dropped before the end", self.id)
-        self._forsaken = weakref.finalize(self, post.tell_later, Abort(stage, notice))
-        self._forsaken.atexit = False
-        post.add(self.id, self)
+        self._note = b""  # the latest
+        self._end: Entry | None = None
+        dropped = AbortStream(
+            stage, StreamAbort(first, self.id, "its writer was dropped before the end")
+        )
+        self._on_drop = weakref.finalize(self, _tell_dropped, self._client, self._outcome, dropped)
+        self._on_drop.atexit = False
+        writers.add(self)
 
     def send(self, chunk: object, *, last: bool = False) -> Ticket:
         """Takes a copy, and waits only for room. With `last`, the stream ends here."""
-        is_cancelled = cancelling.current.get()
-        if self._merger is not None:
-            with self._lock:
-                self._check_open()
-                self._merger.add(chunk)
-                if is_cancelled():  # it may have changed meanwhile, and cannot be taken out again
-                    self._fail("cancelled", _CANCELLED_MIDWAY)
-                ticket = Ticket(self, self._outcome, self._issued)
-            if last:
-                self.end()
-            return ticket
-        return self._send(chunk, last, is_cancelled)
+        return run(self.write(self._client.blocking, chunk, last=last))
 
     def reserve(self) -> Place:
         """A place in the order, for a chunk that another thread is still computing."""
@@ -98,37 +86,25 @@ class StreamWriter:
             raise ValueError("a stream that merges has no places to reserve")
         with self._lock:
             ticket = self._append(entry := Entry(self._due()))
+            self._reserved += 1
         return Place(self, entry, ticket)
 
     def end_segment(self) -> None:
         """Ends the reader's `segment` or `merged`. The stream goes on."""
-        self._send_merged()
-        with self._lock:
-            self._append(Entry(self._due(), _NOTHING))
-        self._flush()
+        run(self.write_segment_end(self._client.blocking))
 
     def end(self) -> None:
         """The end follows every chunk and every reserved place. It does not wait for delivery."""
-        if self._last is None and self._outcome.rest != "cancelled":
-            self._send_merged()
-            with self._lock:
-                if self._last is None:
-                    self._mark_end()
-            self._flush()
+        run(self.write_end(self._client.blocking))
 
     def close(self, timeout: float | None = 5.0) -> None:
         """End it, and wait until the reader has it all. If not in time, abort, and say so."""
-        deadline = time.monotonic() + seconds(timeout)
-        self._hurry(deadline)
-        if stuck := self._wait_delivered(deadline):
-            self._fail("failed", "it was closed before it was delivered")
-            raise Timeout(f"gave up after {timeout}s on {stuck}")
-        if self._outcome.rest == "failed":
-            raise self._outcome.kind(self._outcome.reason)
+        run(self.end_and_wait(self._client.blocking, timeout))
 
     def abort(self, reason: object = "its writer aborted it") -> None:
         """Frees what has not been read. The reader gets StreamAborted with `reason`."""
-        self._fail("cancelled", brief(reason))
+        if not self._outcome.is_inherited:
+            self._fail("cancelled", brief(reason))
 
     def __enter__(self) -> StreamWriter:
         return self
@@ -141,237 +117,344 @@ class StreamWriter:
         else:
             self.abort(error)
 
-    # For the post
+    # The operations behind those calls, for either driver
 
-    def progressed(self, progress: Progress) -> None:
-        with self._lock:
-            if self._outcome.rest != "pending":
-                return
-            self._claimed = max(self._claimed, progress.claimed)
-            while self._undelivered and self._undelivered[0][0] < progress.delivered:
-                self._outcome.delivered = self._undelivered.popleft()[1]
-            self._outcome.announce()
-        if self._is_delivered():
-            self._post.remove(self.id)
-        self._flush(wait=False)
-
-    def refused(self, reason: str) -> None:
-        self._fail("failed", reason, tell=self.written > 0)
-
-    def edge_removed(self, reason: str) -> None:
-        with self._lock:
-            if self._outcome.rest == "pending":
-                self._outcome.kind = UnknownEdge
-            self._fail("failed", reason, tell=False)
-
-    def tick(self, now: float) -> None:
-        with self._lock:
-            dues = [due for _, _, due in self._undelivered] + [e.due for e in self._entries]
-            unfilled = not self._undelivered and self._entries and not self._entries[0].ready
-        if dues and now >= min(dues):
-            what = "a reserved place was not filled" if unfilled else "a chunk was not delivered"
-            limit = "by its deadline" if now >= self._deadline else f"within {self._timeout:g}s"
-            self._fail("failed", f"{what} {limit}")
-        else:
-            self._flush(wait=False)
-
-    def wind_up(self, deadline: float) -> str:
-        stuck = self._wait_delivered(deadline if self._last else 0.0)
-        if self._last and not self._entries:
-            self._fail("failed", "the wire closed first; it may yet be delivered", tell=False)
-        else:
-            self._fail("cancelled", "its writer's wire was closed")
-        return stuck
-
-    def fill(self, entry: Entry, data: bytearray, skipped: bool) -> None:
-        """For a Place."""
-        with self._lock:
-            self._check_well()
-            if entry.ready:
-                raise ValueError("this place has been filled, or given up")
-            entry.data, entry.skipped = data, skipped
-            self._size += len(data)
-        self._flush()
-
-    def _send(
-        self, chunk: object, last: bool = False, is_cancelled: IsCancelled = cancelling.never
+    async def write(
+        self, io: Driver, chunk: object, *, last: bool = False, note: bytes = b""
     ) -> Ticket:
-        entry = Entry(self._due(), _NOTHING, ends_stream=last)
-        encoded: codec.Encoded[None] = self._encode(chunk)
-        with self._lock:
-            if encoded.size > LARGE and all(earlier.ready for earlier in self._entries):
-                entry.large, entry.is_cancelled = (chunk,), is_cancelled
-            else:
-                entry.data = encoded.snapshot()
-                if is_cancelled():
-                    raise Cancelled
-                self._size += encoded.size
-            ticket = self._append(entry)
-            if last:
-                self._mark_end()
-            due = self._is_due()
-        if due:
-            self._flush()
-        if self._size > _MOST_BEHIND_A_PLACE:
-            self._outcome.wait(lambda: self._size <= _MOST_BEHIND_A_PLACE, None)
-            self._check_well()
+        """`note` goes in the header of its batch, unless a later chunk's takes its place."""
+        self._outcome.check_is_own()
+        if self._merger is None:
+            return await self._write(io, chunk, last, note)
+        self._check_open()
+        try:
+            ticket = await io.offload(self._merge, self._merger, chunk)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # it may have changed, and cannot be taken out
+                self._fail("cancelled", _CANCELLED_MIDWAY)
+            raise
+        if last:
+            await self.write_end(io)
         return ticket
 
-    def _encode(self, chunk: object) -> codec.Encoded[None]:
-        try:
-            return codec.encode(chunk)
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"{self._name}: {error}") from None
-
-    def _send_merged(self) -> None:
+    async def write_segment_end(self, io: Driver) -> None:
+        await self._write_merged(io)
         with self._lock:
-            merged = [self._merger.take()] if self._merger else []
-        for chunk in merged:
-            self._send(chunk)
+            self._append(Entry(self._due(), _NOTHING))
+        await self.flush(io)
 
-    def _mark_end(self) -> None:
-        self._append(entry := Entry(self._due(), _NOTHING, skipped=True))
-        self._last = entry
-        self._forsaken.detach()
-
-    def _append(self, entry: Entry) -> Ticket:
-        self._check_open()
-        self._entries.append(entry)
-        self._issued += 1
-        return Ticket(self, self._outcome, self._issued - 1)
-
-    def _due(self) -> float:
-        return min(time.monotonic() + self._timeout, self._deadline)
-
-    def _is_due(self) -> bool:
-        entries = self._entries
-        if not (entries and entries[0].ready):
-            return False
-        full = self._size >= FULL or len(entries) >= MOST_CHUNKS
-        return full or self._claimed >= self.written or bool(self._last or entries[-1].large)
-
-    def _flush(self, wait: bool = True) -> None:
-        """Write all that is due. Without `wait`, only as far as there is room just now."""
-        while self._entries and self._flushing.acquire(wait):
-            try:
-                while self._write_batch(wait):
-                    pass
-            except StagewireError as error:
-                if not wait and isinstance(error, (PoolFull, AgentUnavailable)):
-                    return
-                if isinstance(error, UnknownEdge):
-                    self.edge_removed(brief(str(error)))
-                else:
-                    self._fail("failed", brief(str(error)))
-                if wait:
-                    raise type(error)(self._outcome.reason) from None
-            except BaseException as error:  # the batch may or may not be in the pool
-                self._fail("failed", brief(error))
-                if wait:
-                    raise
-            finally:
-                self._flushing.release()
+    async def write_end(self, io: Driver, note: bytes = b"") -> None:
+        if self._end is None and self._outcome.rest != "cancelled":
+            await self._write_merged(io)
             with self._lock:
-                if not self._is_due():  # or else news came just as we finished
-                    break
-        if wait:
-            self._check_well()
+                self._note = note or self._note
+                if self._end is None:
+                    self._append_end()
+            await self.flush(io)
 
-    def _write_batch(self, wait: bool) -> bool:
-        with self._lock:
-            if not (self._is_due() or any(entry.large for entry in self._entries)):
-                return False
-            taken, number = next_batch(self._entries), self.written
-            parts = [entry.data or _NOTHING for entry in taken if not entry.skipped]
-            batch = Batch(self.id, self.writer, taken[-1] is self._last, None, None)
-            if large := taken[0].large:
-                batch.content = large[0]
-            else:
-                batch.sizes, batch.content = list(map(len, parts)), bytearray().join(parts)
-            # Noted first, as news of its delivery may come before the write returns.
-            note = number, self._issued - len(self._entries) + len(taken), taken[0].due
-            if not self._undelivered or self._undelivered[-1][0] < number:
-                self._undelivered.append(note)
-            self._undelivered[-1], keeps_up = note, self._claimed >= number
-
-        left = max(0.0, taken[0].due - time.monotonic())
-        terms = Terms(left + _TTL_MARGIN, self.id, number, self.writer, self._reader, batch.last)
-        name = batch_key(self.key, self.id, number)
-        patience, value = left if wait else 0.0, astuple(batch)
-        try:
-            with cancelling.watching(taken[0].is_cancelled):
-                self._outlet.send(
-                    name, value, False, patience, terms, keeps_up, by_engine=bool(large)
-                )
-        except Cancelled:
-            self._skip(taken[0])
-            return True
-        with self._lock:
-            self.written += 1
-            if self._outcome.rest == "pending":
-                self._size -= sum(len(self._entries.popleft().data or b"") for _ in taken)
-                self._outcome.announce()
-        return True
-
-    def _skip(self, entry: Entry) -> None:
-        """Leave out a large chunk whose send was cancelled. With `last`, the end is off too."""
-        with self._lock:
-            entry.large, entry.skipped, entry.is_cancelled = None, True, cancelling.never
-        if entry.ends_stream:
-            self._fail("cancelled", _CANCELLED_MIDWAY)
-
-    def _hurry(self, deadline: float) -> None:
-        """End it, giving up on room at `deadline`."""
+    async def end_and_wait(self, io: Driver, timeout: float | None) -> None:
+        deadline = time.monotonic() + core.seconds(timeout)
         with self._lock:
             self._deadline = min(self._deadline, deadline)
             for entry in self._entries:
                 entry.due = min(entry.due, deadline)
         with contextlib.suppress(PoolFull):
-            self.end()
+            await self.write_end(io)
+        if stuck := await self._wait_delivered(io, deadline):
+            self._fail("failed", "it was closed before it was delivered")
+            raise Timeout(f"gave up after {timeout}s on {stuck}")
+        if self._outcome.rest == "failed":
+            raise self._outcome.kind(self._outcome.reason)
+
+    async def flush(self, io: Driver, wait: bool = True) -> None:
+        """Write all that is due. Without `wait`, only as far as there is room just now."""
+        while self._entries and await self._turn.acquire(io, math.inf if wait else 0.0):
+            if not await self._flush_in_turn(io, wait):
+                return
+            with self._lock:
+                if not self._is_due():  # or else progress came just as we finished
+                    break
+        if wait:
+            self._check_well()
+
+    def fill(self, entry: Entry, data: bytearray, skipped: bool) -> None:
+        """For a Place. On an event loop, it leaves the writing to the progress thread."""
+        with self._lock:
+            self._check_well()
+            if entry.data is not None:
+                raise ValueError("this place has been filled, or given up")
+            entry.data, entry.skipped = data, skipped
+            self._size += len(data)
+            self._reserved -= 1
+        if core.is_on_event_loop():
+            self._client.spawn(lambda io: self.flush(io, wait=False))
+        else:
+            run(self.flush(self._client.blocking))
+
+    # For `Writers`
+
+    @property
+    def has_reader(self) -> bool:
+        return self._outcome.delivered > 0
+
+    def progressed(self, progress: Progress) -> bool:
+        """Whether a batch is due now."""
+        with self._lock:
+            if self._outcome.rest != "pending":
+                return False
+            self._claimed = max(self._claimed, progress.claimed)
+            while self._undelivered and self._undelivered[0][0] < progress.delivered:
+                self._outcome.delivered = self._undelivered.popleft()[1]
+            self._outcome.announce()
+            is_delivered, is_due = self._is_delivered(), self._is_due()
+        if is_delivered:
+            self._writers.remove(self.id)
+        return is_due
+
+    def tick(self, now: float) -> bool:
+        """Fail it if its oldest chunk is overdue. Else, whether a batch is due."""
+        with self._lock:
+            oldest = self._entries[0] if self._entries else None
+            due = min(
+                self._undelivered[0][2] if self._undelivered else math.inf,
+                oldest.due if oldest else math.inf,
+            )
+            if now < due:
+                return self._is_due()
+            unfilled = not self._undelivered and oldest and oldest.data is None
+        what = "a reserved place was not filled" if unfilled else "a chunk was not delivered"
+        limit = "by its deadline" if now >= self._deadline else f"within {self._timeout:g}s"
+        self._fail("failed", f"{what} {limit}")
+        return False
+
+    def refused(self, reason: str, agent_knows: bool) -> None:
+        self._fail("failed", reason, tell=self.written > 0 and not agent_knows)
+
+    def edge_removed(self, reason: str) -> None:
+        self._fail("failed", reason, tell=False, kind=UnknownEdge)
+
+    async def wind_up(self, io: Driver, deadline: float) -> str:
+        """Before its wire closes. Returns what is stuck, if anything."""
+        stuck = await self._wait_delivered(io, deadline if self._end else 0.0)
+        if self._end and not self._entries:
+            self._fail("failed", "the wire closed first; it may yet be delivered", tell=False)
+        else:
+            self._fail("cancelled", "its writer's wire was closed")
+        return stuck
+
+    # Chunks into entries
+
+    async def _write(self, io: Driver, chunk: object, last: bool, note: bytes) -> Ticket:
+        entry, is_light = Entry(self._due(), _NOTHING, note), io.blocks or codec.is_light(chunk)
+        try:
+            encoded = codec.encode(chunk) if is_light else await io.offload(codec.encode, chunk)
+        except UnsupportedValue as error:
+            raise UnsupportedValue(f"{self._name}: {error}") from None
+        if encoded.size > LARGE and (ticket := await self._write_large(io, entry, chunk, last)):
+            return ticket
+        entry.data = encoded.snapshot() if is_light else await io.offload(encoded.snapshot)
+        with self._lock:
+            ticket = self._append(entry, last)
+            self._size += encoded.size
+            is_due = self._is_due()
+        if is_due:
+            await self.flush(io)
+        if self._size > _MOST_BEHIND_A_PLACE:
+            await io.wait(self._outcome.when(lambda: self._size <= _MOST_BEHIND_A_PLACE), math.inf)
+            self._check_well()
+        return ticket
+
+    async def _write_large(
+        self, io: Driver, entry: Entry, chunk: object, last: bool
+    ) -> Ticket | None:
+        """Write it from the caller's memory. None if it is behind a place, and must be copied."""
+        await self._turn.acquire(io, math.inf)
+        with contextlib.ExitStack() as undo, self._lock:
+            undo.callback(self._turn.release)
+            if self._reserved:
+                return None
+            ticket = self._append(entry, last)
+            entry.large, self._large = (chunk,), entry
+            undo.pop_all()
+        try:
+            await self._flush_in_turn(io, wait=True)
+        except BaseException:
+            if entry.skipped and last:
+                self._fail("cancelled", _CANCELLED_MIDWAY)
+            raise
+        await self.flush(io)
+        return ticket
+
+    def _merge(self, merger: Merger, chunk: object) -> Ticket:
+        with self._lock:
+            self._check_open()
+            merger.add(chunk)
+            return Ticket(self, self._outcome, self._issued)
+
+    async def _write_merged(self, io: Driver) -> None:
+        self._outcome.check_is_own()
+        if not self._merger:
+            return
+        try:
+            for chunk in await io.offload(self._take_merged, self._merger):
+                await self._write(io, chunk, False, b"")
+        except BaseException as error:
+            if not isinstance(error, Exception):  # the chunks are no longer in the merger
+                self._fail("cancelled", _CANCELLED_MIDWAY)
+            raise
+
+    def _take_merged(self, merger: Merger) -> list[object]:
+        with self._lock:
+            return [merger.take()] if merger else []
+
+    def _append(self, entry: Entry, last: bool = False) -> Ticket:
+        self._check_open()
+        self._entries.append(entry)
+        self._issued += 1
+        ticket, self._note = Ticket(self, self._outcome, self._issued - 1), entry.note
+        if last:
+            self._append_end()
+        return ticket
+
+    def _append_end(self) -> None:
+        self._append(entry := Entry(self._due(), _NOTHING, self._note, skipped=True))
+        self._end = entry
+        self._on_drop.detach()
+
+    def _due(self) -> float:
+        return min(time.monotonic() + self._timeout, self._deadline)
+
+    # Entries into batches
+
+    def _is_due(self) -> bool:
+        entries = self._entries
+        if not entries or entries[0].data is None:
+            return False
+        is_full = self._size >= FULL or len(entries) >= MOST_CHUNKS
+        return is_full or self._claimed >= self.written or bool(self._end or self._large)
+
+    async def _flush_in_turn(self, io: Driver, wait: bool) -> bool:
+        """It ends the turn. False if it was not to wait, and found no room."""
+        try:
+            while await self._write_batch(io, wait):
+                pass
+        except StagewireError as error:
+            if not wait and isinstance(error, (PoolFull, AgentUnavailable)):
+                return False
+            self._fail(
+                "failed",
+                brief(str(error)),
+                kind=UnknownEdge if isinstance(error, UnknownEdge) else None,
+            )
+            if wait:
+                raise type(error)(self._outcome.reason) from None
+        except BaseException as error:
+            # A cancelled task has sent nothing. After anything else, the batch may be in the pool.
+            if io.blocks or isinstance(error, Exception):
+                self._fail("failed", brief(error))
+            raise
+        finally:
+            if large := self._large:  # its caller may change it from now on
+                large.large, large.skipped, self._large = None, True, None
+            self._turn.release()
+        return True
+
+    async def _write_batch(self, io: Driver, wait: bool) -> bool:
+        with self._lock:
+            if not self._is_due():
+                return False
+            taken, number = next_batch(self._entries), self.written
+            parts = [entry.data or _NOTHING for entry in taken if not entry.skipped]
+            large, is_last = taken[0].large, taken[-1] is self._end
+            value = (None, large[0]) if large else ([*map(len, parts)], bytearray().join(parts))
+            # Noted first, as word of its delivery may come before the write returns.
+            if self._undelivered and self._undelivered[-1][0] == number:
+                self._undelivered.pop()
+            entries = self._issued - len(self._entries) + len(taken)
+            self._undelivered.append((number, entries, taken[0].due))
+            keeps_up = self._claimed >= number
+
+        client, left = self._client, max(0.0, taken[0].due - time.monotonic())
+        address = self.first
+        if number:
+            address = Address("stream", address.key, address.request, self.id, number)
+        elif wait and not client.events.is_ready.done():
+            await client.events.wait_until_ready(io, left)
+        batch = BatchInfo(self.id, number, client.token, is_last)
+        header = Header(left + _TTL_MARGIN, batch, self._reply_to, note=taken[-1].note)
+        timeout = left if wait else 0.0
+        await core.send(
+            io,
+            self.stage,
+            address,
+            value,
+            timeout,
+            header,
+            by_credit=keeps_up,
+            by_engine=bool(large),
+        )
+        with self._lock:
+            self.written += 1
+            if large:
+                self._large = None
+            if self._outcome.rest == "pending":
+                self._size -= sum(len(self._entries.popleft().data or b"") for _ in taken)
+                self._outcome.announce()
+        return True
+
+    # How it ends
 
     def _is_delivered(self) -> bool:
-        return self._last is not None and self._outcome.delivered == self._issued
+        return self._end is not None and self._outcome.delivered == self._issued
 
-    def _wait_delivered(self, deadline: float) -> str:
-        """What is stuck."""
-        self._outcome.wait(self._is_delivered, max(0.0, deadline - time.monotonic()))
+    async def _wait_delivered(self, io: Driver, deadline: float) -> str:
+        """Returns what is stuck."""
+        await io.wait(self._outcome.when(self._is_delivered), deadline - time.monotonic())
         with self._lock:
             if self._is_delivered() or self._outcome.rest != "pending":
                 return ""
             first = self._outcome.delivered
-            if self._entries and not self._entries[0].ready and not self._undelivered:
+            if self._entries and self._entries[0].data is None and not self._undelivered:
                 return f"{self._name}: the place reserved for chunk {first} is not filled"
-            if self._last is None:
+            if self._end is None:
                 return f"{self._name}: it was not ended"
             return f"{self._name}: no reader has had it from chunk {first} on"
 
-    def _fail(self, rest: State, reason: str, tell: bool = True) -> None:
+    def _fail(
+        self, rest: State, reason: str, tell: bool = True, kind: type[StagewireError] | None = None
+    ) -> None:
+        outcome = self._outcome
         with self._lock:
-            if self._outcome.rest != "pending" or self._is_delivered():
+            if outcome.rest != "pending" or self._is_delivered():
                 return
-            self._outcome.rest, self._outcome.reason = rest, f"{self._name}: {reason}"
+            outcome.rest, outcome.reason = rest, f"{self._name}: {reason}"
+            outcome.kind, self._size = kind or outcome.kind, 0
             self._entries.clear()
             self._undelivered.clear()
-            self._size = 0
-            self._outcome.announce()
-        self._forsaken.detach()
-        self._post.remove(self.id)
+            outcome.announce()
+        self._on_drop.detach()
+        self._writers.remove(self.id)
         if tell:
-            self._post.tell(Abort(self.stage, Notice(self.key, reason, self.id), not self.written))
+            notice = StreamAbort(self.first, self.id, reason)
+            self._client.events.tell(AbortStream(self.stage, notice, unwritten=not self.written))
 
     def _check_well(self) -> None:
         if self._outcome.rest != "pending":
             raise self._outcome.kind(self._outcome.reason)
 
     def _check_open(self) -> None:
-        self._check_well()
-        if self._last is not None:
+        if self._outcome.rest != "pending" or self._end is not None:
+            self._check_well()
             raise ValueError(f"{self._name} has been ended")
 
     @property
     def _name(self) -> str:
-        here = self._post.ends.connections.welcome.stage
-        return context_of("stream", plain(self.key), here, self.stage)
+        return core.context_of("stream", self.key, self._client.welcome.stage, self.stage)
+
+
+def _tell_dropped(client: core.Client, outcome: Outcome, abort: AbortStream) -> None:
+    if not outcome.is_inherited:
+        client.events.tell_later(abort)
 
 
 class Place:
@@ -387,6 +470,6 @@ class Place:
         return self.ticket
 
     def cancel(self) -> None:
-        if not self._entry.ready and not self.ticket.done():
-            self.ticket.withdrawn = True
+        if self._entry.data is None and not self.ticket.done():
+            self.ticket.withdraw()
             self._stream.fill(self._entry, _NOTHING, skipped=True)

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from stagewire.pool.layout import EdgeEnd
+from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import MAX_ANNOUNCED, ORPHAN_SECONDS, Outbound, Routes, Sender
-from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.protocol.local import EdgeRoles
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge

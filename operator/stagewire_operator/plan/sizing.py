@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd, pool_size, with_engine
+from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Transport
-from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.protocol.local import EngineSetup
 from stagewire.protocol.omni import Layout, StageLayout
 from stagewire.units import KiB, MiB, round_up

@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd
+from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import AgentConfig, Heartbeat, Report
-from stagewire.protocol.keys import REPLICA_EDGE
 from stagewire.protocol.omni import Layout
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import PipelineStatus

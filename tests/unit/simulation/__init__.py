@@ -13,6 +13,7 @@ Tests use `World` and the clients that it returns. Only these modules know the l
 
 from stagewire.ledger.loans import LOAN_SECONDS
 from stagewire.ledger.receiving.demands import LAPSE_SECONDS
+
 from stagewire.ledger.sending.remotes import LEASE_SECONDS
 from tests.unit.simulation.world import World
 

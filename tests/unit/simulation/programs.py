@@ -1,13 +1,14 @@
-"""Clients that put, get and hold payloads, as `stagewire.client` does."""
+"""Clients that put, get and hold payloads, as `stagewire.core` does."""
 
 from functools import partial
+
+from stagewire.protocol.keys import offer_key
 
 from stagewire.pool.layout import ALIGNMENT, SMALL, SMALLEST_KEPT
 from stagewire.pool.records import State
 from stagewire.pool.tokens import Hold
 from stagewire.protocol import local
 from stagewire.protocol.envelope import Envelope, body_start, pack
-from stagewire.protocol.keys import offer_key
 from stagewire.units import MiB, round_up
 from tests.unit.simulation.pods import RECEIVER, SENDER, Client
 

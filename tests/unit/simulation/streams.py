@@ -4,11 +4,11 @@ import struct
 from collections import deque
 
 from msgspec.structs import replace
+from stagewire.protocol.keys import batch_key
 
 from stagewire.ledger.interfaces import Call
 from stagewire.pool.tokens import Hold
 from stagewire.protocol import local
-from stagewire.protocol.keys import batch_key
 from tests.unit.simulation.pods import RECEIVER, SENDER, Client
 from tests.unit.simulation.programs import finish, receive, send
 

@@ -3,42 +3,53 @@
 from collections.abc import Collection
 
 from stagewire.errors import PayloadLost, PoolFull, StreamAborted, Timeout
-from stagewire.ledger.interfaces import Call
-from stagewire.ledger.receiving.arrivals import Arrival, Demand, Source
-from stagewire.ledger.receiving.shelves import Shelves
-from stagewire.protocol import MAX_AWAITED
-from stagewire.protocol.keys import plain
-from stagewire.protocol.local import Failure
+from stagewire.ledger.receiving.inbound import Inbound, Pending, Sender
+from stagewire.ledger.receiving.prefetch import Prefetch
+from stagewire.protocol import MAX_AWAITED, peer
+from stagewire.protocol.local import Failure, Receive
 
 SENDER_GONE = Failure.of(StreamAborted, "the pod that was sending it is gone")
+NO_RECORDS = Failure.of(PoolFull, "the edge is out of records; raise its inFlight")
 TOO_MANY_KEYS = Failure.of(
     PoolFull,
     f"this pod already waits or polls for {MAX_AWAITED:,} keys there; ask for fewer at once",
 )
 
 
-def lost(arrival: Arrival) -> Failure:
-    fate = "expired, withdrew or lost it" if arrival.source.listed else "is gone"
-    reason = f"{arrival.source.pod} held the only copy of {plain(arrival.key)!r}, and {fate}"
-    return Failure.of(PayloadLost, f"{reason}; send it again")
+def lost(payload: Inbound) -> Failure:
+    sender, address = payload.sender, payload.claim.address
+    fate = "expired, withdrew or lost it" if sender.listed else "is gone"
+    reason = f"{sender.pod} held the only copy of {address.key!r}, and {fate}; send it again"
+    return Failure(PayloadLost.__name__, reason, address=address)
+
+
+def will_not_come(message: peer.Failed) -> Failure:
+    return Failure.of(
+        PayloadLost if message.address.kind == "put" else StreamAborted, message.reason
+    )
+
+
+def stalled(payload: Inbound) -> Failure:
+    key, pod = payload.claim.address.key, payload.sender.pod
+    return Failure.of(Timeout, f"{key!r} stopped coming from {pod}")
 
 
 def nothing_came(
-    call: Call, demand: Demand, stage: str, sources: Collection[Source], shelves: Shelves
+    request: Receive, pending: Pending, senders: Collection[Sender], offers: Prefetch
 ) -> Failure:
-    if demand.arrivals:
-        pod = demand.arrivals[0].source.pod
+    if pending.payloads:
+        pod = pending.payloads[0].sender.pod
         reason = f"it is on its way from {pod}; call again, or raise the timeout"
-    elif demand.key is None and shelves.draining:
+    elif pending.address is None and offers.draining:
         reason = "this pod is stopping, and takes no more offers"
-    elif demand.key is None and shelves.paused:
+    elif pending.address is None and offers.paused:
         reason = "a rollout is under way, and this pod's revision gets no work just now"
-    elif connected := sum(source.link is not None for source in sources):
-        deed = "offers anything" if demand.key is None else "put this key"
+    elif connected := sum(sender.link is not None for sender in senders):
+        deed = "offers anything" if pending.address is None else "put this key"
         reason = (
-            f"{connected} of {len(sources)} senders are connected;"
-            f" check that {stage} {deed}, or raise the timeout"
+            f"{connected} of {len(senders)} senders are connected;"
+            f" check that {request.stage} {deed}, or raise the timeout"
         )
     else:
-        reason = f"no pod of {stage} is connected; see `kubectl describe stagepipeline`"
-    return Failure.of(Timeout, f"nothing arrived within {call.timeout:.3g}s: {reason}")
+        reason = f"no pod of {request.stage} is connected; see `kubectl describe stagepipeline`"
+    return Failure.of(Timeout, f"nothing arrived within {request.timeout:.3g}s: {reason}")

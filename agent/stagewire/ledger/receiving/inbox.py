@@ -1,228 +1,264 @@
-"""A receiver's end of one edge: which senders there are, and what they say."""
+"""A receiver's end of one edge: which senders there are, and what they and its programs say."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from stagewire.errors import ProtocolError
-from stagewire.ledger.interfaces import SenderLink, Time
-from stagewire.ledger.loans import Loans
-from stagewire.ledger.receiving.arrivals import Arrival, Phase, Source
-from stagewire.ledger.receiving.demands import Demands
-from stagewire.ledger.receiving.express import Express
-from stagewire.ledger.receiving.handover import Handover
+from stagewire.ledger.interfaces import Call, Fetch, Outcome, SenderLink, SharedPool
+from stagewire.ledger.receiving.acks import Acks
+from stagewire.ledger.receiving.bounce import Bounce
+from stagewire.ledger.receiving.fetching import Fetching
+from stagewire.ledger.receiving.inbound import Inbound, Sender
+from stagewire.ledger.receiving.matching import Matching
+from stagewire.ledger.receiving.prefetch import Prefetch
 from stagewire.pool.layout import SMALLEST_KEPT
-from stagewire.pool.records import State
 from stagewire.pool.region import Region
-from stagewire.pool.tokens import Hold
-from stagewire.pool.watches import Watches
-from stagewire.protocol import peer
-from stagewire.protocol.control import MAX_ANNOUNCED, Sender
+from stagewire.protocol import control, local, peer
+from stagewire.protocol.address import Address
 from stagewire.protocol.figures import EdgeFigures
-from stagewire.protocol.keys import batch_key
-from stagewire.protocol.local import Notice
+
+if TYPE_CHECKING:
+    from stagewire.ledger.pod import Ledger
 
 
 class Inbox:
-    def __init__(self, region: Region, loans: Loans, watches: Watches, time: Time) -> None:
+    def __init__(self, ledger: Ledger, region: Region) -> None:
+        self.ledger = ledger
+        self.stage = region.edge.stage
+        self.senders: dict[str, Sender] = {}
+        self.matching = Matching(self)
+        self.offers = Prefetch(self)
+        self.fetching = Fetching(self, region)
+        self.bounce = Bounce(self, region)
+        self.acks = Acks(self, region)
         self._region = region
-        self._loans = loans
-        self._sources: dict[str, Source] = {}
-        self._handover = Handover(region, loans, self._given_back)
-        self._express = Express(region, loans, self._handover, time)
-        self.demands = Demands(region, self._sources, self._handover, self._express, watches, time)
 
     @property
-    def unsettled(self) -> int:
-        """Payloads that a sender would have to offer again if this pod stopped now."""
-        return sum(len(s.arrivals) + len(s.receipts) for s in self._sources.values())
-
-    @property
-    def has_unsettled_link(self) -> bool:
-        """Whether some of those are a sender's that can be reached."""
-        return any(s.link and (s.arrivals or s.receipts) for s in self._sources.values())
+    def unsettled(self) -> list[Sender]:
+        """The senders that would have to offer something again if this pod stopped now."""
+        return [sender for sender in self.senders.values() if sender.claimed or sender.receipts]
 
     @property
     def connected(self) -> list[str]:
-        return [uid for uid, source in self._sources.items() if source.link]
+        return [uid for uid, sender in self.senders.items() if sender.link]
 
     def figures(self) -> EdgeFigures:
-        self._express.collect()
+        self.acks.collect()
+        waiting, subscriptions = self.matching.figures
         return EdgeFigures(
-            budget=self._region.layout.edge.stated_budget,
+            budget=self._region.edge.stated_budget,
             used=self._region.used,
             records=self._region.records,
             peers=len(self.connected),
-            waiting=self.demands.waiting,
-            subscriptions=len(self.demands),
-            delivered=self._handover.deliveries,
-            delivered_bytes=self._handover.delivered_bytes,
-            mismatches=self._handover.mismatches,
+            waiting=waiting,
+            subscriptions=subscriptions,
+            delivered=self.acks.deliveries,
+            delivered_bytes=self.acks.delivered_bytes,
+            mismatches=self.acks.mismatches,
         )
 
     def adopt(self) -> None:
         for record in self._region.adopt():
-            self._handover.adopt(self._source(str(record.slot.peer)), record)
+            self.acks.adopt(self._sender(str(record.slot.peer)), record)
 
-    def assign(self, senders: Iterable[Sender]) -> None:
+    # From programs
+
+    def handle(self, call: Call[Any]) -> None:
+        if isinstance(call.request, local.Receive):
+            self.matching.receive(call)
+        elif isinstance(call.request, local.NextPiece):
+            self.bounce.next_piece(call)
+        else:
+            self.matching.decline(call)
+
+    def cancel(self, call: Call[Any]) -> None:
+        if call in self.bounce.by_call:
+            self.bounce.cancel(call)
+        else:
+            self.matching.cancel(call)
+
+    def notify(self, notice: local.StreamAbort | local.RequestCancel, uid: str) -> None:
+        """For one sender, or with no UID for all."""
+        for sender in self.senders.values():
+            if uid in ("", sender.uid):
+                sender.notify(notice)
+        if isinstance(notice, local.StreamAbort) and not notice.stream:
+            self.matching.abort(notice.first, notice.reason)  # no sender knows of this reader
+
+    def return_prefetched(self) -> None:
+        self.acks.collect(revoke_prefetched=True)
+        for sender in self.senders.values():
+            self.offers.give_back(sender)
+        self.matching.advance(None)
+
+    # From the operator, and the clock
+
+    def assign(self, senders: Iterable[control.Sender], paused: bool) -> None:
+        """While it is paused, it claims no offers."""
         listed = {sender.uid: sender for sender in senders}
-        for uid in self._sources.keys() - listed.keys():
+        for uid in self.senders.keys() - listed.keys():
             self._forget(uid)
-        for uid, sender in listed.items():
-            source = self._source(uid)
-            source.pod, source.largest, source.near = sender.pod, sender.largest, sender.near
+        for uid, route in listed.items():
+            sender = self._sender(uid)
+            sender.pod, sender.largest, sender.near = route.pod, route.largest, route.near
+        if paused != self.offers.paused:
+            self.offers.paused = paused
+            self.return_prefetched()
+
+    def refuse_all(self, failure: local.Failure) -> None:
+        while self.bounce.by_call:
+            self.bounce.cancel(next(iter(self.bounce.by_call)), failure)
+        self.matching.refuse_all(failure)
 
     def drain(self) -> None:
-        self.demands.shelves.draining = True
-        self.hand_back_ahead()
-        self.demands.lapse(idle_seconds=0)
-
-    def set_paused(self, paused: bool) -> None:
-        """While it is paused, it claims no offers."""
-        if paused != self.demands.shelves.paused:
-            self.demands.shelves.paused = paused
-            self.hand_back_ahead()
-
-    def hand_back_ahead(self) -> None:
-        self._express.collect(take_back_ahead=True)
-        for source in self._sources.values():
-            self.demands.shelves.clear(source)
-        self.demands.advance_offers()
-
-    def notify(self, notice: Notice, sender: str) -> None:
-        for source in self._sources.values():
-            if sender in ("", source.uid):
-                source.notify(notice)
-        if not (
-            notice.request or notice.stream
-        ):  # no sender knows yet that this reader waits for its stream
-            self.demands.abort(batch_key(notice.key, 0, 0), notice.reason)
+        self.offers.draining = True
+        self.return_prefetched()
+        self.matching.close_idle()
 
     def tick(self) -> None:
-        self.demands.lapse()
-        self.demands.advance_offers()
+        self.bounce.tick()
+        self.matching.tick()
+
+    # From senders
 
     def link_up(self, uid: str, link: SenderLink) -> None:
-        source = self._sources[uid]
-        source.link = link
-        link.send(peer.Consumed(list(source.receipts)))
-        link.send(peer.Holding(list(source.arrivals)))
-        while source.owed:
-            link.send(source.owed.popleft())
-        self.demands.advance_all()
+        sender = self.senders[uid]
+        sender.link = link
+        link.send(peer.Consumed(list(sender.receipts)))
+        link.send(peer.Holding(list(sender.claimed)))
+        sender.send_owed()
+        self.matching.advance_all()
 
     def link_down(self, uid: str) -> None:
-        if (source := self._sources.get(uid)) and source.link:
-            source.link = source.oldest_offer = source.ask = source.keys = None
-            self.demands.cut_off(source)
+        if (sender := self.senders.get(uid)) and sender.link:
+            sender.link = sender.oldest_offer = sender.ask = sender.announced = None
+            self.offers.give_back(sender)
+            self.matching.cut_off(sender)
 
     def receive(self, uid: str, message: peer.FromSender) -> None:
-        source = self._sources[uid]
+        sender = self.senders[uid]
         match message:
             case peer.Claim():
-                self.demands.claimed(self._arrival(source, message, offered=False), message.want)
+                self.matching.claimed(self._accept(sender, message, _wanted_as(message)))
             case peer.Settled():
                 for id_ in message.ids:
-                    self._handover.settle(source, id_)
+                    self.acks.settle(sender, id_)
             case peer.Offers():
-                self._offers(source, message)
+                self._offers(sender, message)
             case peer.Offering():
-                self._offering(source, message)
+                self._offering(sender, message)
             case peer.Has() | peer.HasNot() | peer.Announcing():
-                self._announcement(source, message)
-            case peer.Preview(id_, key, size):
-                self._preview(source, peer.Claim(id_, key, size))
-            case peer.Recall(id_) if id_ in source.arrivals:
-                self._recalled(source, id_)
-            case peer.Probe(reader) if not self._loans.is_held(reader, Hold.VIEW):
-                source.tell(peer.Absent(reader))
-            case peer.Ended():
-                self.demands.ended(source, message)
-            case peer.Gone(id_) if id_ in source.arrivals:
-                self.demands.lost(source.arrivals[id_])
+                self._announcement(sender, message)
+            case peer.Written():
+                self._written(sender, message)
+            case peer.Recall(id_) if id_ in sender.claimed:
+                self._recalled(sender, id_)
+            case peer.Gone(id_) if id_ in sender.claimed:
+                self.matching.lost(sender.claimed[id_])
+            case peer.Failed():
+                self.matching.failed(sender, message)
+            case peer.NotHere(address):
+                self.matching.not_here(sender, address)
+            case local.RequestCancel():
+                self.ledger.cancel_request(message, self.stage)
 
-    def _arrival(self, source: Source, claim: peer.Claim, offered: bool) -> Arrival:
-        id_, size = claim.id, claim.size
-        if size > source.largest or len(claim.data) not in (0, size):
-            raise ProtocolError(f"a claim of {size} bytes cannot be this sender's")
-        arrival = source.arrivals.get(id_)
-        if arrival and arrival.previewed and (arrival.key, arrival.size) == (claim.key, size):
-            arrival.previewed = False
-        elif arrival or id_ in source.receipts:
+    def fetch_ended(self, fetch: Fetch, outcome: Outcome) -> None:
+        if fetch in self.bounce.running:
+            self.bounce.fetch_ended(fetch, outcome)
+        else:
+            self.fetching.ended(fetch, outcome)
+
+    def share_ended(self, fetch: Fetch, shared: SharedPool | None) -> None:
+        self.fetching.share_ended(fetch, shared)
+
+    def _accept(self, sender: Sender, claim: peer.Claim, wanted_as: Address | None) -> Inbound:
+        if claim.size > sender.largest or len(claim.data) not in (0, claim.size):
+            raise ProtocolError(f"a claim of {claim.size} bytes cannot be this sender's")
+        known = sender.claimed.get(claim.id)
+        if known is None and claim.id not in sender.receipts:
+            payload = sender.claimed[claim.id] = Inbound(sender, claim, wanted_as)
+            payload.is_shareable = sender.near and claim.size >= SMALLEST_KEPT
+            return payload
+        if not (known and known.is_preview and not claim.data) or (
+            (known.wanted_as, known.claim.size) != (wanted_as, claim.size)
+        ):
             raise ProtocolError("a payload was claimed twice")
-        else:
-            arrival = source.arrivals[id_] = Arrival(
-                source, id_, claim.key, size, offered, claim.since, claim.data, claim.last_try
-            )
-            arrival.attempts, arrival.damaged = claim.attempts, claim.damaged
-            arrival.shareable = source.near and size >= SMALLEST_KEPT
-        return arrival
+        claim.damaged, known.claim, known.is_preview = known.claim.damaged, claim, False
+        self.fetching.fetch_more(known)
+        return known
 
-    def _preview(self, source: Source, claim: peer.Claim) -> None:
-        if claim.id in source.arrivals:
-            raise ProtocolError("a payload was previewed twice")
-        arrival = self._arrival(source, claim, offered=False)
-        arrival.previewed = True
-        if arrival.shareable:
-            arrival.end()
-        else:
-            self.demands.previewed(arrival)
+    def _written(self, sender: Sender, message: peer.Written) -> None:
+        known = sender.claimed.get(message.id)
+        if (known and not known.is_preview) or message.written > message.size:
+            raise ProtocolError("a payload was previewed after its claim, or beyond its end")
+        if known:
+            known.written = min(message.written, known.claim.size)
+            self.fetching.fetch_more(known)
+        elif not sender.near:  # or its pool will be shared, which is quicker
+            claim = peer.Claim(message.id, message.address, message.size)
+            preview = self._accept(sender, claim, message.address)
+            preview.is_preview, preview.written = True, message.written
+            self.matching.previewed(preview)
 
-    def _recalled(self, source: Source, id_: int) -> None:
-        if source.arrivals[id_].offered:
-            self.hand_back_ahead()
-        if id_ in source.arrivals:
-            self.demands.recalled(source.arrivals[id_])
+    def _recalled(self, sender: Sender, id_: int) -> None:
+        if sender.claimed[id_].wanted_as is None:
+            self.return_prefetched()
+        if id_ in sender.claimed:
+            self.matching.recalled(sender.claimed[id_])
 
-    def _offers(self, source: Source, message: peer.Offers) -> None:
-        if source.ask is None or not all(c.data for c in message.claims[source.ask.needed :]):
+    def _offers(self, sender: Sender, message: peer.Offers) -> None:
+        if sender.ask is None or not all(c.data for c in message.claims[sender.ask.needed :]):
             raise ProtocolError("the sender sent offers that were not asked for")
-        arrivals = [self._arrival(source, claim, offered=True) for claim in message.claims]
-        source.oldest_offer = message.since
-        self.demands.shelves.note(source)
-        if needed := self.demands.shelves.stock(source, arrivals):
-            self.demands.claimed(needed)
+        offers = [self._accept(sender, claim, None) for claim in message.claims]
+        sender.oldest_offer = message.since
+        self.offers.note(sender)
+        if needed := self.offers.answered(sender, offers):
+            self.matching.claimed(needed)
         else:
-            self.demands.advance_offers()
+            self.matching.advance(None)
 
-    def _offering(self, source: Source, message: peer.Offering) -> None:
-        source.oldest_offer = message.since
-        self.demands.shelves.note(source)
-        self.demands.advance_offers()
-        if message.turn and source.ask is None:
-            source.tell(peer.Pass())
+    def _offering(self, sender: Sender, message: peer.Offering) -> None:
+        sender.oldest_offer = message.since
+        self.offers.note(sender)
+        self.matching.advance(None)
+        if message.turn and sender.ask is None:
+            sender.tell(peer.Pass())
 
-    def _announcement(
-        self, source: Source, message: peer.Has | peer.HasNot | peer.Announcing
-    ) -> None:
+    def _announcement(self, sender: Sender, message: peer.Announcement) -> None:
         if isinstance(message, peer.Announcing):
-            source.keys = set() if message.on else None
-            self.demands.advance_all()
-        elif source.keys is None or len(source.keys) > MAX_ANNOUNCED:
+            sender.announced = set() if message.on else None
+            self.matching.advance_all()
+        elif sender.announced is None or len(sender.announced) > control.MAX_ANNOUNCED:
             raise ProtocolError("the sender announced more keys than it may")
         elif isinstance(message, peer.Has):
-            source.keys.add(hash(message.key))
-            self.demands.advance(message.key)
+            sender.announced.add(hash(message.address))
+            self.matching.advance(message.address)
         else:
-            source.keys.discard(hash(message.key))
+            sender.announced.discard(hash(message.address))
 
-    def _given_back(self, arrival: Arrival, state: State) -> None:
-        if arrival.offered:
-            self.demands.shelves.note(arrival.source)
-            if state is State.CORRUPT:
-                self._express.collect(take_back_ahead=True)
-
-    def _source(self, uid: str) -> Source:
-        if uid not in self._sources:
-            self._sources[uid] = Source(uid)
-        return self._sources[uid]
+    def _sender(self, uid: str) -> Sender:
+        if uid not in self.senders:
+            self.senders[uid] = Sender(uid)
+        return self.senders[uid]
 
     def _forget(self, uid: str) -> None:
-        source = self._sources[uid]
-        source.listed = False
+        sender = self.senders[uid]
+        sender.listed = False
         self.link_down(uid)
-        del self._sources[uid]
-        for id_ in list(source.receipts):
-            self._handover.settle(source, id_)
-        for arrival in list(source.arrivals.values()):
-            if arrival.phase is Phase.CLAIMED:
-                self.demands.lost(arrival)
-        self.demands.advance_all()
+        del self.senders[uid]
+        for id_ in list(sender.receipts):
+            self.acks.settle(sender, id_)
+        for payload in list(sender.claimed.values()):
+            if payload.phase == "claimed" and not payload.claim.data:
+                self.matching.lost(payload)
+        self.matching.advance_all()
+
+
+def _wanted_as(claim: peer.Claim) -> Address:
+    if claim.address.kind != "reply":
+        return claim.address
+    if claim.header and claim.header.reply_to:
+        return claim.header.reply_to.queue
+    raise ProtocolError("a reply names no Caller")

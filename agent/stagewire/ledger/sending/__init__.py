@@ -1,1 +1,12 @@
-"""A sender's end of one edge."""
+"""A sender's end of one edge.
+
+outbox         a payload's life: published, claimed, and delivered or dropped
+admission      which call gets room next
+eviction       what is dropped to make room
+storage        the records that hold the bytes, from their grant until they are freed
+payloads       the types, and an index of the payloads that can be delivered
+subscriptions, dispatch, replies    who gets a put or a batch; an offer; a reply
+streams        flow control, and aborts
+previews, sharing, remotes          bytes that are read while written, mapped, or by an engine
+stats          counts and traces
+"""

@@ -1,286 +1,511 @@
-"""A sender's end of one edge: what its clients, its receivers and the operator ask of it."""
+"""The life of each payload at its sender, from `put` until a receiving program has it.
 
-from collections.abc import Iterator
-from itertools import chain, takewhile
+    handle(Reserve) ─► commit ─► _publish ─► claim ─► _deliver ─► _finish
+                                    ▲          │
+                                    └ _unclaim ┘       withdraw, at any point
 
-from msgspec.structs import replace
+- A payload has at most one claimant, which is recorded in the pool before the claimant hears of it.
+- A claim ends only when the claimant consumes it, gives it back, or is no longer listed.
+- A put replaces the earlier one of its key. Other payloads queue behind theirs.
+- A withdrawn payload goes to no other receiver, and no bytes are freed while they are being read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagewire.ledger.interfaces import Call, ReceiverLink
-from stagewire.ledger.sending.custody import MAX_TRIES, Custody
-from stagewire.ledger.sending.offer_queue import OfferQueue
-from stagewire.ledger.sending.payloads import Name, Payload, Receiver
-from stagewire.ledger.sending.rotation import Rotation
+from stagewire.ledger.sending.admission import Admission
+from stagewire.ledger.sending.dispatch import Policy, Pull, policy_for
+from stagewire.ledger.sending.eviction import Eviction
+from stagewire.ledger.sending.payloads import Body, Payload, PayloadIndex, Receiver
+from stagewire.ledger.sending.previews import Previews
+from stagewire.ledger.sending.remotes import READ_SECONDS, Remotes
+from stagewire.ledger.sending.replies import Replies
+from stagewire.ledger.sending.sharing import Sharing
+from stagewire.ledger.sending.stats import Stats
+from stagewire.ledger.sending.storage import Storage
+from stagewire.ledger.sending.streams import Streams
+from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.pool.layout import SMALL
-from stagewire.pool.records import State
-from stagewire.protocol import peer
+from stagewire.pool.region import Region
+from stagewire.pool.states import CLAIMED, READY, WITHDRAWN
+from stagewire.protocol import local, peer
+from stagewire.protocol.address import Address, ReplyTo
 from stagewire.protocol.control import Outbound
-from stagewire.protocol.figures import EdgeFigures, Sighting
+from stagewire.protocol.figures import Fate
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.keys import MARK, OFFER, QUEUES, plain
-from stagewire.protocol.local import AwaitRoom, Failure, Notice, Reserve
+
+if TYPE_CHECKING:
+    from stagewire.ledger.pod import Ledger
+
+MAX_TRIES = 3  # of a payload whose checksum is wrong
+LARGEST_INLINE = SMALL  # up to this, a payload's bytes go in its Claim
+_NO_ROUTE = Outbound(ttl=0, receivers=())
 
 
-class Outbox(Custody):
-    _turns: tuple[str, ...] = ()  # with RoundRobin, the receivers that may be dealt offers
-    _evict_after = 0.0
+class Read(NamedTuple):
+    """Bytes in the pool, which stay put until `Outbox.end_read`."""
+
+    parts: list[memoryview]
+    body: Body
+
+
+class Outbox:
+    def __init__(self, ledger: Ledger, region: Region) -> None:
+        self.ledger = ledger
+        self.stage = region.edge.stage
+        self.route: Outbound | None = None  # until the first assignment
+        self.receivers: dict[str, Receiver] = {}
+        self.payloads = PayloadIndex(ledger.time.now())
+        self.storage = Storage(self, region)
+        self.admission = Admission(self, region)
+        self.eviction = Eviction(self, region)
+        self.subscriptions = Subscriptions(self)
+        self.offers: Policy = Pull(ledger.time)
+        self.replies = Replies(self)
+        self.streams = Streams(self, region)
+        self.previews = Previews(self)
+        self.sharing = Sharing(self, region.edge)
+        self.remotes = Remotes(ledger.leases, region.edge.budget)
+        self.stats = Stats(self, region)
+        self._region = region
+        self._now = ledger.time.now
 
     @property
-    def undelivered(self) -> int:
-        return len(self._current) + self.intake.writing
-
-    @property
-    def keys(self) -> list[str]:
-        """Of the payloads that no receiving program has yet, oldest first."""
-        return [plain(payload.envelope.key) for payload in self._current]
-
-    @property
-    def requests(self) -> list[str]:
-        """The keys of the requests that it holds for a worker."""
-        offers = (each for each in self._current if each.envelope.offered)
-        return [each.envelope.key for each in offers if MARK in each.envelope.key]
+    def connected(self) -> list[str]:
+        return [uid for uid, receiver in self.receivers.items() if receiver.link]
 
     @property
     def is_drained(self) -> bool:
         """Whether nothing is left that could yet be delivered."""
-        return not self.intake.writing and all(map(self.intake.remotes.is_orphan, self._current))
+        is_writing = self.storage.writers or self.storage.credits
+        return not is_writing and all(self.remotes.is_orphan(each.body) for each in self.payloads)
 
     @property
     def is_awaited(self) -> bool:
-        wanted = self._subscriptions or self._subscriptions.announcing
-        return bool(wanted or self._offers.is_awaited or self.intake.waiting)
+        """Whether anyone may be waiting for the next payload, or for the next free room."""
+        wanted = self.subscriptions.wanted_by or self.subscriptions.announcing
+        waits = self.admission.waiters or self.remotes.waiters
+        return bool(wanted or waits or self.replies.is_in_use or self.offers.is_awaited)
 
-    @property
-    def connected(self) -> list[str]:
-        return [uid for uid, receiver in self._receivers.items() if receiver.link]
+    # From programs
 
-    def figures(self) -> EdgeFigures:
-        self._pins.reclaim()
-        oldest = next(iter(self._current), None)
-        return replace(
-            self.tally.figures(),
-            backlog=len(self._current),
-            oldest_age=int(self._time.now() - oldest.record.stamp) if oldest else 0,
-            claimed=sum(len(receiver.claims) for receiver in self._receivers.values()),
-            waits=self.intake.waits,
-            refused=self.intake.refused,
-            used=self.intake.used + self.intake.remotes.used,
-            records=self._region.records - self.intake.credits.count,
-            peers=len(self.connected),
-            waiting=self.intake.waiting,
-            subscriptions=len(self._subscriptions)
-            - sum(bool(self._subscriptions.first_for(key)) for key in QUEUES),
-            shared=self.reads.shared,
-        )
+    def handle(self, call: Call[Any]) -> None:
+        match call.request:
+            case local.Reserve(header=header) if header and (header.batch or header.low_priority):
+                self.streams.reserve(call)
+            case local.Reserve() | local.Allocate():
+                self.admission.request(call)
+            case local.AskCredits(size=size, count=count):
+                is_open = not (self.ledger.draining or self.admission.waiters)
+                count = count if is_open and self.streams.has_spare_records else 0
+                call.answer(self.storage.open_credits(size, count))
+            case local.AwaitRoom(owner=owner, shortfall=shortfall):
+                self.remotes.wait(call)
+                if shortfall and not call.answered:
+                    self.eviction.evict_from(owner, shortfall)
+                self.eviction.evict_orphans()
+            case local.Discard(key=key):
+                found = self._discard(Address("put", key)) | self._discard(Address("offer", key))
+                call.answer(local.Discarded(found))
+            case local.Fail(key=key, reason=reason):
+                self._discard(Address("put", key))
+                self.subscriptions.fail(Address("put", key), reason)
+                call.answer(local.Done())
+            case local.AbortStream(notice=notice, unwritten=unwritten):
+                self.streams.writer_aborts(notice, unwritten)
+                call.answer(local.Done())
 
-    def trace(self, key: str) -> Iterator[Sighting]:
-        stage, offset = self._region.layout.edge.stage, self._time.unix_offset
-        yield from self.tally.trace(key)
-        for payload in (each for each in self._current if plain(each.name[1]) == key):
-            found = Sighting(stage, "put", payload.record.stamp + offset, payload.size)
-            if payload.claimant:
-                found.state, found.peer = "claimed", payload.claimant.uid
-            elif payload.envelope.offered:
-                found.state = "offered"
-            yield found
-        paused = ((call, request.key, request.size) for call, request in self.streams.paused())
-        for call, name, size in chain(self.intake.blocked(), paused):
-            if plain(name) == key:
-                yield Sighting(stage, "blocked", call.began + offset, size)
-
-    def assign(self, route: Outbound) -> None:
-        self._edge_removed = False
-        self._current.ttl, self._evict_after = route.ttl, route.evict_after
-        for uid in self._receivers.keys() - route.receivers:
-            self.link_down(uid)
-            for payload in list(self._receivers.pop(uid).claims.values()):
-                self.tally.counts.repeated += 1
-                payload.attempts += 1
-                self._outlast_read(payload)
-                self._unclaim(payload)
-        for uid in route.receivers:
-            self._receiver(uid)
-        self._subscriptions.limit_announcements(route.announce)
-        self._dispatch(route.turns)
-
-    def remove_edge(self, failure: Failure) -> None:
-        """Refuse the calls that wait, and then drop the payloads, whose room they would get."""
-        self.streams.refuse_paused(failure)
-        self.intake.refuse_waiters(failure)
-        self.intake.credits.revoke()
-        for uid in self._receivers:  # so that readers hear of the removal, and not of an abort
-            self.link_down(uid)
-        self.streams.forget_batches()
-        for payload in list(self._current):
-            self._withdraw(payload, "removed")
-        self.assign(Outbound(ttl=0, receivers=()))
-        self._edge_removed = True
-
-    def admits(self, uid: str) -> bool:
-        return uid in self._receivers
-
-    def reserve(self, call: Call, request: Reserve) -> None:
-        if request.terms and (request.terms.stream or request.terms.modest):
-            self.streams.reserve(call, request, request.terms)
+    def cancel(self, call: Call[Any]) -> None:
+        if call in self.streams.paused:
+            self.streams.cancel(call)
+        elif call in self.remotes.waiters:
+            self.remotes.end_wait(call)
         else:
-            self.intake.reserve(call, request)
+            self.admission.cancel(call)
 
-    def await_room(self, call: Call, request: AwaitRoom) -> None:
-        self.intake.remotes.wait(call, request)
-        self._evict(draining=False)
+    def commit(self, body: Body) -> None:
+        """Its writer has committed it or given up, now or under an earlier agent."""
+        envelope, state = body.envelope, body.record.slot.state
+        is_written = state is READY or state is CLAIMED
+        if is_written and envelope.address.kind == "put":
+            is_written = self._replace_earlier(body)
+        for record in (body.record,) if body.reader_records is None else body.reader_records:
+            payload = Payload(record, body, envelope.address, envelope.header, record.stamp)
+            body.users += 1
+            own_state = state if record is body.record else record.slot.state
+            if own_state is CLAIMED:
+                self._set_claimant(payload, self._receiver(str(record.slot.peer)))
+            if not (is_written and own_state is not WITHDRAWN and self._publish(payload)):
+                if own_state is WITHDRAWN:
+                    self._outlast_read(payload)
+                self._finish(payload)
+        self.storage.release(body)
 
-    def notify(self, notice: Notice) -> None:
-        for receiver in self._receivers.values():
-            receiver.notify(notice)
-
-    def cancel(self, notice: Notice) -> None:
+    def cancel_request(self, notice: local.RequestCancel) -> None:
         """Drop all that is held for a request."""
-        self.discard(notice.key)
-        self.streams.refuse(notice)
-        for payload in [each for key in QUEUES for each in self._current.named((False, key))]:
-            if payload.envelope.terms and payload.envelope.terms.request == notice.key:
-                self._withdraw(payload, "discarded")
-
-    def discard(self, key: str) -> bool:
-        """Withdraw the key's put, and all its offers."""
-        found = self._current.named((False, key)) + self._current.named((True, key))
+        found = self.payloads.of_request(notice.request)
+        self.streams.abort_all_of(found, notice.reason, by_reader=False)
         for payload in found:
-            self._withdraw(payload, "discarded")
-        return bool(found)
-
-    def tick(self, draining: bool) -> list[str]:
-        """Withdraw what has outlived the edge's TTL, and return its keys."""
-        self.intake.tick()
-        self.streams.tick()
-        for payload in (old := self._current.expired(self._clock())):
-            self._withdraw(payload, "expired")
-        return [plain(payload.envelope.key) for payload in old + self._evict(draining)]
-
-    def _evict(self, draining: bool) -> list[Payload]:
-        """Withdraw the oldest that nobody has asked for lately, while they hold something up."""
-        intake, evicted = self.intake, list[Payload]()
-        if not self._evict_after or not (draining or intake.is_full or intake.remotes):
-            return evicted
-        cutoff = self._clock() - self._evict_after
-        for payload in list(takewhile(lambda p: p.record.stamp < cutoff, self._current)):
-            unwanted = payload.claimant is None and payload.asked < cutoff
-            if unwanted and (draining or intake.is_full or intake.remotes.is_in_the_way(payload)):
-                self._withdraw(payload, "expired")
-                evicted.append(payload)
-        return evicted
+            self.withdraw(payload, "discarded")
 
     # From receivers
 
     def link_up(self, uid: str, link: ReceiverLink) -> None:
-        receiver = self._receivers[uid]
+        receiver = self.receivers[uid]
         receiver.link = link
-        link.send(peer.Offering(self._offers.since_for(receiver)))
-        self._subscriptions.link_up(receiver)
-        self._seat()
-        while receiver.owed:
-            link.send(receiver.owed.popleft())
+        link.send(peer.Offering(self.offers.since_for(receiver)))
+        self.subscriptions.link_up(receiver)
+        self._update_policy()
+        receiver.send_owed()
 
     def link_down(self, uid: str) -> None:
-        receiver = self._receivers[uid]
-        receiver.link = None
-        self._offers.forget(receiver)
-        self._subscriptions.link_down(receiver)
+        receiver = self.receivers[uid]
+        receiver.link, receiver.is_in_step = None, False
+        self._update_policy()
+        self.subscriptions.link_down(receiver)
         for payload in list(receiver.claims.values()):
-            if payload.record.slot.state is State.WITHDRAWN:
+            if payload.record.slot.state is WITHDRAWN:
                 self._outlast_read(payload)
                 self._finish(payload)
 
     def receive(self, uid: str, message: peer.FromReceiver) -> None:
-        receiver = self._receivers[uid]
+        receiver = self.receivers[uid]
         match message:
             case peer.Want():
                 self._want(receiver, message)
             case peer.Consumed():
-                now = self._clock()
-                for id_ in message.ids:
-                    if payload := receiver.claims.get(id_):
-                        self._delivered(payload, uid, now)
-                receiver.tell(peer.Settled(message.ids))
-                self._pins.reclaim()
+                self._deliver(receiver, message.ids)
             case peer.Ask():
                 claims = list(self._claim_offers(receiver, message))
-                receiver.tell(peer.Offers(claims, self._offers.since_for(receiver)))
-                self._offers.changed(receiver)
+                receiver.tell(peer.Offers(claims, self.offers.since_for(receiver)))
+                self.offers.changed(receiver)
             case peer.Pass():
-                self._offers.changed(receiver)
-            case peer.Unwant(key):
-                self._subscriptions.unwant(receiver, key)
-            case peer.GiveBack(id_, fault) if id_ in receiver.claims:
-                self._given_back(receiver.claims[id_], fault)
-            case peer.Absent(reader):
-                self._search.absent(reader, uid)
+                self.offers.changed(receiver)
+            case peer.Unwant(address):
+                self.subscriptions.unwant(receiver, address)
+            case peer.GiveBack(id_, cause) if id_ in receiver.claims:
+                self._given_back(receiver.claims[id_], cause)
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
+            case peer.CallerGone(caller):
+                self.replies.caller_gone(ReplyTo(uid, caller))
+            case local.StreamAbort():
+                self.streams.refuse(message)
+            case local.RequestCancel():
+                self.ledger.cancel_request(message, self.stage)
+
+    def claim_of(self, uid: str, id_: int) -> Payload | None:
+        return self.receivers[uid].claims.get(id_) if uid in self.receivers else None
+
+    def begin_read(self, uid: str, id_: int, start: int, length: int) -> Read | None:
+        """Bytes of a payload that this receiver has claimed, or is reading along with."""
+        payload, end = self.claim_of(uid, id_), start + length
+        body = payload.body if payload else self.previews.readable(uid, id_, end)
+        if body is None or end > body.size:
+            return None
+        body.users += 1
+        return Read(list(_between(self.storage.parts(body), start, end)), body)
+
+    def end_read(self, read: Read) -> None:
+        self.storage.release(read.body)
+
+    # From the operator, and the clock
+
+    def assign(self, route: Outbound) -> None:
+        self.route, self.payloads.ttl = route, route.ttl
+        self.eviction.evict_after = route.evict_after
+        for uid in self.receivers.keys() - route.receivers:
+            self.link_down(uid)
+            lost = list(self.receivers.pop(uid).claims.values())
+            self.stats.counts.repeated += len(lost)
+            for payload in lost:
+                payload.attempts += 1
+                self._outlast_read(payload)
+            self._unclaim_all(lost)
+        for uid in route.receivers:
+            self._receiver(uid)
+        self.subscriptions.limit_announcements(route.announce)
+        self._update_policy()
+
+    def remove_edge(self, failure: local.Failure) -> None:
+        """Refuse the calls that wait, and then drop the payloads, whose room they would get."""
+        self.streams.remove_edge(failure)
+        self.admission.refuse_all(failure)
+        self.storage.revoke_credits()
+        for uid in self.receivers:  # so that readers hear of the removal, and not of an abort
+            self.link_down(uid)
+        for payload in list(self.payloads):
+            self.withdraw(payload, "removed")
+        self.assign(_NO_ROUTE)
+
+    def tick(self) -> list[str]:
+        """Withdraw what has outlived its ttl, and return the keys."""
+        now = self._now()
+        self.storage.sweep_credits()
+        self.sharing.reclaim()
+        self.admission.tick()
+        self.streams.tick()
+        self.replies.tick()
+        self.subscriptions.forget_failures_before(now - self.payloads.ttl)
+        for payload in (expired := self.payloads.expired(now)):
+            self.withdraw(payload, "expired")
+        return [payload.address.key for payload in expired + self.eviction.evict_orphans()]
+
+    # A payload's life
+
+    def _replace_earlier(self, put: Body) -> bool:
+        """False if it is itself the earlier one, as its ring was lost or came late."""
+        address = put.envelope.address
+        for other in self.payloads.at(address):
+            if other.record.stamp > put.record.stamp:
+                return False
+            self.withdraw(other, "replaced")
+        if self.subscriptions.tombstones:
+            self.subscriptions.forget_failure(address)
+        return True
+
+    def _publish(self, payload: Payload) -> bool:
+        """Let receivers find it. False if it is not to be delivered."""
+        batch = payload.header.batch if payload.header else None
+        if self.route is _NO_ROUTE:  # the edge was removed while it was being written
+            self.stats.dropped(payload, "removed")
+            return False
+        if batch and not self.streams.published(payload, batch):
+            return False
+        self.payloads.add(payload)
+        if payload.header:
+            self._update_evictable(payload)
+        if payload.claimant and batch:
+            self.streams.advanced(payload, batch, delivered=False)
+        if payload.address.kind == "reply":
+            self.replies.add(payload)
+        elif not payload.claimant and not self._claim_for_subscriber(payload):
+            if payload.address.kind == "offer":
+                self.offers.add(payload)
+            elif payload.address.kind == "put":
+                self.subscriptions.advertise(payload.address)
+        return True
+
+    def _claim_for_subscriber(self, payload: Payload) -> bool:
+        if receiver := self.subscriptions.first_for(payload.address):
+            receiver.tell(self.claim(payload, receiver, receiver.wants[payload.address]))
+            self.subscriptions.unwant(receiver, payload.address)
+        return receiver is not None
 
     def _want(self, receiver: Receiver, want: peer.Want) -> None:
-        key = want.key
-        if payload := self._next_named((key.startswith(OFFER), key.removeprefix(OFFER))):
+        address = want.address
+        if address.kind != "reply" and (payload := self._next_at(address)):
+            receiver.tell(self.claim(payload, receiver, want.number))
             self._stop_advertising(payload)
-            receiver.tell(self._claim(payload, receiver, want.number, key))
-        else:
-            self._subscriptions.want(receiver, key, want.number)
-            self._drafts.show(key, receiver)
-            if key.startswith(MARK):
-                self.streams.wanted(receiver, want)
+            return
+        self.subscriptions.want(receiver, address, want.number)
+        if self.previews.by_id:
+            self.previews.show(address, receiver)
+        if address.kind == "stream":
+            self.streams.wanted(receiver, want)
+        if want.prompt:
+            receiver.tell(peer.NotHere(address))
 
-    def _next_named(self, name: Name) -> Payload | None:
+    def _next_at(self, address: Address) -> Payload | None:
         """The oldest unclaimed. A dead writer's unfinished stream gives way to a later one."""
-        while payload := self._current.oldest_unclaimed(name):
-            if self._current.is_newest(payload) or not self.streams.drop_if_cut_short(payload):
+        while payload := self.payloads.oldest_unclaimed(address):
+            is_rivalled = address.kind == "stream" and not self.payloads.is_newest(payload)
+            if not (is_rivalled and self.streams.drop_if_cut_short(payload)):
                 return payload
         return None
 
     def _claim_offers(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
-        batch = 0
-        for index in range(ask.needed + ask.ahead):
-            payload = self._offers.oldest_for(receiver)
-            if payload is None or (index >= ask.needed and payload.size > SMALL):
+        room = LARGEST_BATCH
+        for index in range(ask.needed + ask.prefetch):
+            payload = self.offers.oldest_for(receiver)
+            if payload is None or (index >= ask.needed and payload.body.size > LARGEST_INLINE):
                 return
-            self._offers.remove(payload)
-            claim = self._claim(payload, receiver)
-            claim.since = payload.queued + self._time.unix_offset
+            self.offers.remove(payload)
+            claim = self.claim(payload, receiver)
+            claim.since = payload.queued + self.ledger.time.unix_offset
             yield claim
-            if (batch := batch + payload.size) >= LARGEST_BATCH:
+            room -= len(claim.data) + (len(claim.header.note) if claim.header else 0)
+            if room <= 0:
                 return
 
-    def _given_back(self, payload: Payload, fault: str) -> None:
-        if fault == "refused":
-            payload.queued = self._clock()
-        elif fault == "died":
+    def claim(self, payload: Payload, receiver: Receiver, want: int = 0) -> peer.Claim:
+        """Promise it to this receiver. The caller sends the result."""
+        record, body, header = payload.record, payload.body, payload.header
+        record.slot.claim(receiver.uid_bytes, CLAIMED)
+        self._set_claimant(payload, receiver)
+        data = b"".join(self.storage.parts(body)) if body.size <= LARGEST_INLINE else b""
+        if body.envelope.remote:
+            payload.orphaned = self.remotes.is_orphan(body)
+        if header:
+            self._update_evictable(payload)
+            if header.batch:
+                self.streams.advanced(payload, header.batch, delivered=False)
+        last_try = payload.orphaned or payload.mismatches == MAX_TRIES - 1
+        return peer.Claim(
+            record.id, payload.address, body.size, data, header, want, last_try, payload.attempts
+        )
+
+    def _deliver(self, receiver: Receiver, ids: list[int]) -> None:
+        now = self._now()
+        for id_ in ids:
+            if payload := receiver.claims.get(id_):
+                self.stats.delivered(payload, receiver.uid, now)
+                if batch := payload.header.batch if payload.header else None:
+                    self.streams.advanced(payload, batch, delivered=True)
+                self._finish(payload)
+                if self.streams.paused:
+                    self.streams.room_freed(batch.stream if batch else 0)
+        receiver.tell(peer.Settled(ids))
+        self.sharing.reclaim()
+
+    def _given_back(self, payload: Payload, cause: peer.Cause) -> None:
+        if cause == "died":
             payload.attempts += 1
-        elif fault == "corrupt":
+        elif cause == "corrupt":
             payload.mismatches += 1
-            self.tally.counts.mismatches += 1
-        if payload.mismatches < MAX_TRIES and not payload.orphaned:
-            self._unclaim(payload, unwanted=fault in ("refused", "died"))
-        else:
+            self.stats.counts.mismatches += 1
+        if cause == "declined":
+            self._dropped(payload, "declined")
+        elif payload.orphaned or payload.mismatches >= MAX_TRIES:
             self._dropped(payload, "abandoned" if payload.orphaned else "corrupted")
-            self._finish(payload)
+        else:
+            self._unclaim(payload, cause)
+            return
+        self._finish(payload)
 
     def _resume(self, receiver: Receiver, holding: set[int]) -> None:
+        """A new link has said which claims the receiver still holds."""
         for id_ in holding - receiver.claims.keys():
             receiver.tell(peer.Gone(id_))
-        for id_ in receiver.claims.keys() - holding:
-            self._unclaim(receiver.claims[id_])
+        self._unclaim_all([each for id_, each in receiver.claims.items() if id_ not in holding])
+        receiver.is_in_step = True
+        self.replies.link_up(receiver.uid)
 
-    def _dispatch(self, turns: tuple[str, ...] | None) -> None:
-        if (turns is None) != isinstance(earlier := self._offers, OfferQueue):
-            self._offers = OfferQueue(self._time) if turns is None else Rotation(self._time)
-            for payload in earlier:
-                self._offers.add(payload)
-            for receiver in self._receivers.values():
-                earlier.forget(receiver)
-                if receiver.link:
-                    receiver.tell(peer.Offering(self._offers.since_for(receiver)))
-        self._turns = turns or ()
-        self._seat()
+    def _unclaim_all(self, payloads: list[Payload]) -> None:
+        """Offers go back newest first, so that each finds its place at the front at once."""
+        offers = [each for each in payloads if each.address.kind == "offer"]
+        for payload in [each for each in payloads if each.address.kind != "offer"] + offers[::-1]:
+            self._unclaim(payload)
 
-    def _seat(self) -> None:
-        if isinstance(self._offers, Rotation):
-            self._offers.seat(
-                r for r in self._receivers.values() if r.link and r.uid in self._turns
+    def _unclaim(self, payload: Payload, cause: peer.Cause = "") -> None:
+        if payload.record.slot.state is WITHDRAWN:
+            self._finish(payload)
+            return
+        claimant, kind, payload.asked = payload.claimant, payload.address.kind, self._now()
+        self._set_claimant(payload, None)
+        payload.record.slot.state = READY
+        self._update_evictable(payload)
+        if kind == "reply":
+            self.replies.add(payload)
+        elif self._claim_for_subscriber(payload):
+            pass
+        elif kind == "put":
+            self.subscriptions.advertise(payload.address)
+        elif kind == "offer" and cause == "refused":
+            payload.queued = payload.asked
+            self.offers.add(payload)
+        elif kind == "offer":
+            self.offers.put_back(payload, None if cause == "died" else claimant)
+
+    def withdraw(self, payload: Payload, fate: Fate) -> None:
+        """Drop it. A claimant that is already reading it may finish."""
+        if payload not in self.payloads.by_age:  # withdrawing another has seen to it
+            return
+        self._unlist(payload)
+        self._dropped(payload, fate)
+        if payload.claimant and payload.claimant.link:
+            payload.record.slot.state = WITHDRAWN
+            payload.claimant.tell(peer.Recall(payload.record.id))
+            return
+        if payload.claimant:
+            self._outlast_read(payload)
+        self._finish(payload)
+
+    def _discard(self, address: Address) -> bool:
+        for payload in (found := self.payloads.at(address)):
+            self.withdraw(payload, "discarded")
+        return bool(found)
+
+    def _dropped(self, payload: Payload, fate: Fate) -> None:
+        self.stats.dropped(payload, fate)
+        if payload.header and payload.header.batch:
+            self.streams.dropped(payload, payload.header.batch, fate)
+
+    def _outlast_read(self, payload: Payload) -> None:
+        """Keep its bytes for a while, as an engine may be reading though its claim is ended."""
+        if payload.body.envelope.remote:
+            payload.body.users += 1
+            self.ledger.time.later(READ_SECONDS, self.storage.release, payload.body)
+
+    def _finish(self, payload: Payload) -> None:
+        """It has ended, one way or another."""
+        record, body = payload.record, payload.body
+        if payload in self.payloads.by_age:
+            self._unlist(payload)
+        if payload.claimant:
+            self._set_claimant(payload, None)
+        if record is not body.record:
+            self._region.close(record)
+            self._update_evictable(payload)
+        elif body.users > 1:
+            record.slot.state = WITHDRAWN
+        self.storage.release(body)
+
+    def _unlist(self, payload: Payload) -> None:
+        """No further receiver may find it."""
+        self.payloads.remove(payload)
+        if payload.address.kind == "reply":
+            self.replies.remove(payload)
+        elif payload.claimant is None:
+            self._stop_advertising(payload)
+        if payload.header:
+            self._update_evictable(payload)
+
+    def _stop_advertising(self, payload: Payload) -> None:
+        if payload.address.kind == "put":
+            self.subscriptions.stop_advertising(payload.address)
+        elif payload.address.kind == "offer":
+            self.offers.remove(payload)
+            self.offers.changed()
+
+    def _set_claimant(self, payload: Payload, receiver: Receiver | None) -> None:
+        if receiver:
+            receiver.claims[payload.record.id] = payload
+        elif payload.claimant:
+            del payload.claimant.claims[payload.record.id]
+        payload.claimant = receiver
+        payload.body.claims += 1 if receiver else -1
+
+    def _update_evictable(self, payload: Payload) -> None:
+        if payload.header and payload.header.evictable and payload.address.kind == "put":
+            body, unclaimed = payload.body, self.payloads.oldest_unclaimed(payload.address)
+            self.eviction.update(
+                body, bool(unclaimed and unclaimed.body is body and not body.claims)
             )
+
+    def _receiver(self, uid: str) -> Receiver:
+        if uid not in self.receivers:
+            self.receivers[uid] = Receiver(uid)
+        return self.receivers[uid]
+
+    def _update_policy(self) -> None:
+        route, earlier = self.route or _NO_ROUTE, self.offers
+        linked = [receiver for receiver in self.receivers.values() if receiver.link]
+        if type(earlier) is not (kind := policy_for(route)):
+            self.offers = kind(self.ledger.time)
+            earlier.set_receivers((), route)
+            for payload in earlier:
+                self.offers.add(payload)
+            for receiver in linked:
+                receiver.tell(peer.Offering(self.offers.since_for(receiver)))
+        self.offers.set_receivers(linked, route)
+
+
+def _between(parts: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:
+    for part in parts:
+        if selected := part[max(start, 0) : max(end, 0)]:
+            yield selected
+        start, end = start - len(part), end - len(part)

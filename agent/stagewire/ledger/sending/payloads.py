@@ -1,43 +1,118 @@
 """What a sender knows: its payloads and its receivers."""
 
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+from stagewire.ledger.deadlines import Deadlines
 from stagewire.ledger.interfaces import ReceiverLink
 from stagewire.ledger.peers import Peer
 from stagewire.pool.records import Record
+from stagewire.protocol.address import Address, Header
 from stagewire.protocol.envelope import Envelope
-from stagewire.protocol.peer import FromSender
 
-Name = tuple[bool, str]  # offered or not, and the key: puts and offers never compete
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """The bytes of one `put`. They stay for as long as a payload or a read uses them."""
+
+    record: Record
+    envelope: Envelope
+    size: int  # as a receiver gets it
+    reader_records: Sequence[Record] | None = None  # with several readers, one for each
+    users: int = 1
+    claims: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Payload:
-    record: Record
-    envelope: Envelope
-    size: int  # as a receiver gets it
+    """A body on its way to one reader."""
+
+    record: Record  # the body's own, unless that has several readers
+    body: Body
+    address: Address
+    header: Header | None
     queued: float  # its place among the offers
-    name: Name
     claimant: "Receiver | None" = None
-    readers: int = 0
     mismatches: int = 0
     attempts: int = 0
-    finished: bool = False
     asked: float = 0.0  # when a receiver last gave it back
     orphaned: bool = False  # its claimant has been told that its rank is dead
-
-    @classmethod
-    def of(cls, record: Record, envelope: Envelope) -> "Payload":
-        return cls(
-            record, envelope, envelope.payload_size, record.stamp, (envelope.offered, envelope.key)
-        )
 
 
 @dataclass(eq=False)
 class Receiver(Peer[ReceiverLink]):
     claims: dict[int, Payload] = field(default_factory=dict)
-    wants: dict[str, int] = field(default_factory=dict)  # the number of each key's Want
+    wants: dict[Address, int] = field(default_factory=dict)  # the number of each Want
+    is_in_step: bool = False  # it has said, on this link, which claims it holds
 
-    def tell(self, message: FromSender) -> None:
-        if self.link:
-            self.link.send(message)
+
+class PayloadIndex:
+    """The payloads that can still be delivered. It iterates oldest first."""
+
+    def __init__(self, now: float) -> None:
+        self.ttl = math.inf  # nothing expires before the first assignment
+        self.by_age: OrderedDict[Payload, None] = OrderedDict()
+        self._by_address: dict[Address, dict[Payload, None]] = {}
+        self._by_request: dict[int, dict[Payload, None]] = {}
+        self._with_edge_ttl: OrderedDict[Payload, None] = OrderedDict()
+        self._with_own_ttl = Deadlines[Payload](now)
+
+    def __len__(self) -> int:
+        return len(self.by_age)
+
+    def __iter__(self) -> Iterator[Payload]:
+        return iter(self.by_age)
+
+    @property
+    def requests(self) -> list[int]:
+        return list(self._by_request)
+
+    def add(self, payload: Payload) -> None:
+        address, header = payload.address, payload.header
+        self.by_age[payload] = None
+        self._by_address.setdefault(address, {})[payload] = None
+        if request := address.request or (header and header.request):
+            self._by_request.setdefault(request, {})[payload] = None
+        if header and header.ttl is not None:
+            self._with_own_ttl.set(payload, payload.record.stamp + header.ttl)
+        else:
+            self._with_edge_ttl[payload] = None
+
+    def remove(self, payload: Payload) -> None:
+        address, header = payload.address, payload.header
+        del self.by_age[payload]
+        if len(others := self._by_address[address]) == 1:
+            del self._by_address[address]
+        else:
+            del others[payload]
+        if request := address.request or (header and header.request):
+            del self._by_request[request][payload]
+            if not self._by_request[request]:
+                del self._by_request[request]
+        if header and header.ttl is not None:
+            self._with_own_ttl.discard(payload)
+        else:
+            del self._with_edge_ttl[payload]
+
+    def at(self, address: Address) -> list[Payload]:
+        return list(self._by_address.get(address, ()))
+
+    def of_request(self, request: int) -> list[Payload]:
+        return list(self._by_request.get(request, ()))
+
+    def oldest_unclaimed(self, address: Address) -> Payload | None:
+        for payload in self._by_address.get(address, ()):
+            if payload.claimant is None:
+                return payload
+        return None
+
+    def is_newest(self, payload: Payload) -> bool:
+        """Of those that have its address."""
+        return next(reversed(self._by_address[payload.address])) is payload
+
+    def expired(self, now: float) -> list[Payload]:
+        old = takewhile(lambda each: each.record.stamp < now - self.ttl, self._with_edge_ttl)
+        return [*old, *self._with_own_ttl.pop_due(now)]

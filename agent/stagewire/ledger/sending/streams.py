@@ -1,273 +1,350 @@
 """A sender's streams.
 
-Each batch is a payload, so delivery needs nothing new. Streams under one key share the key of their
-first batch, and each reader gets the oldest. Later batches have keys of their own.
+Each batch is a payload, so delivery needs nothing new. What is kept here is the rest: how far a
+writer may run ahead, what it is told of its reader, and why a batch will never come.
 
-What is kept here is the rest: how far a writer may run ahead, what it is told of its reader, and
-why a batch that is asked for will never come.
-
-Streams that nobody is waiting for may fill half the budget, and any one of them a quarter. So a
-stream whose reader is waiting finds room, however many others have stalled. Requests that are
-offered while a stream is open keep to the same half, or they could starve the one that they are
-queued behind.
+A batch that its reader is not waiting for is written only while half the budget stays free, and its
+stream has at most a quarter. So a stream whose reader is waiting finds room, however many others
+have stalled. Requests that are offered while a stream is open keep to the same half, or they could
+starve the stream that they are queued behind.
 """
 
+from __future__ import annotations
+
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stagewire.errors import PoolFull, StreamAborted
-from stagewire.ledger.interfaces import Call, Clock
-from stagewire.ledger.loans import Loans
-from stagewire.ledger.mail import Mail
-from stagewire.ledger.sending.intake import Intake
-from stagewire.ledger.sending.payloads import Payload, Receiver
-from stagewire.ledger.sending.search import PROBE_SECONDS, Search
-from stagewire.ledger.sending.subscriptions import Subscriptions
-from stagewire.pool.layout import SMALL, EdgeEnd
-from stagewire.pool.tokens import Hold
+from stagewire.ledger.interfaces import Call
+from stagewire.ledger.sending.payloads import Body, Payload, Receiver
+from stagewire.pool.layout import SMALL
+from stagewire.pool.records import Record
+from stagewire.pool.region import Region
+from stagewire.pool.states import ABORTED
+from stagewire.pool.tokens import TOKEN_LIMIT
 from stagewire.protocol import peer
+from stagewire.protocol.address import Address, BatchInfo, ReplyTo
 from stagewire.protocol.figures import Fate
-from stagewire.protocol.keys import MARK, batch_key
-from stagewire.protocol.local import Failure, Notice, Progress, Reserve, Terms
+from stagewire.protocol.local import Events, Failure, Progress, Reserve, StreamAbort
+
+if TYPE_CHECKING:
+    from stagewire.ledger.sending.outbox import Outbox
 
 MOST_AHEAD = 64  # batches that a stream's reader has not asked for
 REMEMBER_SECONDS = 60.0  # why a stream was aborted
 _MOST_REMEMBERED = 2048
+_MOST_RETRIED = 1024  # paused writers, at each tick
 _WRITER_GONE = "the program that was writing it has died, or closed its wire"
+_FORGOTTEN = "it was aborted, and the reason was lost when the agent restarted"
+_UNNAMED = Address("stream")  # for an abort that needs no more than the stream's id
 
 
 @dataclass(eq=False)
 class _Stream:
-    key: str
+    """One with batches in the pool."""
+
     writer: int
+    reply_to: ReplyTo | None
     progress: Progress
-    batches: dict[Payload, int] = field(default_factory=dict)  # with their numbers
+    batches: dict[Payload, BatchInfo] = field(default_factory=dict)
 
 
 @dataclass
 class _Reader:
+    """One that has asked for a batch that is not here."""
+
     receiver: Receiver
     want: peer.Want
     orphaned: bool = False  # at the last tick; a last batch may have been on its way then
 
     @property
     def waits(self) -> bool:
-        return self.receiver.wants.get(self.want.key) == self.want.number
+        return self.receiver.wants.get(self.want.address) == self.want.number
 
 
 class Streams:
-    def __init__(
-        self,
-        edge: EdgeEnd,
-        clock: Clock,
-        loans: Loans,
-        mail: Mail,
-        intake: Intake,
-        subscriptions: Subscriptions,
-        search: Search,
-        withdraw: Callable[[Payload, Fate], None],
-    ) -> None:
-        self._edge = edge
-        self._clock = clock
-        self._loans = loans
-        self._mail = mail
-        self._intake = intake
-        self._subscriptions = subscriptions
-        self._search = search
-        self._withdraw = withdraw
-        self._held: dict[int, _Stream] = {}  # those with batches in the pool
+    def __init__(self, outbox: Outbox, region: Region) -> None:
+        self.paused: OrderedDict[Call[Reserve], None] = OrderedDict()  # by flow control
+        # By stream. Or after a restart, its writer would take the missing batches for delivered.
+        self.unheard: dict[int, Record] = {}
+        self._outbox = outbox
+        self._region, self._edge = region, region.edge
+        self._now = outbox.ledger.time.now
+        self._streams: dict[int, _Stream] = {}
         self._readers: dict[int, _Reader] = {}  # by stream
-        self._paused: dict[str, tuple[Call, Reserve, Terms]] = {}  # by the batch's key
-        # By stream; and by its first batch's key, if no reader has had that.
-        self._aborted: OrderedDict[int | str, tuple[float, Notice]] = OrderedDict()
+        self._bytes = self._records = 0  # of all batches, written or not
+        self._paused_by: dict[Address | int, dict[Call[Reserve], None]] = {}  # address, or stream
+        # By stream; and by its first batch's address, if no reader has had that.
+        self._aborted: OrderedDict[int | Address, tuple[float, StreamAbort]] = OrderedDict()
 
-    def standing(self, writer: int) -> tuple[dict[int, Progress], list[Notice]]:
-        """All that a program needs to know, if it has missed some news."""
-        progress = {id_: each.progress for id_, each in self._held.items() if each.writer == writer}
-        return progress, [
-            notice for name, (_, notice) in self._aborted.items() if type(name) is int
-        ]
+    @property
+    def has_spare_records(self) -> bool:
+        return self._records < self._edge.records // 2
 
-    def paused(self) -> Iterator[tuple[Call, Reserve]]:
-        return ((call, request) for call, request, _ in self._paused.values())
+    def count(self, body: Body, change: int) -> None:
+        """A body has been given room (1), or freed (-1)."""
+        if (header := body.envelope.header) and header.batch:
+            self._records += change
+            self._bytes += change * self._weight(body)
+
+    def adopt_abort(self, record: Record) -> None:
+        self.unheard[record.id] = record
+        self._remember(record.id, self._notice_for(record))
+
+    def add_to_snapshot(self, events: Events, writer: int) -> None:
+        """All that a program needs to know, if it has missed some events."""
+        streams, aborted = self._streams.items(), self._aborted.items()
+        events.progress |= {id_: each.progress for id_, each in streams if each.writer == writer}
+        notices = (notice for name, (_, notice) in aborted if isinstance(name, int))
+        events.notices += [replace(notice, first=_UNNAMED) for notice in notices]
+        events.notices += map(self._notice_for, self.unheard.values())
 
     def tick(self) -> None:
-        cutoff = self._clock() - REMEMBER_SECONDS
+        cutoff = self._now() - REMEMBER_SECONDS
         while self._aborted and next(iter(self._aborted.values()))[0] < cutoff:
             self._aborted.popitem(last=False)
-        self._readers = {id_: reader for id_, reader in self._readers.items() if reader.waits}
-        writers = {reader.want.writer for reader in self._readers.values()}
-        gone = {writer for writer in writers if not self._loans.is_held(writer, Hold.VIEW)}
-        for id_, reader in list(self._readers.items()):
-            if reader.orphaned:
-                self.abort(Notice("", _WRITER_GONE, id_))
-            held = self._held[id_].batches if id_ in self._held else ()
-            here = any(payload.envelope.key == reader.want.key for payload in held)
-            reader.orphaned = reader.want.writer in gone and not here
-        self._drop_unreadable()
-        self._resume(list(self._paused))
-
-    def refuse_paused(self, failure: Failure) -> None:
-        for call, _ in list(self.paused()):
-            call.refuse(failure)
-
-    def forget_batches(self) -> None:
-        """Before all are dropped, so that each is counted, and no stream is aborted on its own."""
-        self._held.clear()
-
-    def _drop_unreadable(self) -> None:
-        now = self._clock()
-        waiting = [(call.began, terms) for call, _, terms in self._paused.values()]
-        for oldest in (next(iter(each.batches)) for each in self._held.values() if each.batches):
-            if oldest.claimant is None and oldest.envelope.terms:
-                waiting.append((oldest.record.stamp, oldest.envelope.terms))
-        stalled = [
-            terms for since, terms in waiting if terms.reader and now - since > PROBE_SECONDS
-        ]
-        dead = self._search.dead({terms.reader for terms in stalled}, now)
-        for terms in stalled:
-            if terms.reader in dead:
-                self.abort(Notice("", "its caller is gone", terms.stream), by_reader=True)
+        for id_, record in list(self.unheard.items()):
+            if not self._outbox.ledger.leases.is_alive(record.offset % TOKEN_LIMIT):
+                self._region.close(self.unheard.pop(id_))
+        self._abort_those_with_no_writer()
+        self._abort_those_with_no_caller()
+        for call in (retried := list(islice(self.paused, _MOST_RETRIED))):
+            self.paused.move_to_end(call)
+        self._resume(retried)
 
     # From the writer
 
-    def reserve(self, call: Call, request: Reserve, terms: Terms) -> None:
-        if terms.stream in self._aborted:
-            call.answer(Failure.of(StreamAborted, self._aborted[terms.stream][1].reason))
-        elif request.key in self._paused or self._may_write(request, terms):
-            self._intake.reserve(call, request)
+    def reserve(self, call: Call[Reserve]) -> None:
+        """Pass it on for room once flow control allows."""
+        stream = _stream_of(call.request)
+        if stream in self._aborted:
+            call.answer(Failure.of(StreamAborted, self._aborted[stream][1].reason))
+        elif self._may_write(call.request):
+            self._outbox.admission.request(call)
         else:
-            self._paused[request.key] = call, request, terms
-            call.withdraw = partial(self._give_up, request.key)
+            self.paused[call] = None
+            for name in (call.request.address, stream):
+                self._paused_by.setdefault(name, {})[call] = None
 
-    def published(self, payload: Payload, terms: Terms) -> bool:
+    def cancel(self, call: Call[Reserve], failure: Failure | None = None) -> None:
+        behind = f"its reader is behind; have it read, or raise {self._edge.setting}"
+        self._unpause(call)
+        call.answer(failure or Failure.of(PoolFull, behind))
+
+    def published(self, payload: Payload, batch: BatchInfo) -> bool:
         """False if its stream has been aborted meanwhile."""
-        if terms.stream in self._aborted:
+        if batch.stream in self._aborted:
             return False
-        self._aborted.pop(key := payload.envelope.key, None)
-        if terms.stream not in self._held:
-            name = key[2:].rpartition(MARK)[0] if terms.number else key[2:]
-            self._held[terms.stream] = _Stream(name, terms.writer, Progress(*[terms.number] * 2))
-        self._held[terms.stream].batches[payload] = terms.number
+        self._aborted.pop(payload.address, None)
+        if batch.stream not in self._streams:
+            reply_to = payload.header.reply_to if payload.header else None
+            progress = Progress(batch.number, batch.number)
+            self._streams[batch.stream] = _Stream(batch.writer, reply_to, progress)
+        stream = self._streams[batch.stream]
+        stream.batches[payload] = batch
+        if batch.number < stream.progress.delivered:  # its ring was lost, and a later one's was not
+            stream.progress = Progress(batch.number, batch.number)
         return True
 
-    def abort(self, notice: Notice, unwritten: bool = False, by_reader: bool = False) -> None:
+    def writer_aborts(self, notice: StreamAbort, unwritten: bool) -> None:
+        """A writer also says this once it has heard of another's abort."""
+        self.abort(notice, unwritten, by_writer=True)
+        if record := self.unheard.pop(notice.stream, None):
+            self._region.close(record)
+
+    def abort(
+        self,
+        notice: StreamAbort,
+        unwritten: bool = False,
+        *,
+        by_reader: bool = False,
+        by_writer: bool = False,
+    ) -> None:
         """Free its batches, and tell both ends."""
         if (id_ := notice.stream) in self._aborted:
             return
-        self._remember(id_, notice := replace(notice, stage=self._edge.stage, request=False))
-        stream, reader = self._held.pop(id_, None), self._readers.pop(id_, None)
-        self._mail.announce(notice)
+        stream, reader = self._streams.pop(id_, None), self._readers.pop(id_, None)
+        self._remember(id_, notice := replace(notice, stage=self._edge.stage, writer=0))
+        batches = stream.batches if stream else {}
+        writer = self._record_abort(id_, stream.writer) if stream and not by_writer else 0
+        self._outbox.ledger.events.announce(replace(notice, writer=writer))
+        firsts = [each.address for each, batch in batches.items() if not batch.number]
+        first = firsts[0] if firsts else notice.first if unwritten else None
         if reader and reader.waits:
-            self._end(reader.receiver, reader.want.key, notice)
-        elif not by_reader and (unwritten or (stream and 0 in stream.batches.values())):
-            first = batch_key(stream.key if stream else notice.key, id_, 0)
-            if receiver := self._subscriptions.first_for(first):
-                self._end(receiver, first, notice)
+            self._fail_want(reader.receiver, reader.want.address, notice)
+        elif first and first.kind == "stream" and not first.stream and not by_reader:
+            if receiver := self._outbox.subscriptions.first_for(first):
+                self._fail_want(receiver, first, notice)
             else:
                 self._remember(first, notice)
-        for key in [key for key, (_, _, terms) in self._paused.items() if terms.stream == id_]:
-            self._paused.pop(key)[0].answer(Failure.of(StreamAborted, notice.reason))
-        for payload in stream.batches if stream else ():
-            self._withdraw(payload, "discarded")
+        for call in list(self._paused_by.get(id_, ())):
+            self.cancel(call, Failure.of(StreamAborted, notice.reason))
+        for payload in batches:
+            self._outbox.withdraw(payload, "discarded")
+
+    def abort_all_of(self, batches: Iterable[Payload], reason: str, by_reader: bool) -> None:
+        for payload in batches:
+            if payload.header and (batch := payload.header.batch):
+                self.abort(StreamAbort(_UNNAMED, batch.stream, reason), by_reader=by_reader)
+
+    def remove_edge(self, failure: Failure) -> None:
+        """Before all batches are dropped, so that each is counted, and no stream is aborted."""
+        for call in list(self.paused):
+            self.cancel(call, failure)
+        self._streams.clear()
 
     # From the reader
 
-    def refuse(self, notice: Notice) -> None:
-        prefix = notice.key + MARK  # so that a request's key names the streams of all its branches
-        named = [id_ for id_, each in self._held.items() if (each.key + MARK).startswith(prefix)]
-        for id_ in [notice.stream] if notice.stream else named:
-            self.abort(replace(notice, stream=id_), by_reader=not notice.request)
+    def refuse(self, notice: StreamAbort) -> None:
+        if notice.stream:
+            self.abort(notice, by_reader=True)
+        else:
+            self.abort_all_of(self._outbox.payloads.at(notice.first), notice.reason, by_reader=True)
+            self._outbox.ledger.events.announce(replace(notice, stage=self._edge.stage))
 
-    def drop_if_cut_short(self, batch: Payload) -> bool:
+    def drop_if_cut_short(self, payload: Payload) -> bool:
         """Abort its stream if the writer died before the end, and say whether it did."""
-        terms = batch.envelope.terms
-        if not (terms and terms.stream) or self._loans.is_held(terms.writer, Hold.VIEW):
+        batch = payload.header.batch if payload.header else None
+        if batch is None or self._outbox.ledger.leases.is_alive(batch.writer):
             return False
-        stream = self._held[terms.stream]
-        if any(each.envelope.terms and each.envelope.terms.last for each in stream.batches):
+        if any(each.last for each in self._streams[batch.stream].batches.values()):
             return False
-        self.abort(Notice(stream.key, _WRITER_GONE, terms.stream), by_reader=True)
+        self.abort_all_of([payload], _WRITER_GONE, by_reader=True)
         return True
 
     def wanted(self, receiver: Receiver, want: peer.Want) -> None:
-        """It is subscribed to a batch that is not here."""
-        if found := self._aborted.get(want.stream or want.key):
-            self._end(receiver, want.key, found[1])
-            first = batch_key(found[1].key, 0, 0)
+        """It has subscribed to a batch that is not here."""
+        address = want.address
+        if found := self._aborted.get(address.stream or address):
+            self._fail_want(receiver, address, found[1])
+            first = replace(address, stream=0, number=0)
             if self._aborted.get(first, (0, None))[1] is found[1]:
                 del self._aborted[first]
             return
-        if want.stream:
-            self._readers[want.stream] = _Reader(receiver, want)
-        self._resume([want.key])
+        if address.stream:
+            self._readers[address.stream] = _Reader(receiver, want)
+        self._resume(list(islice(self._paused_by.get(address, ()), 1)))
 
-    def advanced(self, payload: Payload, terms: Terms, delivered: bool) -> None:
+    def advanced(self, payload: Payload, batch: BatchInfo, delivered: bool) -> None:
         """The batch has been claimed, or delivered."""
-        if (stream := self._held.get(terms.stream)) is None:
+        if (stream := self._streams.get(batch.stream)) is None:
             return
         progress = stream.progress
-        progress.claimed = max(progress.claimed, terms.number + 1)
+        progress.claimed = max(progress.claimed, batch.number + 1)
         if delivered:
-            progress.delivered = max(progress.delivered, terms.number + 1)
+            progress.delivered = max(progress.delivered, batch.number + 1)
             stream.batches.pop(payload, None)
             if not stream.batches:
-                del self._held[terms.stream]
-        self._mail.progress(stream.writer, terms.stream, progress)
+                del self._streams[batch.stream]
+        self._outbox.ledger.events.progress(stream.writer, batch.stream, progress)
 
     def room_freed(self, stream: int) -> None:
-        if self._paused:
-            self._resume(
-                [key for key, (_, _, terms) in self._paused.items() if terms.stream == stream]
-            )
+        """By one of its batches; or with 0, by a payload that is no batch."""
+        self._resume(list(islice(self._paused_by.get(stream, ()), 1)))
 
-    def dropped(self, payload: Payload, terms: Terms, fate: Fate) -> None:
+    def dropped(self, payload: Payload, batch: BatchInfo, fate: Fate) -> None:
         """A stream with a hole in it is of no use."""
-        if stream := self._held.get(terms.stream):
+        if stream := self._streams.get(batch.stream):
             stream.batches.pop(payload, None)
-            what = f"not delivered within {terms.ttl:.3g}s" if fate == "expired" else fate
-            notice = Notice(stream.key, f"a chunk was {what}", terms.stream)
-            self.abort(notice, unwritten=not terms.number)
+            ttl = payload.header.ttl if payload.header else None
+            what = f"not delivered within {ttl:.3g}s" if fate == "expired" and ttl else fate
+            notice = StreamAbort(payload.address, batch.stream, f"a chunk was {what}")
+            self.abort(notice, unwritten=not batch.number)
 
-    def _may_write(self, request: Reserve, terms: Terms) -> bool:
-        budget, remotes = self._edge.budget, self._intake.remotes
-        size = request.content + remotes.weight_of(request.remote)
-        used = self._intake.used + remotes.weight
-        if size > budget or self._subscriptions.first_for(request.key):
-            return True
-        stream = self._held.get(terms.stream)
-        ahead = terms.number - stream.progress.claimed if stream else 0
-        if (
-            terms.number and not ahead and size <= SMALL and not request.remote
-        ):  # its reader is keeping up
-            return True
-        batches = stream.batches if stream else ()
-        own = sum(each.size + remotes.weight_of(each.envelope.remote) for each in batches)
-        within_share = not own or terms.last or (ahead < MOST_AHEAD and own + size <= budget // 4)
-        return within_share and (not used or used + size <= budget // 2)
+    # Flow control
 
-    def _resume(self, keys: list[str]) -> None:
-        for key in keys:
-            if (paused := self._paused.get(key)) and self._may_write(*paused[1:]):
-                del self._paused[key]
-                self._intake.reserve(*paused[:2])
-
-    def _give_up(self, key: str) -> Failure:
-        del self._paused[key]
-        return Failure.of(
-            PoolFull, f"its reader is behind; have it read, or raise {self._edge.setting}"
+    def _may_write(self, request: Reserve) -> bool:
+        outbox, budget = self._outbox, self._edge.budget
+        size = request.content + outbox.remotes.weight_of(request.remote)
+        is_awaited = request.address.kind == "reply" or outbox.subscriptions.first_for(
+            request.address
         )
+        if size > budget or is_awaited:
+            return True
+        batch = request.header.batch if request.header else None
+        stream = self._streams.get(batch.stream) if batch else None
+        if batch and not self.has_spare_records:
+            return False
+        ahead = batch.number - stream.progress.claimed if batch and stream else 0
+        keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
+        if keeps_up and self._bytes + size <= budget // 2:  # whatever plain payloads there are
+            return True
+        own = sum(self._weight(each.body) for each in stream.batches) if stream else 0
+        within_share = ahead < MOST_AHEAD and own + size <= budget // 4
+        if own and not within_share and not (batch and batch.last):
+            return False
+        used = outbox.storage.used + outbox.remotes.weight
+        return not used or used + size <= budget // 2
 
-    def _end(self, receiver: Receiver, key: str, notice: Notice) -> None:
-        self._subscriptions.unwant(receiver, key)
-        receiver.tell(peer.Ended(key, notice.reason))
+    def _weight(self, body: Body) -> int:
+        return body.size + self._outbox.remotes.weight_of(body.envelope.remote)
 
-    def _remember(self, name: int | str, notice: Notice) -> None:
+    def _resume(self, calls: list[Call[Reserve]]) -> None:
+        for call in calls:
+            if call in self.paused and self._may_write(call.request):
+                self._unpause(call)
+                self._outbox.admission.request(call)
+
+    def _unpause(self, call: Call[Reserve]) -> None:
+        del self.paused[call]
+        for name in (call.request.address, _stream_of(call.request)):
+            del self._paused_by[name][call]
+            if not self._paused_by[name]:
+                del self._paused_by[name]
+
+    # Aborts
+
+    def _abort_those_with_no_writer(self) -> None:
+        self._readers = {id_: reader for id_, reader in self._readers.items() if reader.waits}
+        writers = {reader.want.writer for reader in self._readers.values()}
+        gone = {writer for writer in writers if not self._outbox.ledger.leases.is_alive(writer)}
+        for id_, reader in list(self._readers.items()):
+            if reader.orphaned:
+                self.abort(StreamAbort(_UNNAMED, id_, _WRITER_GONE))
+            is_gone = reader.want.writer in gone
+            reader.orphaned = is_gone and not self._outbox.payloads.at(reader.want.address)
+
+    def _abort_those_with_no_caller(self) -> None:
+        waiting = [
+            (id_, stream.reply_to, next(iter(stream.batches)).record.stamp)
+            for id_, stream in self._streams.items()
+            if stream.reply_to and stream.batches
+        ]
+        for call in self.paused:
+            if (header := call.request.header) and header.batch and header.reply_to:
+                waiting.append((header.batch.stream, header.reply_to, call.began))
+        for id_, reply_to, since in waiting:
+            if self._outbox.replies.is_unreadable(reply_to, since):
+                self.abort(StreamAbort(_UNNAMED, id_, "its caller is gone"), by_reader=True)
+
+    def _record_abort(self, stream: int, writer: int) -> int:
+        """Returns the writer."""
+        has_room = stream not in self.unheard and len(self.unheard) < self._edge.records // 8
+        if has_room and (record := self._region.open(stream, 0, self._now())):
+            record.offset, self.unheard[stream] = writer, record
+            record.slot.write(record, ABORTED)
+        return writer
+
+    def _notice_for(self, record: Record) -> StreamAbort:
+        id_, writer = record.id % TOKEN_LIMIT, record.offset % TOKEN_LIMIT
+        return StreamAbort(_UNNAMED, id_, _FORGOTTEN, self._edge.stage, writer)
+
+    def _fail_want(self, receiver: Receiver, address: Address, notice: StreamAbort) -> None:
+        self._outbox.subscriptions.unwant(receiver, address)
+        receiver.tell(peer.Failed(address, notice.reason))
+
+    def _remember(self, name: int | Address, notice: StreamAbort) -> None:
         self._aborted.pop(name, None)
-        self._aborted[name] = self._clock(), notice
+        self._aborted[name] = self._now(), notice
         if len(self._aborted) > _MOST_REMEMBERED:
             self._aborted.popitem(last=False)
+
+
+def _stream_of(request: Reserve) -> int:
+    """0 for a payload that is no batch."""
+    return request.header.batch.stream if request.header and request.header.batch else 0

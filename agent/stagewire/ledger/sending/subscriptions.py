@@ -1,84 +1,118 @@
-"""How keys and receivers find each other.
+"""How addresses and receivers find each other, and which addresses will never have a payload.
 
 A receiver tells every sender which key it wants, at a cost that grows with the senders. Where they
-outnumber the receivers it is cheaper the other way round: the sender announces its keys, and only
-the holder is asked. The assignment says how many keys to announce, which bounds receivers' memory.
+outnumber the receivers it is cheaper the other way round: the sender announces its puts, and only
+the holder is asked. The assignment says how many to announce, which bounds receivers' memory.
 """
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING
 
 from stagewire.errors import ProtocolError
 from stagewire.ledger.sending.payloads import Receiver
 from stagewire.protocol import MAX_AWAITED
-from stagewire.protocol.peer import Announcing, FromSender, Has, HasNot
+from stagewire.protocol.address import Address
+from stagewire.protocol.control import MAX_ANNOUNCED
+from stagewire.protocol.peer import Announcing, Failed, FromSender, Has, HasNot
+
+if TYPE_CHECKING:
+    from stagewire.ledger.sending.outbox import Outbox
+
+MAX_TOMBSTONES = 1 << 16
 
 
 class Subscriptions:
-    def __init__(self, receivers: Mapping[str, Receiver]) -> None:
+    def __init__(self, outbox: Outbox) -> None:
         self.announcing = False
-        self._receivers = receivers
-        self._wanted_by: dict[str, list[Receiver]] = {}
-        self._keys: dict[str, int] = {}  # how many unclaimed payloads have each, written or not
+        self.wanted_by: dict[Address, list[Receiver]] = {}
+        # Puts that will never come, each with since when and why. They last for the edge's ttl.
+        self.tombstones: OrderedDict[Address, tuple[float, str]] = OrderedDict()
+        self._outbox = outbox
+        self._advertised: dict[Address, int] = {}  # how many unclaimed puts and tombstones each has
         self._limit = 0
 
-    def __len__(self) -> int:
-        return len(self._wanted_by)
-
-    def first_for(self, key: str) -> Receiver | None:
-        receivers = self._wanted_by.get(key)
+    def first_for(self, address: Address) -> Receiver | None:
+        receivers = self.wanted_by.get(address)
         return receivers[0] if receivers else None
 
-    def want(self, receiver: Receiver, key: str, number: int) -> None:
-        if key not in receiver.wants:
+    def want(self, receiver: Receiver, address: Address, number: int) -> None:
+        if tombstone := self.tombstones.get(address):
+            receiver.tell(Failed(address, tombstone[1]))
+            return
+        if address not in receiver.wants:
             if len(receiver.wants) >= MAX_AWAITED:
                 raise ProtocolError("the receiver wants more keys than it may")
-            self._wanted_by.setdefault(key, []).append(receiver)
-        receiver.wants[key] = number
+            self.wanted_by.setdefault(address, []).append(receiver)
+        receiver.wants[address] = number
 
-    def unwant(self, receiver: Receiver, key: str) -> None:
-        if key in receiver.wants:
-            del receiver.wants[key]
-            self._wanted_by[key].remove(receiver)
-            if not self._wanted_by[key]:
-                del self._wanted_by[key]
+    def unwant(self, receiver: Receiver, address: Address) -> None:
+        if receiver.wants.pop(address, None) is not None:
+            self.wanted_by[address].remove(receiver)
+            if not self.wanted_by[address]:
+                del self.wanted_by[address]
 
     def link_up(self, receiver: Receiver) -> None:
         if self.announcing:
             receiver.tell(Announcing(True))
-            for key in self._keys:
-                receiver.tell(Has(key))
+            for address in self._advertised:
+                receiver.tell(Has(address))
 
     def link_down(self, receiver: Receiver) -> None:
-        for key in list(receiver.wants):
-            self.unwant(receiver, key)
+        for address in list(receiver.wants):
+            self.unwant(receiver, address)
+
+    # Tombstones
+
+    def fail(self, address: Address, reason: str) -> None:
+        """Tell those who want this put, now or later, that it will never come."""
+        self.forget_failure(address)
+        self.tombstones[address] = self._outbox.ledger.time.now(), reason
+        self.advertise(address)
+        if len(self.tombstones) > MAX_TOMBSTONES:
+            self.forget_failure(next(iter(self.tombstones)))
+        while receiver := self.first_for(address):
+            self.unwant(receiver, address)
+            receiver.tell(Failed(address, reason))
+
+    def forget_failure(self, address: Address) -> None:
+        if self.tombstones.pop(address, None):
+            self.stop_advertising(address)
+
+    def forget_failures_before(self, cutoff: float) -> None:
+        while self.tombstones and next(iter(self.tombstones.values()))[0] < cutoff:
+            self.forget_failure(next(iter(self.tombstones)))
+
+    # Announcements
 
     def limit_announcements(self, limit: int) -> None:
-        self._limit = limit
+        self._limit = min(limit, MAX_ANNOUNCED)
         self._reconsider()
 
-    def add_key(self, key: str) -> None:
-        self._keys[key] = count = self._keys.get(key, 0) + 1
+    def advertise(self, address: Address) -> None:
+        self._advertised[address] = count = self._advertised.get(address, 0) + 1
         if self.announcing and count == 1:
-            self._tell_all(Has(key))
+            self._tell_all(Has(address))
             self._reconsider()
 
-    def remove_key(self, key: str) -> None:
-        if count := self._keys.pop(key) - 1:
-            self._keys[key] = count
+    def stop_advertising(self, address: Address) -> None:
+        if count := self._advertised.pop(address) - 1:
+            self._advertised[address] = count
         elif self.announcing:
-            self._tell_all(HasNot(key))
+            self._tell_all(HasNot(address))
         elif self._limit:
             self._reconsider()
 
     def _reconsider(self) -> None:
-        if self.announcing and (len(self._keys) > self._limit or not self._limit):
+        if self.announcing and (len(self._advertised) > self._limit or not self._limit):
             self.announcing = False
             self._tell_all(Announcing(False))
-        elif not self.announcing and len(self._keys) < self._limit // 2:
+        elif not self.announcing and len(self._advertised) < self._limit // 2:
             self.announcing = True
-            for receiver in self._receivers.values():
+            for receiver in self._outbox.receivers.values():
                 self.link_up(receiver)
 
     def _tell_all(self, message: FromSender) -> None:
-        for receiver in self._receivers.values():
+        for receiver in self._outbox.receivers.values():
             receiver.tell(message)

@@ -1,1 +1,0 @@
-"""What runs inside a stage. It needs only msgspec."""

@@ -1,0 +1,67 @@
+"""The transfer core: all that a program can do with its edges. It needs only msgspec.
+
+    send(io, stage, address, value, timeout, header)     put a payload in the pool
+    receive(io, stage, address, timeout, into=, hold=)   ─► a Delivery, to `ack` or `nack` if held
+    client.events.subscribe(listener)                    hear of progress, aborts and the edges
+
+Each operation is a coroutine that is written once, and does no I/O of its own: it asks `io`, its
+`Driver`. There are two drivers, and three ways to run an operation:
+
+    run(send(client.blocking, ...))          on this thread. The coroutine never suspends
+    await send(client.on_loop(), ...)        on the running event loop, which it never blocks
+    client.start(operation, transfer)        on the process's progress thread, which has a loop
+
+Streams, ranks, stages and integrations use only the names below.
+"""
+
+from stagewire.core.arguments import (
+    DEFAULT_TIMEOUT,
+    brief,
+    context_of,
+    named,
+    seconds,
+    stage_name,
+    user_key,
+)
+from stagewire.core.blocking import is_on_event_loop, run
+from stagewire.core.client import Client
+from stagewire.core.driver import Driver
+from stagewire.core.events import Listener
+from stagewire.core.forks import reset_after_fork
+from stagewire.core.grace import keep_grace_period
+from stagewire.core.opening import AS_ARRIVED, Delivery
+from stagewire.core.presence import Presence, Presences, new_token
+from stagewire.core.receiving import default_placing, known_miss, receive
+from stagewire.core.semaphore import Semaphore
+from stagewire.core.sending import allocate, send
+from stagewire.core.transfer import CompletionQueue, Transfer
+
+__all__ = [
+    "AS_ARRIVED",
+    "DEFAULT_TIMEOUT",
+    "Client",
+    "CompletionQueue",
+    "Delivery",
+    "Driver",
+    "Listener",
+    "Presence",
+    "Presences",
+    "Semaphore",
+    "Transfer",
+    "allocate",
+    "brief",
+    "context_of",
+    "default_placing",
+    "is_on_event_loop",
+    "keep_grace_period",
+    "known_miss",
+    "named",
+    "new_token",
+    "receive",
+    "reset_after_fork",
+    "run",
+    "seconds",
+    "send",
+    "stage_name",
+    "user_key",
+]

@@ -1,0 +1,272 @@
+"""The driver for asyncio. All of a wire's calls on one loop share a connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import math
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent import futures
+from functools import partial
+from typing import Any, TypeVar
+
+from stagewire.core.connection import Connection
+from stagewire.core.driver import ANSWER_GRACE, Driver, StaleConnection
+from stagewire.core.mapping import Mapping
+from stagewire.core.session import Session
+from stagewire.core.threads import threads
+from stagewire.devices.streams import current_side_streams
+from stagewire.errors import ProtocolError, StagewireError
+from stagewire.protocol.framing import frame
+from stagewire.protocol.local import Cancel, Credits, Lease, Piece, Reply, Request, Welcome
+
+T = TypeVar("T")
+
+_FOR_EVER = 1e9
+_tasks: set[asyncio.Future[Any]] = set()  # a loop keeps only weak references to them
+
+
+def driver_for(session: Session, loop: asyncio.AbstractEventLoop) -> LoopDriver:
+    if (driver := session.loop_drivers.get(loop)) is None:
+        for earlier in [
+            each for each in list(session.loop_drivers.values()) if each.loop.is_closed()
+        ]:
+            session.loop_drivers.pop(earlier.loop, None)
+            if earlier.connection:
+                earlier.connection.interrupt()
+        driver = session.loop_drivers.setdefault(loop, LoopDriver(session, loop))
+    return driver
+
+
+def in_background(session: Session, work: Callable[[Driver], Awaitable[T]]) -> futures.Future[T]:
+    """Run an operation on the progress thread. Cancelling the result cancels it."""
+    loop = threads().progress
+
+    async def run() -> T:
+        keep(asyncio.current_task())
+        return await work(driver_for(session, loop))
+
+    return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+def keep(task: asyncio.Future[Any] | None) -> None:
+    if task:
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+
+
+class LoopDriver(Driver):
+    blocks = False
+
+    def __init__(self, session: Session, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(session)
+        self.loop = loop
+        self.connection: SharedConnection | None = None
+
+    async def exchange(self, request: Request, deadline: float) -> Reply:
+        if self.connection is None or self.connection.has_ended:
+            self.connection = SharedConnection(self.session, self.loop)
+        return await self.connection.exchange(request, deadline)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def wait(self, future: futures.Future[Any], timeout: float) -> None:
+        if future.done() or timeout <= 0:
+            return
+        woken: asyncio.Future[None] = self.loop.create_future()
+        future.add_done_callback(lambda _: _call_soon(self.loop, _wake, woken))
+        timer = self.loop.call_later(min(timeout, _FOR_EVER), _wake, woken)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+
+    async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
+        future = threads().copying.submit(_after, current_side_streams(), work, *arguments)
+        try:
+            await self.wait(future, math.inf)
+        except asyncio.CancelledError:
+            while not future.cancel() and not future.done():  # it may be using a lease
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self.wait(future, math.inf)
+            raise
+        try:
+            return future.result()
+        finally:
+            del future  # or an error would keep this frame, and so the arguments, in a cycle
+
+    async def offload_engine(self, work: Callable[..., T], *arguments: Any) -> T:
+        run = partial(_after, current_side_streams(), work, *arguments)
+        return await self.loop.run_in_executor(threads().engines, run)
+
+    async def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        keep(self.loop.create_task(work))
+
+
+class SharedConnection(Connection):
+    """Requests wait here until the agent's welcome has come, and the pool is mapped."""
+
+    def __init__(self, session: Session, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(session)
+        self.is_open = self.has_ended = False
+        self._loop = loop
+        self._ids = itertools.count(1)
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._unsent = bytearray()
+        self._sending = threading.RLock()
+        self._heard_at = 0.0
+        try:
+            if session.closed.is_set():
+                raise ConnectionError
+            self.socket.setblocking(False)
+            self.socket.connect(str(session.socket))
+            self.socket.send(frame(session.hello()), socket.MSG_NOSIGNAL)
+        except OSError:
+            self.close()
+            raise
+        loop.add_reader(self.socket.fileno(), self._readable)
+
+    async def exchange(self, request: Request, deadline: float) -> Reply:
+        id_, timer = next(self._ids), None
+        reply: asyncio.Future[Reply] = self._loop.create_future()
+        self._calls[id_] = reply
+        if deadline < math.inf:
+            delay = min(max(0.0, deadline - time.monotonic()), _FOR_EVER) + ANSWER_GRACE
+            timer = self._loop.call_later(delay, self._overdue, reply)
+        self._send(frame((id_, request)))
+        try:
+            return await reply
+        except BaseException:
+            if self._calls.pop(id_, None):
+                self._send(frame((id_, Cancel())))
+            elif reply.done() and not reply.cancelled() and not reply.exception():
+                self._hand_back(reply.result())
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+
+    def tell(self, request: Request) -> bool:
+        """Send a request that needs no reply, from any thread. False if it is not open."""
+        if is_usable := self.is_open and not self.has_ended:
+            self._send(frame((0, request)))
+        return is_usable
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        if not _call_soon(self._loop, self._end, ConnectionError()):
+            self.has_ended = True
+            self.close()
+
+    def forget(self) -> None:
+        self.has_ended = True
+        super().forget()
+
+    def _readable(self) -> None:
+        try:
+            self._heard_at = time.monotonic()
+            for message in self.read():
+                if not isinstance(message, tuple):
+                    keep(self._loop.create_task(self._open(self.session.welcome_in(message))))
+                elif (reply := self._calls.pop(message[0], None)) and not reply.done():
+                    reply.set_result(message[1])
+                else:
+                    self._hand_back(message[1])
+        except BlockingIOError:
+            pass
+        except (OSError, StagewireError) as error:
+            self._end(StaleConnection() if self.is_open and isinstance(error, OSError) else error)
+
+    async def _open(self, welcome: Welcome) -> None:
+        folder, id_ = self.session.socket.parent, welcome.pool_id
+        try:
+            pool = Mapping.known(id_) or await self._loop.run_in_executor(
+                threads().copying, Mapping.open, folder, id_
+            )
+            self.session.attach(welcome, pool)
+        except BaseException as error:
+            self._end(error if isinstance(error, (OSError, ProtocolError)) else ConnectionError())
+            if not isinstance(error, OSError):
+                raise
+        else:
+            self.takes_descriptors, self.is_open = welcome.descriptors, True
+            self._flush()
+
+    def _send(self, data: bytes) -> None:
+        if self.has_ended:
+            return
+        with self._sending:
+            if self.is_open and not self._unsent:
+                with contextlib.suppress(OSError):  # the reader will meet a lasting one
+                    data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+                if data:
+                    _call_soon(self._loop, self._flush)
+            self._unsent += data
+
+    def _flush(self) -> None:
+        with self._sending:
+            if self.has_ended:
+                return
+            with contextlib.suppress(OSError):
+                del self._unsent[: self.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+            if self._unsent:
+                self._loop.add_writer(self.socket.fileno(), self._flush)
+            else:
+                self._loop.remove_writer(self.socket.fileno())
+
+    def _overdue(self, reply: asyncio.Future[Reply]) -> None:
+        if reply.done():
+            return
+        if time.monotonic() - self._heard_at < 1.0:  # it is this loop that is behind
+            self._loop.call_later(1.0, self._overdue, reply)
+        else:
+            reply.set_exception(TimeoutError("it does not answer"))
+
+    def _hand_back(self, reply: Reply) -> None:
+        """The reply to a call that was cancelled."""
+        tokens = []
+        if isinstance(reply, (Lease, Piece)):
+            tokens = [reply.token, *(each.token for each in getattr(reply, "prefetched", ()))]
+        elif isinstance(reply, Credits):
+            tokens = [token for token, _, _ in reply.leases]
+        for token in tokens:
+            self.session.pool.ring(token)
+
+    def _end(self, error: Exception) -> None:
+        with self._sending:
+            if self.has_ended:
+                return
+            self.has_ended = True
+            self._loop.remove_reader(self.socket.fileno())
+            self._loop.remove_writer(self.socket.fileno())
+            self.close()
+        calls, self._calls = self._calls, {}
+        for reply in calls.values():
+            if not reply.done():
+                reply.set_exception(type(error)(*error.args))
+
+
+def _after(streams: list[Any], work: Callable[..., T], *arguments: Any) -> T:
+    for stream in streams:
+        stream.synchronize()
+    return work(*arguments)
+
+
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, work: Callable[..., None], *arguments: Any) -> bool:
+    """From any thread. False if the loop has been closed."""
+    try:
+        loop.call_soon_threadsafe(work, *arguments)
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,146 @@
+"""Getting a payload from the agent. An attempt that is interrupted has had no effect."""
+
+from __future__ import annotations
+
+import mmap
+import time
+from typing import Any
+
+from stagewire import codec
+from stagewire.core.arguments import stage_name
+from stagewire.core.driver import Driver, error_in
+from stagewire.core.opening import Delivery, InboundEdge, Options, Retry, open_lease
+from stagewire.core.pinning import pin_for
+from stagewire.core.session import Session
+from stagewire.core.transfer import Transfer
+from stagewire.errors import PayloadLost, ReadFailed, StreamAborted, Timeout
+from stagewire.pool.layout import SMALLEST_KEPT
+from stagewire.protocol.address import Address
+from stagewire.protocol.local import Again, Failure, Lease, NextPiece, Piece, Receive, Reply
+
+MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
+_RETRY_SECONDS = 0.1  # after an engine's read has failed
+
+
+async def receive(
+    io: Driver,
+    stage: str,
+    address: Address | None,
+    timeout: float,
+    *,
+    into: object = None,
+    device: Any = None,
+    hold: bool = False,
+    prefetch: bool = False,
+    sender: str = "",
+    writer: int = 0,
+    transfer: Transfer | None = None,
+) -> Delivery:
+    """The payload at `address`, or with None the oldest offer.
+
+    If it raises, or is cancelled, nothing was consumed. With `hold`, the sender keeps the payload
+    until the delivery is acknowledged. With `prefetch`, small offers are fetched ahead for as long
+    as calls come quickly. `sender` names the only pod to ask, and `writer` the wire whose death
+    ends the wait. A `transfer` is committed before `into` is written to.
+    """
+    session, began = io.session, time.monotonic()
+    edge, deadline = _edge(session, stage), began + timeout
+    if not timeout and (reason := known_miss(io, stage, address)):
+        raise Timeout(reason)
+    if into is not None:
+        is_light = codec.is_light(into)
+        _check_into(session, into) if is_light else await io.offload(_check_into, session, into)
+    options = Options(into, edge.place if device is None else edge.placing(device), hold, transfer)
+    holder = sender  # or else the one from which an engine's read has failed
+    while True:
+        private = None
+        lease = edge.next_prefetched() if prefetch and edge.prefetched else None
+        if lease is None:
+            count = edge.prefetch_count() if prefetch else 0
+            request = Receive(edge.stage, address, count, hold, holder, writer)
+            reply = await io.ask(request, deadline)
+            if isinstance(reply, Piece):
+                reply, private = await _gather_pieces(io, edge, reply, deadline)
+            if isinstance(reply, Again):
+                continue
+            if not isinstance(reply, Lease):
+                raise _error(edge, address, reply, holder != sender)
+            lease = reply
+            if prefetch:
+                edge.add_prefetched(lease)
+        try:
+            return await open_lease(io, edge, lease, private, options, began)
+        except Retry as retry:
+            if prefetch:
+                edge.prefetched.clear()  # it comes again, and none behind it may come first
+            if retry.failure:
+                await _pause(io, retry.failure, deadline)
+                holder = retry.sender if address and address.kind == "put" else holder
+
+
+def known_miss(io: Driver, stage: str, address: Address | None) -> str | None:
+    """Why a poll would find nothing, if the last one did and nothing has happened since."""
+    edge = io.session.inbound.get(stage) if type(stage) is str else None
+    if edge and (miss := edge.misses.get(address)) and (address or not edge.prefetched):
+        counters, index, value, reason = miss
+        if counters[index] == value and time.monotonic() < edge.misses_until:
+            return reason
+    return None
+
+
+def default_placing(io: Driver, stage: str) -> codec.Placing | None:
+    """What moves this edge's tensors to the device of its pool, if that is not the host."""
+    return _edge(io.session, stage).place
+
+
+def _edge(session: Session, stage: str) -> InboundEdge:
+    if type(stage) is str and (known := session.inbound.get(stage)):
+        return known
+    stage = stage_name(stage)
+    return session.inbound.setdefault(stage, InboundEdge(session, stage))
+
+
+def _check_into(session: Session, into: object) -> None:
+    for tensor in codec.check_into(into):
+        pin_for(session.pool, tensor)
+
+
+def _error(edge: InboundEdge, address: Address | None, reply: Reply, was_read: bool) -> Exception:
+    if isinstance(reply, Failure) and reply.watch:
+        if (now := time.monotonic()) >= edge.misses_until:
+            edge.misses, edge.misses_until = {}, now + MISS_SECONDS
+        edge.misses[address] = edge.session.pool.watches.counters, *reply.watch, reply.reason
+    error = error_in(reply)
+    if was_read and isinstance(error, StreamAborted):
+        return PayloadLost("the pod with the only copy is gone; send it again")
+    return error
+
+
+async def _pause(io: Driver, failure: ReadFailed, deadline: float) -> None:
+    """Before an engine tries again. Raises if the time is up."""
+    if (left := deadline - time.monotonic()) <= 0:
+        raise ReadFailed(f"{failure}; call again, and check that the engine's ports are open")
+    await io.sleep(min(_RETRY_SECONDS, left))
+
+
+async def _gather_pieces(
+    io: Driver, edge: InboundEdge, first: Piece, deadline: float
+) -> tuple[Reply, memoryview]:
+    """Copy a payload that has no room in the pool. Returns what ended it, and its bytes."""
+    reply: Reply = first
+    try:
+        private = await io.offload(_private_memory, first.total)
+        while isinstance(reply, Piece):
+            piece = io.session.pool.memory[reply.offset : reply.offset + reply.size]
+            private[reply.start : reply.start + reply.size] = piece
+            reply = await io.ask(NextPiece(edge.stage, first.token), deadline)
+    except BaseException:
+        io.session.pool.ring(first.token)
+        raise
+    return reply, private
+
+
+def _private_memory(size: int) -> memoryview:
+    if size < SMALLEST_KEPT:
+        return memoryview(bytearray(size))
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

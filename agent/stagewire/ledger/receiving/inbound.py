@@ -1,0 +1,113 @@
+"""What a receiver knows: its senders, the payloads it has claimed, and who waits for them."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stagewire.ledger.interfaces import Call, Fetch, SenderLink, SharedPool
+from stagewire.ledger.peers import Peer
+from stagewire.pool.records import Record
+from stagewire.protocol.address import Address
+from stagewire.protocol.local import Failure, Receive
+from stagewire.protocol.peer import Cause, Claim, GiveBack
+
+# claimed    It is ours, and none of its bytes are in the pool. A small one has them in its claim.
+# fetching   They are on their way into the pool, or the sender's pool has been asked for.
+# fetched    They are all here.
+# bouncing   They are on their way to one call's private memory.
+# leased     A program is deciding its fate.
+Phase = Literal["claimed", "fetching", "fetched", "bouncing", "leased"]
+
+
+@dataclass(eq=False)
+class Sender(Peer[SenderLink]):
+    pod: str = "its sender"
+    largest: int = 0
+    near: bool = False  # on this node
+    listed: bool = True
+    announced: set[int] | None = None  # the hashes of its unclaimed puts, while it announces them
+    claimed: dict[int, "Inbound"] = field(default_factory=dict)
+    receipts: dict[int, Record] = field(default_factory=dict)  # consumed, not yet settled
+    oldest_offer: float | None = None  # at the sender
+    prefetched: deque["Inbound"] = field(default_factory=deque)  # offers, for calls to come
+    ask: "OpenAsk | None" = None
+
+    def give_back(self, payload: "Inbound", cause: Cause = "") -> None:
+        """With an offer go all later ones, so that a program takes a sender's offers in order."""
+        payload.forget()
+        if not payload.is_preview:
+            self.tell(GiveBack(payload.claim.id, cause))
+        if payload.wanted_as is None and cause != "refused":
+            if self.link:
+                since = payload.claim.since
+                self.oldest_offer = min(since, self.oldest_offer or since)
+            if self.ask:
+                self.ask.void = True
+            while self.prefetched:
+                later = self.prefetched.popleft()
+                later.forget()
+                self.tell(GiveBack(later.claim.id))
+
+
+@dataclass(slots=True)
+class OpenAsk:
+    at: float
+    needed: bool
+    void: bool = False  # older offers have been given back since
+
+
+@dataclass(eq=False, slots=True)
+class Inbound:
+    """A payload that is claimed and not yet consumed."""
+
+    sender: Sender
+    claim: Claim
+    wanted_as: Address | None  # what a call asks for to get it; None for the oldest offer
+    phase: Phase = "claimed"
+    is_preview: bool = False  # it is still being written, so no call may have it
+    is_shareable: bool = False
+    written: int = 0  # of a preview
+    fetched: int = 0
+    record: Record | None = None
+    fetch: Fetch | None = None
+    shared: SharedPool | None = None
+    began: float = 0.0  # when it first asked for room
+    phases: tuple[float, float] | None = None  # as in a Lease
+
+    def forget(self) -> None:
+        del self.sender.claimed[self.claim.id]
+
+
+@dataclass(eq=False, slots=True)
+class Pending:
+    """All that wait for one address, or with None for any offer. It outlives a call's timeout."""
+
+    address: Address | None
+    calls: OrderedDict[Call[Receive], None] = field(default_factory=OrderedDict)
+    payloads: list[Inbound] = field(default_factory=list)  # not yet given to a call
+    asked: dict[Sender, int] = field(default_factory=dict)  # the number of our Want at each
+    renewed: float | None = None  # when a call last ended with nothing
+    pinned: Receive | None = None  # the call that named a sender
+    watch: int | None = None  # while a program may be answering its own polls
+    failures: tuple[Failure, ...] = ()  # for the next calls; several only for replies
+    failed_by: Sender | None = None  # if that is a sender's word that the put will never come
+    declines: int = 0
+    declined_until: float = 0.0
+    resumed: "Resumed | None" = None
+
+    @property
+    def coming(self) -> int:
+        """How many calls its payloads can serve, as things stand."""
+        return sum(
+            not each.is_preview and (each.phase == "fetched" or each.sender.link is not None)
+            for each in self.payloads
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Resumed:
+    """A call for something that came once, and was handed back because no call came for it."""
+
+    call: Call[Receive]
+    sender: Sender | None  # that had it, until it has answered again
+    is_overdue: bool = False

@@ -1,0 +1,242 @@
+"""What a wire's calls do, written once for `wire` and `aio`.
+
+Each checks its arguments, runs on the core, and names its edge and key in any error.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+import time
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from stagewire import core
+from stagewire.codec import libraries
+from stagewire.core import Delivery, Driver, Transfer, context_of, named, seconds, user_key
+from stagewire.errors import PoolFull, StagewireError, UnsupportedValue
+from stagewire.protocol import local
+from stagewire.protocol.address import MAX_READERS, Address, Header
+from stagewire.protocol.figures import Figures
+from stagewire.streams.reader import StreamReader
+from stagewire.streams.writer import StreamWriter
+from stagewire.streams.writers import Writers
+
+
+def header_for(ttl: float | None, readers: int = 1, evictable: bool = False) -> Header | None:
+    if ttl is None and type(readers) is int and readers == 1 and not evictable:
+        return None
+    if not 1 <= (count := operator.index(readers)) <= MAX_READERS:
+        raise ValueError(f"readers can be 1 to {MAX_READERS}, not {count}")
+    own_ttl = None if ttl is None else max(0.0, seconds(ttl))
+    return Header(own_ttl, readers=count, evictable=bool(evictable))
+
+
+class Operations:
+    def __init__(self, client: core.Client) -> None:
+        self.client = client
+        self.writers = Writers(client)
+        self.stage = ""  # once it is connected
+
+    async def connect(self, io: Driver, timeout: float | None) -> None:
+        await self._call(io, "connect", local.Ping(), timeout, local.Done)
+        welcome = self.client.welcome
+        self.stage = welcome.stage
+        core.keep_grace_period(welcome.stage_grace, welcome.stopping)
+
+    async def send(
+        self,
+        io: Driver,
+        verb: Any,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None,
+        header: Header | None,
+        in_place: bool = False,
+        transfer: Transfer | None = None,
+    ) -> None:
+        """A put or an offer. A put waits for those of its key that were started before it."""
+        try:
+            address, limit = Address(verb, user_key(key)), seconds(timeout)
+            if self.client.puts and verb == "put":
+                limit = await self._wait_for_earlier(io, stage, address.key, transfer, limit)
+            await core.send(
+                io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
+            )
+        except StagewireError as error:
+            raise named(context_of(verb, key, self.stage, stage), error) from None
+
+    async def receive(
+        self,
+        io: Driver,
+        verb: str,
+        stage: str,
+        key: str | None,
+        timeout: float | None,
+        device: Any,
+        into: object = None,
+        transfer: Transfer | None = None,
+    ) -> Delivery:
+        """A get or a take."""
+        try:
+            is_take = verb == "take"
+            address = None if is_take else Address("put", user_key(key))
+            return await core.receive(
+                io,
+                stage,
+                address,
+                seconds(timeout),
+                into=into,
+                device=device,
+                prefetch=is_take,
+                transfer=transfer,
+            )
+        except StagewireError as error:
+            raise named(context_of(verb, key, stage, self.stage), error) from None
+
+    def start_put(
+        self,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None,
+        header: Header | None,
+        in_place: bool,
+    ) -> Transfer:
+        transfer, limit = self._transfer("put", stage, key), seconds(timeout)
+
+        async def put(io: Driver) -> None:
+            await self.send(io, "put", stage, key, value, limit, header, in_place, transfer)
+
+        return self.client.start(put, transfer)
+
+    def start_get(
+        self, stage: str, key: str, timeout: float | None, device: Any, into: object
+    ) -> Transfer:
+        transfer, limit = self._transfer("get", stage, key), seconds(timeout)
+
+        async def get(io: Driver) -> Any:
+            return (await self.receive(io, "get", stage, key, limit, device, into, transfer)).value
+
+        return self.client.start(get, transfer)
+
+    async def discard(self, io: Driver, stage: str, key: str) -> bool:
+        context = context_of("discard", key, self.stage, stage)
+        request = local.Discard(*_checked(context, stage, key))
+        was_in_flight = await self._cancel_puts(io, request.stage, request.key)
+        answer = await self._call(io, context, request, core.DEFAULT_TIMEOUT, local.Discarded)
+        return was_in_flight or bool(answer.found)
+
+    async def fail(self, io: Driver, stage: str, key: str, reason: object) -> None:
+        context = context_of("fail", key, self.stage, stage)
+        said = core.brief(f"its sender says that it will not come: {core.brief(reason)}")
+        request = local.Fail(*_checked(context, stage, key), said)
+        await self._cancel_puts(io, request.stage, request.key)
+        await self._call(io, context, request, core.DEFAULT_TIMEOUT, local.Done)
+
+    async def decline(self, io: Driver, stage: str, key: str, ttl: float | None) -> None:
+        context = context_of("decline", key, stage, self.stage)
+        request = local.Decline(*_checked(context, stage, key), max(0.0, seconds(ttl)))
+        await self._call(io, context, request, core.DEFAULT_TIMEOUT, local.Done)
+
+    async def empty(
+        self, io: Driver, stage: str, shape: int | Sequence[int], dtype: Any, timeout: float | None
+    ) -> Any:
+        context = context_of("empty", None, self.stage, stage)
+        try:
+            lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+            if any(length < 0 for length in lengths):
+                raise ValueError(f"the shape {lengths} has a negative length")
+            library, dtype = await io.offload(_library_of, dtype)
+        except (TypeError, ValueError, ImportError) as error:
+            raise UnsupportedValue(f"{context}: {error}") from None
+        size = min(library.size_of(dtype, lengths), sys.maxsize)  # too large either way
+        try:
+            engine = self.client.engine("sender", core.stage_name(stage))
+            if engine and engine.device != "cpu" and not libraries.is_torch_dtype(dtype):
+                raise UnsupportedValue(
+                    f"this edge's pool is on {engine.device}; give a torch dtype"
+                )
+            block = await core.allocate(io, stage, size or 1, seconds(timeout))
+        except StagewireError as error:
+            raise named(context, error) from None
+        if isinstance(block, memoryview):
+            return library.view(block[:size], dtype, lengths)
+        return block[:size].view(dtype).view(lengths)
+
+    def open_stream(self, stage: str, key: str, timeout: float | None, merge: bool) -> StreamWriter:
+        stage, key = _checked(context_of("open_stream", key, self.stage, stage), stage, key)
+        return StreamWriter(
+            self.writers, stage, Address("stream", key), seconds(timeout), merge=merge
+        )
+
+    def read_stream(self, stage: str, key: str, timeout: float | None) -> StreamReader:
+        stage, key = _checked(context_of("read_stream", key, stage, self.stage), stage, key)
+        return StreamReader(self.client, stage, Address("stream", key), seconds(timeout))
+
+    async def report_load(self, io: Driver, queued: int, executing: int) -> None:
+        if min(counts := (operator.index(queued), operator.index(executing))) < 0:
+            raise ValueError(f"a load cannot be negative: queued {queued}, executing {executing}")
+        await self._call(
+            io, "report_load", local.Load("", *counts), core.DEFAULT_TIMEOUT, local.Done
+        )
+
+    async def figures(self, io: Driver, timeout: float | None) -> Figures:
+        figures: Figures = await self._call(io, "figures", local.Inspect(), timeout, Figures)
+        return figures
+
+    async def close(self, io: Driver, timeout: float | None) -> list[str]:
+        deadline = time.monotonic() + seconds(timeout)
+        stuck = await self.writers.close(io, seconds(timeout))
+        for put in await self.client.finish_puts(io, deadline):
+            stuck.append(
+                f"{context_of('put', put.key, self.stage, put.stage)}: it is still in flight"
+            )
+        await self.client.close(io)
+        return stuck
+
+    def _transfer(self, verb: str, stage: str, key: str) -> Transfer:
+        ends = (self.stage, stage) if verb == "put" else (stage, self.stage)
+        return Transfer(*_checked(context_of(verb, key, *ends), stage, key), is_put=verb == "put")
+
+    async def _wait_for_earlier(
+        self, io: Driver, stage: str, key: str, own: Transfer | None, timeout: float
+    ) -> float:
+        """Returns the time that is left."""
+        deadline = time.monotonic() + timeout
+        puts = self.client.puts_of(core.stage_name(stage), key)
+        for earlier in reversed(list(takewhile(lambda put: put is not own, puts))):
+            await io.wait(earlier, deadline - time.monotonic())
+            if not earlier.done():
+                raise PoolFull("an earlier put of this key is still in flight")
+        return max(0.0, deadline - time.monotonic())
+
+    async def _cancel_puts(self, io: Driver, stage: str, key: str) -> bool:
+        """Cancel or wait for the key's puts in flight. False if there are none."""
+        for put in (puts := self.client.puts_of(stage, key)):
+            if not put.cancel():
+                await io.wait(put, core.DEFAULT_TIMEOUT)
+        return bool(puts)
+
+    async def _call(
+        self, io: Driver, context: str, request: local.Request, timeout: float | None, kind: Any
+    ) -> Any:
+        try:
+            return await io.call(request, seconds(timeout), kind)
+        except StagewireError as error:
+            raise named(context, error) from None
+
+
+def _checked(context: str, stage: object, key: object) -> tuple[str, str]:
+    try:
+        return core.stage_name(stage), user_key(key)
+    except StagewireError as error:
+        raise named(context, error) from None
+
+
+def _library_of(dtype: Any) -> tuple[Any, Any]:
+    if libraries.is_torch_dtype(dtype):
+        return libraries.torch(), libraries.torch().parse_dtype(str(dtype).removeprefix("torch."))
+    return libraries.numpy(), libraries.numpy().plain_dtype(dtype)

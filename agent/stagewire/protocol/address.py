@@ -1,0 +1,72 @@
+"""What a payload is sent to, and the header that travels beside it. Agents read both."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from stagewire.protocol import MAX_KEY_BYTES
+
+REPLICA_EDGE = "~replica"  # in place of a stage's name: between the pods of one replica
+MAX_READERS = 256
+MAX_NOTE = 1 << 20
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
+Token = Annotated[int, msgspec.Meta(ge=0, lt=1 << 61)]
+Uid = Annotated[str, msgspec.Meta(max_length=36)]
+
+# put     A receiver asks for it by its address. It replaces an earlier one there.
+# offer   It goes to whichever receiver asks for the oldest, or for this address.
+# stream  A batch of chunks, which a receiver asks for by its address.
+# reply   It goes to the Caller in its header, which need not ask.
+# skip    A request's message with no value. It is in one of SKIP_QUEUES, which receivers ask for.
+# Except for puts, payloads that share an address are a queue.
+Kind = Literal["put", "offer", "stream", "reply", "skip"]
+
+
+class Address(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, gc=False):
+    kind: Kind
+    key: Key = ""
+    request: Token = 0  # of the Caller's request that it is part of, as two can share a key
+    # For a batch. The first has neither if its reader is to find it by the key alone.
+    stream: Token = 0
+    number: Count = 0
+
+
+SKIP_QUEUES = Address("skip", number=0), Address("skip", number=1)
+
+
+class ReplyTo(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The Caller that awaits a request's replies."""
+
+    pod: Uid
+    caller: Token  # its presence lock
+
+    @property
+    def queue(self) -> Address:
+        """What it asks for to receive the next reply to any of its requests."""
+        return Address("reply", request=self.caller)
+
+
+class BatchInfo(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A batch's place in its stream."""
+
+    stream: Token
+    number: Count
+    writer: Token  # the presence lock of the wire that writes it
+    last: bool
+
+
+class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, gc=False):
+    """What sets a payload apart from a plain `put` or `offer`, which has no header."""
+
+    ttl: Seconds | None = None  # in place of the edge's
+    batch: BatchInfo | None = None
+    reply_to: ReplyTo | None = None
+    deadline: float | None = None  # of its request, in Unix time
+    note: Annotated[bytes, msgspec.Meta(max_length=MAX_NOTE)] = b""  # only programs read it
+    readers: Annotated[int, msgspec.Meta(ge=1, le=MAX_READERS)] = 1
+    evictable: bool = False  # it is dropped if another payload needs its room
+    low_priority: bool = False  # it must leave room for streams, as their own batches do
+    request: Token = 0  # for a skip, whose address cannot name its request
