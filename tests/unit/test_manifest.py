@@ -61,6 +61,7 @@ def test_quantities():
         yaml.dump(
             {"kind": "List", "items": [yaml.safe_load(CHAT) | {"status": {"x": 1}}]}
         ).encode(),
+        b'{"kind": "Service"}\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
         b'{"kind": "Service"}\n---\n' + json.dumps(yaml.safe_load(CHAT)).encode(),
         json.dumps(yaml.safe_load(CHAT), separators=",:").replace("/", "\\/").encode("utf-16"),
         b"kind: Service\n---\n" + CHAT.encode("utf-8-sig"),
@@ -68,8 +69,8 @@ def test_quantities():
         f"kind: !Sub Service\na: &x !If [1]\nb: &x 2\nb: 3\n---\n{CHAT}".encode(),
     ],
     ids=[
-        *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json documents"),
-        *("compact json", "joined files", "tabs", "another kind's liberties"),
+        *("crlf", "bom", "utf-16", "among others", "json", "kubectl get", "json stream"),
+        *("json documents", "compact json", "joined files", "tabs", "another kind's liberties"),
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(data):
@@ -80,6 +81,28 @@ def env(value):
     return with_stage(
         template={"spec": {"containers": [{"name": "m", "env": [{"name": "X", "value": value}]}]}}
     )
+
+
+TEXTS = "é 😀", "😀😀 a/b\t😀", "\\😀", r"\ud83d\ude00", '"😀"} {"', "\U0010ffff"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize(
+    ("indent", "between"), [(None, ""), (None, "\n"), ("\t", "\r\n"), (2, " ")]
+)
+def test_json_is_read_as_a_json_parser_reads_it(encoding, escaped, indent, between):
+    documents = [{"😀": [text, {text: text}]} for text in TEXTS]
+    dumped = (json.dumps(each, ensure_ascii=escaped, indent=indent) for each in documents)
+    text = between.join(dumped).replace("/", "\\/")
+    assert read_documents(text.encode(encoding)) == documents
+
+
+def test_a_surrogate_pair_is_an_escape_only_in_double_quotes():
+    pair = r"\uD83D\uDE00"
+    text = f'# é 😀 "\r\na: {pair}\r\nb: \'"{pair}"\'\nc: |-\n  "{pair}"\nd: "{pair}"\n'
+    quoted = f'"{pair}"'
+    assert read_documents(text.encode()) == [{"a": pair, "b": quoted, "c": quoted, "d": "😀"}]
 
 
 def test_scalars_are_read_as_kubectl_reads_them():
@@ -116,8 +139,14 @@ MISLABELLED = with_stage(
         (b"a: ]", "line 1: not valid YAML"),
         (b"a: 1\na: 2\nkind: StagePipeline", "line 2: not valid YAML: the key 'a' appears twice"),
         (b'{"a": 1, "a": 2, "kind": "StagePipeline"}', "the key 'a' appears twice"),
-        (b'{"a": "\\ud800"}', "not valid YAML: write the character itself"),
-        (b'{"a": 1}\n{"a": 2}', "line 2: not valid YAML: put a line with --- between documents"),
+        (b'{"a": "\\ud800"}', "not valid YAML: an escape is half a surrogate pair"),
+        (b'{"a": "\\ude00\\ud83d"}', "half a surrogate pair"),
+        (b'{"a": "\\\\ud83d\\ude00"}', "half a surrogate pair"),
+        (b'{"a": "\\ud83d\\udexx"}', "line 1: not valid YAML"),
+        (b"[1]\n[2]", "line 2: not valid YAML: put a line with --- between documents"),
+        (b'{"a": 1}\n{"a": 2}\n{"a": ]}', "line 3: not valid YAML"),
+        (b"a: {b: 1} {c: 2}", "line 1: not valid YAML"),
+        (b'[{"b": 1}\n{"c": 2}]', "line 2: not valid YAML: did not find expected ','"),
         (yaml.dump(with_edge(**{"ttl:5s": None})).encode(), "put a space after the colon"),
         (b"a:\n\tb: 1", "line 2: not valid YAML: indent with spaces"),
         (b"kind: StagePipeline", "apiVersion: expected stagewire.dev/v1alpha1, found nothing"),
@@ -137,7 +166,7 @@ MISLABELLED = with_stage(
         ),
         (yaml.dump(with_edge(payloadSize="64Ti")).encode(), "over the limit"),
     ],
-    ids=range(21),
+    ids=range(27),
 )
 def test_a_bad_file_gets_its_cause(data, message):
     with pytest.raises(InvalidSpec, match=re.escape(message)):

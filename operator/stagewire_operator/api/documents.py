@@ -1,6 +1,5 @@
 """From a file's bytes to its documents, reading YAML and JSON as kubectl does."""
 
-import codecs
 import re
 import sys
 from typing import Any, ClassVar
@@ -8,12 +7,15 @@ from typing import Any, ClassVar
 import yaml
 from yaml import CSafeLoader  # unlike the one in Python, it allows tabs where kubectl does
 from yaml.composer import Composer
+from yaml.reader import Reader, ReaderError
 
 from stagewire_operator.api import InvalidSpec
+from stagewire_operator.api.json_as_yaml import as_yaml
 
 _YAML = "tag:yaml.org,2002:"
 _MERGE = f"{_YAML}merge"
 _NUMBER = re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$")
+_BOM = re.compile("^\ufeff", re.MULTILINE)  # `cat` leaves one for each file
 _PLAINER = {
     "exceeded maximum nesting depth": "the file is nested too deeply",
     "found character that cannot start any token": (
@@ -21,21 +23,21 @@ _PLAINER = {
     ),
     "did not find expected <document start>": "put a line with --- between documents",
     "found invalid Unicode character escape code": (
-        "write the character itself, or one escape such as \\U0001F600, and not a surrogate pair"
+        "an escape is half a surrogate pair, or out of range; write the character itself"
     ),
 }
 
 
 def read_documents(data: bytes) -> list[Any]:
     """JSON is read as the YAML that it also is. Raises InvalidSpec."""
-    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # `cat` leaves one for each file
     try:
-        return list(yaml.load_all(data, _Loader))
+        text = _BOM.sub("", Reader(data).buffer.removesuffix("\0"))
+        return list(yaml.load_all(as_yaml(text), _Loader))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         problem = _PLAINER.get(str(error.problem), error.problem)
         raise InvalidSpec(f"{line}not valid YAML: {problem}") from None
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         raise InvalidSpec(f"byte {error.position} is not text; save the file as UTF-8") from None
 
 
@@ -69,8 +71,8 @@ class _Composer(Composer):
 class _Loader(_Composer, CSafeLoader):
     bool_values: ClassVar[dict[str, bool]] = {**CSafeLoader.bool_values, "y": True, "n": False}
 
-    def __init__(self, data: bytes) -> None:
-        CSafeLoader.__init__(self, data)
+    def __init__(self, text: str) -> None:
+        CSafeLoader.__init__(self, text)
         _Composer.__init__(self)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
