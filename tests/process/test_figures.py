@@ -49,6 +49,16 @@ def test_metrics_count_each_edge_and_name_no_key(edge):
     assert "secret" not in text
 
 
+def test_an_eviction_is_counted_apart_from_expiries(edge):
+    _, a, _ = edge(payloadSize="1Mi", inFlight=1)
+    a.wire.put("b", "old", payload("old", MiB), evictable=True)
+    assert scrape(a)[1]["evicted_payloads_total"] == 0
+    a.wire.put("b", "new", payload("new", MiB))
+    _, found = scrape(a)
+    assert found["evicted_payloads_total"] == 1
+    assert found["expired_payloads_total"] == 0
+
+
 def test_the_metrics_port_answers_while_other_clients_are_silent_slow_or_wrong(edge):
     _, a, _ = edge()
 

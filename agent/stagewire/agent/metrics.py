@@ -33,6 +33,7 @@ _AT_SENDERS: list[_Row] = [
     (Counter, "blocked_puts", "waits", "Calls that had to wait for room."),
     (Counter, "refused_puts", "refused", "Calls that ended in PoolFull."),
     (Counter, "expired_payloads", "expired", "Payloads dropped after the edge's ttl."),
+    (Counter, "evicted_payloads", "evicted", "Evictable payloads dropped to make room."),
     (Counter, "reassigned_payloads", "repeated", "Claims passed on from a receiver that is gone."),
     (Counter, "corrupted_payloads", "corrupted", "Payloads dropped for wrong checksums."),
 ]
