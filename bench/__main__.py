@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from bench import compare, network, plot, report, runtime, scale, shortcuts, small, transfers
+from bench import compare, network, pages, plot, report, runtime, scale, shortcuts, small, transfers
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
@@ -21,7 +21,7 @@ from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", "shortcuts", "control"]
+PARTS = ["cubic", "bbr", "25gbit", "pages", "small", "scale", "runtime", "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
 _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
 
@@ -119,6 +119,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                 site = Site(there, pattern, stack)
                 if part == "small":
                     small.measure(site, rounds, samples)
+                elif part == "pages":
+                    pages.measure(site, rounds, samples)
                 elif part == "scale":
                     scale.measure(site, rounds, samples)
                 elif part == "runtime":

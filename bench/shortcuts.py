@@ -39,42 +39,45 @@ SHORTCUTS = {
     "Credits for small puts": Shortcut(
         _SMALL,
         ("put to get", OURS, "busy producer"),
-        ["stagewire.client.sending:Outlet._borrow=lambda self: None"],
+        ["stagewire.core.sending:LARGEST_CREDIT=0"],
     ),
     "Inline delivery": Shortcut(
-        _PAIR, ("get", OURS, SMALL.name), ["stagewire.ledger.sending.custody:SMALL=0"]
+        _PAIR, ("get", OURS, SMALL.name), ["stagewire.ledger.sending.outbox:LARGEST_INLINE=0"]
     ),
-    "Prefetching offers": Shortcut(_SMALL, _FLOOD, ["stagewire.client.receiving:_QUICK_TAKE=0"]),
+    "Prefetching offers": Shortcut(_SMALL, _FLOOD, ["stagewire.core.opening:QUICK_TAKE=0"]),
+    "Collecting acknowledgements": Shortcut(
+        _SMALL, _FLOOD, ["stagewire.ledger.receiving.acks:MOST_COLLECTED=0"]
+    ),
     "Counters for polled keys": Shortcut(
         Group(small.polling, restart_after=None),
         ("miss", OURS, "64 keys"),
-        ["stagewire.client.receiving:_MISS_SECONDS=0"],
+        ["stagewire.core.receiving:MISS_SECONDS=0"],
     ),
     "Announcing keys": Shortcut(
         Group(partial(scale.among_peers, peers=32, end="senders"), restart_after=None),
         ("send and get", OURS, "32 senders"),
-        ["stagewire.ledger.sending.subscriptions:Subscriptions._reconsider=lambda _: None"],
+        ["stagewire.ledger.sending.subscriptions:MAX_ANNOUNCED=0"],
     ),
     "Telling receivers in turn": Shortcut(
         Group(partial(scale.among_peers, peers=32, end="receivers"), restart_after=None),
         ("send and take", OURS, "32 receivers"),
-        ["stagewire.ledger.sending.offer_queue:OfferQueue.changed=lambda q, by=None: q._refresh()"],
+        ["stagewire.ledger.sending.dispatch:TOLD_AT_ONCE=1 << 30"],
     ),
     "Fetching during the put": Shortcut(
         Group(_PAIR.start, "25gbit", restart_after=5),
         ("put to get", OURS, DICT.name),
-        ["stagewire.ledger.sending.drafts:_SMALLEST=1 << 62"],
+        ["stagewire.ledger.sending.previews:SMALLEST_PREVIEWED=1 << 62"],
     ),
     "Mapping on one node": Shortcut(
         Group(partial(transfers.turns, method=_SAME_NODE), restart_after=None),
         ("put to get + first read", _SAME_NODE, LARGE.name),
-        ["stagewire.ledger.sending.pins:MAX_PINS=0"],
+        ["stagewire.ledger.sending.sharing:MAX_SHARED=0"],
     ),
     "Batching doorbell rings": Shortcut(
-        _SMALL, _FLOOD, ["stagewire.agent.doorman:_QUICK_SECONDS=0"]
+        _SMALL, _FLOOD, ["stagewire.agent.doorbell:QUICK_SECONDS=0"]
     ),
     "Writing urgent messages at once": Shortcut(
-        _PAIR, ("get", OURS, SMALL.name), ["stagewire.agent.channel:_URGENT=()"]
+        _PAIR, ("get", OURS, SMALL.name), ["stagewire.agent.channel:WRITES_AT_ONCE=False"]
     ),
     "Codec path for one array": Shortcut(
         _PAIR,

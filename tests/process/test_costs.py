@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dev.rig import wait_until
-from stagewire.core.connection import Connection
+from stagewire.core.blocking import BlockingDriver
 from tests.process.helpers import (
     KiB,
     MiB,
@@ -27,13 +27,13 @@ from tests.process.helpers import (
 @pytest.fixture
 def requests(monkeypatch):
     """The names of all that this process asks of any agent."""
-    names, ask = [], Connection.ask
+    names, ask = [], BlockingDriver.exchange
 
-    def counted(connection, request):
+    def counted(driver, request, deadline):
         names.append(type(request).__name__)
-        return ask(connection, request)
+        return ask(driver, request, deadline)
 
-    monkeypatch.setattr(Connection, "ask", counted)
+    monkeypatch.setattr(BlockingDriver, "exchange", counted)
     return names
 
 

@@ -76,8 +76,8 @@ def test_a_payload_that_is_withdrawn_during_a_read_keeps_its_memory(rank, edge, 
 
 
 LEASE = (
-    "import sys, runpy; from stagewire.ledger.sending import custody;"
-    " custody.LEASE_SECONDS = {}; del sys.argv[1:];"
+    "import sys, runpy; from stagewire.ledger.sending import outbox;"
+    " outbox.READ_SECONDS = {}; del sys.argv[1:];"
     " runpy.run_module('stagewire.agent', run_name='__main__')"
 )
 
@@ -185,8 +185,8 @@ def test_a_late_write_lands_in_no_other_payload_and_the_budget_comes_back(
     assert receiver("got('first', 8 * MiB)") is True
     assert receiver("is_payload(kept, 'second', 8 * MiB)") is True
 
-    station = "wire.ends.inlet('a')._engine.station"
-    assert receiver(f"0 <= kept.ctypes.data - {station}.memory.address < {station}.size") is True
+    context = "wire.client.engine('receiver', 'a').context()"
+    assert receiver(f"0 <= kept.ctypes.data - {context}.memory.address < {context}.size") is True
     assert other("is_payload(wire.get('b', 'reply'), 'reply', MiB)") is True
 
 
@@ -223,9 +223,8 @@ def poll(failures):
 reads = []
 """
     sender, receiver = rank(broken), rank(b, polling)
-    sender(
-        "setattr(wire.ends.outlet('b').engine.station.server, 'name', '127.0.0.1:9'), put('broken')"
-    )
+    server = "wire.client.engine('sender', 'b').context().server"
+    sender(f"setattr({server}, 'name', '127.0.0.1:9'), put('broken')")
     rank(well)("put('k')")
     receiver("around_reads(reads.append)")
     receiver("poll(100)")
@@ -298,7 +297,7 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     a.env["LOCAL_RANK"] = "1"
     first = "import torch, torch_npu\n"
     sender, twin, receiver = (rank(pod, first, ROOT / "tests/doubles") for pod in (a, a, b))
-    where = "(s := wire.ends.outlet('b').engine.station).server.name, s.memory.device"
+    where = "(s := wire.client.engine('sender', 'b').context()).server.name, s.memory.device"
     assert sender(where) == (f"127.0.0.1:{a.pod.plan.rank_ports[1]}", "npu:1")
     assert twin(where)[0] != sender(where)[0]
 
@@ -315,9 +314,9 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
         *seal,
         "stream",
     ]
-    station = "wire.ends.inlet('a')._engine.station"
-    assert receiver(f"0 <= found.data_ptr() - {station}.memory.address < {station}.size") is True
-    used = f"sum(room.used for room in {station}.rooms.values())"
+    context = "wire.client.engine('receiver', 'a').context()"
+    assert receiver(f"0 <= found.data_ptr() - {context}.memory.address < {context}.size") is True
+    used = f"sum(arena.used for arena in {context}.arenas.values())"
     assert receiver(f"len(found := found[5:9]), {used} > 0") == (4, True)
     assert receiver(f"(found := None), {used}") == (None, 0)
 
@@ -353,7 +352,7 @@ def test_cuda_tensors_are_staged_through_a_pinned_pool(edge):
     sent = torch.randn(512, 1024, device="cuda").t()
     a.wire.put("b", "k", {"t": sent})
     assert torch.equal(b.wire.get("a", "k", device="cuda")["t"], sent)
-    assert [pinned[pod.wire.ends.connections.pool] for pod in (a, b)] == [True, True]
+    assert [pinned[pod.wire.client.session.pool] for pod in (a, b)] == [True, True]
 
 
 def test_a_received_tensor_is_passed_on_without_a_copy_and_outlives_its_program(make_rig):

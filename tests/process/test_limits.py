@@ -13,7 +13,7 @@ import stagewire
 from dev.rig import wait_until
 from stagewire.agent.sending import MAX_BULK
 from stagewire.codec.format import MAX_BUFFERS
-from stagewire.core.connection import MOST_IDLE
+from stagewire.core.blocking import MOST_CONNECTIONS
 from stagewire.errors import ProtocolError
 from stagewire.protocol import MAX_CLIENTS, VERSION, local
 from stagewire.protocol.framing import frame
@@ -72,8 +72,8 @@ def test_keys_outstanding_at_a_sender(edge):
 def test_keys_awaited_at_a_receiver(make_rig):
     """With a lower limit, as polls lapse before so many can be made."""
     lowered = (
-        "import sys, runpy; from stagewire.ledger.receiving import demands;"
-        " demands.MAX_AWAITED = 50; del sys.argv[1:];"
+        "import sys, runpy; from stagewire.ledger.receiving import matching;"
+        " matching.MAX_AWAITED = 50; del sys.argv[1:];"
         " runpy.run_module('stagewire.agent', run_name='__main__')"
     )
     rig = make_rig([{"from": "a", "to": "b", "payloadSize": "1Mi"}])
@@ -121,7 +121,7 @@ def test_connections_from_the_pod(edge):
 
 def test_a_burst_of_calls_leaves_few_connections_open(edge):
     _, a, b = edge()
-    keys = [str(number) for number in range(MOST_IDLE + 50)]
+    keys = [str(number) for number in range(MOST_CONNECTIONS + 50)]
     descriptors = Path(f"/proc/{b.process.pid}/fd")
     before = len([*descriptors.iterdir()])
     with ThreadPoolExecutor(len(keys)) as pool:
@@ -130,7 +130,7 @@ def test_a_burst_of_calls_leaves_few_connections_open(edge):
         for key, call in calls.items():
             a.wire.put("b", key, key)
             assert call.result() == key
-    wait_until(lambda: len([*descriptors.iterdir()]) <= before + MOST_IDLE + 10)
+    wait_until(lambda: len([*descriptors.iterdir()]) <= before + MOST_CONNECTIONS + 10)
     assert works(a, b)
 
 

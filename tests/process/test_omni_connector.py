@@ -279,8 +279,8 @@ sender = StagewireConnector(config | {"zmq_port": 0, "rpc_port": 21001, "device_
 with sender, StagewireConnector(config | {"zmq_port": 0, "role": "receiver"}) as receiver:
     _, _, metadata = sender.put("0", "1", "k", torch.arange(99999))
     found = receiver.get("0", "1", "k", metadata)[0].as_tensor(torch.int64, [99999])
-    station = sender._route.wire.ends.outlet("~peers").engine.station
-    print(found.equal(torch.arange(99999)), station.server.name, station.memory.device)
+    context = sender._route.wire.client.engine("sender", "~peers").context()
+    print(found.equal(torch.arange(99999)), context.server.name, context.memory.device)
 """
     path = f"{Path(__file__).parents[1] / 'doubles'}:{os.environ.get('PYTHONPATH', '')}"
     said = subprocess.check_output(
@@ -306,10 +306,10 @@ from stagewire.omni import StagewireConnector
 config = {"engine": "Mooncake", "insecure": True, "host": "127.0.0.1", "memory_pool_size": 1 << 23}
 with StagewireConnector(config) as connector:
     kept = connector.get("0", "1", "k", connector.put("0", "1", "k", b"x" * 99999)[2])[0]
-    station = weakref.ref(connector._route.wire.ends.outlet("~peers").engine.station)
+    context = weakref.ref(connector._route.wire.client.engine("sender", "~peers").context())
 gc.collect()
 tables = (pathlib.Path(f"/proc/self/net/{name}").read_text() for name in ("tcp", "tcp6"))
-print(station(), kept.to_bytes() == b"x" * 99999, sum(table.count(" 0A ") for table in tables))
+print(context(), kept.to_bytes() == b"x" * 99999, sum(table.count(" 0A ") for table in tables))
 """
     env = os.environ | {"PYTHONPATH": f"{peers_folder}:{os.environ.get('PYTHONPATH', '')}"}
     assert (

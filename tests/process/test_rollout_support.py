@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.core import connection
+from stagewire.core import session
 from tests.process.helpers import outbound
 
 
@@ -56,7 +56,7 @@ def test_a_client_of_another_release_is_told_the_edit_and_reported(make_rig, mon
     pod = rig.add("a")
     wait_until(lambda: pod.uid in rig.reports)
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "VERSION", 99)
+        patch.setattr(session, "VERSION", 99)
         with pytest.raises(stagewire.AgentUnavailable, match=r"protocol 99 .* spec\.agent\.image"):
             stagewire.connect(socket=pod.socket)
     wait_until(lambda: rig.reports[pod.uid].refused_protocol == 99)

@@ -14,6 +14,7 @@ from dev.rig import wait_until
 from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, peer
+from stagewire.protocol.address import Address
 from stagewire.protocol.framing import frame
 from tests.process.helpers import (
     MiB,
@@ -164,7 +165,7 @@ def test_only_the_claimant_gets_a_descriptor_and_it_is_read_only(edge):
             return socket.recv_fds(connection, 4096, 1)[1]
 
     with dial(a, b) as link:
-        link.sendall(link_frame(peer.Want("k", 1), checksum=True))
+        link.sendall(link_frame(peer.Want(Address("put", "k"), 1), checksum=True))
         reader, claims = LinkReader(peer.FromSender | peer.Ping), []
         while not claims:
             claims = [m for m in reader.feed(link.recv(4096)) if isinstance(m, peer.Claim)]

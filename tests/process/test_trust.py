@@ -15,6 +15,7 @@ from dev.rig import wait_until
 from stagewire.curve import KeyPair
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, local
+from stagewire.protocol.address import Address
 from stagewire.protocol.control import Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.framing import frame
 from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting, crc_of
@@ -84,7 +85,8 @@ def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
 
 def test_a_client_that_breaks_the_protocol_is_dropped_and_an_old_one_told_what_to_do(edge):
     _, a, b = edge()
-    for data in (b"\xff" * 16, b"\3\0\0\0abc", frame(local.Reserve("b", "k", False, -5, 0, 1.0))):
+    negative = local.Reserve("b", Address("put", "k"), -5, 0)
+    for data in (b"\xff" * 16, b"\3\0\0\0abc", frame((1, negative))):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str(a.socket))
             connection.sendall(data)

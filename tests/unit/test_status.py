@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from stagewire.ledger.health import Health
 from stagewire.protocol.control import Losses
 from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.plan.events import loss_events, status_events
