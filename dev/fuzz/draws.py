@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import inspect
-from stagewire.protocol.keys import batch_key, offer_key
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ _NUMBERS = [
     -1,
 ]
 _SECONDS = [0.0, 0.001, 1.0, 400.0, 1e300, -1.0, math.inf, math.nan]
-_TEXTS = ["a", "b", "k", "", *UIDS, batch_key("k", 1, 0), batch_key("k", 1, 1), offer_key("k")]
+_TEXTS = ["a", "b", "k", "", *UIDS]
 _TEXTS += ["uint8", "float32", "<f4", "O", "|V0", "1e999999999", "host:1", "x" * 2000]
 
 _type_info = cache(inspect.type_info)

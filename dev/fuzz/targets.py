@@ -8,10 +8,9 @@ import msgspec
 
 from dev.fuzz.draws import UIDS, Draws
 from dev.fuzz.headers import payload_headers
-from dev.fuzz.subject import LAYOUTS, Subject
+from dev.fuzz.subject import LAYOUTS, PUT_B, PUT_K, Subject
 from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
-from stagewire.ledger.interfaces import Read
 from stagewire.pool.records import RECORD_SIZE
 from stagewire.protocol import handshake, local, peer
 from stagewire.protocol.control import Assignment
@@ -44,38 +43,31 @@ def peer_frames(data: bytes) -> None:
             for message in _messages(
                 draws, peer.FromReceiver if from_receiver else peer.FromSender
             ):
-                if isinstance(message, local.Notice):
-                    subject.ledger.heard(message, "b" if from_receiver else "a", from_receiver)
-                elif from_receiver:
+                if from_receiver:
                     subject.outbox.receive(UIDS[1], message)
                 else:
                     subject.inbox.receive(UIDS[0], message)
             if not draws.below(8):
                 id_, start, length = map(abs, draws.of(tuple[int, int, int]))
-                subject.outbox.reads.read(UIDS[1], id_, start, length, _finish_read)
+                if read := subject.outbox.begin_read(UIDS[1], id_, start, length):
+                    subject.outbox.end_read(read)
                 subject.pass_time(draws.one_of([0.1, 5, 400]))
     subject.require_recovery()
-
-
-def _finish_read(read: Read | None) -> None:
-    if read:
-        read.release()
 
 
 def client_messages(data: bytes) -> None:
     draws, subject = Draws(data), Subject()
     subject.fill()
     for _ in range(min(len(data) // 4, _MOST_MESSAGES)):
-        for request in _messages(draws, local.EdgeRequest):
-            for reply in subject.call(request):
-                frame(reply)
+        for request in _messages(draws, local.LedgerRequest):
+            subject.call(request)
         match draws.below(8):
             case 0:
                 subject.pass_time(draws.one_of([0.1, 5, 400]))
             case 1:
-                draws.one_of(subject.calls).give_up()
+                subject.ledger.cancel(draws.one_of(subject.calls))
             case 2:
-                subject.ledger.loans.recall(draws.below(40))
+                subject.ledger.leases.check(draws.below(40))
                 frame(subject.ledger.trace(draws.of(str)))
     subject.require_recovery()
 
@@ -105,8 +97,8 @@ def pool_records(data: bytes) -> None:
         at, own = start + draws.below(size), draws.take(1 + draws.below(8))
         subject.pool[at : at + len(own)] = own
     successor = Subject(fresh=False)
-    for key in ("k", "b"):
-        successor.outbox.receive(UIDS[1], peer.Want(key, 1))
+    for address in (PUT_K, PUT_B):
+        successor.outbox.receive(UIDS[1], peer.Want(address, 1))
     successor.outbox.receive(UIDS[1], peer.Ask(True, 2))
     successor.require_recovery()
 

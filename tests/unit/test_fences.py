@@ -11,7 +11,8 @@ import pytest
 
 from stagewire.errors import RankLost
 from stagewire.pool import fences, records
-from stagewire.pool.records import RECORD_SIZE, Record, Slot, State
+from stagewire.pool.records import RECORD_SIZE, Record, Slot
+from stagewire.pool.states import State
 from stagewire.ranks import futex, ring, signals
 from stagewire.shared.poolfile import POOL_NAME
 
@@ -61,18 +62,23 @@ def test_a_records_state_is_stored_after_a_fence_and_loaded_before_one(at_fences
     slot.spend(7, 0.0)
     assert seen == [(State.FREE, 0), (State.CREDIT, 7)]
 
+    seen = at_fences(records, lambda: (memory[0], slot.peer.bytes))
+    slot.claim(b"r" * 16, State.CLAIMED)
+    assert seen == [(State.READY, b"r" * 16)]
+    slot.state = State.READY
+
     at_fences(records, lambda: memory.__setitem__(0, State.CLAIMED))
     assert slot.state is State.READY
     assert memory[0] == State.CLAIMED
 
 
-def test_a_record_is_marked_as_lent_only_after_its_new_token(at_fences):
+def test_a_record_is_marked_as_leased_only_after_its_new_token(at_fences):
     memory = memoryview(bytearray(RECORD_SIZE))
     slot = Slot(memory, 0)
     seen = at_fences(records, lambda: (slot.token, memory[1]))
-    slot.lend(5)
+    slot.lease(5)
     slot.revoke()
-    slot.write_lent(Record(slot, 1, 0, 0, 0.0), State.CREDIT, 6)
+    slot.write(Record(slot, 1, 0, 0, 0.0), State.CREDIT, 6)
     assert seen == [(5, 0), (6, 0)]
 
 

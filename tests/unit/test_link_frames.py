@@ -6,9 +6,11 @@ from msgspec.structs import replace
 from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.protocol import peer
+from stagewire.protocol.address import Address, Header
 
-FIRST, SECOND = peer.Claim(7, "a key", 5, b"first"), peer.Claim(8, "another", 6, b"second")
-LARGE = peer.Claim(9, "large", 1 << 20, want=3)
+FIRST = peer.Claim(7, Address("put", "a key"), 5, b"first")
+SECOND = peer.Claim(8, Address("offer", "another"), 6, b"second", Header(ttl=3, note=b"a note"))
+LARGE = peer.Claim(9, Address("put", "large"), 1 << 20, want=3)
 MESSAGES = [FIRST, LARGE, peer.Offers([LARGE, FIRST, SECOND], 1.5), peer.Settled([1, 2])]
 
 

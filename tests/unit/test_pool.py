@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from stagewire.errors import StagewireError
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.layout import EdgeEnd, lay_out, pool_size
-from stagewire.pool.records import State
 from stagewire.pool.region import Region
+from stagewire.pool.states import State
 from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
 from stagewire.units import format_size
 from stagewire_operator.api.quantities import parse_size
@@ -54,7 +54,7 @@ def test_a_region_is_adopted_as_it_was_left():
         region.open(id_, size, -id_) for id_, size in enumerate([10, 200_000, 70_000, 5, 99])
     ]
     for record in records[:4]:  # the last was never finished
-        record.slot.state = State.CONSUMED
+        record.slot.write(record, State.CONSUMED)
     region.close(records[0])
     region.keep_receipt(records[2])
 

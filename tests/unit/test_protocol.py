@@ -4,12 +4,13 @@ from hypothesis import strategies as st
 
 from stagewire.errors import ProtocolError
 from stagewire.protocol import handshake, peer
+from stagewire.protocol.address import Address
 from stagewire.protocol.framing import FrameReader, frame
 
 
 @given(st.integers(1, 40))
 def test_messages_survive_any_split(step):
-    messages = [peer.Want("é", 1), peer.Ask(True), peer.Holding([1, 1 << 60])]
+    messages = [peer.Want(Address("put", "é"), 1), peer.Ask(True), peer.Holding([1, 1 << 60])]
     stream, reader, received = b"".join(map(frame, messages)), FrameReader(peer.FromReceiver), []
     for start in range(0, len(stream), step):
         received += reader.feed(stream[start : start + step])
@@ -23,9 +24,10 @@ def test_messages_survive_any_split(step):
         b"\1\0\0\0\xc1",
         frame(peer.Settled([1])),
         frame(peer.Consumed([-1])),
-        frame(peer.Want("k" * 2000, 1)),
+        frame(peer.Want(Address("put", "k" * 2000), 1)),
+        frame(peer.Want(Address("parcel", "k"), 1)),
     ],
-    ids=["huge", "not msgpack", "the other side's", "negative", "long key"],
+    ids=["huge", "not msgpack", "the other side's", "negative", "long key", "unknown kind"],
 )
 def test_a_bad_frame_is_a_protocol_error(data):
     reader = FrameReader(peer.FromReceiver)
