@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PING_SECONDS = 2.0
 SILENT_PINGS = 3  # a peer that says nothing for this many intervals is taken to be cut off
-WRITES_AT_ONCE = True  # what a call is waiting for, and not when the loop's turn ends
+WRITES_AT_ONCE = True  # write urgent messages now, and not when the loop's turn ends
 _URGENT = frozenset({Want, Claim, Offering, Ask, Offers})
 
 

@@ -40,7 +40,7 @@ def run(operation: Coroutine[Any, Any, T]) -> T:
 
 
 def is_on_event_loop() -> bool:
-    """Whether this thread is running one, which a blocking call would hold up."""
+    """Whether this thread runs an event loop, which a blocking call would hold up."""
     asyncio = sys.modules.get("asyncio")
     return asyncio is not None and asyncio._get_running_loop() is not None
 

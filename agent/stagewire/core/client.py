@@ -1,4 +1,4 @@
-"""One wire's way to its agent: its drivers, its events, and its transfers in flight."""
+"""The state of one wire: its drivers, its events, and its transfers in flight."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ class Client:
         return transfer
 
     def puts_of(self, stage: str, key: str) -> list[Transfer]:
-        """Those in flight, oldest first."""
+        """The puts of this key that are in flight, oldest first."""
         return list(self.puts.get((stage, key), ()))
 
     def engine(self, role: str, stage: str) -> EngineEnd | None:
@@ -126,19 +126,19 @@ class Client:
         return EngineEnd.find(self.session, role, stage)
 
     def try_engine(self, kind: str) -> None:
-        """Start one apart from those of the edges, and read with it. Raises if it does not work."""
+        """Start a separate engine, and make one read with it. Raises if that does not work."""
         from stagewire.core.onesided.selftest import try_engine
 
         try_engine(self.socket.parent, self.welcome, kind)
 
     def stop_engines(self) -> None:
-        """Those of this agent's edges, for the whole process. They drain first."""
+        """Drain and stop all of this process's engines on this agent's edges."""
         from stagewire.core.onesided.context import EngineContext
 
         EngineContext.stop_all(self.welcome.pool_id)
 
     async def finish_puts(self, io: Driver, deadline: float) -> list[Transfer]:
-        """Wait for those in flight. Returns the ones that are not done by the deadline."""
+        """Wait for the puts in flight. Returns the ones that are not done by the deadline."""
         with self._puts_lock:
             puts = [put for each in self.puts.values() for put in each]
         for put in puts:

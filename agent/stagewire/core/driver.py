@@ -19,7 +19,7 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.25
 
 
 class StaleConnection(ConnectionError):
-    """One that had worked has ended. That does not show that the agent is away now."""
+    """A connection that had worked has ended. The agent may be back, so retry at once."""
 
 
 class Driver(ABC):

@@ -1,4 +1,4 @@
-"""What a wire hears unasked, and the notices that it sends without waiting.
+"""The events that a wire receives from its agent, and the notices that it sends without waiting.
 
 Both go through the progress thread's connection, so neither can block a caller.
 """
@@ -53,7 +53,7 @@ class Events:
         self._io: Driver | None = None
 
     def subscribe(self, listener: Listener) -> None:
-        """For as long as the listener lives."""
+        """Pass events to `listener`, which is held weakly."""
         self._listeners.append(weakref.ref(listener))
         self.start()
 
@@ -78,7 +78,7 @@ class Events:
         return self.topology
 
     def tell(self, request: AbortStream | Notify) -> None:
-        """An agent that is away is told when it is back."""
+        """Send a notice without waiting. If the agent is away, it is sent on its return."""
         if isinstance(request, AbortStream):
             self._aborts.append(replace(request, unwritten=False))
         self._untold.append(request)
@@ -93,7 +93,7 @@ class Events:
             self._untold.append(request)
 
     async def flush(self, io: Driver) -> None:
-        """Before the wire closes."""
+        """Send the notices that are still queued, before the wire closes."""
         with contextlib.suppress(IndexError, AgentUnavailable):
             while True:
                 await io.ask(self._untold.popleft(), 0.0)

@@ -83,7 +83,7 @@ class Delivery(msgspec.Struct):
 
 
 class Options(msgspec.Struct):
-    """Of one call to `receive`."""
+    """The options of one call to `receive`."""
 
     into: object
     place: Placing | None
@@ -99,7 +99,7 @@ class Retry(Exception):
 
 
 class InboundEdge:
-    """What a wire keeps for one."""
+    """A wire's state for one inbound edge: its engine, recent misses and prefetched offers."""
 
     def __init__(self, session: Session, stage: str) -> None:
         self.session, self.stage = session, stage

@@ -23,12 +23,12 @@ class Presence:
         self._locks.close()
 
     def after_fork(self) -> None:
-        """Or a child would keep its dead parent seeming alive."""
+        """Drop the inherited lock, which would make a dead parent seem alive."""
         self.leave()
 
 
 class Presences:
-    """Looks at those of other processes."""
+    """Checks other processes' presence locks."""
 
     def __init__(self, folder: Path) -> None:
         self._locks = Locks(folder)

@@ -40,7 +40,7 @@ _PUTS_AFTER_REFUSAL = 32  # before asking for credits again
 
 
 class OutboundEdge:
-    """What a wire keeps for one."""
+    """A wire's state for one outbound edge: its engine and its credits."""
 
     def __init__(self, session: Session, stage: str) -> None:
         self.stage = stage

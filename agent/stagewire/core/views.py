@@ -68,7 +68,7 @@ class View(ABC):
 
 
 class ViewIndex:
-    """Finds the live views by address. Callers take turns, and finalizers need no turn."""
+    """Finds the live views by address. Callers must hold a lock; finalizers need none."""
 
     def __init__(self) -> None:
         self._by_address: dict[int, View] = {}

@@ -72,13 +72,13 @@ class Fetch:
 
 
 class ReceiverLink(Protocol):
-    """A sender's way to one receiver."""
+    """A sender's link to one receiver."""
 
     def send(self, message: FromSender) -> None: ...
 
 
 class SenderLink(Protocol):
-    """A receiver's way to one sender."""
+    """A receiver's link to one sender."""
 
     def send(self, message: FromReceiver) -> None: ...
 

@@ -22,7 +22,7 @@ class Peer(Generic[L]):
         self.uid_bytes = UUID(self.uid).bytes
 
     def tell(self, message: Any) -> None:
-        """Send it if the link is up. The opening of the next link makes good what is not."""
+        """Send it if the link is up. Otherwise the next link's opening restores the state."""
         if self.link:
             self.link.send(message)
 

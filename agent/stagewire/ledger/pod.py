@@ -175,7 +175,7 @@ class Ledger:
         for inbox in self.inboxes.values():
             inbox.drain()
 
-    # What it tells of itself
+    # Its state, for reports and figures
 
     @property
     def awaits_programs(self) -> bool:

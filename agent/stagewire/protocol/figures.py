@@ -1,4 +1,4 @@
-"""What an agent tells of itself: to its clients, the operator, Prometheus and kubectl."""
+"""The figures and traces that an agent gives its programs, the operator, Prometheus and kubectl."""
 
 from typing import Literal
 

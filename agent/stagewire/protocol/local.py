@@ -269,7 +269,7 @@ class AddSender(Message):
 
 
 class Load(Message):
-    """It stands until the same reporter's next, or until its wire ends."""
+    """A program's load. It counts until the same reporter's next, or until its wire ends."""
 
     reporter: str
     queued: Count

@@ -66,7 +66,7 @@ class _BaseCaller:
         run(self._connect(self._wire.client.blocking))
 
     async def _connect(self, io: Driver) -> InFlight:
-        """Once in each process."""
+        """Connect, and start receiving replies. Each process does so once."""
         if not self._wire.stage:
             await self._wire.operations.connect(io, DEFAULT_TIMEOUT)
         in_flight = self._start()

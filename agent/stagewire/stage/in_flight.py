@@ -44,7 +44,7 @@ class InFlightRequest:
 
 
 class InFlight(core.Listener):
-    """One Caller's, in one process."""
+    """The requests of one Caller, in one process."""
 
     def __init__(
         self, wire: Wire, outbound: Sequence[str], sources: Sequence[str], max_requests: int

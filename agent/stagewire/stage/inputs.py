@@ -78,7 +78,7 @@ class Input:
 
     @property
     def chunks(self) -> Iterator[Any]:
-        """If it came whole, just that."""
+        """Its chunks as they come. An input that came whole is one chunk."""
         if self._is_merged:
             raise ValueError("`payload` has used up the chunks; read either `payload` or `chunks`")
         return self._chunks

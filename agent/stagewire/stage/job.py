@@ -56,7 +56,7 @@ class WorkerConfig:
 
 
 def claim_offer(wire: Wire, stage: str, origin: Origin, timeout: float) -> Delivery:
-    """One request's offer, out of turn, and held."""
+    """Receive and hold one request's offer, ahead of any older ones."""
     address = Address("offer", origin.id, origin.token)
     return run(core.receive(wire.client.blocking, stage, address, timeout, hold=True))
 
@@ -119,7 +119,7 @@ class Job:
             self._guarded(self._handle)
 
     def cancel(self, reason: str) -> None:
-        """Any thread may call it."""
+        """Abort its inputs and outputs. Any thread may call it."""
         self.request.reason = reason
         self._forwarder.abort(reason)
         for each in list(self.request.inputs.values()):

@@ -53,5 +53,5 @@ class Request:
 
     @property
     def cancelled(self) -> bool:
-        """Whether nobody wants the result any more. A handler that yields is stopped unasked."""
+        """Whether nobody wants the result any more. A generator is closed at its next yield."""
         return self.reason is not None or not self.time_left

@@ -37,7 +37,7 @@ class StreamReader:
         sender: str = "",
         writer: int = 0,
     ) -> None:
-        """`first` is the address of its first batch. That tells the rest, if they are not given."""
+        """`first` is its first batch's address. That batch gives the sender and the writer."""
         self.merger = Merger()
         self.timeout = timeout
         self.chunks: deque[Any] = deque()  # that have been fetched
@@ -140,7 +140,7 @@ class StreamReader:
             self._on_drop.atexit = False
 
     def detach(self) -> None:
-        """Dropping it is no longer to abort the stream."""
+        """From now on, dropping this reader does not abort the stream."""
         if self._on_drop:
             self._on_drop.detach()
 

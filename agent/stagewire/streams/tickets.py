@@ -16,7 +16,7 @@ State = Literal["pending", "delivered", "failed", "cancelled"]
 
 
 class Outcome:
-    """One stream's. Change it only with `lock` held, and then call `announce`."""
+    """A stream's outcome. Change it only with `lock` held, and then call `announce`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -116,7 +116,7 @@ class Ticket:
         return self.state
 
     def withdraw(self) -> None:
-        """For its place, when that is given up."""
+        """Mark it cancelled, as its reserved place has been given up."""
         with self._outcome.lock:
             self._is_withdrawn = True
             self._outcome.wake(self._index)

@@ -334,7 +334,7 @@ class StreamWriter:
         return is_full or self._claimed >= self.written or bool(self._end or self._large)
 
     async def _flush_in_turn(self, io: Driver, wait: bool) -> bool:
-        """It ends the turn. False if it was not to wait, and found no room."""
+        """Write the due batches, and release `_turn`. False if it found no room, without `wait`."""
         try:
             while await self._write_batch(io, wait):
                 pass
@@ -408,7 +408,7 @@ class StreamWriter:
         return self._end is not None and self._outcome.delivered == self._issued
 
     async def _wait_delivered(self, io: Driver, deadline: float) -> str:
-        """Returns what is stuck."""
+        """Wait for delivery. Returns a line that says what is stuck, or an empty one."""
         await io.wait(self._outcome.when(self._is_delivered), deadline - time.monotonic())
         with self._lock:
             if self._is_delivered() or self._outcome.rest != "pending":

@@ -57,7 +57,7 @@ class Acks:
     # Leasing
 
     def lease(self, payload: Inbound, record: Record, hold: bool) -> local.Lease:
-        """For a payload that has been fetched."""
+        """Lease a payload whose bytes have been fetched."""
         record.slot.lease(token := next(self._leases.tokens))
         self._leases.add(token, Lease("read", self._inbox.stage, record, payload))
         lease = _lease_of(payload, record, token, hold)
@@ -68,7 +68,7 @@ class Acks:
     def lease_bare(
         self, payload: Inbound, hold: bool, prefetched: bool = False
     ) -> local.Lease | None:
-        """For one that is in its claim, or has come in pieces. None if there is no free record."""
+        """Lease one that came inline or in pieces, and has no room. None if no record is free."""
         claim, now = payload.claim, self._time.now()
         if (record := self._region.open(claim.id, 0, now)) is None:
             return None
@@ -149,7 +149,7 @@ class Acks:
             self._region.close(record)
 
     def _delivered(self, payload: Inbound, record: Record, token: int) -> None:
-        """The caller tells the sender."""
+        """Count a delivery, and keep its receipt. The caller sends Consumed."""
         sender = payload.sender
         payload.forget()
         self.deliveries += 1

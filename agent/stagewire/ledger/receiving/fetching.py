@@ -105,7 +105,7 @@ class Fetching:
         self._inbox.matching.advance(payload.wanted_as)
 
     def detach(self, payload: Inbound) -> Record:
-        """Give up responsibility for its room."""
+        """Take its record from it. The caller must lease or close that."""
         record, payload.record = payload.record, None
         assert record is not None
         self.placed -= 1

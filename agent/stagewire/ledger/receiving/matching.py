@@ -52,8 +52,7 @@ class Matching:
     def figures(self) -> tuple[int, int]:
         """How many calls wait, and for how many addresses.
 
-        Callers and Stages always wait for
-        replies and skips, so those do not count.
+        Callers and Stages always wait for replies and skips, so those do not count.
         """
         asked = [p for a, p in self.pending.items() if not a or a.kind not in ("reply", "skip")]
         return sum(len(each.calls) for each in asked), len(asked)

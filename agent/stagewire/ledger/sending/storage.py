@@ -5,7 +5,7 @@ envelope name the rest, which lies in buffers: tensors from `empty`, received te
 passed on, or the parts of a body that found no room in one piece.
 
 Credits are records for small payloads, granted before those exist, so that `put` need not wait for
-the agent. They are no claim on the budget: all are revoked as soon as a call finds no room.
+the agent. They reserve none of the budget: all are revoked as soon as a call finds no room.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ class Storage:
         return local.Credits([(record.id, record.slot.at, record.offset) for record in records])
 
     def revoke_credits(self) -> bool:
-        """False if there were none."""
+        """Take back all unused credits. False if there were none."""
         tokens = list(self._open_credits)
         for token in tokens:
             self._leases.check(token)

@@ -46,7 +46,7 @@ _UNNAMED = Address("stream")  # for an abort that needs no more than the stream'
 
 @dataclass(eq=False)
 class _Stream:
-    """One with batches in the pool."""
+    """A stream that has batches in the pool."""
 
     writer: int
     reply_to: ReplyTo | None
@@ -56,7 +56,7 @@ class _Stream:
 
 @dataclass
 class _Reader:
-    """One that has asked for a batch that is not here."""
+    """A reader that has asked for a batch that is not here."""
 
     receiver: Receiver
     want: peer.Want
@@ -70,7 +70,8 @@ class _Reader:
 class Streams:
     def __init__(self, outbox: Outbox, region: Region) -> None:
         self.paused: OrderedDict[Call[Reserve], None] = OrderedDict()  # by flow control
-        # By stream. Or after a restart, its writer would take the missing batches for delivered.
+        # ABORTED records, by stream, until the writer confirms. Without one, a writer would take
+        # the missing batches for delivered after a restart of the agent.
         self.unheard: dict[int, Record] = {}
         self._outbox = outbox
         self._region, self._edge = region, region.edge
@@ -323,7 +324,7 @@ class Streams:
                 self.abort(StreamAbort(_UNNAMED, id_, "its caller is gone"), by_reader=True)
 
     def _record_abort(self, stream: int, writer: int) -> int:
-        """Returns the writer."""
+        """Keep the abort in the pool, if there is a record for it. Returns `writer`."""
         has_room = stream not in self.unheard and len(self.unheard) < self._edge.records // 8
         if has_room and (record := self._region.open(stream, 0, self._now())):
             record.offset, self.unheard[stream] = writer, record
