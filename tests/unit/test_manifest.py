@@ -98,6 +98,11 @@ def test_json_is_read_as_a_json_parser_reads_it(encoding, escaped, indent, betwe
     assert read_documents(text.encode(encoding)) == documents
 
 
+def test_a_line_separator_in_a_json_string_is_kept():
+    document = {"a": "b \x85 c \u2028 d \u2029 e"}
+    assert read_documents(json.dumps(document, ensure_ascii=False).encode()) == [document]
+
+
 def test_a_surrogate_pair_is_an_escape_only_in_double_quotes():
     pair = r"\uD83D\uDE00"
     text = f'# é 😀 "\r\na: {pair}\r\nb: \'"{pair}"\'\nc: |-\n  "{pair}"\nd: "{pair}"\n'

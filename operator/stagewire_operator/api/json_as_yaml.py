@@ -1,8 +1,11 @@
-"""Rewriting the two things that JSON tools write and YAML forbids.
+"""Rewriting what JSON tools write and YAML would refuse or misread.
 
-One is a character escaped as a surrogate pair, as `json.dump` writes an emoji. The other is a
-series of objects with no `---` between them, as `jq` prints. libyaml refuses both before a loader
-could step in. Its tokens show where they are, so any other text stays as it is, on its line.
+- A character escaped as a surrogate pair, as `json.dump` writes an emoji.
+- A Unicode line separator in a string, which YAML would take for the end of a line.
+- A series of objects with no `---` between them, as `jq` prints.
+
+libyaml acts on these before a loader could step in. Its tokens show where they are, so any other
+text stays as it is.
 """
 
 import contextlib
@@ -13,6 +16,7 @@ from collections.abc import Iterator
 import yaml
 
 _ESCAPE = re.compile(r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\.")
+_LINE_SEPARATORS = str.maketrans({"\x85": r"\N", "\u2028": r"\L", "\u2029": r"\P"})
 _SURROGATE_PREFIX = re.compile(r"\\u[dD]")
 _OPENING = (
     yaml.BlockMappingStartToken,
@@ -40,7 +44,7 @@ def _edits(text: str) -> Iterator[tuple[int, int, str]]:
     for token in yaml.scan(scannable, yaml.CSafeLoader):
         start, end = token.start_mark.index, token.end_mark.index
         if isinstance(token, yaml.ScalarToken) and token.style == '"':
-            yield start, end, _ESCAPE.sub(_join_pair, text[start:end])
+            yield start, end, _ESCAPE.sub(_join_pair, text[start:end]).translate(_LINE_SEPARATORS)
         elif isinstance(token, yaml.FlowMappingStartToken) and follows_object:
             yield start, start, "\n--- " if token.start_mark.column else "--- "
         depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
