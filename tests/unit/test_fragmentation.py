@@ -1,56 +1,100 @@
-"""Hours of mixed 4 KiB and 100 MB traffic through one region, on a seeded schedule."""
+"""A put that the budget has room for is never held up because that room is in pieces."""
 
-import heapq
 import itertools
-import mmap
 import random
+from collections import Counter
 
 import pytest
 
-from stagewire.pool.layout import EdgeEnd, lay_out, pool_size
-from stagewire.pool.region import Region
-
-KiB, MB = 1 << 10, 10**6
-EDGE = EdgeEnd("sender", "b", 4 * 100 * MB, 4)
-HOURS = 3
-TTL = 300
+from stagewire.units import KiB, MiB
+from tests.unit.simulation import World, havoc
 
 
-def traffic(rng):
-    """(when, size, how long it stays). Bursts overflow the lane, and 2% are never wanted."""
-    for second in range(HOURS * 3600):
-        if rng.random() < 0.5:
-            size = rng.choice([100 * MB, rng.randint(60 * MB, 100 * MB)]) + rng.randrange(4 * KiB)
-            yield second, size, rng.expovariate(1 / 4)
-        for _ in range(3000 if second % 120 == 60 else 5):
-            stay = TTL if rng.random() < 0.02 else rng.expovariate(1 / 2)
-            yield second, 4 * KiB + rng.randrange(256), stay
+def fragment(world, count, size):
+    """Fill the sender's pool, and free every other payload. Returns the keys that are left."""
+    (sender,), keys = world.senders, [f"left {number}" for number in range(count)]
+    for key in keys:
+        world.put(sender, key, key.encode().ljust(size), timeout=0)
+        world.settle()
+    assert len(world.sent) == count
+    for key in keys[::2]:
+        world.discard(sender, key)
+    del world.sent[::2]
+    return keys[1::2]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_small_payloads_that_linger_never_split_the_room_for_large_ones(seed):
-    region = Region(memoryview(mmap.mmap(-1, pool_size([EDGE]))), lay_out([EDGE])[0])
-    live, ids = [], itertools.count(1)
-    large = spilled = checks = most_holes = 0
-    for now, size, stay in traffic(random.Random(seed)):
-        while live and live[0][0] <= now:
-            _, _, record = heapq.heappop(live)
-            large -= record.size > MB
-            region.close(record)
-        if size > MB and not large:  # whatever small ones there are, three of the four still fit
-            records = [region.open(0, 100 * MB + 4 * KiB, now) for _ in range(3)]
-            assert all(records)
-            for record in records:
-                region.close(record)
-            checks += 1
-        if record := region.open(next(ids), size, now):
-            heapq.heappush(live, (now + stay, record.id, record))
-            large += size > MB
-            spilled += size < MB and record.offset >= region.layout.bulk
-        most_holes = max(most_holes, region.holes)
+def get_all(world, keys):
+    for key in keys:
+        world.get(world.receivers[0], key)
+        world.settle()
 
-    assert min(spilled, 100 * checks) > 50_000
-    assert most_holes < 2000  # what an allocation costs depends on this alone
-    for _, _, record in live:
-        region.close(record)
-    assert region.open(0, EDGE.capacity, 0)
+
+@pytest.mark.parametrize("path", ["fetched", "near", "pieces"])
+@pytest.mark.parametrize("size", [200 * KiB, 2 * MiB - 1, 2 * MiB])
+def test_a_put_is_scattered_over_the_holes_and_arrives_whole(path, size):
+    world = World(budget=4 * MiB, near=path == "near")
+    (sender,), (receiver,) = world.senders, world.receivers
+    if path == "pieces":
+        world.put(sender, "kept", bytes(4 * MiB))
+        world.get(receiver, "kept", keep=True)
+        world.settle()
+        world.sent.clear()
+        world.received.clear()
+    left = fragment(world, 32, 128 * KiB)
+    data = random.Random(0).randbytes(size)
+    put = world.put(sender, "k", data, timeout=0)
+    world.settle()
+    assert put.result == "sent"
+    assert [each[:size] for each in world.scattered] == [data]
+    world.restart(sender)
+    world.connect()
+    get_all(world, ["k", *left])
+    assert Counter(world.received) == Counter(world.sent)
+    havoc.assert_empty(world)
+
+    world.put(sender, "whole", bytes(4 * MiB), timeout=0)
+    world.settle()
+    assert (len(world.sent), len(world.scattered)) == (len(left) + 2, 1)
+
+
+def test_a_put_that_the_holes_do_not_add_up_to_waits_and_takes_none_of_them():
+    world = World(budget=4 * MiB)
+    (sender,), left = world.senders, fragment(world, 32, 128 * KiB)
+    before, put = world.figures(sender).used, world.put(sender, "k", bytes(2 * MiB + 256 * KiB))
+    world.settle()
+    assert (put.result, world.figures(sender).used) == (None, before)
+    get_all(world, left[:2])
+    assert (put.result, len(world.scattered)) == ("sent", 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_lingers_a_put_that_fits_the_budget_does_not_wait(seed):
+    rng, world = random.Random(seed), World(budget=8 * MiB)
+    (sender,), lingering = world.senders, {}
+    for number in range(250):
+        size = rng.choice([4 * KiB, 60 * KiB, 200 * KiB, rng.randrange(MiB, 3 * MiB)])
+        while sum(lingering.values()) + size > world.budget:
+            world.discard(sender, key := rng.choice(list(lingering)))
+            del lingering[key]
+        put, lingering[str(number)] = world.put(sender, str(number), bytes(size), timeout=0), size
+        world.settle()
+        assert put.result == "sent", put.reason
+    assert len(world.scattered) > 5
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scattered_payloads_arrive_once_and_whole_under_faults(seed):
+    rng = random.Random(seed)
+    world, numbers = havoc.some_world(seed, receivers=2, budget=4 * MiB), itertools.count()
+    left = fragment(world, 32, 128 * KiB)
+
+    def keys():
+        return rng.choice("op") + str(next(numbers))
+
+    havoc.wreak_havoc(world, rng, keys, sizes=[100, 200 * KiB, 600 * KiB + 1], steps=2000)
+    missing = sorted(key for key, _ in set(world.sent) - set(world.received))
+    get_all(world, [None if key[0] == "o" else key for key in missing])
+    assert len(world.scattered) > 3
+    assert set(left) <= set(missing)
+    assert Counter(world.received) == Counter(world.sent)
+    havoc.assert_empty(world)

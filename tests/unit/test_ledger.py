@@ -7,7 +7,7 @@ import pytest
 
 from stagewire.protocol.control import Losses
 from stagewire.units import KiB, MiB
-from tests.unit.simulation import LAPSE_SECONDS, LOAN_SECONDS, World
+from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, World
 from tests.unit.simulation.havoc import MIXED, assert_empty, some_world, wreak_havoc
 
 
@@ -20,7 +20,7 @@ def test_every_payload_arrives_once_and_whole(seed, sizes):
     wreak_havoc(
         world, rng, lambda: rng.choice(["o1", "o2", *[f"p{next(numbers)}"] * 2]), sizes=sizes
     )
-    for key, _ in set(world.sent) - set(world.received):
+    for key, _ in sorted(set(world.sent) - set(world.received)):
         world.get(world.receivers[0], key if key[0] == "p" else None)
         world.settle()
     assert len(world.sent) > 10
@@ -93,7 +93,7 @@ def test_one_taker_gets_each_senders_offers_in_order_however_it_pauses(seed):
             world.restart(rng.choice(world.pods))
             world.connect()
         if not receiver.clients and number > 300:
-            world.get(receiver, None, rng.choice([0, 30, 30]), ahead=rng.choice([0, 8, 8]))
+            world.get(receiver, None, rng.choice([0, 30, 30]), prefetch=rng.choice([0, 8, 8]))
         world.tick(0.06 if rng.random() < 0.02 else 0.0001)
         for _ in range(rng.randrange(4)):
             rng.choice(world.events() or [int])()
@@ -116,7 +116,7 @@ def test_an_offer_whose_ring_was_lost_keeps_its_place_under_its_key():
         if data == b"1":
             world.lose_rings(sender)
         world.tick(0.01)
-    world.tick(LOAN_SECONDS)
+    world.tick(LEASE_SECONDS)
     for _ in range(3):
         world.get(receiver, None)
         world.settle()
@@ -166,12 +166,12 @@ def test_an_offer_that_is_given_back_keeps_its_place():
     assert [key for key, _ in world.received] == ["1", "2", "3"]
 
 
-def test_a_client_that_wakes_after_its_loan_was_revoked_writes_nothing():
+def test_a_client_that_wakes_after_its_lease_was_revoked_writes_nothing():
     world = World()
     (sender,), (receiver,) = world.senders, world.receivers
     sleeper = world.put(sender, "late", b"L" * 100)
-    sleeper.step()  # it has its loan, and has not locked it
-    world.tick(LOAN_SECONDS)
+    sleeper.step()  # it has its lease, and has not locked it
+    world.tick(LEASE_SECONDS)
     prompt = world.put(sender, "prompt", b"P" * 100)
     while prompt.result is None:
         prompt.step()
@@ -254,7 +254,7 @@ def test_removing_an_edge_ends_every_call_and_counts_all_that_it_drops(seed):
             world.put(rng.choice(world.senders), key, data, rng.random() < 0.5, 1e6, credits=3)
         else:
             key = rng.choice([None, str(rng.randrange(50))])
-            world.get(rng.choice(world.receivers), key, 1e6, keep=True, ahead=4)
+            world.get(rng.choice(world.receivers), key, 1e6, keep=True, prefetch=4)
     claimed = sum(world.figures(pod).claimed for pod in world.senders)
     world.remove_edge()
     world.settle()

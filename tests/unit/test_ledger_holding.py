@@ -24,6 +24,9 @@ def work(world, rng, faults):
     def hold():
         world.hold(rng.choice(world.receivers), None, timeout=rng.choice([0, 1, 5]))
 
+    def refuse():
+        world.get(rng.choice(world.receivers), None, timeout=1).can_decode = False
+
     def holding():
         holders = [holder for holder in world.holders if holder.holding]
         keys = [holder.result[0] for holder in holders]
@@ -36,10 +39,10 @@ def work(world, rng, faults):
             holder = rng.choice(holders)
             if rng.random() < 0.5:
                 holder.start()
-            ends = [holder.acknowledge, holder.hand_back, holder.refuse, holder.die, holder.die]
+            ends = [holder.acknowledge, holder.hand_back, holder.hand_back, holder.die, holder.die]
             rng.choice([*ends, holder.start])()
 
-    actions = [offer, *[hold, decide] * 5, lambda: havoc.kill_client(world, rng)]
+    actions = [offer, refuse, *[hold, decide] * 5, lambda: havoc.kill_client(world, rng)]
     for _ in range(2000):
         havoc.run(world, rng, [*actions, *havoc.waits(world, rng), *faults], steps=1)
         holding()

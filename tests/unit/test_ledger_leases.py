@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from stagewire.units import KiB
-from tests.unit.simulation import LEASE_SECONDS, LOAN_SECONDS, havoc
+from tests.unit.simulation import READ_SECONDS, LEASE_SECONDS, havoc
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -26,7 +26,7 @@ def test_a_suspended_client_never_touches_reused_memory(seed, sizes):
 
     def resume():
         if suspended := [client for client in clients() if client.suspended]:
-            world.tick(rng.choice([0, LOAN_SECONDS]))
+            world.tick(rng.choice([0, LEASE_SECONDS]))
             rng.choice(suspended).suspended = False
 
     def keys():
@@ -71,14 +71,14 @@ def test_a_remote_payload_outlasts_a_claim_that_its_sender_ends(seed):
 
     actions = [withdraw, delist, get_elsewhere, restart, *havoc.waits(world, rng)]
     actions.append(lambda: world.links and world.cut(rng.choice(world.links)))
-    while world.now < 3 * LEASE_SECONDS:
+    while world.now < 3 * READ_SECONDS:
         havoc.run(world, rng, actions, steps=1)
         for key, pod in readers.items():
             unwanted = key in withdrawn or world.now > world.ttl
             if pod not in world.receivers or (unwanted and not world.is_connected(sender, pod)):
                 ended.setdefault(key, world.now)
             if puts[key].is_freed:
-                assert world.now >= ended.get(key, math.inf) + LEASE_SECONDS
+                assert world.now >= ended.get(key, math.inf) + READ_SECONDS
     assert ended
 
     for holder in holders:

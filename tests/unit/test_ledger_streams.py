@@ -14,8 +14,8 @@ SIZES = [100, 100, 100, 30 * KiB, 100 * KiB, 300 * KiB]
 class Streams:
     """The writers and readers of one run."""
 
-    def __init__(self, world, rng, aborts=False):
-        self.world, self.rng, self.aborts = world, rng, aborts
+    def __init__(self, world, rng):
+        self.world, self.rng = world, rng
         self.writers, self.readers = [], []
         self._numbers = itertools.count()
 
@@ -42,10 +42,7 @@ class Streams:
             had[reader.writer] = max(had.get(reader.writer, 0), len(reader.chunks))
         for writer in self.writers:
             assert writer.delivered <= writer.claimed <= writer.written
-            # Left out: after a lost ring, batches that the agent has not seen count as delivered,
-            # and so do those of an aborted stream, if the agent restarts before the writer hears.
-            if not (writer.lost_rings or (self.aborts and writer.outlived_agent)):
-                assert writer.delivered <= had.get(writer, 0), "progress is ahead of the reader"
+            assert writer.delivered <= had.get(writer, 0), "progress is ahead of the reader"
 
     def check_chunks(self):
         """Each reader has the start of one stream of its key, and all of it if it saw the end."""
@@ -87,7 +84,7 @@ def test_every_stream_reaches_one_reader_whole_and_in_order(seed):
 def test_a_stream_ends_whole_or_with_a_reason_whatever_dies(seed):
     rng = random.Random(seed)
     world = havoc.some_world(seed, senders=3, receivers=2)
-    streams = Streams(world, rng, aborts=True)
+    streams = Streams(world, rng)
 
     def write():
         streams.write(rng.choice("abc"), rng.randrange(1, 12), timeout=rng.choice([3, 20]))

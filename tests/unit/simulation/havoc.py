@@ -1,7 +1,9 @@
 """Seeded schedules of events and faults. An action is a function with no arguments."""
 
+import itertools
+
 from stagewire.units import KiB, MiB
-from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, LOAN_SECONDS, World
+from tests.unit.simulation import LAPSE_SECONDS, READ_SECONDS, LEASE_SECONDS, World
 
 MIXED = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB]
 
@@ -12,7 +14,10 @@ def some_world(seed, **fields):
 
 
 def some_bytes(rng, label, sizes):
-    return f"{label} ".encode().ljust(rng.choice(sizes), rng.randbytes(1))
+    """With a pattern of odd length, so that bytes which are out of place differ."""
+    label, size = f"{label} ".encode(), rng.choice(sizes)
+    count, rest = divmod(size - len(label), 61)
+    return b"".join([label, (pattern := rng.randbytes(61)) * count, pattern[:rest]])
 
 
 def waits(world, rng):
@@ -32,6 +37,16 @@ def faults(world, rng):
 def kill_client(world, rng):
     if clients := rng.choice(world.pods).clients:
         rng.choice(clients).die()
+
+
+def everything(world, rng):
+    """The waits and the faults, and actions that drop a view or kill a client."""
+    return [
+        *waits(world, rng),
+        lambda: world.views and world.drop_view(rng.choice(world.views)),
+        *faults(world, rng),
+        lambda: kill_client(world, rng),
+    ]
 
 
 def run(world, rng, actions, steps):
@@ -63,37 +78,40 @@ def assert_empty(world):
     for view in world.views:
         world.drop_view(view)
     for _ in range(3):
-        world.tick(LOAN_SECONDS + LAPSE_SECONDS + LEASE_SECONDS)
+        world.tick(LEASE_SECONDS + LAPSE_SECONDS + READ_SECONDS)
         world.settle()
     for pod in world.pods:
         left = world.leftovers(pod)
         assert not left, f"a {pod.edge.role} is left with {left}"
 
 
-def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500):
-    """Random puts, gets and faults. A key that starts with "o" is offered, and one with "p" put."""
-    serial = iter(range(10**6))
+def traffic(world, rng, keys, sizes=MIXED, sharing=0.0):
+    """Actions that put and get. A key that starts with "o" is offered, and one with "p" put.
+
+    `sharing` is the part of the calls that go through their pod's shared connection.
+    """
+    serial = itertools.count()
 
     def put():
-        key = keys()
+        key, pod = keys(), rng.choice(world.senders)
         data = some_bytes(rng, f"{key} {next(serial)}", sizes)
         timeout, credits = rng.choice([0, 1, 30]), rng.choice([0, 3, 3])
-        world.put(rng.choice(world.senders), key, data, key[0] == "o", timeout, credits)
+        shares = rng.random() < sharing
+        world.put(pod, key, data, key[0] == "o", timeout, credits=credits, shares_connection=shares)
 
     def get():
         known = [key for key, _ in world.sent[-6:] if key[0] == "p"]
         key = rng.choice([None, None, *known[-2:], keys().replace("o", "p")])
-        timeout, keep = rng.choice([0, 0.2, 1, 5]), rng.random() < 0.3
-        world.get(rng.choice(world.receivers), key, timeout, keep, ahead=rng.choice([0, 4]))
+        pod, timeout = rng.choice(world.receivers), rng.choice([0, 0.2, 1, 5])
+        keep, prefetch, shares = rng.random() < 0.3, rng.choice([0, 4]), rng.random() < sharing
+        world.get(pod, key, timeout, keep=keep, prefetch=prefetch, shares_connection=shares)
 
-    actions = [
-        *[put, get, get] * 4,
-        *waits(world, rng),
-        lambda: world.views and world.drop_view(rng.choice(world.views)),
-        *faults(world, rng),
-        lambda: kill_client(world, rng),
-        *more_faults,
-    ]
+    return [put, get, get] * 4
+
+
+def wreak_havoc(world, rng, keys, more_faults=(), sizes=MIXED, steps=2500, sharing=0.0):
+    """Random traffic and faults, until all is calm again."""
+    actions = [*traffic(world, rng, keys, sizes, sharing), *everything(world, rng), *more_faults]
     run(world, rng, actions, steps)
     for pod in world.pods:
         for client in pod.clients:

@@ -1,34 +1,41 @@
 """The links between agents. Each message, and each step of a bulk read, is an event."""
 
 from collections import deque
+from functools import partial
 
 from stagewire.ledger.interfaces import Outcome
-from stagewire.protocol.local import Notice
+from stagewire.protocol import peer
+from tests.unit.simulation.clients import over_a_socket
 
 
 class Link:
     def __init__(self, sender, receiver):
         self.sender, self.receiver = sender, receiver
-        self.up, self.down, self.fetches = deque(), deque(), []
-        sender.box.link_up(receiver.uid, _End(self.down))
+        self.up, self.down = deque(), deque()
+        self.fetches = {}  # and requests to share
+        self.damages = False  # the next payload's bytes that it carries
+        sender.box.link_up(receiver.uid, _SendersEnd(self))
         receiver.box.link_up(sender.uid, self)
 
     def send(self, message):
-        self.up.append(message)
+        self.up.append(over_a_socket(message, peer.FromReceiver))
 
-    def fetch(self, id_, start, into, done):
-        self.fetches.append(fetch := _Fetch(self, id_, start, into, done))
-        return fetch.abort
+    def fetch(self, fetch):
+        self.fetches[fetch] = _Fetch(self, fetch)
 
-    def share(self, id_, done):
-        self.fetches.append(_Share(self, id_, done))
+    def abort(self, fetch):
+        if fetch in self.fetches:
+            self.fetches[fetch].outcome = Outcome.BROKEN
+
+    def share(self, fetch):
+        self.fetches[fetch] = _Share(self, fetch)
 
     def events(self):
         if self.up:
-            yield lambda: _deliver(self.up.popleft(), self.receiver, self.sender)
+            yield lambda: self.sender.box.receive(self.receiver.uid, self.up.popleft())
         if self.down:
-            yield lambda: _deliver(self.down.popleft(), self.sender, self.receiver)
-        yield from (fetch.step for fetch in self.fetches if not fetch.stalled)
+            yield lambda: self.receiver.box.receive(self.sender.uid, self.down.popleft())
+        yield from (fetch.step for fetch in self.fetches.values())
 
     def cut(self, dead=None):
         """Tell both agents, or only the one that is not `dead`."""
@@ -36,96 +43,88 @@ class Link:
             self.sender.box.link_down(self.receiver.uid)
         if self.receiver is not dead:
             self.receiver.box.link_down(self.sender.uid)
-        for fetch in list(self.fetches):
+        self.end_fetches(dead)
+
+    def end_fetches(self, dead=None):
+        """Each agent hears of that a little after the link has gone, as their threads stop."""
+        for fetch in self.fetches.values():
             if self.sender is not dead:
-                fetch.release()
+                self.sender.due.append(fetch.release)
             if self.receiver is not dead:
-                fetch.fail()
+                self.receiver.due.append(fetch.fail)
 
-    def abandon(self):
-        """End its reads, after both agents have forgotten the link."""
-        for fetch in self.fetches:
-            fetch.release()
-            fetch.fail()
-
-
-def _deliver(message, source, target):
-    if isinstance(message, Notice):
-        target.ledger.heard(message, target.edge.stage, source.edge.role == "receiver")
-    else:
-        target.box.receive(source.uid, message)
+    def carry(self, data):
+        """The bytes as they arrive, and whether they are damaged."""
+        is_damaged, self.damages = self.damages, False
+        return (b"?" + data[1:] if is_damaged else data), is_damaged
 
 
-class _End:
-    def __init__(self, queue):
-        self.send = queue.append
+class _SendersEnd:
+    def __init__(self, link):
+        self._link = link
+
+    def send(self, message):
+        self._link.down.append(message := over_a_socket(message, peer.FromSender))
+        for claim in message.claims if isinstance(message, peer.Offers) else [message]:
+            if isinstance(claim, peer.Claim) and claim.data:
+                claim.data, claim.damaged = self._link.carry(claim.data)
 
 
 class _Fetch:
-    """Opens a read and copies its bytes until it has them all, then reports. Each is an event."""
+    """Opens a read, copies its bytes, and reports. Each is an event."""
 
-    def __init__(self, link, id_, start, into, done):
-        self.link, self.id, self.start, self.into, self.done = link, id_, start, into, done
+    def __init__(self, link, fetch):
+        self.link, self.fetch = link, fetch
         self.read = self.outcome = None
-        self.stalled = self.closed = False
-
-    def abort(self):
-        self.outcome, self.stalled = Outcome.BROKEN, False
-
-    def fail(self):
-        self.done(Outcome.BROKEN)
 
     def step(self):
+        link, fetch = self.link, self.fetch
         if self.outcome:
-            self.link.fetches.remove(self)
+            del link.fetches[fetch]
             self.release()
-            self.done(self.outcome)
-        elif read := self.read:
-            data, self.read = b"".join(read.parts), None
-            self.into[: len(data)] = data
-            self.into, self.start = self.into[len(data) :], self.start + len(data)
-            self.outcome = None if self.into else Outcome.DONE
-            read.release()
+            self._report(self.outcome)
+        elif self.read:
+            fetch.into[:], is_damaged = link.carry(b"".join(self.read.parts))
+            self.outcome = Outcome.DAMAGED if is_damaged else Outcome.DONE
+            self.release()
         else:
-            self.stalled = True
-            request = self.id, self.start, len(self.into)
-            self.link.sender.box.reads.read(self.link.receiver.uid, *request, self._opened)
-
-    def _opened(self, read):
-        self.read, self.stalled = read, False
-        self.outcome = self.outcome or (None if read else Outcome.GONE)
-        if self.closed:
-            self.link.sender.timers.insert(0, (0, 0, self.release))
+            request = fetch.id, fetch.start, len(fetch.into)
+            self.read = link.sender.box.begin_read(link.receiver.uid, *request)
+            self.outcome = None if self.read else Outcome.GONE
 
     def release(self):
-        read, self.read, self.closed = self.read, None, True
+        read, self.read = self.read, None
         if read:
-            read.release()
+            self.link.sender.box.end_read(read)
+
+    def fail(self):
+        self._report(Outcome.BROKEN)
+
+    def _report(self, outcome):
+        if outcome is Outcome.BROKEN:  # it may write until it has been reported
+            self.fetch.into[0] = self.fetch.into[-1] = ord("?")
+        self.link.receiver.box.fetch_ended(self.fetch, outcome)
 
 
-class _Window:
+class _SharedPool:
     def __init__(self, sender, receiver, token, extents):
         self.sender, self.at_agent, self.token, self.extents = sender, receiver, token, extents
-        sender.windows.add(self)
+        sender.mapped.add(self)
 
     def close(self):
-        self.sender.windows.discard(self)
+        self.sender.mapped.discard(self)
 
 
 class _Share:
-    stalled = False
-
-    def __init__(self, link, id_, done):
-        self.link, self.id, self.done = link, id_, done
+    def __init__(self, link, fetch):
+        self.link, self.fetch = link, fetch
+        self.fail = partial(link.receiver.box.share_ended, fetch, None)
 
     def step(self):
         sender, receiver = self.link.sender, self.link.receiver
-        self.link.fetches.remove(self)
-        found = sender.box.reads.share(receiver.uid, self.id)
-        self.done(found and _Window(sender, receiver, *found))
+        del self.link.fetches[self.fetch]
+        found = sender.box.sharing.share(receiver.uid, self.fetch.id)
+        receiver.box.share_ended(self.fetch, found and _SharedPool(sender, receiver, *found))
 
     def release(self):
         pass
-
-    def fail(self):
-        self.done(None)

@@ -1,15 +1,18 @@
-"""A pod's pool, locks and agent, and a client's connection to that agent."""
+"""A pod's pool, locks and agent."""
 
 import heapq
+import mmap
 import uuid
 from collections import deque
+from functools import partial
 
-from stagewire.ledger.interfaces import Call, Time
+from stagewire.ledger.interfaces import Time
 from stagewire.ledger.pod import Ledger
-from stagewire.pool.layout import pool_size
-from stagewire.pool.records import Slot
-from stagewire.pool.tokens import Hold
-from stagewire.protocol import local
+from stagewire.pool.layout import lay_out, pool_size
+from stagewire.pool.records import RECORD_SIZE, Slot
+from stagewire.pool.tokens import PRESENCE, VIEW
+from tests.unit.simulation.clients import Connection
+from tests.unit.simulation.transitions import WatchedPool
 
 SENDER, RECEIVER = "a", "b"  # the two stages
 
@@ -19,40 +22,46 @@ class Pod:
         self.world = world
         self.uid = str(uuid.UUID(int=next(world.tokens)))
         self.edge = edge
+        (self.layout,) = lay_out([edge])
         self.ready = True  # for a turn, with RoundRobin
-        self.pool = memoryview(bytearray(pool_size([edge])))
+        self.pool = memoryview(mmap.mmap(-1, pool_size([edge]), flags=mmap.MAP_PRIVATE))
         self.locks = set()
-        self.bell = deque()
+        self.rings = deque()
         self.clients = []  # those that are in the middle of something
         self.writers = []  # of streams; each listens to the agent for as long as it lives
-        self.windows = set()  # of its pool, held by other pods
-        self.credits, self.ahead = deque(), deque()  # its programs'
+        self.mapped = set()  # descriptors of its pool, held by other pods
+        self.credits, self.prefetched = deque(), deque()  # its programs'
+        self.shared_connection = Connection(self)  # as of an event loop
+        self.starts = 0
+        self._programs_pool = WatchedPool(self.pool, self.layout, "program", world.transitions)
         self.start()
 
     def start(self):
         """Start its agent, which knows only what is in the pool."""
 
-        def held(token, hold):
-            windows = (window.token for window in self.windows)
-            return (token, hold) in self.locks or (hold is Hold.VIEW and token in windows)
+        def is_locked(token, kind):
+            mapped = (shared.token for shared in self.mapped)
+            return (token, kind) in self.locks or (kind == VIEW and token in mapped)
 
-        def later(seconds, then):
-            heapq.heappush(self.timers, (world.now + seconds, next(world.tokens), then))
+        def later(seconds, *call):
+            heapq.heappush(self.timers, (world.now + seconds, next(world.tokens), partial(*call)))
 
         world, self.timers = self.world, []
+        self.starts += 1
+        self.due = deque()  # what the agent will hear next, as functions that tell it
+        pool = WatchedPool(self.pool, self.layout, "agent", world.transitions)
         time = Time(lambda: world.now, later)
-        self.ledger = Ledger(self.pool, (self.edge,), held, world.tokens, time)
+        self.ledger = Ledger(pool, (self.edge,), is_locked, world.tokens, time)
+        assert not self.ledger.damaged
         (self.box,) = (*self.ledger.outboxes.values(), *self.ledger.inboxes.values())
-        for client in self.clients:
-            client.call = None
-            client.replies.append(local.Again())
-        for writer in self.writers:
-            writer.connected, writer.outlived_agent = False, True
+        self.shared_connection.reset()
+        for client in dict.fromkeys(self.clients + self.writers):
+            client.agent_restarted()
 
     def tick(self):
         while self.timers and self.timers[0][0] <= self.world.now:
             heapq.heappop(self.timers)[-1]()
-        self.answer_bell()
+        self.answer_doorbell()
         self.ledger.tick()
         for client in self.clients:
             client.keep_deadline()
@@ -60,111 +69,40 @@ class Pod:
             writer.keep_timeout()
 
     def events(self):
-        yield from [self.answer_bell] * bool(self.bell)
+        yield from [self.answer_doorbell] * bool(self.rings)
+        yield from [lambda: self.due.popleft()()] * bool(self.due)
         yield from (client.step for client in self.clients if client.can_step)
-        yield from (writer.listen for writer in self.writers if writer.can_listen)
+        listening = [writer for writer in self.writers if writer.can_listen]
+        yield from (writer.listen for writer in listening if not writer.result)
+        # All that have ended in one event, or they would soon crowd out the rest.
+        if ended := [writer for writer in listening if writer.result]:
+            yield lambda: [writer.listen() for writer in ended]
 
-    def answer_bell(self):
-        while self.bell:
-            self.ledger.loans.recall(self.bell.popleft())
+    def answer_doorbell(self):
+        while self.rings:
+            self.ledger.leases.check(self.rings.popleft())
 
     def tell(self, request):
         """Make a request that the agent answers at once."""
-        self.answer_bell()
-        self.ledger.handle(Call(lambda _: None, self.world.now, 0), request)
+        call = Connection(self).call(request, lambda *_: None)
+        assert call.answered
 
-    def let_go(self, token, hold):
-        self.locks.discard((token, hold))
-        self.bell.append(token)
+    def slot(self, at):
+        """A record, for a program."""
+        return Slot(self._programs_pool, at)
+
+    @property
+    def records_in_use(self):
+        return sum(map(bool, self.pool[self.layout.records : self.layout.lane : RECORD_SIZE]))
+
+    def let_go(self, token, kind):
+        self.locks.discard((token, kind))
+        self.rings.append(token)
 
     def show_presence(self):
         """Take the lock that shows a process to be alive, and return its token."""
-        self.locks.add((token := next(self.world.tokens), Hold.VIEW))
+        self.locks.add((token := next(self.world.tokens), PRESENCE))
         return token
 
-
-class Client:
-    """A program's thread. Its script is a generator, and any event can happen at each `yield`."""
-
-    def __init__(self, pod, script):
-        self.pod = pod
-        self.result = None  # what it got, or the name of its error
-        self.reason = ""  # that error's text
-        self.suspended = False  # it takes no step while this is set
-        self.dead = False
-        self.call = self.loan = self.window = None
-        self.replies = deque()
-        self.held = set()
-        self._script = script(self)
-        pod.clients.append(self)
-
-    @property
-    def can_step(self):
-        call = self.call
-        return not self.suspended and (
-            self.replies or not call or call.answered or call.on_next_piece
-        )
-
-    def step(self):
-        if next(self._script, "done") == "done":
-            self.pod.clients.remove(self)
-
-    def die(self):
-        self.dead = True
-        self.hang_up()
-
-    def hang_up(self):
-        """Close its connection, and drop its locks without a ring."""
-        if self in self.pod.clients:
-            self.pod.clients.remove(self)
-        self.pod.locks -= self.held
-        if self.window:
-            self.window.close()
-        if self.call:
-            self.call.give_up()
-        self.pod.ledger.loans.recall(self.loan.token if self.loan else 0)
-
-    def ask(self, request):
-        if isinstance(request, local.NextPiece):
-            if self.call and self.call.on_next_piece:
-                self.call.on_next_piece()
-        else:
-            self.replies.clear()
-            self.pod.answer_bell()
-            self.call = Call(self._reply, self.pod.world.now, getattr(request, "timeout", 0))
-            self.pod.ledger.handle(self.call, request)
-            self.keep_deadline()
-        yield
-        while not self.replies:
-            yield
-        return self.replies.popleft()
-
-    def _reply(self, reply):
-        self.replies.append(reply)
-        if self.call.window:
-            self.window, self.call.window.at_agent = self.call.window, None
-
-    def keep_deadline(self):
-        if self.call and self.call.deadline <= self.pod.world.now:
-            self.call.give_up()
-
-    def lock(self, loan):
-        """False if the loan has been revoked."""
-        self.loan = loan
-        self.held = {(loan.token, Hold.RECORD)}
-        self.pod.locks |= self.held
-        if self.slot.is_lent(loan.token):
-            return True
-        self.pod.world.revoked += 1
-        self.pod.let_go(loan.token, Hold.RECORD)
-        return False
-
-    @property
-    def slot(self):
-        return Slot(self.pod.pool, self.loan.slot)
-
-    def commit(self, state):
-        self.slot.state = state
-        self.pod.let_go(self.loan.token, Hold.RECORD)
-        if self.loan.quiet:
-            self.pod.bell.pop()
+    def end_presence(self, token):
+        self.locks.discard((token, PRESENCE))

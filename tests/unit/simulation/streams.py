@@ -2,51 +2,62 @@
 
 import struct
 from collections import deque
+from functools import partial
 
 from msgspec.structs import replace
-from stagewire.protocol.keys import batch_key
 
-from stagewire.ledger.interfaces import Call
-from stagewire.pool.tokens import Hold
 from stagewire.protocol import local
-from tests.unit.simulation.pods import RECEIVER, SENDER, Client
+from stagewire.protocol.address import Address, BatchInfo, Header
+from tests.unit.simulation.clients import Client, Connection
+from tests.unit.simulation.pods import RECEIVER, SENDER
 from tests.unit.simulation.programs import finish, receive, send
 
-_HEADER = struct.Struct("<QQ?I")  # the stream, its writer, whether this is the last, and its size
+_SIZE = struct.Struct("<I")  # of a chunk, as its batch is padded
 _TTL_MARGIN = 1.0  # so that a writer that lives is the first to notice its timeout
+
+
+def _address(key, stream, number):
+    return Address("stream", key, 0, stream if number else 0, number)
 
 
 class Writer(Client):
     """A process that writes one stream. Its result is "delivered" or "StreamAborted"."""
 
     def __init__(self, pod, key, chunks, timeout, credits):
-        super().__init__(pod, lambda _: self._run(credits))
+        super().__init__(pod, partial(self._run, credits))
         self.key, self.chunks = key, chunks
         self.written = 0
         self.claimed = self.delivered = 0  # how many chunks, by what its agent has told it
-        self.connected = False  # whether the present agent knows that it listens
-        self.lost_rings = self.outlived_agent = False  # the faults that its pod has had
         self._timeout = timeout
         self._id, self._token = next(pod.world.tokens), pod.show_presence()
         self._dues = []  # when each chunk must have been delivered
-        self._news = deque()
-        self._abort = None
+        self._listener = Connection(pod, self._token)
+        self._events = deque([None])  # the agent's answers; None where it has to subscribe
+        self._before_snapshot = 0  # how many chunks it had written
+        self._aborts = []  # for the next agent
         pod.writers.append(self)
         pod.world.writers[self._id] = self
-        self.listen()
+        while self.can_listen:
+            self.listen()
 
-    def abort(self, reason):
+    def abort(self, reason, tell=True):
         if self.result is None:
             self.result, self.reason = "StreamAborted", reason
-            notice = local.Notice(self.key, reason, self._id)
-            self._abort = local.Abort(RECEIVER, notice, unwritten=not self.written)
-            self.pod.tell(self._abort)
+            if tell:
+                notice = local.StreamAbort(_address(self.key, 0, 0), self._id, reason)
+                self._tell(local.AbortStream(RECEIVER, notice, unwritten=not self.written))
 
-    def die(self):
+    def killed(self):
         self.pod.writers.remove(self)
-        self.pod.locks.remove((self._token, Hold.VIEW))
-        self.pod.ledger.mail.boxes.pop(self._token, None)
-        super().die()
+        self.pod.end_presence(self._token)
+        super().killed()
+        self._listener.close()
+
+    def agent_restarted(self):
+        super().agent_restarted()
+        if self._listener.calls:
+            self._events.append(None)
+        self._listener.reset()
 
     def keep_timeout(self):
         if any(due <= self.pod.world.now for due in self._dues[self.delivered :][:1]):
@@ -54,53 +65,56 @@ class Writer(Client):
 
     @property
     def can_listen(self):
-        return not self.connected or (self._news and self.result is None)
+        return bool(self._events)
 
     def listen(self):
-        """Act on the agent's news, and ask for more."""
-        news = self._news.popleft() if self.connected else self._connect()
-        for notice in news.notices:
-            if notice.stream == self._id or (not notice.stream and notice.key == self.key):
-                self.abort(notice.reason)
-        if self.result is None and (progress := news.progress.get(self._id)):
+        """Act on the agent's answer, and ask for more."""
+        events = self._events.popleft()
+        if wants_snapshot := isinstance(events, local.Again):
+            for abort in self._aborts:
+                self.pod.tell(abort)
+            self._before_snapshot = self.written
+        elif events:
+            self._act_on(events)
+        request = local.PollEvents(wants_snapshot, timeout=float("inf"))
+        self._listener.call(request, lambda reply, _: self._events.append(reply))
+
+    def _act_on(self, events):
+        for notice in events.notices:
+            if notice.stream == self._id:
+                self.abort(notice.reason, tell=False)
+            elif not notice.stream and notice.first.key == self.key and not self.delivered:
+                self.abort(notice.reason, tell=self.written > 0)
+            if notice.writer == self._token:
+                self._tell(local.AbortStream(RECEIVER, notice))
+        # A snapshot omits a stream that has nothing in the pool.
+        omitted = self._before_snapshot if events.snapshot else 0
+        progress = events.progress.get(self._id, local.Progress(omitted, omitted))
+        if self.result is None:
             self.claimed = max(self.claimed, progress.claimed)
             self.delivered = max(self.delivered, progress.delivered)
             if self.delivered == len(self.chunks):
                 self.result = "delivered"
-        self._mailbox.listen(Call(self._keep_news, self.pod.world.now, 0))
 
-    def _connect(self):
-        self.pod.answer_bell()
-        self._mailbox, news = self.pod.ledger.open_mailbox(self._token)
-        self.connected = True
-        self._news.clear()
-        if self._abort:
-            self.pod.tell(replace(self._abort, unwritten=False))
-        # The first news omits a stream that has nothing in the pool.
-        news.progress.setdefault(self._id, local.Progress(self.written, self.written))
-        return news
-
-    def _keep_news(self, news):
-        progress = {stream: replace(each) for stream, each in news.progress.items()}
-        self._news.append(replace(news, progress=progress))  # a copy, as a socket would make
+    def _tell(self, abort):
+        self._aborts.append(replace(abort, unwritten=False))
+        self.pod.tell(abort)
 
     def _run(self, credits):
         for number, chunk in enumerate(self.chunks):
             if self.result:
                 return
             self.pod.world.now += 1e-6  # a restarted agent orders batches by their times
-            last = number == len(self.chunks) - 1
             self._dues.append(self.pod.world.now + self._timeout)
+            batch = BatchInfo(self._id, number, self._token, number == len(self.chunks) - 1)
             failure = yield from send(
                 self,
-                batch_key(self.key, self._id, number),
-                _HEADER.pack(self._id, self._token, last, len(chunk)) + chunk,
+                _address(self.key, self._id, number),
+                _SIZE.pack(len(chunk)) + chunk,
                 self._count,
                 timeout=self._timeout,
                 credits=credits if self.claimed >= number else 0,
-                terms=local.Terms(
-                    self._timeout + _TTL_MARGIN, self._id, number, self._token, last=last
-                ),
+                header=Header(self._timeout + _TTL_MARGIN, batch),
             )
             if failure:
                 self.abort(failure.reason)
@@ -114,7 +128,7 @@ class Reader(Client):
     """Its result is "ended" or an error's name. Once it has a chunk, it reads on after Timeout."""
 
     def __init__(self, pod, key, timeout):
-        super().__init__(pod, lambda _: self._run(timeout))
+        super().__init__(pod, partial(self._run, timeout))
         self.key, self.chunks = key, []
         self.writer = None  # whose stream it got
         self._sender, self._stream, self._token = "", 0, 0
@@ -122,19 +136,15 @@ class Reader(Client):
     def abort(self, reason):
         if self.result is None:
             self.result, self.reason = "StreamAborted", reason
-            notice = local.Notice(self.key, reason, self._stream)
+            notice = local.StreamAbort(_address(self.key, 0, 0), self._stream, reason)
             self.pod.tell(local.Notify(SENDER, notice, upstream=True, sender=self._sender))
-            self.hang_up()
+            self.cancel()
 
     def _run(self, timeout):
         while self.result is None:
+            address = _address(self.key, self._stream, len(self.chunks))
             request = local.Receive(
-                SENDER,
-                batch_key(self.key, self._stream, len(self.chunks)),
-                timeout,
-                sender=self._sender,
-                stream=self._stream,
-                writer=self._token,
+                SENDER, address, sender=self._sender, writer=self._token, timeout=timeout
             )
             found = yield from receive(self, request)
             if not isinstance(found, local.Failure):
@@ -145,10 +155,11 @@ class Reader(Client):
                 self.result, self.reason = found.kind, found.reason
             yield
 
-    def _accept(self, batch):
-        self._stream, self._token, last, size = _HEADER.unpack_from(batch)
-        self._sender, self.writer = self.loan.sender, self.pod.world.writers[self._stream]
-        self.chunks.append(batch[_HEADER.size :][:size])
+    def _accept(self, data):
+        batch, (size,) = self.lease.header.batch, _SIZE.unpack_from(data)
+        self._sender, self._stream, self._token = self.lease.sender, batch.stream, batch.writer
+        self.writer = self.pod.world.writers[self._stream]
+        self.chunks.append(data[_SIZE.size :][:size])
         finish(self)
-        if last:
+        if batch.last:
             self.result = "ended"

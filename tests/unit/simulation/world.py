@@ -4,10 +4,11 @@ import itertools
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import local
+from stagewire.protocol.address import SKIP_QUEUES, Address, Header
 from stagewire.protocol.control import Outbound, Routes, Sender
 from tests.unit.simulation.network import Link
 from tests.unit.simulation.pods import RECEIVER, SENDER, Pod
-from tests.unit.simulation.programs import Get, Holder, Put
+from tests.unit.simulation.programs import Caller, Get, Holder, Put
 from tests.unit.simulation.streams import Reader, Writer
 
 
@@ -26,14 +27,16 @@ class World:
         self.budget, self.ttl, self.announce, self.near = budget, ttl, announce, near
         self.round_robin = round_robin
         self.tokens = itertools.count(1)
+        self.transitions = set()  # of records' states, as in `transitions.LEGAL`
         self.senders = [Pod(self, EdgeEnd("sender", RECEIVER, budget, 4)) for _ in range(senders)]
         self.receivers = [self._new_receiver() for _ in range(receivers)]
         self.links = []
         self.views = []  # (how to let go, the memory, the bytes that it had)
         self.sent, self.received = [], []  # (key, bytes)
+        self.scattered = []  # the bytes of each that was sent in several extents
         self.holders = []  # every client of `hold` that got a payload, in order
         self.writers = {}  # by stream
-        self.revoked = 0  # how often a client has found its loan taken back
+        self.revoked = 0  # how often a client has found its lease taken back
         self._assign()
         self.connect()
 
@@ -43,16 +46,31 @@ class World:
 
     # Programs. Each call returns a client that has not yet taken a step.
 
-    def put(self, pod, key, data, offered=False, timeout=30.0, credits=0, remote=False):
+    def put(self, pod, key, data, offered=False, timeout=30.0, readers=1, evictable=False, **more):
         """With `remote`, `data` stands for the descriptor of memory that an engine reads."""
-        return Put(pod, key, data, remote, offered=offered, timeout=timeout, credits=credits)
+        header = Header(readers=readers, evictable=evictable) if readers > 1 or evictable else None
+        return Put(pod, _address(key, offered), data, timeout=timeout, header=header, **more)
 
-    def get(self, pod, key, timeout=30.0, keep=False, ahead=0, offered=False):
+    def get(self, pod, key, timeout=30.0, offered=False, **more):
         """With no key, take the oldest offer. With `keep`, add the payload's memory to `views`."""
-        return Get(pod, key, timeout, keep, ahead, offered)
+        return Get(pod, _address(key, offered), timeout, **more)
 
     def hold(self, pod, key, timeout=30.0):
-        return Holder(pod, key, timeout)
+        return Holder(pod, _address(key), timeout)
+
+    def add_caller(self, pod):
+        return Caller(pod)
+
+    def reply(self, pod, caller, key, data, timeout=30.0, credits=0):
+        address, header = Address("reply", key, next(self.tokens)), Header(reply_to=caller.reply_to)
+        return Put(pod, address, data, timeout=timeout, header=header, credits=credits)
+
+    def skip(self, pod, queue, request, data, credits=0):
+        header = Header(request=request)
+        return Put(pod, SKIP_QUEUES[queue], data, timeout=30.0, header=header, credits=credits)
+
+    def get_skip(self, pod, queue, timeout=30.0):
+        return Get(pod, SKIP_QUEUES[queue], timeout)
 
     def write_stream(self, pod, key, chunks, timeout=1e6, credits=0):
         return Writer(pod, key, chunks, timeout, credits)
@@ -60,12 +78,25 @@ class World:
     def read_stream(self, pod, key, timeout=30.0):
         return Reader(pod, key, timeout)
 
+    # Programs' calls that end at once
+
     def discard(self, pod, key):
         pod.tell(local.Discard(RECEIVER, key))
 
+    def fail(self, pod, key, reason):
+        pod.tell(local.Fail(RECEIVER, key, reason))
+
+    def decline(self, pod, key, ttl=1e6):
+        pod.tell(local.Decline(SENDER, key, ttl))
+
+    def cancel_request(self, pod, request):
+        """From either end of the edge."""
+        notice = local.RequestCancel("", request, "it was cancelled")
+        pod.tell(local.Notify(pod.edge.stage, notice, upstream=pod.edge.role == "receiver"))
+
     def drop_view(self, view):
         let_go, memory, original = view
-        assert memory == original
+        assert bytes(memory) == original
         self.views = [other for other in self.views if other is not view]
         let_go()
 
@@ -90,7 +121,7 @@ class World:
         for pod in self.pods:
             pod.ledger.assign(Routes())
         while self.links:
-            self.links.pop(0).abandon()
+            self.links.pop(0).end_fetches()
 
     # Faults
 
@@ -115,15 +146,17 @@ class World:
     def destroy(self, pod):
         """Lose the pod, and its programs with it."""
         for client in dict.fromkeys(pod.clients + pod.writers):
-            client.die()
+            if not client.dead:
+                client.die()
         self.delist(pod)
 
     def lose_rings(self, pod):
         """Its agent misses what its programs have rung for since it last looked."""
-        if pod.bell:
-            for writer in pod.writers:
-                writer.lost_rings = True
-        pod.bell.clear()
+        pod.rings.clear()
+
+    def damage(self, link):
+        """The next payload's bytes that it carries."""
+        link.damages = True
 
     # Running
 
@@ -150,20 +183,30 @@ class World:
     # Looking
 
     def figures(self, pod):
-        return pod.box.figures()
+        return (pod.box.stats if pod.edge.role == "sender" else pod.box).figures()
 
     def losses(self, sender):
         return sender.ledger.losses()[RECEIVER]
+
+    def states(self, sender, key):
+        """What `kubectl stagewire trace` would say of the key: "claimed", "evicted" and so on."""
+        return [sighting.state for sighting in sender.box.stats.trace(key)]
+
+    def claimed(self, sender):
+        """The keys of the payloads that receivers have claimed from it."""
+        receivers = sender.box.receivers.values()
+        return [each.address.key for receiver in receivers for each in receiver.claims.values()]
 
     def is_fetching(self):
         """Whether a large payload is on its way."""
         return any(link.fetches for link in self.links)
 
     def leftovers(self, pod):
-        """What its agent still has, once it has taken back what it lent ahead of need."""
+        """What its agent still has, once it has taken back what it leased ahead of need."""
         pod.ledger.recall_unused()
         figures = self.figures(pod)
         found = {name: getattr(figures, name) for name in ("used", "records", "subscriptions")}
+        found["slots"], found["leases"] = pod.records_in_use, len(pod.ledger.leases.by_token)
         found["undrained"] = not pod.ledger.drained
         return {name: value for name, value in found.items() if value}
 
@@ -181,9 +224,13 @@ class World:
             pod.ledger.assign(Routes({SENDER: senders}, {RECEIVER: outbound}))
 
     def _cut_off(self, pod):
-        """Its agent has gone, with its links and the windows that it had not handed over."""
+        """Its agent has gone, with its links and the descriptors that it had not handed over."""
         for link in [link for link in self.links if pod in (link.sender, link.receiver)]:
             self.links.remove(link)
             link.cut(dead=pod)
         for sender in self.senders:
-            sender.windows -= {window for window in sender.windows if window.at_agent is pod}
+            sender.mapped -= {shared for shared in sender.mapped if shared.at_agent is pod}
+
+
+def _address(key, offered=False):
+    return None if key is None else Address("offer" if offered else "put", key)
