@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from stagewire.units import KiB
-from tests.unit.simulation import havoc
+from tests.unit.simulation import LEASE_SECONDS, havoc
 
 SIZES = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB]
 
@@ -48,8 +48,9 @@ def work(world, rng, faults):
         holding()
 
     world.connect()
+    world.tick(LEASE_SECONDS)  # so that every lost ring is made good
     for _ in range(len(world.sent) + 50):
-        if len(dict(world.received)) < len(world.sent):
+        if any(world.figures(pod).backlog for pod in world.senders):
             world.hold(rng.choice(world.receivers), None)
         world.settle()
         for holder in holding():

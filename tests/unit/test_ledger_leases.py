@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from stagewire.units import KiB
-from tests.unit.simulation import READ_SECONDS, LEASE_SECONDS, havoc
+from tests.unit.simulation import LEASE_SECONDS, READ_SECONDS, havoc
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -65,7 +65,8 @@ def test_a_remote_payload_outlasts_a_claim_that_its_sender_ends(seed):
         world.get(world.receivers[0], rng.choice("abc"), timeout=1)
 
     def restart():
-        # Left out: a sender's restart forgets that a delisted receiver may still be reading.
+        # A sender keeps this wait only in memory. So if its agent restarts after a receiver was
+        # delisted, the rank's memory can be reused while that receiver's engine still reads it.
         all_listed = all(pod in world.receivers for pod in readers.values())
         world.restart(rng.choice(world.pods if all_listed else world.receivers))
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from stagewire.errors import ProtocolError
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.pool.layout import lay_out
-from stagewire.pool.states import State
 from stagewire.pool.region import Region
+from stagewire.pool.states import State
 from stagewire.pool.tokens import VIEW
 from stagewire.protocol import peer
 from stagewire.protocol.address import Address

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from stagewire.units import KiB
-from tests.unit.simulation import LEASE_SECONDS, World, havoc
+from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, World, havoc
 
 SIZES = [100, 100, 30 * KiB, 100 * KiB, 400 * KiB]
 
@@ -78,7 +78,7 @@ def test_each_decline_counts_as_one_reader_before_or_after_the_put(seed, restart
             asked[key] += 1
             if rng.random() < 0.6:
                 declined[key] += 1
-                world.decline(rng.choice(world.receivers), key)
+                world.decline(rng.choice(world.receivers), key, ttl=10_000)
             else:
                 world.get(rng.choice(world.receivers), key, rng.choice([0, 1, 5]))
 
@@ -98,7 +98,7 @@ def test_each_decline_counts_as_one_reader_before_or_after_the_put(seed, restart
         get_until_none_is_left(world, rng, key)
         lost = times_received(world)[key] + declined[key] - readers[key]
         assert 0 <= lost <= min(declined[key], most_lost[key]), key
-    world.tick(1000)  # for the declines of keys that never came
+    world.tick(10_000)  # for the declines of keys that never came
     havoc.assert_empty(world)
 
 
@@ -117,6 +117,21 @@ def test_a_decline_fetches_nothing_and_lapses_after_its_ttl():
         assert not world.is_fetching()
     assert world.states(sender, "in time") == ["declined"]
     assert world.states(sender, "late") == ["put"]
+
+
+def test_a_decline_counts_once_wherever_its_link_is_cut():
+    for events in range(6):
+        world = World()
+        (sender,), (receiver,) = world.senders, world.receivers
+        world.put(sender, "k", b"x", readers=2)
+        world.settle()
+        world.decline(receiver, "k", ttl=10)
+        for _ in range(events):
+            (world.events() or [int])[0]()
+        world.cut(world.links[0])
+        world.connect()
+        world.settle()
+        assert world.states(sender, "k") == ["declined", "put"], f"cut after {events} events"
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -202,6 +217,25 @@ def test_a_failure_ends_every_wait_and_stands_for_the_ttl(announce):
     assert get_now(world, world.receivers[0], "k").result is None
 
 
+def test_a_failure_that_was_meant_for_a_lapsed_poll_does_not_fail_a_later_get():
+    world = World()
+    (sender,), (receiver,), (link,) = world.senders, world.receivers, world.links
+    world.fail(sender, "k", "out of memory")
+    world.get(receiver, "k", timeout=0).step()
+    while link.up:
+        next(link.events())()
+    world.tick(LAPSE_SECONDS + 1)  # while the answer is on its way
+    put, get = world.put(sender, "k", b"after all"), world.get(receiver, "k")
+    while put in sender.clients:
+        put.step()
+    sender.answer_doorbell()
+    get.step()
+    while link.down:
+        list(link.events())[-1]()
+    world.settle()
+    assert get.result == ("k", b"after all")
+
+
 @pytest.mark.parametrize("announce", [0, 6])
 @pytest.mark.parametrize("failing", [0, 1])
 def test_one_senders_failure_does_not_hide_anothers_put(announce, failing):
@@ -231,9 +265,7 @@ def test_only_an_unclaimed_evictable_put_is_evicted_and_its_reader_is_told(seed)
             rng.choice([world.get, world.hold])(rng.choice(world.receivers), key, 1)
 
     def end_holding():
-        if holders := [holder for holder in world.holders if holder.holding]:
-            holder = rng.choice(holders)
-            rng.choice([holder.acknowledge, holder.hand_back, holder.die])()
+        havoc.end_holding(world, rng)
 
     def note_evictions(claimed):
         for key in readers.keys() - evicted.keys():
@@ -243,14 +275,14 @@ def test_only_an_unclaimed_evictable_put_is_evicted_and_its_reader_is_told(seed)
                 evicted[key] = sender.starts
 
     actions = [*[put, receive] * 4, end_holding, end_holding, *havoc.everything(world, rng)]
-    for step in itertools.count():
+    for step in range(10_000):
         if step == 2000:  # let every call end
             actions = [end_holding, *havoc.waits(world, rng)]
         if step > 2000 and not any(pod.clients for pod in world.pods):
             break
-        claimed, before = world.claimed(sender), (sender.starts, world.figures(sender).evicted)
+        claimed, before = world.claimed(sender), world.figures(sender).evicted
         havoc.run(world, rng, actions, steps=1)
-        if before != (sender.starts, world.figures(sender).evicted):
+        if world.figures(sender).evicted > before:
             note_evictions(claimed)
     havoc.calm_down(world)
 

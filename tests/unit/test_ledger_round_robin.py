@@ -28,7 +28,9 @@ def take_all(world, rng):
     def take():
         (pod,) = rng.choices(world.receivers, speeds)
         if not pod.clients:
-            takes[pod].append(world.get(pod, None, rng.choice([0, 0.1]), prefetch=rng.choice([0, 4])))
+            takes[pod].append(
+                world.get(pod, None, rng.choice([0, 0.1]), prefetch=rng.choice([0, 4]))
+            )
 
     actions = [take, take, take, lambda: world.tick(rng.choice([0.002, 0.06]))]
     havoc.run_until(world, rng, lambda: len(world.received) == len(world.sent), actions)

@@ -26,13 +26,6 @@ def do_a_bit_of_everything(seed):
     def refuse():
         world.get(rng.choice(world.receivers), None).can_decode = False
 
-    def decide():
-        if holders := [holder for holder in world.holders if holder.holding]:
-            holder = rng.choice(holders)
-            if rng.random() < 0.5:
-                holder.start()
-            rng.choice([holder.acknowledge, holder.hand_back, holder.die])()
-
     def abandon_stream():
         world.write_stream(sender, "s", [b"x"] * 3, timeout=5)
         world.read_stream(rng.choice(world.receivers), "s").abort("not wanted")
@@ -42,7 +35,8 @@ def do_a_bit_of_everything(seed):
             rng.choice(puts).cancel()
 
     more = [
-        *[lambda: world.hold(rng.choice(world.receivers), None), decide] * 4,
+        *[lambda: world.hold(rng.choice(world.receivers), None)] * 4,
+        *[lambda: havoc.end_holding(world, rng)] * 4,
         *[put_for_two, refuse, abandon_stream, cancel],
         lambda: world.discard(sender, key()),
         lambda: world.links and world.damage(rng.choice(world.links)),
@@ -79,7 +73,9 @@ def test_a_damaged_payload_is_fetched_again_or_counted_as_lost(seed):
             world.damage(rng.choice(world.links))
 
     actions = havoc.traffic(world, rng, lambda: f"o{next(numbers)}", [100, 100 * KiB])
-    havoc.run(world, rng, [*actions, *havoc.waits(world, rng), cut, lose_rings, *[damage] * 6], steps=2000)
+    havoc.run(
+        world, rng, [*actions, *havoc.waits(world, rng), cut, lose_rings, *[damage] * 6], steps=2000
+    )
     havoc.calm_down(world)
     for _ in range(len(world.sent) - len(world.received)):
         world.get(world.receivers[0], None, timeout=1)

@@ -15,8 +15,8 @@ lapses, or a receiver that has just died would swallow the next offer. A Caller 
 and gets one back as each claim ends. Any bulk connection can carry any piece, into room that is
 already reserved.
 
-A claim outlives the link and both processes. A new link therefore starts with a Consumed for each
-unsettled delivery and then Holding, which gives back every claim that it does not list.
+A claim outlives the link and both processes. A new link therefore starts by repeating each
+unsettled Consumed and decline. Then comes Holding, which gives back every claim that it omits.
 
 The other messages are hints, which save time and decide no payload's fate.
 """
@@ -91,7 +91,8 @@ class Consumed(Message):
 
 class GiveBack(Message):
     id: PayloadId
-    # A refused offer goes behind the others, or it would block them. A declined payload is freed.
+    # A refused offer goes behind the others, or it would block them. A declined payload is freed,
+    # and Settled as a consumed one is.
     cause: Cause = ""
 
 
@@ -170,6 +171,7 @@ class Failed(Message):
     """The wanted payload will never come. This ends the Want."""
 
     address: Address
+    want: Count  # its number; a later one still stands
     reason: Reason
 
 

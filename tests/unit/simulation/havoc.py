@@ -3,7 +3,7 @@
 import itertools
 
 from stagewire.units import KiB, MiB
-from tests.unit.simulation import LAPSE_SECONDS, READ_SECONDS, LEASE_SECONDS, World
+from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, READ_SECONDS, World
 
 MIXED = [100, 100, 30 * KiB, 100 * KiB, 600 * KiB, 1500 * KiB]
 
@@ -37,6 +37,14 @@ def faults(world, rng):
 def kill_client(world, rng):
     if clients := rng.choice(world.pods).clients:
         rng.choice(clients).die()
+
+
+def end_holding(world, rng):
+    if holders := [holder for holder in world.holders if holder.holding]:
+        holder = rng.choice(holders)
+        if rng.random() < 0.5:
+            holder.start()
+        rng.choice([holder.acknowledge, holder.hand_back, holder.die])()
 
 
 def everything(world, rng):

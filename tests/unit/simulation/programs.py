@@ -183,7 +183,9 @@ class Get(Client):
         if holder % 3 == 0:
             pod.locks.add((token, VIEW))
             drop()
-        return [partial(pod.let_go, token, VIEW), partial(pod.end_presence, holder), drop][holder % 3]
+        return [partial(pod.let_go, token, VIEW), partial(pod.end_presence, holder), drop][
+            holder % 3
+        ]
 
 
 class Holder(Client):

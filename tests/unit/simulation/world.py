@@ -86,7 +86,7 @@ class World:
     def fail(self, pod, key, reason):
         pod.tell(local.Fail(RECEIVER, key, reason))
 
-    def decline(self, pod, key, ttl=1e6):
+    def decline(self, pod, key, ttl):
         pod.tell(local.Decline(SENDER, key, ttl))
 
     def cancel_request(self, pod, request):

@@ -28,6 +28,7 @@ class Sender(Peer[SenderLink]):
     announced: set[int] | None = None  # the hashes of its unclaimed puts, while it announces them
     claimed: dict[int, "Inbound"] = field(default_factory=dict)
     receipts: dict[int, Record] = field(default_factory=dict)  # consumed, not yet settled
+    declined: set[int] = field(default_factory=set)  # not yet settled
     oldest_offer: float | None = None  # at the sender
     prefetched: deque["Inbound"] = field(default_factory=deque)  # offers, for calls to come
     ask: "OpenAsk | None" = None

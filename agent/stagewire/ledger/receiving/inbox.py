@@ -127,6 +127,8 @@ class Inbox:
         sender = self.senders[uid]
         sender.link = link
         link.send(peer.Consumed(list(sender.receipts)))
+        for id_ in sender.declined:
+            link.send(peer.GiveBack(id_, "declined"))
         link.send(peer.Holding(list(sender.claimed)))
         sender.send_owed()
         self.matching.advance_all()
@@ -145,6 +147,8 @@ class Inbox:
             case peer.Settled():
                 for id_ in message.ids:
                     self.acks.settle(sender, id_)
+                if sender.declined:
+                    sender.declined.difference_update(message.ids)
             case peer.Offers():
                 self._offers(sender, message)
             case peer.Offering():

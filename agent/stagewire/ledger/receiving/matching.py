@@ -190,7 +190,7 @@ class Matching:
 
     def failed(self, sender: Sender, message: peer.Failed) -> None:
         pending = self.pending.get(message.address)
-        if not (pending and sender in pending.asked):
+        if not (pending and pending.asked.get(sender) == message.want):
             return
         if message.address.kind == "put" and len(pending.asked) > 1:
             self._time.later(_RIVAL_SECONDS, self._fail, pending, sender, message)
@@ -299,6 +299,7 @@ class Matching:
         if pending.declines and pending.payloads.index(payload) >= len(pending.calls):
             pending.declines -= 1
             pending.payloads.remove(payload)
+            payload.sender.declined.add(payload.claim.id)
             self.give_back(payload, "declined")
         elif payload.phase == "claimed" and payload.sender.link:  # noqa: SIM102
             # A small reply can wait as it is, as its Caller's credits bound their number.
@@ -373,8 +374,11 @@ class Matching:
                 )
 
     def _fail(self, pending: Pending, sender: Sender, message: peer.Failed) -> None:
-        if self.pending.get(message.address) is not pending or not pending.asked.pop(sender, None):
+        if self.pending.get(message.address) is not pending:
             return
+        if pending.asked.get(sender) != message.want:
+            return
+        del pending.asked[sender]
         is_put = message.address.kind == "put"
         if is_put and pending.coming >= max(len(pending.calls), 1):  # another sender has it
             return

@@ -33,9 +33,9 @@ _SHORTEST_STALL = 1.0
 class _Waiter:
     call: RoomCall
     place: tuple[int, int]  # its size, and then its turn
+    since: float  # when it began to wait, or went to the back
     overtaken: int = 0  # bytes, since it became the oldest
     overtakers: int = 0
-    overtaken_since: float = 0.0
     longest_lull: float | None = None  # set while it holds the others back
 
 
@@ -63,7 +63,7 @@ class Admission:
         if not self.waiters and self._grant(call, lane_only=False):
             return
         outbox.storage.revoke_credits()
-        waiter = self.waiters[call] = _Waiter(call, (request.size, next(self._turns)))
+        waiter = self.waiters[call] = _Waiter(call, (request.size, next(self._turns)), call.began)
         insort(self._by_size, (waiter.place, waiter))
         self.grant_waiters()
         outbox.stats.counts.waits += not call.answered
@@ -92,6 +92,7 @@ class Admission:
         oldest = next(iter(self.waiters.values()), None)
         if oldest and oldest.longest_lull and self._now() - self._freed_at > oldest.longest_lull:
             oldest.overtaken, oldest.overtakers, oldest.longest_lull = 0, 0, None
+            oldest.since = self._now()
             self.waiters.move_to_end(oldest.call)
         self.grant_waiters()
 
@@ -137,14 +138,12 @@ class Admission:
         return reply is not None
 
     def _overtake(self, waiter: _Waiter, size: int) -> None:
-        if not waiter.overtakers:
-            waiter.overtaken_since = max(waiter.call.began, waiter.overtaken_since)
         waiter.overtaken += size
         waiter.overtakers += 1
         if waiter.overtaken >= self._edge.budget:
-            now = self._freed_at = self._now()
-            pace = (now - waiter.overtaken_since) / waiter.overtakers
-            waiter.longest_lull, waiter.overtaken_since = max(_SHORTEST_STALL, 4 * pace), now
+            self._freed_at = self._now()
+            pace = (self._freed_at - waiter.since) / waiter.overtakers
+            waiter.longest_lull = max(_SHORTEST_STALL, 4 * pace)
 
     def _remove(self, call: RoomCall) -> None:
         del self._by_size[bisect_left(self._by_size, (self.waiters.pop(call).place,))]

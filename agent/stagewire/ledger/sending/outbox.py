@@ -186,8 +186,11 @@ class Outbox:
                 self.offers.changed(receiver)
             case peer.Unwant(address):
                 self.subscriptions.unwant(receiver, address)
-            case peer.GiveBack(id_, cause) if id_ in receiver.claims:
-                self._given_back(receiver.claims[id_], cause)
+            case peer.GiveBack(id_, cause):
+                if id_ in receiver.claims:
+                    self._given_back(receiver.claims[id_], cause)
+                if cause == "declined":
+                    receiver.tell(peer.Settled([id_]))
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
             case peer.CallerGone(caller):

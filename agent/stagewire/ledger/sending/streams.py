@@ -336,8 +336,7 @@ class Streams:
         return StreamAbort(_UNNAMED, id_, _FORGOTTEN, self._edge.stage, writer)
 
     def _fail_want(self, receiver: Receiver, address: Address, notice: StreamAbort) -> None:
-        self._outbox.subscriptions.unwant(receiver, address)
-        receiver.tell(peer.Failed(address, notice.reason))
+        self._outbox.subscriptions.fail_want(receiver, address, notice.reason)
 
     def _remember(self, name: int | Address, notice: StreamAbort) -> None:
         self._aborted.pop(name, None)

@@ -39,7 +39,7 @@ class Subscriptions:
 
     def want(self, receiver: Receiver, address: Address, number: int) -> None:
         if tombstone := self.tombstones.get(address):
-            receiver.tell(Failed(address, tombstone[1]))
+            receiver.tell(Failed(address, number, tombstone[1]))
             return
         if address not in receiver.wants:
             if len(receiver.wants) >= MAX_AWAITED:
@@ -52,6 +52,10 @@ class Subscriptions:
             self.wanted_by[address].remove(receiver)
             if not self.wanted_by[address]:
                 del self.wanted_by[address]
+
+    def fail_want(self, receiver: Receiver, address: Address, reason: str) -> None:
+        receiver.tell(Failed(address, receiver.wants[address], reason))
+        self.unwant(receiver, address)
 
     def link_up(self, receiver: Receiver) -> None:
         if self.announcing:
@@ -73,8 +77,7 @@ class Subscriptions:
         if len(self.tombstones) > MAX_TOMBSTONES:
             self.forget_failure(next(iter(self.tombstones)))
         while receiver := self.first_for(address):
-            self.unwant(receiver, address)
-            receiver.tell(Failed(address, reason))
+            self.fail_want(receiver, address, reason)
 
     def forget_failure(self, address: Address) -> None:
         if self.tombstones.pop(address, None):
