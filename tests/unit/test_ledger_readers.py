@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -264,9 +265,6 @@ def test_only_an_unclaimed_evictable_put_is_evicted_and_its_reader_is_told(seed)
             key, _ = rng.choice(world.sent[-5:])
             rng.choice([world.get, world.hold])(rng.choice(world.receivers), key, 1)
 
-    def end_holding():
-        havoc.end_holding(world, rng)
-
     def note_evictions(claimed):
         for key in readers.keys() - evicted.keys():
             if "evicted" in world.states(sender, key):
@@ -274,6 +272,7 @@ def test_only_an_unclaimed_evictable_put_is_evicted_and_its_reader_is_told(seed)
                 assert key not in claimed
                 evicted[key] = sender.starts
 
+    end_holding = partial(havoc.end_holding, world, rng)
     actions = [*[put, receive] * 4, end_holding, end_holding, *havoc.everything(world, rng)]
     for step in range(10_000):
         if step == 2000:  # let every call end

@@ -62,6 +62,33 @@ def test_a_transition_that_is_not_in_the_table_fails_the_run(state):
         sender.slot(sender.layout.records).state = state  # FREE to READY is only the agent's
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_an_agent_that_is_killed_between_any_two_writes_loses_and_repeats_nothing(seed):
+    rng = random.Random(seed)
+    world, numbers = havoc.some_world(seed, receivers=2), itertools.count()
+
+    def keys():
+        return rng.choice("op") + str(next(numbers))
+
+    def put_for_three():
+        key = f"p{next(numbers)} for three"
+        world.put(world.senders[0], key, havoc.some_bytes(rng, key, havoc.MIXED), readers=3)
+
+    def kill():
+        kills.append(havoc.kill_agent_midway(world, rng))
+
+    kills, more = [], [put_for_three, *[kill, world.connect] * 5]
+    havoc.wreak_havoc(world, rng, keys, more, steps=2000)
+    expected = Counter({each: 3 if "three" in each[0] else 1 for each in world.sent})
+    for key, _ in (expected - Counter(world.received)).elements():
+        world.get(world.receivers[0], key if key[0] == "p" else None)
+        world.settle()
+    assert len(world.sent) > 5
+    assert any(kills)
+    assert Counter(world.received) == expected
+    havoc.assert_empty(world)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_damaged_payload_is_fetched_again_or_counted_as_lost(seed):
     rng = random.Random(seed)

@@ -8,6 +8,7 @@ import msgspec
 from stagewire.ledger.interfaces import Call
 from stagewire.pool.tokens import RECORD
 from stagewire.protocol import local
+from tests.unit.simulation.transitions import AgentKilled
 
 _decoder = cache(msgspec.msgpack.Decoder)
 
@@ -128,8 +129,13 @@ class Client:
         self.call = None
 
     def ask(self, request):
-        self.call = self.connection.call(request, self._answered)
-        self.keep_deadline()
+        try:
+            self.call = self.connection.call(request, self._answered)
+            self.keep_deadline()
+        except AgentKilled:
+            self.call = None
+            self.pod.world.restart(self.pod)
+            self.replies += [local.Again()] * (not self.replies)
         yield
         return self.replies.popleft()
 

@@ -39,6 +39,12 @@ def kill_client(world, rng):
         rng.choice(clients).die()
 
 
+def kill_agent_midway(world, rng):
+    """Between two writes, if it makes them soon. Not for a world with streams' writers."""
+    events = (rng.choice(world.events() or [int]) for _ in range(30))
+    return world.restart_midway(rng.choice(world.pods), rng.randrange(12), events)
+
+
 def end_holding(world, rng):
     if holders := [holder for holder in world.holders if holder.holding]:
         holder = rng.choice(holders)

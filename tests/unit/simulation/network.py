@@ -81,12 +81,11 @@ class _Fetch:
         link, fetch = self.link, self.fetch
         if self.outcome:
             del link.fetches[fetch]
-            self.release()
+            link.sender.due.append(self.release)
             self._report(self.outcome)
         elif self.read:
             fetch.into[:], is_damaged = link.carry(b"".join(self.read.parts))
             self.outcome = Outcome.DAMAGED if is_damaged else Outcome.DONE
-            self.release()
         else:
             request = fetch.id, fetch.start, len(fetch.into)
             self.read = link.sender.box.begin_read(link.receiver.uid, *request)
@@ -122,8 +121,8 @@ class _Share:
 
     def step(self):
         sender, receiver = self.link.sender, self.link.receiver
-        del self.link.fetches[self.fetch]
         found = sender.box.sharing.share(receiver.uid, self.fetch.id)
+        del self.link.fetches[self.fetch]
         receiver.box.share_ended(self.fetch, found and _SharedPool(sender, receiver, *found))
 
     def release(self):

@@ -49,9 +49,9 @@ class Pod:
         world, self.timers = self.world, []
         self.starts += 1
         self.due = deque()  # what the agent will hear next, as functions that tell it
-        pool = WatchedPool(self.pool, self.layout, "agent", world.transitions)
+        self.agents_pool = WatchedPool(self.pool, self.layout, "agent", world.transitions)
         time = Time(lambda: world.now, later)
-        self.ledger = Ledger(pool, (self.edge,), is_locked, world.tokens, time)
+        self.ledger = Ledger(self.agents_pool, (self.edge,), is_locked, world.tokens, time)
         assert not self.ledger.damaged
         (self.box,) = (*self.ledger.outboxes.values(), *self.ledger.inboxes.values())
         self.shared_connection.reset()

@@ -1,6 +1,7 @@
 """A view of a pool that checks each change of a record's state against `pool.states`."""
 
 import ctypes
+import math
 
 from stagewire.pool.records import RECORD_SIZE
 from stagewire.pool.states import AT_A_RECEIVER, AT_A_SENDER, State
@@ -13,11 +14,16 @@ LEGAL = {
 }
 
 
+class AgentKilled(BaseException):
+    """Between two of its writes to the pool's records."""
+
+
 class WatchedPool:
     """The pool as the agent or a program sees it. It adds the transitions to the set `made`."""
 
     def __init__(self, memory, layout, by, made):
         self._memory, self._layout, self._by, self._made = memory, layout, by, made
+        self.writes_left = math.inf  # before AgentKilled
 
     def __len__(self):
         return len(self._memory)
@@ -27,14 +33,18 @@ class WatchedPool:
         if where.step or not self._layout.records <= where.start < self._layout.lane or not view:
             return view
         record = _RecordBytes.from_buffer(view)
-        record.view, record.changed = view, self._changed
+        record.view, record.write = view, self._write
         return record
 
-    def _changed(self, old, new):
-        role = self._layout.edge.role
-        transition = role, State(old), State(new), self._by
-        assert transition in LEGAL, f"{transition} is not in the table"
-        self._made.add(transition)
+    def _write(self, record, where, value):
+        if not self.writes_left:
+            raise AgentKilled
+        self.writes_left -= 1
+        old, record[where] = record[0], value
+        if record[0] != old:
+            transition = self._layout.edge.role, State(old), State(record[0]), self._by
+            assert transition in LEGAL, f"{transition} is not in the table"
+            self._made.add(transition)
 
 
 class _RecordBytes(ctypes.c_ubyte * RECORD_SIZE):
@@ -44,6 +54,4 @@ class _RecordBytes(ctypes.c_ubyte * RECORD_SIZE):
         return self.view[where]
 
     def __setitem__(self, where, value):
-        old, self.view[where] = self.view[0], value
-        if self.view[0] != old:
-            self.changed(old, self.view[0])
+        self.write(self.view, where, value)

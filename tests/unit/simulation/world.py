@@ -1,6 +1,7 @@
 """The pods at the two ends of one edge: all that a test can do to them, and see of them."""
 
 import itertools
+import math
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import local
@@ -10,6 +11,7 @@ from tests.unit.simulation.network import Link
 from tests.unit.simulation.pods import RECEIVER, SENDER, Pod
 from tests.unit.simulation.programs import Caller, Get, Holder, Put
 from tests.unit.simulation.streams import Reader, Writer
+from tests.unit.simulation.transitions import AgentKilled
 
 
 class World:
@@ -142,6 +144,23 @@ class World:
         self._cut_off(pod)
         pod.start()
         self._assign()
+
+    def restart_midway(self, pod, writes, events):
+        """The same, if these events have it write to its records more than this many times.
+
+        Returns whether they did.
+        """
+        pool = pod.agents_pool
+        pool.writes_left = writes
+        try:
+            for event in events:
+                event()
+                if pod.agents_pool is not pool:  # a client has seen to the restart
+                    break
+        except AgentKilled:
+            self.restart(pod)
+        pool.writes_left = math.inf
+        return pod.agents_pool is not pool
 
     def destroy(self, pod):
         """Lose the pod, and its programs with it."""
