@@ -9,13 +9,12 @@ import operator
 import sys
 import time
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from stagewire import core
 from stagewire.codec import libraries
 from stagewire.core import Delivery, Driver, Transfer, context_of, named, seconds, user_key
-from stagewire.errors import PoolFull, StagewireError, UnsupportedValue
+from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.protocol import local
 from stagewire.protocol.address import MAX_READERS, Address, Header
 from stagewire.protocol.figures import Figures
@@ -27,6 +26,8 @@ from stagewire.streams.writers import Writers
 def header_for(ttl: float | None, readers: int = 1, evictable: bool = False) -> Header | None:
     if ttl is None and type(readers) is int and readers == 1 and not evictable:
         return None
+    if isinstance(readers, bool) or not hasattr(readers, "__index__"):
+        raise TypeError(f"readers is how many gets and declines to wait for, not {readers!r:.80}")
     if not 1 <= (count := operator.index(readers)) <= MAX_READERS:
         raise ValueError(f"readers can be 1 to {MAX_READERS}, not {count}")
     own_ttl = None if ttl is None else max(0.0, seconds(ttl))
@@ -60,11 +61,18 @@ class Operations:
         """A put or an offer. A put waits for those of its key that were started before it."""
         try:
             address, limit = Address(verb, user_key(key)), seconds(timeout)
-            if self.client.puts and verb == "put":
-                limit = await self._wait_for_earlier(io, stage, address.key, transfer, limit)
-            await core.send(
-                io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
-            )
+            transfers = self.client.transfers
+            if not (transfers.puts and verb == "put"):
+                await core.send(
+                    io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
+                )
+                return
+            name = core.stage_name(stage), address.key
+            with transfers.place_for(name, transfer) as put:
+                limit = await transfers.wait_for_turn(io, name, put, limit)
+                await core.send(
+                    io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
+                )
         except StagewireError as error:
             raise named(context_of(verb, key, self.stage, stage), error) from None
 
@@ -110,7 +118,7 @@ class Operations:
         async def put(io: Driver) -> None:
             await self.send(io, "put", stage, key, value, limit, header, in_place, transfer)
 
-        return self.client.start(put, transfer)
+        return self.client.transfers.start(put, transfer)
 
     def start_get(
         self, stage: str, key: str, timeout: float | None, device: Any, into: object
@@ -120,7 +128,7 @@ class Operations:
         async def get(io: Driver) -> Any:
             return (await self.receive(io, "get", stage, key, limit, device, into, transfer)).value
 
-        return self.client.start(get, transfer)
+        return self.client.transfers.start(get, transfer)
 
     async def discard(self, io: Driver, stage: str, key: str) -> bool:
         context = context_of("discard", key, self.stage, stage)
@@ -190,7 +198,8 @@ class Operations:
     async def close(self, io: Driver, timeout: float | None) -> list[str]:
         deadline = time.monotonic() + seconds(timeout)
         stuck = await self.writers.close(io, seconds(timeout))
-        for put in await self.client.finish_puts(io, deadline):
+        left = deadline - time.monotonic()
+        for put in await self.client.transfers.wait(io, left, only_puts=True):
             stuck.append(
                 f"{context_of('put', put.key, self.stage, put.stage)}: it is still in flight"
             )
@@ -201,24 +210,8 @@ class Operations:
         ends = (self.stage, stage) if verb == "put" else (stage, self.stage)
         return Transfer(*_checked(context_of(verb, key, *ends), stage, key), is_put=verb == "put")
 
-    async def _wait_for_earlier(
-        self, io: Driver, stage: str, key: str, own: Transfer | None, timeout: float
-    ) -> float:
-        """Returns the time that is left."""
-        deadline = time.monotonic() + timeout
-        puts = self.client.puts_of(core.stage_name(stage), key)
-        for earlier in reversed(list(takewhile(lambda put: put is not own, puts))):
-            await io.wait(earlier, deadline - time.monotonic())
-            if not earlier.done():
-                raise PoolFull("an earlier put of this key is still in flight")
-        return max(0.0, deadline - time.monotonic())
-
     async def _cancel_puts(self, io: Driver, stage: str, key: str) -> bool:
-        """Cancel or wait for the key's puts in flight. False if there are none."""
-        for put in (puts := self.client.puts_of(stage, key)):
-            if not put.cancel():
-                await io.wait(put, core.DEFAULT_TIMEOUT)
-        return bool(puts)
+        return await self.client.transfers.cancel_puts(io, (stage, key), core.DEFAULT_TIMEOUT)
 
     async def _call(
         self, io: Driver, context: str, request: local.Request, timeout: float | None, kind: Any

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from stagewire.units import MiB
 
 # ctypes.memmove releases the GIL, and a busy program takes 5 ms to give it back.
 _LONG_COPY = 1 * MiB
+_STEP = 4 * MiB  # Python's own copies hold the GIL, so long ones are made in steps
 _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
@@ -80,12 +82,36 @@ def move(target: int, source: int, size: int) -> None:
 
 def bytes_buffer(data: bytes | bytearray | memoryview) -> Buffer:
     def copy_to(target: memoryview) -> None:
-        target[:] = data
+        if len(data) <= _STEP:
+            target[:] = data
+        else:
+            for step in _steps(len(data)):
+                target[step] = memoryview(data)[step]
 
     def rows(start: int, end: int) -> Buffer:
         return bytes_buffer(memoryview(data)[start:end])
 
     return Buffer(len(data), None, copy_to, None, rows, 1)
+
+
+def to_bytes(memory: memoryview) -> bytes:
+    if len(memory) <= _STEP:
+        return bytes(memory)
+    copy = io.BytesIO()
+    for step in _steps(len(memory)):
+        copy.write(memory[step])
+    return copy.getvalue()  # which does not copy again
+
+
+def to_bytearray(memory: memoryview) -> bytearray:
+    copy = bytearray()
+    for step in _steps(len(memory)):
+        copy += memory[step]
+    return copy
+
+
+def _steps(size: int) -> Iterator[slice]:
+    return (slice(start, start + _STEP) for start in range(0, size, _STEP))
 
 
 def slices_of(buffer: Buffer, start: int, end: int) -> list[Buffer]:

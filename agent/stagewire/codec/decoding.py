@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from stagewire.codec import destinations, libraries
+from stagewire.codec.buffers import to_bytearray, to_bytes
 from stagewire.codec.format import ARRAY_TAGS, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
@@ -235,9 +236,9 @@ class _Builder:
             case Tag.TEXT, [bytes(data)]:
                 return data.decode(errors="surrogatepass")
             case Tag.BYTES, [extent]:
-                return bytes(self._memory(extent))
+                return to_bytes(self._memory(extent))
             case Tag.BYTEARRAY, [extent]:
-                return bytearray(self._memory(extent))
+                return to_bytearray(self._memory(extent))
             case Tag.REMOTE, _:
                 raise ValueError("its sender used an engine that this pod's edge does not have")
         raise ValueError(f"its header holds a malformed {Tag(tag).name}")

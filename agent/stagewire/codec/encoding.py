@@ -297,6 +297,8 @@ class _Walk:
                 return [Tag.BYTES, self._buffer(bytes_buffer(value))]
             case bytearray():
                 return [Tag.BYTEARRAY, self._buffer(bytes_buffer(value))]
+            case memoryview() if value.c_contiguous and value.nbytes >= _LONG_BYTES:
+                return [Tag.BYTES, self._buffer(bytes_buffer(value.cast("B")))]
             case memoryview():
                 return self._scalar(value.tobytes())
             case int():  # this and the next two are subclasses, such as enums

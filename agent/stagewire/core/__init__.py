@@ -9,7 +9,7 @@ Each operation is a coroutine that is written once, and does no I/O of its own: 
 
     run(send(client.blocking, ...))          on this thread. The coroutine never suspends
     await send(client.on_loop(), ...)        on the running event loop, which it never blocks
-    client.start(operation, transfer)        on the process's progress thread, which has a loop
+    client.transfers.start(operation, ...)   on the process's progress thread, which has a loop
 
 Streams, ranks, stages and integrations use only the names below.
 """

@@ -43,6 +43,8 @@ def context_of(verb: str, key: object, sender: object, receiver: object) -> str:
 
 
 def named(context: str, error: StagewireError) -> StagewireError:
+    """The error to raise in its place. It lets go of its frames, which may refer to a payload."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
     return type(error)(f"{context}: {error}")
 
 

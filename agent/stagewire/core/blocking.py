@@ -53,9 +53,9 @@ class BlockingDriver(Driver):
         try:
             connection, is_new = session.idle.pop(), False
         except IndexError:
-            if len(session.connections) >= MOST_CONNECTIONS:
+            if (new := self._new_connection()) is None:
                 return self._exchange_on_progress_thread(request, deadline)
-            connection, is_new = Connection(session), True
+            connection, is_new = new, True
         try:
             if is_new:
                 self._open(connection, deadline)
@@ -72,6 +72,9 @@ class BlockingDriver(Driver):
             raise ProtocolError("the agent sent a reply with no id")
         return answer[1]
 
+    async def wait_for_agent(self, delay: float, timeout: float) -> None:
+        self.session.closed.wait(min(delay, timeout))
+
     async def sleep(self, seconds: float) -> None:
         self.session.closed.wait(seconds)
 
@@ -86,6 +89,15 @@ class BlockingDriver(Driver):
 
     async def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         await work
+
+    def _new_connection(self) -> Connection | None:
+        """None if the wire has as many as it may."""
+        if len(self.session.connections) < MOST_CONNECTIONS:
+            connection = Connection(self.session)
+            if len(self.session.connections) <= MOST_CONNECTIONS:  # other threads ran meanwhile
+                return connection
+            connection.close()
+        return None
 
     def _open(self, connection: Connection, deadline: float) -> None:
         session = self.session

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import logging
-import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from stagewire.core.background import Transfers
 from stagewire.core.blocking import BlockingDriver, run
 from stagewire.core.driver import Driver
 from stagewire.core.events import Events
 from stagewire.core.forks import reset_after_fork
 from stagewire.core.onesided.edges import EngineEnd
 from stagewire.core.session import Session
-from stagewire.core.transfer import Transfer
-from stagewire.devices.streams import current_side_streams
 from stagewire.protocol import local
 
 T = TypeVar("T")
 
-log = logging.getLogger("stagewire")
-
-_EXIT_SECONDS = 5.0  # how long a program's exit waits for the puts that it has started
+_ENDING_SECONDS = 5.0  # how long `close` waits for a transfer that is in the middle of its copy
 
 
 class Client:
@@ -37,8 +31,7 @@ class Client:
         self.session = Session(socket, rank)
         self.blocking: Driver = BlockingDriver(self.session)
         self.events = Events(self.session)
-        self.puts: dict[tuple[str, str], list[Transfer]] = {}  # in flight, by stage and key
-        self._puts_lock = threading.RLock()
+        self.transfers = Transfers(self.session)
         weakref.finalize(self, self.session.close).atexit = False
         reset_after_fork(self)
 
@@ -89,38 +82,6 @@ class Client:
 
         return event_loop.in_background(self.session, operation)
 
-    def start(self, operation: Callable[[Driver], Awaitable[Any]], transfer: Transfer) -> Transfer:
-        """The same, for an operation that commits `transfer` before it has any effect."""
-        streams = current_side_streams()
-
-        async def run_transfer(io: Driver) -> None:
-            try:
-                for stream in streams:
-                    await io.offload(stream.synchronize)
-                result = await operation(io)
-            except Exception as error:  # noqa: BLE001  (the transfer raises it)
-                if transfer.commit():
-                    transfer.set_exception(error.with_traceback(None))
-            else:
-                if transfer.commit():
-                    transfer.set_result(result)
-            finally:
-                transfer.commit()
-
-        if transfer.is_put:
-            with self._puts_lock:
-                self.puts.setdefault((transfer.stage, transfer.key), []).append(transfer)
-        task = weakref.ref(self.spawn(run_transfer))
-        transfer.add_done_callback(lambda ended: self._transfer_ended(ended, task()))
-        if transfer.is_put:
-            _sending.add(self)
-            _wait_for_puts_at_exit()
-        return transfer
-
-    def puts_of(self, stage: str, key: str) -> list[Transfer]:
-        """The puts of this key that are in flight, oldest first."""
-        return list(self.puts.get((stage, key), ()))
-
     def engine(self, role: str, stage: str) -> EngineEnd | None:
         """The one-sided engine of this end of an edge, if it has one."""
         return EngineEnd.find(self.session, role, stage)
@@ -137,47 +98,13 @@ class Client:
 
         EngineContext.stop_all(self.welcome.pool_id)
 
-    async def finish_puts(self, io: Driver, deadline: float) -> list[Transfer]:
-        """Wait for the puts in flight. Returns the ones that are not done by the deadline."""
-        with self._puts_lock:
-            puts = [put for each in self.puts.values() for put in each]
-        for put in puts:
-            await io.wait(put, deadline - time.monotonic())
-        return [put for put in puts if not put.done()]
-
     async def close(self, io: Driver) -> None:
         """Calls and transfers in progress end with AgentUnavailable."""
         if not self.is_closed:
             await self.events.flush(io)
         self.session.close()
+        await self.transfers.wait(io, _ENDING_SECONDS, only_puts=False)
         await io.sleep(0)  # for this loop to close its connection
 
     def after_fork(self) -> None:
         self.events.after_fork()
-        self.puts, self._puts_lock = {}, threading.RLock()
-
-    def _transfer_ended(self, transfer: Any, task: Future[None] | None) -> None:
-        if task and transfer.cancelled():
-            task.cancel()
-            transfer.commit()  # which `concurrent.futures.wait` needs to see
-        with self._puts_lock:
-            if transfer in (puts := self.puts.get(name := (transfer.stage, transfer.key), [])):
-                puts.remove(transfer)
-                if not puts:
-                    del self.puts[name]
-
-
-_sending: weakref.WeakSet[Client] = weakref.WeakSet()
-
-
-@cache
-def _wait_for_puts_at_exit() -> None:
-    """`atexit` would be too late, as the copying threads have been stopped by then."""
-    threading._register_atexit(_finish_all_puts)  # type: ignore[attr-defined]
-
-
-def _finish_all_puts() -> None:
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for client in list(_sending):
-        for transfer in run(client.finish_puts(client.blocking, deadline)):
-            log.error("exiting with the put of %r to %s unsent", transfer.key, transfer.stage)

@@ -15,7 +15,7 @@ from stagewire.protocol.local import Failure, Reply, Request
 T = TypeVar("T")
 
 ANSWER_GRACE = 5.0  # the agent keeps a call's deadline; this long past it, the agent is stuck
-_FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.25
+_FIRST_RETRY, LONGEST_RETRY = 0.005, 0.25
 
 
 class StaleConnection(ConnectionError):
@@ -49,8 +49,8 @@ class Driver(ABC):
                         f"no agent at {self.session.socket} ({str(error) or 'it restarted'});"
                         " see the log of the pod's stagewire-agent container"
                     ) from None
-            await self.sleep(min(delay, left))
-            delay = min(2 * delay, _LONGEST_RETRY)
+            await self.wait_for_agent(delay, left)
+            delay = min(2 * delay, LONGEST_RETRY)
 
     async def call(self, request: Request, timeout: float, kind: type[T]) -> T:
         """The same, for a reply of one kind. A Failure is raised."""
@@ -62,6 +62,10 @@ class Driver(ABC):
     @abstractmethod
     async def exchange(self, request: Request, deadline: float) -> Reply:
         """One attempt. Raises OSError."""
+
+    @abstractmethod
+    async def wait_for_agent(self, delay: float, timeout: float) -> None:
+        """Until it is worth another attempt, which is likely after `delay`."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...

@@ -9,13 +9,13 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from concurrent import futures
 from functools import partial
 from typing import Any, TypeVar
 
 from stagewire.core.connection import Connection
-from stagewire.core.driver import ANSWER_GRACE, Driver, StaleConnection
+from stagewire.core.driver import ANSWER_GRACE, LONGEST_RETRY, Driver, StaleConnection
 from stagewire.core.mapping import Mapping
 from stagewire.core.session import Session
 from stagewire.core.threads import threads
@@ -59,6 +59,27 @@ def keep(task: asyncio.Future[Any] | None) -> None:
         task.add_done_callback(_tasks.discard)
 
 
+async def wait_for(future: futures.Future[Any], timeout: float) -> None:
+    """Until it is done, or the time is up. It is not cancelled either way."""
+    if future.done() or timeout <= 0:
+        return
+    loop = asyncio.get_running_loop()
+    woken: asyncio.Future[None] = loop.create_future()
+    futures.Future.add_done_callback(future, lambda _: _call_soon(loop, _wake, woken))
+    await _until(woken, timeout)
+
+
+async def wait_or_cancel(future: futures.Future[Any]) -> None:
+    """Until it is done. If this is cancelled, it cancels the future, or else still waits for it."""
+    try:
+        await wait_for(future, math.inf)
+    except asyncio.CancelledError:
+        while not future.cancel() and not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await wait_for(future, math.inf)
+        raise
+
+
 class LoopDriver(Driver):
     blocks = False
 
@@ -66,46 +87,75 @@ class LoopDriver(Driver):
         super().__init__(session)
         self.loop = loop
         self.connection: SharedConnection | None = None
+        self._awaiting_agent: dict[asyncio.Future[None], None] = {}
+        self._is_redialling = False
+        self._lifetime: AsyncGenerator[None, None] | None = None
 
     async def exchange(self, request: Request, deadline: float) -> Reply:
-        if self.connection is None or self.connection.has_ended:
-            self.connection = SharedConnection(self.session, self.loop)
-        return await self.connection.exchange(request, deadline)
+        if self._lifetime is None:
+            self._lifetime = self._until_loop_ends()
+            await anext(self._lifetime)
+        return await self._connected().exchange(request, deadline)
+
+    async def wait_for_agent(self, delay: float, timeout: float) -> None:
+        """One timer dials for all the calls that wait, however many they are."""
+        if not self._is_redialling:
+            self._is_redialling = True
+            self.loop.call_later(delay, self._redial, delay)
+        woken: asyncio.Future[None] = self.loop.create_future()
+        self._awaiting_agent[woken] = None
+        try:
+            await _until(woken, timeout)
+        finally:
+            del self._awaiting_agent[woken]
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def wait(self, future: futures.Future[Any], timeout: float) -> None:
-        if future.done() or timeout <= 0:
-            return
-        woken: asyncio.Future[None] = self.loop.create_future()
-        future.add_done_callback(lambda _: _call_soon(self.loop, _wake, woken))
-        timer = self.loop.call_later(min(timeout, _FOR_EVER), _wake, woken)
-        try:
-            await woken
-        finally:
-            timer.cancel()
+        await wait_for(future, timeout)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
-        future = threads().copying.submit(_after, current_side_streams(), work, *arguments)
+        future = threads().copying.submit(partial(_after, current_side_streams(), work, *arguments))
         try:
-            await self.wait(future, math.inf)
-        except asyncio.CancelledError:
-            while not future.cancel() and not future.done():  # it may be using a lease
-                with contextlib.suppress(asyncio.CancelledError):
-                    await self.wait(future, math.inf)
-            raise
-        try:
+            await wait_or_cancel(future)  # it may be using a lease
             return future.result()
         finally:
             del future  # or an error would keep this frame, and so the arguments, in a cycle
 
     async def offload_engine(self, work: Callable[..., T], *arguments: Any) -> T:
         run = partial(_after, current_side_streams(), work, *arguments)
-        return await self.loop.run_in_executor(threads().engines, run)
+        return await asyncio.wrap_future(threads().engines.submit(run))
 
     async def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         keep(self.loop.create_task(work))
+
+    def _connected(self) -> SharedConnection:
+        if self.connection is None or self.connection.has_ended:
+            self.connection = SharedConnection(self.session, self.loop)
+        return self.connection
+
+    def _redial(self, delay: float) -> None:
+        try:
+            if self._awaiting_agent and not self.session.closed.is_set():
+                self._connected()
+        except OSError:
+            delay = min(2 * delay, LONGEST_RETRY)
+            self.loop.call_later(delay, self._redial, delay)
+            return
+        self._is_redialling = False
+        for woken in self._awaiting_agent:
+            _wake(woken)
+
+    async def _until_loop_ends(self) -> AsyncGenerator[None, None]:
+        """Closes the connection then, as a loop's last act is to close its async generators."""
+        try:
+            yield
+        finally:
+            if self.session.loop_drivers.get(self.loop) is self:  # or this is a forked child
+                del self.session.loop_drivers[self.loop]
+                if self.connection:
+                    self.connection.end(StaleConnection())
 
 
 class SharedConnection(Connection):
@@ -160,7 +210,7 @@ class SharedConnection(Connection):
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
-        if not _call_soon(self._loop, self._end, ConnectionError()):
+        if not _call_soon(self._loop, self.end, ConnectionError()):
             self.has_ended = True
             self.close()
 
@@ -181,17 +231,17 @@ class SharedConnection(Connection):
         except BlockingIOError:
             pass
         except (OSError, StagewireError) as error:
-            self._end(StaleConnection() if self.is_open and isinstance(error, OSError) else error)
+            self.end(StaleConnection() if self.is_open and isinstance(error, OSError) else error)
 
     async def _open(self, welcome: Welcome) -> None:
         folder, id_ = self.session.socket.parent, welcome.pool_id
         try:
-            pool = Mapping.known(id_) or await self._loop.run_in_executor(
-                threads().copying, Mapping.open, folder, id_
+            pool = Mapping.known(id_) or await asyncio.wrap_future(
+                threads().copying.submit(partial(Mapping.open, folder, id_))
             )
             self.session.attach(welcome, pool)
         except BaseException as error:
-            self._end(error if isinstance(error, (OSError, ProtocolError)) else ConnectionError())
+            self.end(error if isinstance(error, (OSError, ProtocolError)) else ConnectionError())
             if not isinstance(error, OSError):
                 raise
         else:
@@ -238,7 +288,7 @@ class SharedConnection(Connection):
         for token in tokens:
             self.session.pool.ring(token)
 
-    def _end(self, error: Exception) -> None:
+    def end(self, error: Exception) -> None:
         with self._sending:
             if self.has_ended:
                 return
@@ -256,6 +306,17 @@ def _after(streams: list[Any], work: Callable[..., T], *arguments: Any) -> T:
     for stream in streams:
         stream.synchronize()
     return work(*arguments)
+
+
+async def _until(woken: asyncio.Future[None], timeout: float) -> None:
+    if timeout == math.inf:
+        await woken
+        return
+    timer = woken.get_loop().call_later(min(timeout, _FOR_EVER), _wake, woken)
+    try:
+        await woken
+    finally:
+        timer.cancel()
 
 
 def _wake(future: asyncio.Future[None]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import time
 from typing import Any
 
@@ -14,9 +13,9 @@ from stagewire.core.pinning import pin_for
 from stagewire.core.session import Session
 from stagewire.core.transfer import Transfer
 from stagewire.errors import PayloadLost, ReadFailed, StreamAborted, Timeout
-from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.address import Address
 from stagewire.protocol.local import Again, Failure, Lease, NextPiece, Piece, Receive, Reply
+from stagewire.shared.pages import private_memory
 
 MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
 _RETRY_SECONDS = 0.1  # after an engine's read has failed
@@ -46,6 +45,8 @@ async def receive(
     session, began = io.session, time.monotonic()
     edge, deadline = _edge(session, stage), began + timeout
     if not timeout and (reason := known_miss(io, stage, address)):
+        if not io.blocks:
+            await io.sleep(0)  # or a task that polls would leave the others no turn
         raise Timeout(reason)
     if into is not None:
         is_light = codec.is_light(into)
@@ -129,7 +130,7 @@ async def _gather_pieces(
     """Copy a payload that has no room in the pool. Returns what ended it, and its bytes."""
     reply: Reply = first
     try:
-        private = await io.offload(_private_memory, first.total)
+        private = await io.offload(private_memory, first.total)
         while isinstance(reply, Piece):
             piece = io.session.pool.memory[reply.offset : reply.offset + reply.size]
             private[reply.start : reply.start + reply.size] = piece
@@ -138,9 +139,3 @@ async def _gather_pieces(
         io.session.pool.ring(first.token)
         raise
     return reply, private
-
-
-def _private_memory(size: int) -> memoryview:
-    if size < SMALLEST_KEPT:
-        return memoryview(bytearray(size))
-    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

@@ -31,6 +31,7 @@ from stagewire.protocol import local
 from stagewire.protocol.address import Address, Header
 from stagewire.protocol.envelope import Envelope, body_start, pack
 from stagewire.protocol.local import MAX_AHEAD, Lease, Reserve, Span, progress_mark
+from stagewire.shared.pages import private_memory
 from stagewire.units import KiB
 
 LARGEST_BY_AGENTS = 64 * KiB  # up to this, a payload goes through the agents whatever the engine
@@ -123,7 +124,11 @@ async def allocate(io: Driver, stage: str, size: int, timeout: float) -> Any:
                 return await io.offload(pool.keep_zeroed, reply, slot, edge.stage)
         finally:
             pool.unlock(reply.token)
-    return memoryview(await io.offload(bytearray, size))
+    return await io.offload(private_memory if has_spare_mappings() else _on_heap, size)
+
+
+def _on_heap(size: int) -> memoryview:
+    return memoryview(bytearray(size))
 
 
 def _edge(session: Session, stage: str) -> OutboundEdge:

@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Sequence
 
 from stagewire.errors import ProtocolError
-from stagewire.units import round_up
+from stagewire.units import KiB, round_up
 
 PAGE_SIZE = mmap.PAGESIZE
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
+_SMALLEST_MAPPED = 256 * KiB
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _PRIVATE = mmap.MAP_PRIVATE | _MAP_NORESERVE  # not populated, which would copy it
@@ -70,6 +71,13 @@ class MappedPages:
         if found == _MAP_FAILED:
             raise MemoryError(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
         return found
+
+
+def private_memory(size: int) -> memoryview:
+    """Zeros. Unlike a large bytearray, they are made without holding the GIL."""
+    if size < _SMALLEST_MAPPED:
+        return memoryview(bytearray(size))
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
 
 
 def map_extents(descriptor: int, extents: Sequence[tuple[int, int]]) -> list[memoryview]:

@@ -1,0 +1,183 @@
+"""A wire's transfers in flight: running them, keeping a key's puts in order, and ending them."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from stagewire.core.blocking import BlockingDriver, run
+from stagewire.core.driver import Driver
+from stagewire.core.forks import reset_after_fork
+from stagewire.core.session import Session
+from stagewire.core.threads import threads
+from stagewire.core.transfer import Transfer
+from stagewire.devices.streams import current_side_streams
+from stagewire.errors import PoolFull, StagewireError
+
+log = logging.getLogger("stagewire")
+
+Name = tuple[str, str]  # a stage and a key
+
+_EXIT_SECONDS = 5.0  # how long a program's exit waits for the puts that it has started
+
+
+class Transfers:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.after_fork()
+        reset_after_fork(self)
+        _of_each_wire.add(self)
+
+    def after_fork(self) -> None:
+        # Each key's puts, oldest first. All but the oldest have a future for their turn.
+        self.puts: dict[Name, OrderedDict[object, Future[None] | None]] = {}
+        self._in_flight: dict[Transfer, None] = {}
+        self._lock = threading.RLock()
+
+    def start(self, operation: Callable[[Driver], Awaitable[Any]], transfer: Transfer) -> Transfer:
+        """Run it on the progress thread. It must commit `transfer` before it has any effect."""
+        from stagewire.core import event_loop  # only a program that needs asyncio loads it
+
+        work = partial(self._run, operation, transfer, current_side_streams())
+        with self._lock:
+            self._in_flight[transfer] = None
+            if transfer.is_put:
+                self._join((transfer.stage, transfer.key), transfer)
+        task = weakref.ref(event_loop.in_background(self._session, work))
+        Future.add_done_callback(transfer, partial(self._forget, task))
+        return transfer
+
+    @contextlib.contextmanager
+    def place_for(self, name: Name, transfer: Transfer | None) -> Iterator[object]:
+        """A put's place among those of its key. A transfer has had one since it was started."""
+        if transfer or name not in self.puts:
+            yield transfer
+            return
+        self._join(name, put := object())
+        try:
+            yield put
+        finally:
+            self._leave(name, put)
+
+    async def wait_for_turn(self, io: Driver, name: Name, put: object, timeout: float) -> float:
+        """Until the earlier puts of its key have ended. Returns the time that is left."""
+        with self._lock:
+            turn = self.puts[name].get(put) if name in self.puts else None
+        deadline = time.monotonic() + timeout
+        if turn:
+            await io.wait(turn, timeout)
+            if not turn.done():
+                raise PoolFull("an earlier put of this key is still in flight")
+        return max(0.0, deadline - time.monotonic())
+
+    async def cancel_puts(self, io: Driver, name: Name, timeout: float) -> bool:
+        """Cancel the key's puts, and wait for any that is past that. True if one was cancelled."""
+        with self._lock:
+            puts = [put for put in self.puts.get(name, ()) if isinstance(put, Transfer)]
+        committed = [put for put in reversed(puts) if not put.cancel()]  # so that none gets a turn
+        for put in committed:
+            await io.wait(put, timeout)
+        return len(committed) < len(puts)
+
+    async def wait(self, io: Driver, timeout: float, *, only_puts: bool) -> list[Transfer]:
+        """For those in flight. Returns the ones that have not ended in time."""
+        deadline = time.monotonic() + timeout
+        transfers = [each for each in self.in_flight if each.is_put or not only_puts]
+        for transfer in transfers:
+            await io.wait(transfer, deadline - time.monotonic())
+        return [transfer for transfer in transfers if not transfer.done()]
+
+    @property
+    def in_flight(self) -> list[Transfer]:
+        with self._lock:
+            return list(self._in_flight)
+
+    def wait_for_puts(self, timeout: float) -> list[Transfer]:
+        return run(self.wait(BlockingDriver(self._session), timeout, only_puts=True))
+
+    async def _run(
+        self,
+        operation: Callable[[Driver], Awaitable[Any]],
+        transfer: Transfer,
+        streams: list[Any],
+        io: Driver,
+    ) -> None:
+        try:
+            for stream in streams:
+                await io.offload(stream.synchronize)
+            result = await operation(io)
+        except Exception as error:  # noqa: BLE001  (the transfer raises it)
+            if isinstance(error, StagewireError):  # their frames would keep the value alive
+                error.__traceback__ = error.__context__ = None
+            self._end(transfer, transfer.set_exception, error)
+        else:
+            self._end(transfer, transfer.set_result, result)
+
+    def _end(self, transfer: Transfer, end: Callable[[Any], None], outcome: object) -> None:
+        if transfer.commit():
+            self._leave((transfer.stage, transfer.key), transfer)  # before anyone sees it done
+            end(outcome)
+
+    def _forget(self, task: weakref.ref[Future[None]], transfer: Any) -> None:
+        if transfer.cancelled():
+            if running := task():
+                running.cancel()
+            transfer.commit()  # which `concurrent.futures.wait` needs to see
+            self._leave((transfer.stage, transfer.key), transfer)
+        with self._lock:
+            del self._in_flight[transfer]
+
+    def _join(self, name: Name, put: object) -> None:
+        with self._lock:
+            queue = self.puts.setdefault(name, OrderedDict())
+            queue[put] = Future() if queue else None
+
+    def _leave(self, name: Name, put: object) -> None:
+        with self._lock:
+            if put not in (queue := self.puts.get(name) or {}):
+                return
+            del queue[put]
+            if not queue:
+                del self.puts[name]
+            elif (turn := next(iter(queue.values()))) and not turn.done():
+                turn.set_result(None)
+
+
+_of_each_wire: weakref.WeakSet[Transfers] = weakref.WeakSet()
+_reported: weakref.WeakSet[Transfer] = weakref.WeakSet()
+
+
+def _finish_puts() -> None:
+    """Wait for those in flight, and name each that is not sent in time."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for transfers in list(_of_each_wire):
+        if any(each.is_put and each not in _reported for each in transfers.in_flight):
+            for put in transfers.wait_for_puts(deadline - time.monotonic()):
+                if put not in _reported:
+                    _reported.add(put)
+                    log.error("exiting with the put of %r to %s unsent", put.key, put.stage)
+
+
+def _finish_work() -> None:
+    """A thread that is still inside torch when the interpreter stops would abort the process."""
+    _finish_puts()
+    for transfers in list(_of_each_wire):
+        for transfer in reversed(transfers.in_flight):
+            transfer.cancel()
+    for workers in threads().copying, threads().engines, threads().callbacks:
+        workers.wait_until_idle(_EXIT_SECONDS)
+
+
+atexit.register(_finish_work)
+with contextlib.suppress(RuntimeError):  # the main thread has ended already
+    # A child of multiprocessing runs these hooks, and not those of `atexit`.
+    threading._register_atexit(_finish_puts)  # type: ignore[attr-defined]
