@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from types import TracebackType
 from typing import Any
 
-from stagewire.core import DEFAULT_TIMEOUT, Client, Driver
+from stagewire.core import DEFAULT_TIMEOUT, Client, Driver, reset_after_fork
 from stagewire.operations import header_for
 from stagewire.protocol.figures import Figures
 from stagewire.streams.batches import SEGMENT_END
@@ -149,6 +149,10 @@ class AsyncStreamWriter:
         self.reserve, self.abort = writer.reserve, writer.abort
         self._writer, self._io = writer, client.on_loop
         self._turn = asyncio.Lock()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._turn = asyncio.Lock()  # one of the parent's tasks may have held it
 
     async def send(self, chunk: object, *, last: bool = False) -> Ticket:
         async with self._turn:

@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
 
 import stagewire
-from dev.rig import Rig
+from dev.rig import Rig, wait_until
 
 
 @contextlib.contextmanager
-def running_rig(edges, stages, **spec):
+def running_rig(edges, stages, prefix=(), **spec):
     """Yields the rig, and a pod for each name in `stages`. An edge is (from, to, payloadSize)."""
     rig = Rig([{"from": x, "to": y, "payloadSize": size} for x, y, size in edges], **spec)
     try:
-        pods = [rig.add(stage) for stage in stages]
+        pods = [rig.add(stage, prefix=prefix) for stage in stages]
         rig.wait_connected(60)
         yield rig, *pods
         assert not [pod.log for pod in pods if "Traceback" in pod.log]
@@ -32,6 +33,22 @@ def stopped(pod):
         yield
     finally:
         pod.process.send_signal(signal.SIGCONT)
+
+
+def wait_freed(*pods):
+    """Until their pools hold nothing. Unlike `wait_empty`, it does not wait for polls to lapse."""
+
+    def is_freed():
+        figures = [pod.wire.figures() for pod in pods]
+        ends = [
+            end for each in figures for end in (*each.outbound.values(), *each.inbound.values())
+        ]
+        return not any(end.used or end.records for end in ends)
+
+    with contextlib.suppress(TimeoutError):
+        return wait_until(is_freed, seconds=0.2)
+    gc.collect()  # an exception's frames may refer to a tensor
+    return wait_until(is_freed, "the pools to empty")
 
 
 def descriptors():

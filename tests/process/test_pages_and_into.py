@@ -11,8 +11,8 @@ from dev.rig import wait_until
 from stagewire import Pages
 from stagewire.codec.encoding import Encoded
 from stagewire.core import receiving
-from tests.process.helpers import KiB, MiB, inbound, outbound, wait_empty
-from tests.process.shared_rigs import Styled, running_rig
+from tests.process.helpers import KiB, MiB, inbound, outbound
+from tests.process.shared_rigs import Styled, running_rig, wait_freed
 
 EDGES = [("a", "b", "2Mi")]
 each_style = pytest.mark.parametrize("style", Styled.STYLES)
@@ -93,7 +93,7 @@ def test_200_000_pages_are_refused_by_a_wrong_destination_and_fill_a_right_one(
         expected = np.zeros_like(cache)
         expected[filled[filled >= 0]] = source[sent[filled >= 0]]
         assert np.array_equal(cache, expected)
-    wait_empty(a, b)
+    wait_freed(a, b)
 
 
 @each_style
@@ -109,7 +109,7 @@ def test_each_side_chooses_between_pages_and_a_dense_tensor(apart, style, page_s
     _, rest = receiver.get("a", "paged", into=[Pages(target, [2, -1, 0]), None])
     assert rest == "rest"
     assert target.min(axis=1).tolist() == target.max(axis=1).tolist() == [3, 9, 1, 9]
-    wait_empty(a, b)
+    wait_freed(a, b)
 
 
 @each_style
@@ -179,7 +179,7 @@ def test_through_an_engine(rank, edge):
         assert receiver("bool(cache.any()), len(reads)") == (False, 0)
         assert receiver(f"fill({get}, 'k', 'i4')") is True
     receiver("wire.decline('a', 'k')")
-    wait_empty(a, b)
+    wait_freed(a, b)
 
     assert sender("wire.put('b', 'old', payload('old', 3 * MiB), evictable=True)") is None
     assert sender("put('new', 3 * MiB)") is None

@@ -5,8 +5,8 @@ import pytest
 
 import stagewire
 from dev.rig import wait_until
-from tests.process.helpers import KiB, MiB, inbound, is_payload, outbound, payload, poll, wait_empty
-from tests.process.shared_rigs import Styled, running_rig
+from tests.process.helpers import KiB, MiB, inbound, is_payload, outbound, payload, poll
+from tests.process.shared_rigs import Styled, running_rig, wait_freed
 
 each_size = pytest.mark.parametrize("size", [100, 100 * KiB, MiB])
 
@@ -20,7 +20,7 @@ def site():
 @pytest.fixture
 def pods(site):
     yield site[1:]
-    wait_empty(*site[1:])
+    wait_freed(*site[1:])
 
 
 @pytest.fixture(params=["blocking", "asyncio"])
@@ -78,7 +78,7 @@ def test_a_decline_frees_the_payload_and_counts_once(pods, wires, key, size, whe
         wait_until(lambda: inbound(pods[1]).used)
     if when != "before":
         b.decline("a", key)
-    wait_empty(*pods)
+    wait_freed(*pods)
     assert outbound(pods[0]).delivered == delivered
     a.put("b", key, "again")
     assert b.get("a", key) == "again"

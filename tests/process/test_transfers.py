@@ -14,8 +14,8 @@ import stagewire
 from dev.rig import wait_until
 from stagewire.codec import destinations
 from stagewire.core import event_loop
-from tests.process.helpers import KiB, MiB, inbound, outbound, program, wait_empty
-from tests.process.shared_rigs import running_rig, stopped, threads_and_descriptors
+from tests.process.helpers import KiB, MiB, inbound, outbound, program
+from tests.process.shared_rigs import running_rig, stopped, threads_and_descriptors, wait_freed
 
 BUDGET = 4 * MiB
 
@@ -29,7 +29,7 @@ def site():
 @pytest.fixture
 def pods(site):
     yield site[1:]
-    wait_empty(*site[1:])
+    wait_freed(*site[1:])
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 from stagewire.core.session import Session
@@ -24,6 +25,8 @@ class StaleConnection(ConnectionError):
 
 class Driver(ABC):
     blocks: bool  # if it does, nothing is gained by offloading
+    # Entered before locking a lease whose copy is offloaded, as each lock slows the pod's others.
+    copy_turn: AbstractAsyncContextManager[Any] = nullcontext()
 
     def __init__(self, session: Session) -> None:
         self.session = session

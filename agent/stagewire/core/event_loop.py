@@ -27,6 +27,7 @@ from stagewire.protocol.local import Cancel, Credits, Lease, Piece, Reply, Reque
 T = TypeVar("T")
 
 _FOR_EVER = 1e9
+_MOST_COPIES = 64  # that are under way or queued, with their leases locked
 _tasks: set[asyncio.Future[Any]] = set()  # a loop keeps only weak references to them
 
 
@@ -86,6 +87,7 @@ class LoopDriver(Driver):
     def __init__(self, session: Session, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(session)
         self.loop = loop
+        self.copy_turn = asyncio.Semaphore(_MOST_COPIES)
         self.connection: SharedConnection | None = None
         self._awaiting_agent: dict[asyncio.Future[None], None] = {}
         self._is_redialling = False

@@ -13,6 +13,7 @@ from stagewire.core.pinning import pin_for
 from stagewire.core.session import Session
 from stagewire.core.transfer import Transfer
 from stagewire.errors import PayloadLost, ReadFailed, StreamAborted, Timeout
+from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.address import Address
 from stagewire.protocol.local import Again, Failure, Lease, NextPiece, Piece, Receive, Reply
 from stagewire.shared.pages import private_memory
@@ -70,7 +71,8 @@ async def receive(
             if prefetch:
                 edge.add_prefetched(lease)
         try:
-            return await open_lease(io, edge, lease, private, options, began)
+            opening = open_lease if io.blocks else _open_in_turn
+            return await opening(io, edge, lease, private, options, began)
         except Retry as retry:
             if prefetch:
                 edge.prefetched.clear()  # it comes again, and none behind it may come first
@@ -99,6 +101,26 @@ def _edge(session: Session, stage: str) -> InboundEdge:
         return known
     stage = stage_name(stage)
     return session.inbound.setdefault(stage, InboundEdge(session, stage))
+
+
+async def _open_in_turn(
+    io: Driver,
+    edge: InboundEdge,
+    lease: Lease,
+    private: memoryview | None,
+    options: Options,
+    began: float,
+) -> Delivery:
+    """An engine's read takes no turn, as it may hang. Nor does a lease that holds a descriptor."""
+    is_copied = options.place or options.into is not None or lease.size >= SMALLEST_KEPT
+    if not is_copied or edge.engine or lease.extents:
+        return await open_lease(io, edge, lease, private, options, began)
+    try:
+        async with io.copy_turn:
+            return await open_lease(io, edge, lease, private, options, began)
+    except BaseException:
+        io.session.pool.ring(lease.token)  # it may have been cancelled before its turn
+        raise
 
 
 def _check_into(session: Session, into: object) -> None:

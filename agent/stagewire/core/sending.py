@@ -191,11 +191,14 @@ async def _reserve_and_write(
             raise error_in(lease)
         pool = io.session.pool
         try:
-            if slot := pool.lock(lease.token, lease.slot):
-                if is_light:
+            if is_light:
+                if slot := pool.lock(lease.token, lease.slot):
                     _write(pool, lease, encoded)
-                else:
-                    await io.offload(_write, pool, lease, encoded)
+            else:
+                async with io.copy_turn:
+                    if slot := pool.lock(lease.token, lease.slot):
+                        await io.offload(_write, pool, lease, encoded)
+            if slot:
                 if transfer and not transfer.commit():
                     raise Cancelled
                 record = slot.read()

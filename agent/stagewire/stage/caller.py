@@ -218,7 +218,8 @@ class AsyncCaller(_BaseCaller):
     ) -> AsyncCall:
         io = self._wire.client.on_loop()
         in_flight, request = await self._submit(io, payload, chunks, id, timeout, wait, merge, to)
-        return AsyncCall(request.origin.id, request.results, partial(in_flight.cancel, request))
+        cancel = partial(in_flight.cancel, request)
+        return AsyncCall(request.origin.id, request.results, cancel, self._wire.client)
 
     async def close(self, timeout: float | None = 5.0) -> list[str]:
         return await self._close(self._wire.client.on_loop(), timeout)

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import reduce
 from typing import Any, NamedTuple
 
+from stagewire import codec
+from stagewire.core import Client
 from stagewire.errors import StagewireError, UnsupportedValue
 from stagewire.stage.notes import Timing
 from stagewire.streams.merging import Merger, combine
@@ -35,6 +37,7 @@ class Results:
     """Filled by one thread, and read by another or by an event loop."""
 
     def __init__(self, merge: bool) -> None:
+        self.merges = merge
         self._mergers: dict[int, Merger] | None = defaultdict(Merger) if merge else None
         self._lock = threading.Lock()
         self._unread: deque[Entry] = deque()
@@ -87,6 +90,13 @@ class Results:
             return [entry.result for entry in entries]
         answers = _by_answer(entries)
         return [_merged(each, self._mergers[answer]) for answer, each in answers.items()]
+
+    def has_long_merge(self) -> bool:
+        """Whether merging those that have come would hold up an event loop."""
+        with self._lock:
+            entries = [*self._kept, *self._unread]
+        is_merged = len(entries) > 1 or any(not entry.whole for entry in entries)
+        return is_merged and not codec.is_light([entry.result.value for entry in entries])
 
     def keep(self) -> bool:
         """Set aside what has come, for `whole`. False at the end."""
@@ -176,6 +186,12 @@ class Call(_Call):
 class AsyncCall(_Call):
     """The same for asyncio. Cancelling the task that reads it cancels it."""
 
+    def __init__(
+        self, id_: str, results: Results, cancel: Callable[[object], None], client: Client
+    ) -> None:
+        super().__init__(id_, results, cancel)
+        self._io = client.on_loop
+
     async def __aiter__(self) -> AsyncIterator[Result]:
         async with self:
             while batch := await self._next(all_at_once=False):
@@ -192,6 +208,8 @@ class AsyncCall(_Call):
             await self._wait()
             while self._results.keep():
                 await self._wait()
+        if self._results.has_long_merge():
+            return await self._io().offload(self._results.whole)
         return self._results.whole()
 
     async def __aenter__(self) -> AsyncCall:
@@ -202,6 +220,8 @@ class AsyncCall(_Call):
 
     async def _next(self, all_at_once: bool) -> list[Result]:
         await self._wait()
+        if self._results.merges and self._results.has_long_merge():
+            return await self._io().offload(self._results.take, all_at_once)
         return self._results.take(all_at_once)
 
     async def _wait(self) -> None:

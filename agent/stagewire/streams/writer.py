@@ -84,6 +84,7 @@ class StreamWriter:
         """A place in the order, for a chunk that another thread is still computing."""
         if self._merger is not None:
             raise ValueError("a stream that merges has no places to reserve")
+        self._outcome.check_is_own()
         with self._lock:
             ticket = self._append(entry := Entry(self._due()))
             self._reserved += 1
@@ -153,6 +154,7 @@ class StreamWriter:
             await self.flush(io)
 
     async def end_and_wait(self, io: Driver, timeout: float | None) -> None:
+        self._outcome.check_is_own()
         deadline = time.monotonic() + core.seconds(timeout)
         with self._lock:
             self._deadline = min(self._deadline, deadline)
@@ -179,6 +181,7 @@ class StreamWriter:
 
     def fill(self, entry: Entry, data: bytearray, skipped: bool) -> None:
         """For a Place. On an event loop, it leaves the writing to the progress thread."""
+        self._outcome.check_is_own()
         with self._lock:
             self._check_well()
             if entry.data is not None:

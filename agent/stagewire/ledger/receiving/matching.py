@@ -21,7 +21,7 @@ from stagewire.ledger.interfaces import Call
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.inbound import Inbound, Pending, Resumed, Sender
 from stagewire.protocol import MAX_AWAITED, peer
-from stagewire.protocol.address import Address
+from stagewire.protocol.address import SKIP_QUEUES, Address
 from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Decline, Done, Failure, Lease, Receive
@@ -43,6 +43,7 @@ class Matching:
         self._inbox = inbox
         self._senders = inbox.senders
         self._time = inbox.ledger.time
+        self._call_count = 0  # of all the pending receives
         self._want_numbers = itertools.count(1)
         self._lapses = Deadlines[Pending](self._time.now())
         self._handed_back: OrderedDict[int, Sender] = OrderedDict()  # by the hash of the address
@@ -54,8 +55,10 @@ class Matching:
 
         Callers and Stages always wait for replies and skips, so those do not count.
         """
-        asked = [p for a, p in self.pending.items() if not a or a.kind not in ("reply", "skip")]
-        return sum(len(each.calls) for each in asked), len(asked)
+        skips = filter(None, map(self.pending.get, SKIP_QUEUES))
+        standing = [*self._callers.values(), *skips]
+        calls = self._call_count - sum(len(each.calls) for each in standing)
+        return calls, len(self.pending) - len(standing)
 
     def trace(self, key: str) -> Iterator[Sighting]:
         stage = self._inbox.stage
@@ -80,6 +83,7 @@ class Matching:
             pending = self._open(address)
         assert pending is not None
         pending.calls[call] = None
+        self._call_count += 1
         if request.sender:
             pending.pinned = request
         if self._handed_back and (sender := self._handed_back.pop(hash(address), None)):
@@ -114,6 +118,7 @@ class Matching:
     def cancel(self, call: Call[Receive]) -> None:
         pending, watches = self.pending[call.request.address], self._inbox.ledger.watches
         del pending.calls[call]
+        self._call_count -= 1
         self._renew(pending)
         senders = self._senders.values()
         failure = failures.nothing_came(call.request, pending, senders, self._inbox.offers)
@@ -133,6 +138,7 @@ class Matching:
         """End every call with `failure`, and make every poll ask again."""
         for pending in list(self.pending.values()):
             while pending.calls:
+                self._call_count -= 1
                 pending.calls.popitem(last=False)[0].answer(failure)
             self._close(pending)
         self._inbox.ledger.count_change()
@@ -322,6 +328,7 @@ class Matching:
         if waits or not fetching.placed:
             pending.payloads.remove(payload)
             del pending.calls[call]
+            self._call_count -= 1
             self._inbox.bounce.start(payload, call)
 
     def _hand_over(self, payload: Inbound, pending: Pending) -> bool:
@@ -336,6 +343,7 @@ class Matching:
         if lease is None:
             return False
         del pending.calls[call]
+        self._call_count -= 1
         if pending.payloads:
             pending.payloads.remove(payload)
         if call.request.prefetch and not (pending.address or pending.calls or pending.payloads):
@@ -392,6 +400,7 @@ class Matching:
     def _answer_failure(self, pending: Pending) -> None:
         """A put that will never come fails every call. Any other failure is for one."""
         for _ in range(len(pending.calls) if pending.failed_by else 1):
+            self._call_count -= 1
             pending.calls.popitem(last=False)[0].answer(pending.failures[0])
         pending.failures, pending.failed_by = pending.failures[1:], None
 
