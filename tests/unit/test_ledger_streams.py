@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stagewire.units import KiB
-from tests.unit.simulation import havoc
+from tests.unit.simulation import World, havoc
 
 SIZES = [100, 100, 100, 30 * KiB, 100 * KiB, 300 * KiB]
 
@@ -157,6 +157,48 @@ def test_a_writer_gets_its_readers_reason(seed, chunks):
     havoc.run_until(world, rng, lambda: reader.writer.result, havoc.waits(world, rng))
     assert (reader.writer.result, reader.writer.reason) == ("StreamAborted", "the caller hung up")
     assert_the_other_is_unharmed(world, streams)
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_an_aborted_stream_is_not_taken_for_delivered_after_a_restart(steps):
+    """The abort comes before, while or after the last batch is written. No event gets through."""
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    writer = world.write_stream(sender, "k", [b"first", b"last"])
+    reader, writer.listens = world.read_stream(receiver, "k"), False
+    while not writer.written:
+        writer.step()
+    writer.suspended = True
+    while not reader.chunks:
+        world.events()[0]()
+    reader.suspended = True
+    world.settle()
+    for _ in range(steps):
+        if writer in sender.clients:
+            writer.step()
+    reader.abort("the caller hung up")
+    world.settle()
+    writer.suspended = False
+    world.settle()
+    world.restart(sender)
+    writer.listens = True
+    havoc.calm_down(world)
+    assert writer.result == "StreamAborted"
+    havoc.assert_empty(world)
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_batch_whose_ring_was_lost_is_not_taken_for_delivered(lost):
+    world = World()
+    (sender,) = world.senders
+    writer = world.write_stream(sender, "k", [b"x"] * 3)
+    world.restart(sender)  # so that it will ask for a snapshot
+    while writer in sender.clients:
+        writer.step()
+        if writer.written == lost + 1:
+            world.lose_rings(sender)
+    world.settle()
+    assert (writer.written, writer.delivered) == (3, 0)
 
 
 @pytest.mark.parametrize("seed", range(12))

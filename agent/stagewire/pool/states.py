@@ -14,7 +14,8 @@ A payload has a record at its sender, and another at the receiver that has claim
 frees its record when it hears that the other is CONSUMED. The receiver keeps its own as a RECEIPT
 until the sender confirms that, so no restart or broken link can deliver the payload twice.
 
-The ledger's simulation checks that it makes every transition in this table, and no other.
+The ledger's simulation checks that it makes every transition in this table, and no other, each by
+the process that the table names.
 """
 
 from enum import IntEnum
@@ -66,7 +67,7 @@ AT_A_SENDER = [
     Transition(WRITING, WITHDRAWN, "agent", "the writer has given up or died"),
     Transition(READY, WITHDRAWN, "agent", "it has ended, and its bytes are still being read"),
     Transition(CLAIMED, WITHDRAWN, "agent", "the same; or it is withdrawn from its claimant"),
-    Transition(WRITING, FREE, "agent", "the same, for a put with several readers"),
+    Transition(WRITING, FREE, "agent", "the writer of a put for several has given up or died"),
     Transition(CREDIT, FREE, "agent", "the credit is revoked"),
     Transition(READY, FREE, "agent", "it has expired, or was discarded, replaced or evicted"),
     Transition(CLAIMED, FREE, "agent", "it was delivered or declined, or cannot be"),

@@ -28,6 +28,7 @@ class Writer(Client):
         self.key, self.chunks = key, chunks
         self.written = 0
         self.claimed = self.delivered = 0  # how many chunks, by what its agent has told it
+        self.listens = True  # or the thread that hears its events is held up
         self._timeout = timeout
         self._id, self._token = next(pod.world.tokens), pod.show_presence()
         self._dues = []  # when each chunk must have been delivered
@@ -65,7 +66,7 @@ class Writer(Client):
 
     @property
     def can_listen(self):
-        return bool(self._events)
+        return self.listens and bool(self._events)
 
     def listen(self):
         """Act on the agent's answer, and ask for more."""

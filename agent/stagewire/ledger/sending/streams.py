@@ -139,7 +139,10 @@ class Streams:
 
     def published(self, payload: Payload, batch: BatchInfo) -> bool:
         """False if its stream has been aborted meanwhile."""
-        if batch.stream in self._aborted:
+        if aborted := self._aborted.get(batch.stream):
+            # The stream may have had no batch here then, and so left no record of its abort.
+            writer = self._record_abort(batch.stream, batch.writer)
+            self._outbox.ledger.events.announce(replace(aborted[1], writer=writer))
             return False
         self._aborted.pop(payload.address, None)
         if batch.stream not in self._streams:
