@@ -8,7 +8,14 @@ import pytest
 from stagewire.protocol.control import Losses
 from stagewire.units import KiB, MiB
 from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, World
-from tests.unit.simulation.havoc import MIXED, assert_empty, some_world, wreak_havoc
+from tests.unit.simulation.havoc import (
+    MIXED,
+    assert_empty,
+    calm_down,
+    some_bytes,
+    some_world,
+    wreak_havoc,
+)
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -76,6 +83,27 @@ def test_payloads_fetched_while_they_are_written_are_never_wrong_or_doubled(seed
     wreak_havoc(world, rng, lambda: "p" + rng.choice("12"), sizes=[33 * MiB], steps=800)
     assert world.received
     assert not Counter(world.received) - Counter(world.sent)
+    assert_empty(world)
+
+
+@pytest.mark.parametrize("writer_dies", [False, True])
+def test_a_large_put_is_fetched_while_it_is_written_and_handed_over_only_once_whole(writer_dies):
+    world, data = World(budget=40 * MiB), some_bytes(random.Random(0), "k", [33 * MiB])
+    get = world.get(world.receivers[0], "k")
+    world.settle()
+    put = world.put(world.senders[0], "k", data)
+    put.step()
+    put.step()  # it has passed the first mark
+    put.suspended = True
+    while not world.is_fetching():
+        world.events()[0]()
+    world.settle()
+    assert (put.result, get.result) == (None, None)
+    put.suspended = False
+    if writer_dies:
+        put.die()
+    calm_down(world)
+    assert get.result == ("Timeout" if writer_dies else ("k", data))
     assert_empty(world)
 
 

@@ -16,8 +16,9 @@ def some_world(seed, **fields):
 def some_bytes(rng, label, sizes):
     """With a pattern of odd length, so that bytes which are out of place differ."""
     label, size = f"{label} ".encode(), rng.choice(sizes)
-    count, rest = divmod(size - len(label), 61)
-    return b"".join([label, (pattern := rng.randbytes(61)) * count, pattern[:rest]])
+    block = rng.randbytes(61) * 101
+    count, rest = divmod(size - len(label), len(block))
+    return b"".join([label, *[block] * count, block[:rest]])
 
 
 def waits(world, rng):

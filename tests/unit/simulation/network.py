@@ -53,10 +53,10 @@ class Link:
             if self.receiver is not dead:
                 self.receiver.due.append(fetch.fail)
 
-    def carry(self, data):
-        """The bytes as they arrive, and whether they are damaged."""
+    def take_damage(self):
+        """Whether the bytes that it carries now are damaged."""
         is_damaged, self.damages = self.damages, False
-        return (b"?" + data[1:] if is_damaged else data), is_damaged
+        return is_damaged
 
 
 class _SendersEnd:
@@ -66,8 +66,8 @@ class _SendersEnd:
     def send(self, message):
         self._link.down.append(message := over_a_socket(message, peer.FromSender))
         for claim in message.claims if isinstance(message, peer.Offers) else [message]:
-            if isinstance(claim, peer.Claim) and claim.data:
-                claim.data, claim.damaged = self._link.carry(claim.data)
+            if isinstance(claim, peer.Claim) and claim.data and self._link.take_damage():
+                claim.data, claim.damaged = b"?" + claim.data[1:], True
 
 
 class _Fetch:
@@ -84,8 +84,11 @@ class _Fetch:
             link.sender.due.append(self.release)
             self._report(self.outcome)
         elif self.read:
-            fetch.into[:], is_damaged = link.carry(b"".join(self.read.parts))
-            self.outcome = Outcome.DAMAGED if is_damaged else Outcome.DONE
+            into = fetch.into
+            for part in self.read.parts:
+                into[: len(part)], into = part, into[len(part) :]
+            assert not into
+            self.outcome = Outcome.DAMAGED if link.take_damage() else Outcome.DONE
         else:
             request = fetch.id, fetch.start, len(fetch.into)
             self.read = link.sender.box.begin_read(link.receiver.uid, *request)
@@ -100,7 +103,7 @@ class _Fetch:
         self._report(Outcome.BROKEN)
 
     def _report(self, outcome):
-        if outcome is Outcome.BROKEN:  # it may write until it has been reported
+        if outcome in (Outcome.BROKEN, Outcome.DAMAGED):  # it may write until it is reported
             self.fetch.into[0] = self.fetch.into[-1] = ord("?")
         self.link.receiver.box.fetch_ended(self.fetch, outcome)
 
