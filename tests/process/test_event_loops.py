@@ -128,7 +128,7 @@ def on_main_thread(monkeypatch):
 
 @pytest.mark.parametrize(
     "value",
-    [np.ones(MiB, "u1"), [0.5] * 50_000, Pages(np.ones((MiB, 1), "u1"), range(300_000))],
+    [np.ones(MiB, "u1"), [1] * 100_000, Pages(np.ones((MiB, 1), "u1"), range(300_000))],
     ids=["array", "list", "pages"],
 )
 def test_large_values_are_copied_on_other_threads(pods, on_main_thread, value):

@@ -154,3 +154,26 @@ def test_callers_work_in_a_child_which_leaves_its_parents_requests_alone(pods):
     use()
     caller.close()
     asyncio.run(for_asyncio.close())
+
+
+FORK = """
+import os
+def in_child(line):
+    if (pid := os.fork()) == 0:
+        try:
+            print(repr(eval(line)))
+        except stagewire.StagewireError as error:
+            print(repr(f"{type(error).__name__}: {error}"))
+        os._exit(0)
+    os.waitpid(pid, 0)
+"""
+
+
+def test_a_child_reads_with_an_engine_of_its_own(rank, edge):
+    _, a, b = edge(engine="Mooncake")
+    sender, receiver = rank(a), rank(b, FORK)
+    sender("put('first'), put('second'), put('third')")
+    assert receiver("got('first')") is True
+    assert receiver("""in_child("got('second')")""") is True
+    assert receiver.result() is None
+    assert receiver("got('third')") is True

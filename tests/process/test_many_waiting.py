@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -192,3 +193,15 @@ def test_what_an_idle_poller_had_fetched_makes_way_for_a_live_get(pods):
     a.wire.put("b", "live", payload("live", MiB))
     assert is_payload(b.wire.get("a", "live"), "live", MiB)
     assert len(b.wire.get("a", "polled")) == len(kept)
+
+
+def test_idle_polls_of_more_keys_than_it_has_records_leave_a_receiver_some():
+    with running_rig([("a", "b", "1Mi")], "aab") as (_, *senders, b):
+        keys = [(pod, f"{pod.uid}-{n}") for pod in senders for n in range(2100)]
+        for pod, key in keys:
+            pod.wire.put("b", key, 1)
+        futures.wait([b.wire.start_get("a", key, 0) for _, key in keys])
+        wait_until(lambda: inbound(b).records)
+        senders[0].wire.put("b", "live", 2)
+        assert b.wire.get("a", "live") == 2  # behind the others, on the link
+        assert inbound(b).records < 2100

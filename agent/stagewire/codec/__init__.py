@@ -10,7 +10,7 @@ the header locates by offset and size. Decoding builds only the types named by t
 receiver's `into` decides where those bytes go (see `destinations`).
 """
 
-from stagewire.codec.costs import is_light, needs_import
+from stagewire.codec.costs import is_light, is_light_payload, needs_import
 from stagewire.codec.decoding import (
     Placing,
     check_fits,
@@ -34,6 +34,7 @@ __all__ = [
     "encode",
     "encode_remote",
     "is_light",
+    "is_light_payload",
     "needs_import",
     "snapshot",
 ]

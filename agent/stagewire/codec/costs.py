@@ -10,11 +10,12 @@ import msgspec
 from stagewire.codec import libraries
 from stagewire.codec.decoding import header_of
 from stagewire.codec.encoding import field_names
-from stagewire.codec.format import Tag
+from stagewire.codec.format import PREFIX, Tag
 from stagewire.codec.pages import Pages
 from stagewire.units import KiB
 
 _LIGHT_ITEMS, _LIGHT_BYTES = 256, 256 * KiB
+_LIGHT_HEADER = 16 * KiB
 _FIXED_SIZE = frozenset({type(None), bool, float})
 _TAGS = {"torch": [Tag.TENSOR], "numpy": [Tag.ARRAY, Tag.SCALAR]}
 # The bytes with which the encoder begins such a node: its length, its tag, and its extent's length.
@@ -80,6 +81,12 @@ def _pages_size(pages: Pages, layer: Any) -> int:
         return sys.maxsize
     page_size = layer.nbytes // max(len(layer), 1)
     return len(pages.selection.indices) * max(int(page_size), 64)  # a tiny page costs a cache line
+
+
+def is_light_payload(payload: memoryview) -> bool:
+    """True if it has few items, and decoding them imports nothing. Never raises."""
+    has_few = len(payload) <= _LIGHT_HEADER or PREFIX.unpack_from(payload)[0] <= _LIGHT_HEADER
+    return has_few and not needs_import(payload)
 
 
 def needs_import(payload: memoryview) -> bool:

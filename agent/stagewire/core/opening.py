@@ -219,7 +219,7 @@ def _bytes_of(
 def _is_light(payload: memoryview, size: int, options: Options) -> bool:
     """Whether decoding it is quick enough for an event loop."""
     is_plain = options.place is None and (options.into is None or codec.is_light(options.into))
-    return size < SMALLEST_KEPT and is_plain and not codec.needs_import(payload)
+    return size < SMALLEST_KEPT and is_plain and codec.is_light_payload(payload)
 
 
 def _map_shared(lease: Lease) -> list[memoryview]:

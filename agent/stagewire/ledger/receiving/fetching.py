@@ -24,6 +24,11 @@ class Fetching:
         self._region = region
         self._now = inbox.ledger.time.now
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether polls must leave the remaining records to calls that wait."""
+        return self.placed >= self._region.edge.records // 2
+
     def start(self, payload: Inbound) -> bool:
         """Give it room, and fill that or begin to. False if there is none."""
         claim, link = payload.claim, payload.sender.link

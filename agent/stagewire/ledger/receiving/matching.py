@@ -314,6 +314,11 @@ class Matching:
 
     def _find_room(self, payload: Inbound, pending: Pending) -> None:
         fetching = self._inbox.fetching
+        if fetching.is_crowded and not (
+            pending.resumed or any(call.request.timeout for call in pending.calls)
+        ):
+            payload.claim.data = b""  # a later poll fetches it
+            return
         if fetching.start(payload):
             if payload.phase == "fetched" and pending.calls:
                 self._hand_over(payload, pending)
