@@ -143,7 +143,7 @@ class Transfers:
 
     def _leave(self, name: Name, put: object) -> None:
         with self._lock:
-            if put not in (queue := self.puts.get(name) or {}):
+            if (queue := self.puts.get(name)) is None or put not in queue:
                 return
             del queue[put]
             if not queue:

@@ -238,9 +238,11 @@ class SharedConnection(Connection):
     async def _open(self, welcome: Welcome) -> None:
         folder, id_ = self.session.socket.parent, welcome.pool_id
         try:
-            pool = Mapping.known(id_) or await asyncio.wrap_future(
-                threads().copying.submit(partial(Mapping.open, folder, id_))
-            )
+            if (known := Mapping.known(id_)) is None:
+                opening = threads().copying.submit(partial(Mapping.open, folder, id_))
+                pool = await asyncio.wrap_future(opening)
+            else:
+                pool = known
             self.session.attach(welcome, pool)
         except BaseException as error:
             self.end(error if isinstance(error, (OSError, ProtocolError)) else ConnectionError())
