@@ -77,7 +77,7 @@ def test_an_agent_that_is_killed_between_any_two_writes_loses_and_repeats_nothin
     def kill():
         kills.append(havoc.kill_agent_midway(world, rng))
 
-    kills, more = [], [put_for_three, *[kill, world.connect] * 5]
+    kills, more = [], [put_for_three, *[kill, world.connect] * 10]
     havoc.wreak_havoc(world, rng, keys, more, steps=2000)
     expected = Counter({each: 3 if "three" in each[0] else 1 for each in world.sent})
     for key, _ in (expected - Counter(world.received)).elements():
