@@ -39,7 +39,9 @@ class Subject:
         if fresh:
             for layout in LAYOUTS:
                 _POOL[layout.records : layout.records + TABLE] = bytes(TABLE)
-        time = Time(lambda: self.now, lambda _, *call: self._timers.append(partial(*call)))
+        time = Time(
+            lambda: self.now, lambda _, then, *args: self._timers.append(partial(then, *args))
+        )
         tokens = itertools.count(1 if fresh else 100)
         self.ledger = Ledger(_POOL, EDGES, lambda *_: False, tokens, time)
         self.ledger.assign(ROUTES)

@@ -43,7 +43,9 @@ def kill_client(world, rng):
 def kill_agent_midway(world, rng):
     """Between two writes, if it makes them soon. Not for a world with streams' writers."""
     events = (rng.choice(world.events() or [int]) for _ in range(30))
-    return world.restart_midway(rng.choice(world.pods), rng.choice([0, 1, 1, 2, 2, 3, 4, 6, 9]), events)
+    return world.restart_midway(
+        rng.choice(world.pods), rng.choice([0, 1, 1, 2, 2, 3, 4, 6, 9]), events
+    )
 
 
 def end_holding(world, rng):
