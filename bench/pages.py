@@ -1,6 +1,7 @@
 """Scattered pages from one cache to another: with `Pages`, and with the user's own copies."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -23,7 +24,9 @@ def measure(site: Site, count: int, samples: Samples) -> None:
     )
     sender.create(_Cache)
     receiver.create(_Cache)
-    turns = {method: partial(_turn, sender, receiver, method) for method in (OURS, BY_HAND)}
+    turns: dict[str, Callable[[Samples], None]] = {
+        method: partial(_turn, sender, receiver, method) for method in (OURS, BY_HAND)
+    }
     take_turns([turns], count, samples)
 
 

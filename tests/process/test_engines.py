@@ -45,6 +45,28 @@ def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(rank, ed
     assert "needs payloadSize: 50Mi" in sender("put('k', 200 * MiB - 64)")
 
 
+def test_a_put_into_a_full_pool_does_not_look_at_every_held_payload(rank, edge):
+    _, a, b = edge(engine="Mooncake", payloadSize="128Ki", inFlight=200)
+    counting = """
+from stagewire.pool.records import Record
+looks, is_freed = [], Record.is_freed.fget
+Record.is_freed = property(lambda record: looks.append(1) or is_freed(record))
+def fill():
+    for number in range(1000):
+        try:
+            wire.put("b", str(number), bytes(128 << 10), timeout=0)
+        except stagewire.PoolFull:
+            return number
+"""
+    sender = rank(a, counting)
+    held = sender("fill()")
+    sender("looks.clear()")
+    for number in range(held - 20, held):  # not the oldest
+        b.wire.decline("a", str(number))
+        assert sender(f"wire.put('b', 'more-{number}', bytes(128 << 10))") is None
+    assert sender("len(looks)") < 2 * held
+
+
 def test_ranks_divide_the_budget(rank, edge):
     _, a, _ = edge(engine="Mooncake", spec={"stages": {"a": {"ranks": 4}}})
     said = rank(a)("put('k', 5 * MiB)")
@@ -325,13 +347,13 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
 def test_an_async_put_comes_after_the_work_on_its_callers_stream(edge, monkeypatch, current):
     """The streams are doubles, and the work that is queued on the side one fills the tensor."""
     _, a, b = edge()
-    tensor = torch.zeros(3)
+    tensor = torch.zeros(100_000)  # too large to be copied on the loop, as any on a device is
     streams = {name: Mock(synchronize=partial(tensor.fill_, 1)) for name in ("default", "side")}
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[current])
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: streams["default"])
     asyncio.run(stagewire.AsyncWire(a.wire).put("b", "k", tensor))
-    assert b.wire.get("a", "k").tolist() == [current == "side"] * 3
+    assert b.wire.get("a", "k").unique().tolist() == [current == "side"]
 
 
 def test_a_device_that_is_not_there_loses_nothing(edge):

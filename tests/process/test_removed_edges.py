@@ -106,9 +106,9 @@ def test_a_request_whose_answer_has_no_way_back(make_rig, background):
     rig.wait_connected()
     with stagewire.Caller(wire=a.wire) as caller:
         result = background(caller.submit(1).result)
-        wait_until(lambda: inbound(a, "b").waiting)
+        wait_until(lambda: outbound(a).backlog)
         rig.set_edges([there])
-        assert_refused(result=result)
+        assert_refused(result=result, later=background(caller.submit(2).result))
     wait_empty(a, b)
 
 

@@ -48,7 +48,7 @@ class Engine(Protocol):
     def stop(self) -> None: ...
 
 
-class Driver(Protocol):
+class EngineModule(Protocol):
     """An engine's module. `load` and `start` raise EngineUnavailable."""
 
     def load(self) -> object:
@@ -60,13 +60,13 @@ class Driver(Protocol):
         """Whether it is certain that no failed read writes anything after `stop` has returned."""
 
 
-def load(kind: str, others: Collection[str] = ()) -> Driver:
+def load(kind: str, others: Collection[str] = ()) -> EngineModule:
     """Import an engine's library, and those of `others`, which this process may start later."""
     modules = {name: importlib.import_module(f"{__package__}.{m}") for name, m in _MODULES.items()}
     for name, module in modules.items():
         if name == kind or name in others:
             module.load()
-    return cast(Driver, modules[kind])
+    return cast(EngineModule, modules[kind])
 
 
 def host_port(host: str, port: int) -> str:

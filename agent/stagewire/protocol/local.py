@@ -7,6 +7,7 @@ call, and its request or reply. Any number of calls share a connection, and end 
     Reserve      ─► Lease       room to write a payload into
     AskCredits   ─► Credits     room for small payloads to come, so that they need no Reserve
     Allocate     ─► Lease       room for a tensor from `empty`
+    AwaitRoom    ─► Freed
     Receive      ─► Lease       a payload to read. With no room for it, a Piece
     NextPiece    ─► Piece, and at last the Lease
     PollEvents   ─► Events
@@ -346,6 +347,13 @@ class Again(Message):
     """Start again. Any pieces so far are void."""
 
 
+class Freed(Message):
+    """The ids of a rank's remote payloads that were freed lately. Some may be missing."""
+
+    ids: list[int]
+    kept: Count  # how many of its payloads the agent still has
+
+
 class Discarded(Message):
     found: bool
 
@@ -392,6 +400,18 @@ InboundRequest = Receive | NextPiece | Decline
 LedgerRequest = OutboundRequest | InboundRequest | Notify | PollEvents | AwaitChange | Load | Trace
 AgentRequest = Ping | AddSender | Inspect | Drain
 Request = LedgerRequest | AgentRequest
-Reply = Lease | Credits | Piece | Again | Discarded | Figures | Sightings | Events | Done | Failure
+Reply = (
+    Lease
+    | Credits
+    | Piece
+    | Again
+    | Freed
+    | Discarded
+    | Figures
+    | Sightings
+    | Events
+    | Done
+    | Failure
+)
 FromProgram = Hello | tuple[Count, Request | Cancel]
 FromAgent = Welcome | Failure | tuple[int, Reply]

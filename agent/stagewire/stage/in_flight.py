@@ -23,7 +23,7 @@ from stagewire.protocol.address import ReplyTo
 from stagewire.stage.calls import Results
 from stagewire.stage.notes import Origin, decode_note
 from stagewire.stage.outputs import Outputs
-from stagewire.stage.replies import Replies
+from stagewire.stage.replies import ReplyCollector
 from stagewire.streams.reader import StreamReader
 from stagewire.wire import Wire
 
@@ -39,7 +39,7 @@ class InFlightRequest:
         self.began = time.monotonic()
         self.outputs = Outputs(wire, origin)
         self.results = Results(merge)
-        self.replies = Replies(origin.id, wire.stage, self.results, gather)
+        self.replies = ReplyCollector(origin.id, wire.stage, self.results, gather)
         self.readers: list[Future[None]] = []  # of the replies that are streams
 
 

@@ -25,7 +25,7 @@ class Reply:
         self.share: int | None = None  # set at its end
 
 
-class Replies:
+class ReplyCollector:
     def __init__(self, id_: str, here: str, results: Results, gather: bool) -> None:
         self._id, self._here, self._results, self._gather = id_, here, results, gather
         self._seen: set[int] = set()

@@ -29,7 +29,7 @@ _DEEPEST = 1000  # the loader refuses more, and scanning takes time in the squar
 
 
 def as_yaml(text: str) -> str:
-    parts, copied = [], 0
+    parts, copied = list[str](), 0
     with contextlib.suppress(yaml.YAMLError):  # the loader reports the first fault
         for start, end, replacement in _edits(text):
             parts += text[copied:start], replacement

@@ -44,7 +44,7 @@ def room_for(end: EdgeEnd, ranks: int) -> int:
 class EngineContext:
     def __init__(self, folder: Path, welcome: Welcome, kind: str, rank: int) -> None:
         self.kind, self.welcome = kind, welcome
-        self._driver = one_sided.load(kind, {end.engine for end in welcome.edges})
+        self._module = one_sided.load(kind, {end.engine for end in welcome.edges})
         ends = [end for end in welcome.edges if end.engine == kind]
         sizes = {end: room_for(end, welcome.place.ranks) for end in ends}
         outbound = sum(size for end, size in sizes.items() if end.role == "sender")
@@ -69,7 +69,7 @@ class EngineContext:
         )
         self.reader: Reader = (
             RestartingReader(self._start_reader)
-            if self._driver.stop_ends_writes(self._site)
+            if self._module.stop_ends_writes(self._site)
             else ReplacingReader(lambda: self.server, partial(open_memory, setup.device, rank))
         )
         self.presence = Presence(folder, new_token())
@@ -134,7 +134,7 @@ class EngineContext:
         if self._stopped:
             raise EngineUnavailable("the engine has been stopped")
         with _backing_off(self.presence.token):
-            return self._driver.start(site)
+            return self._module.start(site)
 
 
 _contexts: dict[tuple[int, bytes, str, int], EngineContext] = {}

@@ -29,13 +29,14 @@ from stagewire.errors import AgentUnavailable, PoolFull, StagewireError
 from stagewire.pool.layout import ALIGNMENT, EdgeEnd
 from stagewire.pool.records import Record
 from stagewire.protocol.descriptor import SEAL_SIZE, Descriptor
-from stagewire.protocol.local import AwaitRoom, Done, Remote
+from stagewire.protocol.local import AwaitRoom, Freed, Remote
 from stagewire.units import KiB, format_size, round_up
 
 log = logging.getLogger("stagewire")
 
 _LOOK_SECONDS = 0.25  # the agent cannot tell us of a tensor from `empty` that is dropped
 _STALL_SECONDS = 1.0  # with no room coming free, after which the first in line goes to the back
+_ANY = Freed([], kept=0)  # which has every payload looked at
 _BROKEN = bytes_buffer(bytes(SEAL_SIZE))
 
 
@@ -64,7 +65,7 @@ class Exports:
         self._context, self._end = context, end
         self._memory, self._arena = context.memory, context.arenas[end]
         self._budget = budget_of(end, context.welcome.place.ranks)
-        self._sent: OrderedDict[Record, Export] = OrderedDict()  # by descriptor, oldest first
+        self._sent: OrderedDict[int, tuple[Record, Export]] = OrderedDict()  # by id, oldest first
         self._lock, self._turn = threading.Lock(), Semaphore(1)
         self._has_lent = False
         descriptor = self._memory.descriptor
@@ -112,7 +113,7 @@ class Exports:
 
     def keep_until_freed(self, export: Export, record: Record) -> None:
         with self._lock:
-            self._sent[record] = export
+            self._sent[record.id] = record, export
 
     def free(self, exports: list[Export]) -> None:
         if sealed := [export for export in exports if export.descriptor]:
@@ -130,11 +131,11 @@ class Exports:
         session = Session(socket, rank=0)
         with contextlib.suppress(StagewireError), contextlib.closing(session):
             while (left := deadline - time.monotonic()) > 0 and socket.exists():
-                self._reclaim(thoroughly=True)
+                self._reclaim(_ANY)
                 if not self._sent:
                     return
                 run(self._await_room(BlockingDriver(session), 0, min(left, 10.0)))
-        self._reclaim(thoroughly=True)
+        self._reclaim(_ANY)
         if self._sent:
             log.error(
                 "%d payloads in this process's %s pool were not read within %gs, and are lost",
@@ -221,8 +222,8 @@ class Exports:
                     if (used := self._arena.used) < least:
                         least, stalls_at = used, time.monotonic() + _STALL_SECONDS
                     sent, shortfall = len(self._sent), max(1, size - self._arena.size + used)
-                    await self._await_room(io, shortfall, deadline - time.monotonic())
-                    await io.offload(self._reclaim, True)
+                    freed = await self._await_room(io, shortfall, deadline - time.monotonic())
+                    await io.offload(self._reclaim, freed)
                     if len(self._sent) >= sent and time.monotonic() >= min(deadline, stalls_at):
                         break
                 else:
@@ -241,17 +242,15 @@ class Exports:
         )
 
     def _take_room(self, export: Export, size: int, may_scatter: bool) -> bool:
-        self._reclaim(thoroughly=False)
-        if (allocation := self._arena.take(size)) is None:
-            self._reclaim(thoroughly=True)
-            allocation = self._arena.take(size)
+        self._reclaim()
+        allocation = self._arena.take(size)
         if allocation or may_scatter:
             export.room = [allocation] if allocation else self._arena.take_scattered(size)
         if export.room and self._has_lent:  # kernels may still use a tensor that was dropped
             self._memory.synchronize(every_stream=True)
         return bool(export.room)
 
-    async def _await_room(self, io: Driver, shortfall: int, timeout: float) -> None:
+    async def _await_room(self, io: Driver, shortfall: int, timeout: float) -> Freed:
         """For a short while. An agent's restart is waited out for up to `timeout`."""
         request = AwaitRoom(
             self._end.stage, self._context.presence.token, len(self._sent), shortfall
@@ -259,24 +258,34 @@ class Exports:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                await io.call(request, min(deadline - time.monotonic(), _LOOK_SECONDS), Done)
-                return
+                return await io.call(
+                    request, min(deadline - time.monotonic(), _LOOK_SECONDS), Freed
+                )
             except AgentUnavailable:
                 if time.monotonic() >= deadline or io.session.closed.is_set():
                     raise
 
-    def _reclaim(self, thoroughly: bool) -> None:
+    def _reclaim(self, told: Freed | None = None) -> None:
+        """Look at the oldest, and at those that the agent has named. If it missed any, at all."""
+        sent, freed = self._sent, list[Export]()
+
+        def take_if_freed(id_: int) -> bool:
+            if is_freed := id_ in sent and sent[id_][0].is_freed:
+                freed.append(sent.pop(id_)[1])
+            return is_freed
+
         with self._lock:
-            freed = []
-            while self._sent and (oldest := next(iter(self._sent))).is_freed:
-                freed.append(self._sent.pop(oldest))
-            if thoroughly:
-                freed += [self._sent.pop(record) for record in list(self._sent) if record.is_freed]
+            while sent and take_if_freed(next(iter(sent))):
+                pass
+            for id_ in told.ids if told else ():
+                take_if_freed(id_)
+            for id_ in list(sent) if told and len(sent) > told.kept else ():
+                take_if_freed(id_)
         self.free(freed)
 
     def _free_all(self) -> None:
         with self._lock:
-            exports = list(self._sent.values())
+            exports = [export for _, export in self._sent.values()]
             self._sent.clear()
         self.free(exports)
 

@@ -4,15 +4,16 @@ The agent holds only their descriptors. A rank reuses a payload's memory once it
 so whatever keeps the record keeps the memory.
 """
 
-from collections import Counter
+from collections import Counter, deque
 
 from stagewire.ledger.interfaces import Call
 from stagewire.ledger.leases import Leases
 from stagewire.ledger.sending.payloads import Body
-from stagewire.protocol.local import AwaitRoom, Done, Remote
+from stagewire.protocol.local import AwaitRoom, Freed, Remote
 
 # How long a record outlasts a claim that its receiver did not end, as a read may be in flight.
 READ_SECONDS = 30.0
+_MOST_FREED = 1024
 
 
 class Remotes:
@@ -23,6 +24,7 @@ class Remotes:
         self._leases = leases
         self._budget = budget
         self._counts: Counter[int] = Counter()  # by owner
+        self._freed: dict[int, deque[int]] = {}  # by owner, the ids that it has not been told of
 
     @property
     def waiting(self) -> int:
@@ -37,8 +39,12 @@ class Remotes:
         self.used += remote.size
         self.weight += self.weight_of(remote)
 
-    def remove(self, remote: Remote) -> None:
+    def remove(self, remote: Remote, id_: int) -> None:
         self._counts -= Counter([remote.owner])
+        if remote.owner in self._counts:
+            self._freed.setdefault(remote.owner, deque(maxlen=_MOST_FREED)).append(id_)
+        else:
+            self._freed.pop(remote.owner, None)
         self.used -= remote.size
         self.weight -= self.weight_of(remote)
         for call in [call for call in self.waiters if call.request.owner == remote.owner]:
@@ -51,7 +57,8 @@ class Remotes:
 
     def end_wait(self, call: Call[AwaitRoom]) -> None:
         del self.waiters[call]
-        call.answer(Done())
+        owner = call.request.owner
+        call.answer(Freed(list(self._freed.pop(owner, ())), self._counts[owner]))
 
     def is_in_the_way(self, body: Body) -> bool:
         remote = body.envelope.remote

@@ -198,7 +198,7 @@ class Storage:
         if envelope.spans:
             self.release_spans(envelope.spans)
         if envelope.remote:
-            outbox.remotes.remove(envelope.remote)
+            outbox.remotes.remove(envelope.remote, body.record.id)
         if outbox.admission.waiters:
             outbox.admission.room_freed(was_in_bulk)
 
