@@ -136,6 +136,7 @@ class Put(Client):
         return self._record.is_freed
 
     def _run(self, data, options):
+        self.pod.world.now += 1e-6  # a restarted agent orders puts by their times
         if failure := (yield from send(self, self.address, data, self._sent, **options)):
             self.result, self.reason = failure.kind, failure.reason
 
