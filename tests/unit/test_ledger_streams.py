@@ -187,6 +187,21 @@ def test_an_aborted_stream_is_not_taken_for_delivered_after_a_restart(steps):
     havoc.assert_empty(world)
 
 
+def test_a_first_batch_that_was_refused_while_it_was_written_strands_no_later_reader():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    writer = world.write_stream(sender, "k", [b"first", b"last"])
+    writer.step()
+    writer.suspended = True
+    world.read_stream(receiver, "k").abort("the caller hung up")
+    world.settle()
+    writer.suspended = False
+    later = world.read_stream(receiver, "k")
+    havoc.calm_down(world)
+    assert (writer.result, later.result, later.chunks) == ("StreamAborted", "Timeout", [])
+    havoc.assert_empty(world)
+
+
 @pytest.mark.parametrize("lost", range(3))
 def test_a_batch_whose_ring_was_lost_is_not_taken_for_delivered(lost):
     world = World()

@@ -231,7 +231,10 @@ class StreamWriter:
         return False
 
     def refused(self, reason: str, agent_knows: bool) -> None:
-        self._fail("failed", reason, tell=self.written > 0 and not agent_knows)
+        self._fail("failed", reason, tell=False)
+        if not agent_knows:  # even with nothing written, as the first batch may be under way
+            notice = StreamAbort(self.first, self.id, reason)
+            self._client.events.tell(AbortStream(self.stage, notice))
 
     def edge_removed(self, reason: str) -> None:
         self._fail("failed", reason, tell=False, kind=UnknownEdge)

@@ -85,7 +85,7 @@ class Writer(Client):
             if notice.stream == self._id:
                 self.abort(notice.reason, tell=False)
             elif not notice.stream and notice.first.key == self.key and not self.delivered:
-                self.abort(notice.reason, tell=self.written > 0)
+                self._refused(notice)
             if notice.writer == self._token:
                 self._tell(local.AbortStream(RECEIVER, notice))
         # A snapshot omits a stream that has nothing in the pool.
@@ -96,6 +96,12 @@ class Writer(Client):
             self.delivered = max(self.delivered, progress.delivered)
             if self.delivered == len(self.chunks):
                 self.result = "delivered"
+
+    def _refused(self, notice):
+        """By a reader that has had no batch. The agent does not know which stream that ends."""
+        if self.result is None:
+            self.abort(notice.reason, tell=False)
+            self._tell(local.AbortStream(RECEIVER, replace(notice, stream=self._id)))
 
     def _tell(self, abort):
         self._aborts.append(replace(abort, unwritten=False))
