@@ -84,10 +84,10 @@ def test_an_upgrade_changes_nothing_until_one_edit_moves_the_pipeline_on(
 
     pods = kubectl.uids()
     for half, versions in (
-        (row("aa", TODAY, transport=UNSET), "protocol 3 and the agent 1"),
+        (row("aa", TODAY, transport=UNSET), "protocol 2 and the agent 1"),
         (
             row("aa", released, transport=UNSET, agent={"image": TODAY}),
-            "protocol 1 and the agent 3",
+            "protocol 1 and the agent 2",
         ),
     ):
         kubectl.apply(half)

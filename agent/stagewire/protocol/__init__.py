@@ -9,7 +9,7 @@ releases, so `control` and `figures` may only gain fields that have defaults.
 
 import msgspec
 
-VERSION = 3
+VERSION = 2
 MAX_KEY_BYTES = 1024
 MAX_AWAITED = 1 << 18  # keys that a pod waits or polls for at once, on one edge
 MAX_CALLS = 1 << 18  # in progress on one connection
