@@ -52,3 +52,12 @@ def values(call):
 
 def echo(request):
     return request.payload
+
+
+def by_id(**handlers):
+    """A handler that runs the one that the request's id names."""
+    return lambda request: handlers.get(request.id, echo)(request)
+
+
+def each(request):
+    yield from request.payload

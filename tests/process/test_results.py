@@ -12,16 +12,7 @@ import stagewire
 from dev.rig import wait_until
 from stagewire import RequestFailed, To, UnsupportedValue
 from tests.process.helpers import KiB, wait_empty
-from tests.process.stages import echo, values
-
-
-def by_id(**handlers):
-    """A handler that runs the one that the request's id names."""
-    return lambda request: handlers.get(request.id, echo)(request)
-
-
-def each(request):
-    yield from request.payload
+from tests.process.stages import by_id, each, echo, values
 
 
 def answers(call):
@@ -434,18 +425,3 @@ def test_two_workers_of_one_stage_leave_each_other_their_messages(pipeline):
     for _ in range(4):
         assert values(caller.submit(["b"], timeout=30)) == [{"a": None, "b": "b"}]
         assert values(caller.submit(["c"], timeout=30)) == ["only c"]
-
-
-def test_a_plain_offer_runs_the_handlers_and_its_result_is_a_plain_offer(pipeline, caplog):
-    p, failed = pipeline("first a b last"), threading.Event()
-    first, last = p.pod("first").wire, p.pod("last").wire
-    p.serve("a", by_id(streamed=each, bad=lambda r: failed.set() or 1 / 0))
-    p.serve("b", lambda r: (r.caller, r.payload))
-    offers = [("bad", 0), ("k", ("text", 1)), ("k", 2), ("streamed", ["a", "b"])]
-    for key, value in offers:
-        first.offer("a", key, value)
-    got = [last.take("b") for _ in range(3)]
-    assert got == [("k", ("a", ("text", 1))), ("k", ("a", 2)), ("streamed", ("a", "ab"))]
-    assert failed.is_set()
-    assert "request 'bad' failed: ZeroDivisionError" in caplog.text
-    wait_empty(*p.rig.pods)

@@ -70,3 +70,4 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     evictable: bool = False  # it is dropped if another payload needs its room
     low_priority: bool = False  # it must leave room for streams, as their own batches do
     request: Token = 0  # for a skip, whose address cannot name its request
+    is_empty: bool = False  # it only tells a Stage that there is no value, so `take` passes over it

@@ -15,7 +15,6 @@ from stagewire.stage.notes import StageFailure
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.spool import Spool
 from stagewire.streams.merging import Merger
-from stagewire.wire import Wire
 
 
 class Forwarder(Protocol):
@@ -33,7 +32,7 @@ class Forwarder(Protocol):
 
 
 class RequestForwarder:
-    """For a Caller's request."""
+    """Chunks go as streams."""
 
     def __init__(self, io: Driver, outputs: Outputs, fork: Fork) -> None:
         self._io, self._outputs, self._fork = io, outputs, fork
@@ -97,8 +96,8 @@ class RequestForwarder:
 class OfferForwarder:
     """For a plain offer. Each output is a plain offer too, which `take` or a Stage can read."""
 
-    def __init__(self, wire: Wire, key: str) -> None:
-        self._wire, self._key = wire, key
+    def __init__(self, whole: RequestForwarder) -> None:
+        self._whole = whole
         self._chunks: dict[str, Merger] = defaultdict(lambda: Merger(copy=True))
 
     def chunk(self, stage: str, value: object) -> None:
@@ -108,11 +107,11 @@ class OfferForwarder:
         for stage in self._chunks.keys() & values.keys():
             self.chunk(stage, values[stage])
         merged = {stage: merger.take() for stage, merger in self._chunks.items()}
-        for stage, value in {**values, **merged}.items():
-            self._wire.offer(stage, self._key, value, timeout=None)
+        self._whole.finish({**values, **merged}, came)
 
     def fail(self, failure: StageFailure, came: Branch) -> None:
-        """There is no caller to tell. The worker logs it."""
+        """There is no caller to tell, but a join may be waiting."""
+        self._whole.fail(failure, came)
 
     def abort(self, reason: object) -> None:
         """Nothing is open."""

@@ -94,3 +94,11 @@ class Graph:
 
 
 graph_of = lru_cache(maxsize=64)(Graph)
+
+
+@lru_cache(maxsize=64)
+def meetings_after(topology: Topology, stage: str, sender: str) -> tuple[str, ...]:
+    """Where an offer from `sender` to `stage` can meet one that has not passed `stage`."""
+    reached = graph_of(topology, sender).workers_from(stage, ())
+    meetings = {to for source, to in topology.edges if to in reached and source not in reached}
+    return tuple(sorted(meetings - {stage}))

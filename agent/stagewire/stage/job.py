@@ -18,7 +18,7 @@ from stagewire.stage import queues
 from stagewire.stage.addressing import Addresser, To
 from stagewire.stage.branches import Branch, Fork, joined
 from stagewire.stage.forwarding import Forwarder, OfferForwarder, RequestForwarder
-from stagewire.stage.graph import graph_of
+from stagewire.stage.graph import graph_of, meetings_after
 from stagewire.stage.inputs import Input
 from stagewire.stage.notes import MOST_TIMINGS, Note, Origin, StageFailure, Timing
 from stagewire.stage.outputs import Outputs
@@ -81,6 +81,8 @@ class Job:
         self._is_plain_offer = not origin.token
         topology = run(wire.client.events.current_topology(wire.client.blocking))
         self._graph = graph_of(topology, origin.caller, origin.unread)
+        if not (delivery.header and delivery.header.note):  # other programs may offer its key too
+            note.branch = Branch(share=0, others=meetings_after(topology, wire.stage, stage))
         self._plan_outputs()
         self._ready_at = time.time()
         began = min(max(note.sent, asked), self._ready_at)
@@ -159,10 +161,18 @@ class Job:
         self._addresser = Addresser(fork, config.to)
         self._forwarder: Forwarder
         if self._is_plain_offer:
-            self._forwarder = OfferForwarder(wire, self.origin.id)
+            unknown = [to for to in config.outbound if not self._graph.is_served(wire.stage, to)]
+            outputs = Outputs(wire, self._origin_of_offers(), self._timings, only_values=unknown)
+            self._forwarder = OfferForwarder(RequestForwarder(wire.client.blocking, outputs, fork))
         else:
             outputs = Outputs(wire, self.origin, self._timings)
             self._forwarder = RequestForwarder(wire.client.blocking, outputs, fork)
+
+    def _origin_of_offers(self) -> Origin:
+        forks = dict(fork for each in self._inputs.values() for fork in each.origin.forks)
+        if len(self._config.outbound) > 1:
+            forks.setdefault(self._config.wire.stage, core.new_token())
+        return self.origin._replace(forks=tuple(forks.items()))
 
     def _readiness(self) -> dict[str, int]:
         """By next stage: 2 if it has a pod and is known to run a Stage, and 1 for only the pod."""
@@ -195,7 +205,8 @@ class Job:
         # An empty message can bring skips on an edge that the join does not serve.
         unserved = list(() if self._is_plain_offer else self._config.unserved)
         while self.is_wanted_here and not request.cancelled:
-            if self._has_failed_input():
+            # No caller cancels a plain offer's other inputs, so they are fetched all the same.
+            if self._has_failed_input() and not self._is_plain_offer:
                 return True
             for stage in (asked := [*missing, *unserved] if (missing := self._missing()) else []):
                 if stage in (missing := self._missing()) or (missing and stage in unserved):
@@ -225,12 +236,8 @@ class Job:
 
     def _ask(self, stage: str, timeout: float, unserved: list[str]) -> None:
         """Take the request's input from `stage`, if it comes in time."""
-        wire = self._config.wire
-        try:
-            found = claim_offer(wire, stage, self.origin, timeout)
-        except Timeout:
+        if (came := self._claim_input(stage, timeout)) is None:
             return
-        came = Input(wire, stage, found, self._config.budgets[stage])
         if stage not in unserved:
             self.request.inputs[stage] = came
         else:
@@ -240,6 +247,18 @@ class Job:
                 return
         self._inputs[stage] = came
         self._plan_outputs()
+
+    def _claim_input(self, stage: str, timeout: float) -> Input | None:
+        """Plain offers of its key that belong with another are held meanwhile, and handed back."""
+        wire, known = self._config.wire, (self._first, *self._inputs.values())
+        with contextlib.ExitStack() as others, contextlib.suppress(Timeout):
+            while True:
+                found = claim_offer(wire, stage, self.origin, timeout)
+                came = Input(wire, stage, found, self._config.budgets[stage])
+                if all(came.origin.can_join(each.origin) for each in known):
+                    return came
+                others.callback(came.settle, consumed=False)
+        return None
 
     def _fill_in_skipped(self) -> None:
         wire, inputs = self._config.wire, self.request.inputs

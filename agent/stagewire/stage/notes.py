@@ -44,6 +44,13 @@ class Origin(NamedTuple):
     reply_to: ReplyTo | None = None
     deadline: float | None = None  # in Unix time
     unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
+    # For a plain offer, as many can share a key: a token from each stage where it could divide.
+    forks: tuple[tuple[str, Token], ...] = ()
+
+    def can_join(self, other: Origin) -> bool:
+        """False if they come from two different runs of one stage."""
+        tokens = dict(self.forks)
+        return all(tokens.get(stage, token) == token for stage, token in other.forks)
 
     @property
     def time_left(self) -> float:
@@ -64,6 +71,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     writer: Token = 0
     id: str = ""  # the request's, in a message of `queues`
     is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
+    forks: tuple[tuple[str, Token], ...] = ()
 
 
 encode_note = msgspec.msgpack.Encoder().encode
@@ -83,15 +91,13 @@ def read_header(delivery: Delivery, sender: str, here: str) -> tuple[Origin, Not
     A plain offer has no deadline, and nobody awaits its end.
     """
     address, header = delivery.address, delivery.header
-    if header and (token := address.request or header.request):
-        note = decode_note(header.note)
-        id_ = note.id or address.key
-        origin = Origin(id_, note.caller, token, header.reply_to, header.deadline, note.unread)
+    if header and header.note:
+        note, token = decode_note(header.note), address.request or header.request
+        id_, reply_to, deadline = note.id or address.key, header.reply_to, header.deadline
+        origin = Origin(id_, note.caller, token, reply_to, deadline, note.unread, note.forks)
     else:
-        origin, note = (
-            Origin(address.key, sender),
-            Note(sender, time.time(), branch=Branch(share=0)),
-        )
+        origin = Origin(address.key, sender)
+        note = Note(sender, time.time(), branch=Branch(share=0))
     if delivery.error:
         note.failure = StageFailure(here, str(delivery.error))
     return origin, note

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,8 +24,14 @@ _GRACE = 2.0  # past the deadline, by when the caller has cancelled it and nothi
 
 class Outputs:
     def __init__(
-        self, wire: Wire, origin: Origin, timings: Callable[[], tuple[Timing, ...]] = tuple
+        self,
+        wire: Wire,
+        origin: Origin,
+        timings: Callable[[], tuple[Timing, ...]] = tuple,
+        only_values: Collection[str] = (),
     ) -> None:
+        """The stages in `only_values` may not run a Stage, and so get no other message."""
+        self._only_values = only_values
         self.sent_to: set[str] = set()
         self._here, self._writers = wire.stage, wire.operations.writers
         self._origin = origin
@@ -132,13 +138,17 @@ class Outputs:
         low_priority: bool = False,
     ) -> None:
         origin, left, is_skip = self._origin, self._origin.time_left, address.kind == "skip"
+        is_empty = note.empty or note.failure is not None
+        if is_empty and stage in self._only_values:
+            return
         header = Header(
-            ttl=left + _GRACE,
+            ttl=left + _GRACE if origin.token else None,
             reply_to=origin.reply_to,
             deadline=origin.deadline,
             note=encode_note(replace(note, id=origin.id) if is_skip else note),
             low_priority=low_priority,
             request=origin.token if is_skip else 0,
+            is_empty=is_empty,
         )
         timeout = min(left, timeout)
         try:
@@ -150,13 +160,13 @@ class Outputs:
         self.sent_to.add(stage)
 
     def _is_reply(self, stage: str) -> bool:
-        return stage == self._origin.caller != self._here
+        return stage == self._origin.caller != self._here and bool(self._origin.token)
 
     def _address(self, kind: Any, stream: int = 0) -> Address:
         return Address(kind, self._origin.id, self._origin.token, stream)
 
     def _note(self, branch: Branch, **extra: Any) -> Note:
         origin, timings = self._origin, self._timings()
-        return Note(
-            origin.caller, time.time(), timings, branch=branch, unread=origin.unread, **extra
-        )
+        note = Note(origin.caller, time.time(), timings, branch=branch, **extra)
+        note.unread, note.forks = origin.unread, origin.forks
+        return note
