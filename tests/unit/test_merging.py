@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -123,3 +125,9 @@ def test_each_row_is_copied_once(monkeypatch):
         lambda parts, join=np.concatenate: joins.append(len(parts)) or join(parts),
     )
     assert (len(merged(*[np.zeros(1)] * 1000)), joins) == (1000, [1000])
+
+
+def test_dataclasses_merge_at_a_sender_as_the_dicts_that_a_reader_would_get():
+    chunk = dataclasses.make_dataclass("Chunk", ["ids"])
+    assert merged(chunk([1]), chunk([2])) == {"ids": [1, 2]}
+    assert merged({"a": chunk([1])}, {"a": chunk([2])}) == {"a": {"ids": [1, 2]}}

@@ -19,7 +19,7 @@ from stagewire.codec.decoding import (
     decode_apart,
     decode_remote,
 )
-from stagewire.codec.encoding import Encoded, encode, encode_remote
+from stagewire.codec.encoding import Encoded, encode, encode_remote, field_names
 from stagewire.codec.pages import Pages
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "decode_remote",
     "encode",
     "encode_remote",
+    "field_names",
     "is_light",
     "is_light_payload",
     "needs_import",

@@ -19,7 +19,7 @@ from itertools import chain
 from numbers import Number
 from typing import Any
 
-from stagewire.codec import Pages, libraries, snapshot
+from stagewire.codec import Pages, field_names, libraries, snapshot
 from stagewire.errors import UnsupportedValue
 
 Path = tuple[Any, ...]
@@ -51,8 +51,8 @@ class Merger:
 
     def add(self, chunk: Any) -> None:
         """Raises UnsupportedValue, and changes nothing, if it does not fit what came before."""
-        overrides = self._overrides | _overrides_in(chunk)
-        for change in list(self._merge(self._root, None, _dense(chunk), (), overrides)):
+        overrides = self._overrides | _overrides_in(chunk := _as_read(chunk))
+        for change in list(self._merge(self._root, None, chunk, (), overrides)):
             change()
         self._overrides = overrides
 
@@ -92,7 +92,7 @@ class Merger:
         if isinstance(target, _Parts):
             yield partial(target.items.append, self._keep(value))
             return
-        value = {key: _dense(item) for key, item in value.items()}
+        value = {key: _as_read(item) for key, item in value.items()}
         for key in list(value):
             if (*path, key) not in overrides and path[:1] != ("meta",):
                 yield from self._trim_span(target, value, key, (*path, key))
@@ -179,7 +179,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _overrides_in(chunk: Any) -> set[Path]:
-    meta = chunk.get("meta") if isinstance(chunk, dict) else None
+    meta = _as_read(chunk.get("meta")) if isinstance(chunk, dict) else None
     names = meta.get("override_keys") or () if isinstance(meta, dict) else ()
     return {tuple(name) if isinstance(name, (list, tuple)) else (name,) for name in names}
 
@@ -218,8 +218,10 @@ def _joined(node: Any) -> Any:
     return sys.modules["numpy" if is_numpy else "torch"].concatenate(node.items)
 
 
-def _dense(value: Any) -> Any:
-    """Pages merge as the tensors that a reader would get."""
+def _as_read(value: Any) -> Any:
+    """Pages and dataclasses merge as the tensors and dicts that a reader would get."""
+    if (names := field_names(value)) is not None:
+        return {name: getattr(value, name) for name in names}
     return snapshot(value) if isinstance(value, Pages) else value
 
 
