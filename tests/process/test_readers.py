@@ -124,6 +124,20 @@ def test_only_evictable_puts_make_way_oldest_first_and_their_readers_are_told(po
     assert is_payload(b.get("a", key), key, 2 * MiB)
 
 
+def test_a_put_from_empty_is_evicted_only_once_the_program_has_let_go_of_it(pods, key):
+    a, b, _ = (pod.wire for pod in pods)
+    tensors = [a.empty("b", MiB, np.uint8) for _ in range(3)]
+    for n in range(3):
+        a.put("b", f"{key}{n}", tensors[n], evictable=True)
+    with pytest.raises(stagewire.PoolFull):
+        a.put("b", key, bytes(2 * MiB), 0.05)
+    del tensors[2]
+    a.put("b", key, bytes(2 * MiB))
+    with pytest.raises(stagewire.PayloadLost):
+        b.get("a", f"{key}2")
+    assert [len(b.get("a", key + name)) for name in ("0", "1", "")] == [MiB, MiB, 2 * MiB]
+
+
 def test_small_evictable_puts_never_fill_an_edge(pods, key):
     a, b, _ = pods
     for n in range(count := 5000):  # more than it has records for

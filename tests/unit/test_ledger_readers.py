@@ -120,6 +120,23 @@ def test_a_decline_fetches_nothing_and_lapses_after_its_ttl():
     assert world.states(sender, "late") == ["put"]
 
 
+@pytest.mark.parametrize("kept_open_by", ["nothing", "polls", "a longer decline"])
+def test_a_decline_that_has_lapsed_consumes_nothing(kept_open_by):
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.decline(receiver, "k", ttl=1)
+    if others := kept_open_by == "a longer decline":
+        world.decline(receiver, "k", ttl=60)
+    for _ in range(10 if kept_open_by == "polls" else 2):
+        if kept_open_by == "polls":
+            world.get(receiver, "k", timeout=0)
+        world.settle()
+        world.tick(0.6)
+    world.put(sender, "k", b"wanted", readers=1 + others)
+    world.settle()
+    assert get_now(world, receiver, "k").result == ("k", b"wanted")
+
+
 def test_a_decline_counts_once_wherever_its_link_is_cut():
     for events in range(6):
         world = World()
@@ -216,6 +233,31 @@ def test_a_failure_ends_every_wait_and_stands_for_the_ttl(announce):
     world.tick(21)
     world.settle()
     assert get_now(world, world.receivers[0], "k").result is None
+
+
+def test_a_poll_hears_of_no_failure_that_a_put_has_ended():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+    world.fail(sender, "k", "out of memory")
+    assert get_now(world, receiver, "k", timeout=0).result == "Timeout"
+    world.put(sender, "k", b"after all")
+    world.settle()
+    assert get_now(world, receiver, "k", timeout=0).result == ("k", b"after all")
+
+
+@pytest.mark.parametrize(("delay", "result"), [(0.9, ("k", b"here")), (1.1, "PayloadLost")])
+def test_a_failure_waits_a_second_for_a_sender_that_is_slow_to_answer(delay, result):
+    world = World(senders=2)
+    world.fail(world.senders[0], "k", "out of memory")
+    world.put(world.senders[1], "k", b"here")
+    world.settle()
+    get = world.get(receiver := world.receivers[0], "k")
+    for seconds in 0, delay:
+        world.tick(seconds)
+        while events := [*receiver.events(), *world.links[0].events()]:
+            events[0]()
+    world.settle()
+    assert get.result == result
 
 
 def test_a_failure_that_was_meant_for_a_lapsed_poll_does_not_fail_a_later_get():

@@ -24,6 +24,7 @@ from stagewire.protocol.framing import frame
 from stagewire.protocol.versions import mismatch
 
 _RETRY_SECONDS = 0.001  # for a descriptor, while the socket is full
+_SPARE_DEADLINES = 64  # or a connection with one call at a time would rebuild its heap for each
 _TOO_MANY_CALLS = local.Failure.of(
     PoolFull, f"this wire has {MAX_CALLS:,} calls in progress; start fewer at once"
 )
@@ -49,9 +50,7 @@ class ProgramChannel(Channel[local.FromProgram]):
         self._context = context
         self._ledger = context.ledger
         self._calls: dict[int, Call[Any]] = {}
-        self._deadlines: list[
-            tuple[float, int]
-        ] = []  # a heap, which may name calls that have ended
+        self._deadlines: list[tuple[float, int]] = []  # a heap, also of calls that have ended
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._tokens: deque[int] = deque(maxlen=256)  # of the latest leases, which may be in use
@@ -147,7 +146,7 @@ class ProgramChannel(Channel[local.FromProgram]):
             self._ledger.expire(call)
         if call.answered or call.deadline == math.inf:
             return
-        if len(self._deadlines) > 2 * len(self._calls):
+        if len(self._deadlines) > 2 * len(self._calls) + _SPARE_DEADLINES:
             self._deadlines = sorted((each.deadline, id_) for id_, each in self._calls.items())
         else:
             heapq.heappush(self._deadlines, (call.deadline, call.id))

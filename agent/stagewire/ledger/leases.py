@@ -35,7 +35,7 @@ Use = Literal["write", "credit", "read", "buffer", "view", "progress", "piece"]
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class OpenLease:
     use: Use
     stage: str  # at the other end of its edge
     record: Record | None
@@ -53,7 +53,7 @@ class Leases:
     ) -> None:
         self.tokens = tokens
         self.is_locked = is_locked
-        self.by_token: dict[int, Lease] = {}
+        self.by_token: dict[int, OpenLease] = {}
         self._ledger = ledger
         self._now = now
         self._swept: OrderedDict[int, None] = OrderedDict()  # the others' owners look after them
@@ -63,12 +63,12 @@ class Leases:
     def is_alive(self, presence: int) -> bool:
         return self.is_locked(presence, PRESENCE)
 
-    def add(self, token: int, lease: Lease) -> None:
+    def add(self, token: int, lease: OpenLease) -> None:
         """For a record that has just been leased. It is taken back if it is not used in time."""
         lease.revocable_at = self._now() + LEASE_SECONDS
         self.by_token[token], self._swept[token] = lease, None
 
-    def end_when_free(self, token: int, lease: Lease) -> None:
+    def end_when_free(self, token: int, lease: OpenLease) -> None:
         """Revoke it. `Ledger.lease_ended` is called once no program uses it, which may be now."""
         if lease.record and self._is_in_use(token, lease.use, lease.record):
             lease.revocable_at = 0.0

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stagewire.errors import UnknownEdge
 from stagewire.ledger.events import EventQueues
 from stagewire.ledger.interfaces import Call, Time
-from stagewire.ledger.leases import Lease, Leases
+from stagewire.ledger.leases import Leases, OpenLease
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out
@@ -103,7 +103,7 @@ class Ledger:
             self._awaiting_change.remove(call)
             call.answer(local.Done())
 
-    def lease_ended(self, token: int, lease: Lease) -> None:
+    def lease_ended(self, token: int, lease: OpenLease) -> None:
         """A program has finished with a lease. The record's state says what it did."""
         use, stage, record = lease.use, lease.stage, lease.record
         if record is None:

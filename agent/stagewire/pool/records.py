@@ -124,9 +124,8 @@ class Record:
 
     slot: Slot
     id: int  # never reused by a sender, so a stale id finds nothing
-    offset: (
-        int  # with no room: for one of several readers, the id of the bytes; ABORTED, the writer
-    )
+    # With no room: for one of several readers, the id of the bytes; if ABORTED, the writer.
+    offset: int
     size: int  # with the envelope
     stamp: float  # on the monotonic clock, which outlives a process
     envelope_size: int = 0

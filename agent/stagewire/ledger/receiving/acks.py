@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, cast
 
-from stagewire.ledger.leases import LEASE_SECONDS, Lease
+from stagewire.ledger.leases import LEASE_SECONDS, OpenLease
 from stagewire.ledger.receiving.inbound import Inbound, Sender
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.records import Record
@@ -51,7 +51,7 @@ class Acks:
             return
         claim = peer.Claim(record.id, _FORGOTTEN, record.size)
         payload = sender.claimed[record.id] = Inbound(sender, claim, _FORGOTTEN, "leased")
-        lease = Lease("read", self._inbox.stage, record, payload)
+        lease = OpenLease("read", self._inbox.stage, record, payload)
         self._leases.end_when_free(record.slot.token, lease)
 
     # Leasing
@@ -59,7 +59,7 @@ class Acks:
     def lease(self, payload: Inbound, record: Record, hold: bool) -> local.Lease:
         """Lease a payload whose bytes have been fetched."""
         record.slot.lease(token := next(self._leases.tokens))
-        self._leases.add(token, Lease("read", self._inbox.stage, record, payload))
+        self._leases.add(token, OpenLease("read", self._inbox.stage, record, payload))
         lease = _lease_of(payload, record, token, hold)
         lease.offset, lease.size, lease.phases = record.offset, record.size, payload.phases
         lease.extents = tuple(payload.shared.extents) if payload.shared else ()
@@ -75,10 +75,8 @@ class Acks:
         record.slot.write(
             record, ARRIVING, token := next(self._leases.tokens), payload.sender.uid_bytes
         )
-        lease, own = (
-            _lease_of(payload, record, token, hold),
-            Lease("read", self._inbox.stage, record, payload),
-        )
+        lease = _lease_of(payload, record, token, hold)
+        own = OpenLease("read", self._inbox.stage, record, payload)
         # A stream's writer is waiting to hear of its batch.
         is_urgent = (
             hold or claim.size > self._largest_quiet or (claim.header and claim.header.batch)
@@ -112,9 +110,7 @@ class Acks:
                 self._delivered(payload, record, token)
                 reports[payload.sender].append(record.id)
             elif until <= now or (prefetched and revoke_prefetched):
-                revoke_prefetched |= (
-                    prefetched  # they go back together, or their order would change
-                )
+                revoke_prefetched |= prefetched  # all together, or their order would change
                 del self._collected[token]
                 self._leases.check(token)
         for sender, ids in reports.items():
@@ -128,7 +124,7 @@ class Acks:
             self._delivered(payload, record, token)
             return
         self.mismatches += state is CORRUPT
-        self._leases.end_when_free(token, Lease("view", self._inbox.stage, record, sender))
+        self._leases.end_when_free(token, OpenLease("view", self._inbox.stage, record, sender))
         sender.give_back(payload, _CAUSES.get(state, ""))
         if payload.wanted_as is None:
             self._inbox.offers.note(sender)
@@ -159,7 +155,7 @@ class Acks:
         if record.size < SMALLEST_KEPT:
             self.view_ended(sender, record)
         else:
-            self._leases.end_when_free(token, Lease("view", self._inbox.stage, record, sender))
+            self._leases.end_when_free(token, OpenLease("view", self._inbox.stage, record, sender))
 
     def _collect_on_time(self) -> None:
         self.collect()
@@ -173,9 +169,6 @@ def _lease_of(payload: Inbound, record: Record, token: int, hold: bool) -> local
     lease = local.Lease(token, record.slot.at, 0, 0, claim.address)
     lease.last_try, lease.damaged = claim.last_try, claim.damaged
     if hold or claim.header:
-        lease.header, lease.sender, lease.attempts = (
-            claim.header,
-            payload.sender.uid,
-            claim.attempts,
-        )
+        lease.header, lease.attempts = claim.header, claim.attempts
+        lease.sender = payload.sender.uid
     return lease

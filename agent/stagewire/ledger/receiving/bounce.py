@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stagewire.ledger.interfaces import Call, Fetch, Outcome
-from stagewire.ledger.leases import LEASE_SECONDS, Lease
+from stagewire.ledger.leases import LEASE_SECONDS, OpenLease
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.inbound import Inbound
 from stagewire.pool.layout import PIECE_SIZE
@@ -55,7 +55,7 @@ class Bounce:
         token, payload.phase = next(self._leases.tokens), "bouncing"
         transfer = self._transfers[token] = _Transfer(token, payload, call.request.hold)
         payload.claim.damaged = False
-        self._leases.by_token[token] = Lease("piece", self._inbox.stage, None)
+        self._leases.by_token[token] = OpenLease("piece", self._inbox.stage, None)
         self._attach(transfer, call)
         self._queue[transfer] = None
         self._share_buffers()

@@ -9,7 +9,7 @@ from stagewire.ledger.peers import Peer
 from stagewire.pool.records import Record
 from stagewire.protocol.address import Address
 from stagewire.protocol.local import Failure, Receive
-from stagewire.protocol.peer import Cause, Claim, GiveBack
+from stagewire.protocol.peer import Cause, Claim, Failed, GiveBack
 
 # claimed    It is ours, and none of its bytes are in the pool. A small one has them in its claim.
 # fetching   They are on their way into the pool, or the sender's pool has been asked for.
@@ -92,8 +92,8 @@ class Pending:
     watch: int | None = None  # while a program may be answering its own polls
     failures: tuple[Failure, ...] = ()  # for the next calls; several only for replies
     failed_by: Sender | None = None  # if that is a sender's word that the put will never come
-    declines: int = 0
-    declined_until: float = 0.0
+    verdict: "Verdict | None" = None
+    declines: list[float] = field(default_factory=list)  # when each lapses, in order
     resumed: "Resumed | None" = None
 
     @property
@@ -103,6 +103,15 @@ class Pending:
             not each.is_preview and (each.phase == "fetched" or each.sender.link is not None)
             for each in self.payloads
         )
+
+
+@dataclass(eq=False, slots=True)
+class Verdict:
+    """A sender's word that a put will never come, while the others are asked if they have it."""
+
+    sender: Sender
+    message: Failed
+    unanswered: set[Sender]
 
 
 @dataclass(eq=False, slots=True)

@@ -11,6 +11,7 @@ waits for the payload to come again, or a slow poller would never get one.
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from stagewire.errors import StreamAborted
 from stagewire.ledger.deadlines import Deadlines
 from stagewire.ledger.interfaces import Call
 from stagewire.ledger.receiving import failures
-from stagewire.ledger.receiving.inbound import Inbound, Pending, Resumed, Sender
+from stagewire.ledger.receiving.inbound import Inbound, Pending, Resumed, Sender, Verdict
 from stagewire.protocol import MAX_AWAITED, peer
 from stagewire.protocol.address import SKIP_QUEUES, Address
 from stagewire.protocol.figures import Sighting
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 LAPSE_SECONDS = 3.0
 _RESUME_SECONDS = 4.0  # the most that a call then waits past its timeout
-_RIVAL_SECONDS = 0.05  # how long other senders have to claim a put that one says will never come
+_ANSWER_SECONDS = 1.0  # how long senders have to say whether they hold a put
 _MOST_OFFERS_COMING = 64
 # Shorter calls evict nothing, or a loop over two keys could keep evicting each for the other.
 _EVICTING_TIMEOUT = 0.5
@@ -92,7 +93,8 @@ class Matching:
             self._subscribe(pending, address)
             return
         self._lapses.discard(pending)
-        if pending.failed_by and request.timeout:  # the key may have been put since
+        if pending.failed_by:  # the key may have been put since, so even a poll waits to hear
+            pending.resumed = None if request.timeout else Resumed(call, pending.failed_by)
             pending.failures, pending.failed_by = (), None
         self._advance(pending)
 
@@ -103,8 +105,7 @@ class Matching:
             return
         call.answer(Done())
         pending = self.pending.get(address) or self._open(address)
-        pending.declines += 1
-        pending.declined_until = max(pending.declined_until, call.began + call.request.ttl)
+        insort(pending.declines, call.began + max(call.request.ttl, _ANSWER_SECONDS))
         self._advance(pending)
 
     def put_off(self, call: Call[Receive]) -> None:
@@ -147,14 +148,15 @@ class Matching:
 
     def claimed(self, payload: Inbound) -> None:
         address, sender = payload.wanted_as, payload.sender
+        is_reply = address is not None and address.kind == "reply"
         if (pending := self.pending.get(address)) is None:
-            if not _is_for_replies(address):
+            if not is_reply:
                 self.give_back(payload)
                 return
             pending = self._open(address)
         if pending.asked.get(sender) == payload.claim.want:
             del pending.asked[sender]
-        if not _is_for_replies(address):
+        if not is_reply:
             pending.failures, pending.failed_by = (), None
         is_only = len(pending.calls) == 1 and not pending.payloads and not pending.declines
         if is_only and self._hand_over(payload, pending):
@@ -198,14 +200,26 @@ class Matching:
         pending = self.pending.get(message.address)
         if not (pending and pending.asked.get(sender) == message.want):
             return
-        if message.address.kind == "put" and len(pending.asked) > 1:
-            self._time.later(_RIVAL_SECONDS, self._fail, pending, sender, message)
-        else:
+        if message.address.kind != "put" or pending.pinned:
             self._fail(pending, sender, message)
+        elif pending.verdict:
+            del pending.asked[sender]
+            self._answered(pending, sender)
+        else:
+            others = [each for each in self._senders.values() if each.link and each is not sender]
+            pending.verdict = verdict = Verdict(sender, message, set(others))
+            for other in others:
+                self._want(pending, other, prompt=True)
+            if others:
+                self._time.later(_ANSWER_SECONDS, self._uphold, pending, verdict)
+            else:
+                self._uphold(pending, verdict)
 
     def not_here(self, sender: Sender, address: Address) -> None:
         pending = self.pending.get(address)
-        if pending and pending.resumed and pending.resumed.sender is sender:
+        if pending and pending.verdict:
+            self._answered(pending, sender)
+        elif pending and pending.resumed and pending.resumed.sender is sender:
             pending.resumed.sender = None
             self._advance(pending)
 
@@ -213,6 +227,8 @@ class Matching:
         """The link to it is down. Its transfers start afresh on the next one."""
         for pending in self.pending.values():
             pending.asked.pop(sender, None)
+            if pending.verdict and pending.verdict.sender is sender:
+                pending.verdict = None
         for payload in list(sender.claimed.values()):
             if payload.is_preview:
                 self.lost(payload)
@@ -272,6 +288,8 @@ class Matching:
 
     def _advance(self, pending: Pending) -> None:
         address, calls = pending.address, pending.calls
+        if pending.declines:
+            del pending.declines[: bisect_left(pending.declines, self._time.now())]
         was_awaited = bool(calls or pending.declines)
         while address is None and min(len(calls), _MOST_OFFERS_COMING) > pending.coming:
             prefetch = next(iter(calls)).request.prefetch
@@ -289,7 +307,7 @@ class Matching:
                 self._close(pending)
                 return
             self._renew(pending)
-        if address and pending.coming < max(len(calls) + pending.declines, 1):
+        if address and pending.coming < max(len(calls) + len(pending.declines), 1):
             self._subscribe(pending, address)
         if (resumed := pending.resumed) and resumed.is_overdue and resumed.call in calls:  # noqa: SIM102
             if not self._is_under_way(pending, resumed):
@@ -303,7 +321,7 @@ class Matching:
         if payload.is_preview or (pending.calls and self._hand_over(payload, pending)):
             return
         if pending.declines and pending.payloads.index(payload) >= len(pending.calls):
-            pending.declines -= 1
+            del pending.declines[0]
             pending.payloads.remove(payload)
             payload.sender.declined.add(payload.claim.id)
             self.give_back(payload, "declined")
@@ -381,10 +399,25 @@ class Matching:
                 sender.announced is None or address.kind != "put" or digest in sender.announced
             )
             if (is_announced or sender is holder) and sender.link and sender not in pending.asked:
-                pending.asked[sender] = number = next(self._want_numbers)
-                sender.link.send(
-                    peer.Want(address, number, pin.writer if pin else 0, sender is holder)
-                )
+                self._want(pending, sender, prompt=sender is holder)
+
+    def _want(self, pending: Pending, sender: Sender, prompt: bool) -> None:
+        assert pending.address is not None
+        pending.asked[sender] = number = next(self._want_numbers)
+        writer = pending.pinned.writer if pending.pinned else 0
+        sender.tell(peer.Want(pending.address, number, writer, prompt))
+
+    def _answered(self, pending: Pending, sender: Sender) -> None:
+        """It does not have the put that another sender says will never come."""
+        if verdict := pending.verdict:
+            verdict.unanswered.discard(sender)
+            if not verdict.unanswered:
+                self._uphold(pending, verdict)
+
+    def _uphold(self, pending: Pending, verdict: Verdict) -> None:
+        if pending.verdict is verdict:
+            pending.verdict = None
+            self._fail(pending, verdict.sender, verdict.message)
 
     def _fail(self, pending: Pending, sender: Sender, message: peer.Failed) -> None:
         if self.pending.get(message.address) is not pending:
@@ -397,16 +430,18 @@ class Matching:
             return
         pending.failures = (failures.will_not_come(message),)
         if is_put:
-            pending.failed_by, pending.declines = sender, 0
+            pending.failed_by = sender
+            pending.declines.clear()
             self._renew(pending)
         if pending.calls or is_put:
             self._advance(pending)
 
     def _answer_failure(self, pending: Pending) -> None:
-        """A put that will never come fails every call. Any other failure is for one."""
-        for _ in range(len(pending.calls) if pending.failed_by else 1):
+        """A put that will never come fails each call with nothing coming. Other failures, one."""
+        is_final = pending.failed_by is not None
+        for _ in range(len(pending.calls) - pending.coming if is_final else 1):
             self._call_count -= 1
-            pending.calls.popitem(last=False)[0].answer(pending.failures[0])
+            pending.calls.popitem(last=is_final)[0].answer(pending.failures[0])
         pending.failures, pending.failed_by = pending.failures[1:], None
 
     def _is_under_way(self, pending: Pending, resumed: Resumed) -> bool:
@@ -432,7 +467,7 @@ class Matching:
     def _renew(self, pending: Pending) -> None:
         pending.renewed = now = self._time.now()
         if not pending.calls and not _is_for_replies(pending.address):
-            until = pending.declined_until if pending.declines else 0.0
+            until = pending.declines[-1] if pending.declines else 0.0
             self._lapses.set(pending, max(now + LAPSE_SECONDS, until))
 
     def _alert(self, pending: Pending) -> None:

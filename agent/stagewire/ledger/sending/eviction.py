@@ -6,11 +6,12 @@ with `evict_after`, any payload may go that nobody has asked for in that long.
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from stagewire.ledger.sending.payloads import Body, Payload
+from stagewire.pool.layout import SMALL
 from stagewire.pool.region import Region
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _EVICTED = "its sender evicted it to make room; compute it again"
 
 
 class _Candidates:
-    """Evictable bodies that no receiver has claimed, and the bytes that they take."""
+    """Evictable bodies that no receiver has claimed, and the bytes that dropping all would free."""
 
     def __init__(self) -> None:
         self.sizes: OrderedDict[Body, int] = OrderedDict()
@@ -33,34 +34,64 @@ class Eviction:
         self._outbox = outbox
         self._region = region
         self._by_pool: dict[int, _Candidates] = {}  # by rank; 0 is for the agent's pool
+        self._spans = Counter[int]()  # by buffer, how many of its users are candidates
+        self._freeable: dict[int, int] = {}  # the sizes of the buffers that have no other user
 
     def update(self, body: Body, is_candidate: bool) -> None:
-        remote = body.envelope.remote
-        owner, size = (remote.owner, remote.size) if remote else (0, body.size)
+        remote, record = body.envelope.remote, body.record
+        owner = remote.owner if remote else 0
         candidates = self._by_pool.setdefault(owner, _Candidates())
+        change = is_candidate - (body in candidates.sizes)
         candidates.total -= candidates.sizes.pop(body, 0)
         if is_candidate:
-            candidates.sizes[body] = size
+            in_bulk = record.size if record.offset >= self._region.layout.bulk else 0
+            candidates.sizes[body] = size = remote.size if remote else in_bulk
             candidates.total += size
+        for span in () if remote else body.envelope.spans:
+            self._spans[span.buffer] += change
+            self.update_buffer(span.buffer)
         if not candidates.sizes:
             del self._by_pool[owner]
 
+    def update_buffer(self, token: int) -> None:
+        """Its users have changed. One that the program still holds gives no room."""
+        if token not in self._spans:
+            return
+        size = self._outbox.storage.freed_with(token, self._spans[token])
+        if change := size - self._freeable.pop(token, 0):
+            self._by_pool[0].total += change
+        if size:
+            self._freeable[token] = size
+        if not self._spans[token]:
+            del self._spans[token]
+
     def make_room(self, size: int) -> bool:
         """Evict one from the agent's pool, unless all of them would not make room for `size`."""
-        if self._region.free_records:
-            return self.evict_from(0, size - self._region.bulk.unused)
-        return any(self.evict_from(owner, 0) for owner in list(self._by_pool))
+        if not self._region.free_records:
+            return any(self.evict_from(owner, 0) for owner in list(self._by_pool))
+        if size <= SMALL:  # it can also go in the lane
+            return self.evict_from(0, 0)
+        return self.evict_from(0, max(1, size - self._region.bulk.unused))
 
     def evict_from(self, owner: int, shortfall: int) -> bool:
         """The same for any pool, which lacks `shortfall` bytes."""
         candidates = self._by_pool.get(owner)
         if candidates is None or candidates.total < shortfall:
             return False
-        outbox, address = self._outbox, next(iter(candidates.sizes)).envelope.address
+        sizes = candidates.sizes
+        for _ in range(len(sizes) if shortfall else 0):
+            if self._gives_room(oldest := next(iter(sizes)), sizes[oldest]):
+                break
+            sizes.move_to_end(oldest)
+        outbox, address = self._outbox, next(iter(sizes)).envelope.address
         for payload in outbox.payloads.at(address):
             outbox.withdraw(payload, "evicted")
         outbox.subscriptions.fail(address, _EVICTED)
         return True
+
+    def _gives_room(self, body: Body, own_size: int) -> bool:
+        spans = body.envelope.spans
+        return any(span.buffer in self._freeable for span in spans) if spans else own_size > 0
 
     def evict_orphans(self) -> list[Payload]:
         """Those past `evict_after`, for as long as they hold up a call or the drain."""

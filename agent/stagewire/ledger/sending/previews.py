@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stagewire.ledger.leases import Lease
+from stagewire.ledger.leases import OpenLease
 from stagewire.ledger.sending.payloads import Body, Receiver
 from stagewire.protocol import peer
 from stagewire.protocol.address import Address
@@ -56,11 +56,11 @@ class Previews:
             return 0
         token = next(self._leases.tokens)
         preview = self.by_id[body.record.id] = _Preview(body, token, receiver=receiver)
-        self._leases.by_token[token] = Lease("progress", self._outbox.stage, None, preview)
+        self._leases.by_token[token] = OpenLease("progress", self._outbox.stage, None, preview)
         subscriptions.advertise(address)
         return token
 
-    def advance(self, lease: Lease) -> None:
+    def advance(self, lease: OpenLease) -> None:
         """The writer has passed another mark."""
         preview: _Preview = lease.subject
         self._leases.by_token[preview.token] = lease

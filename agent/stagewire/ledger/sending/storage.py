@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from stagewire.ledger.leases import Lease
+from stagewire.ledger.leases import OpenLease
 from stagewire.ledger.sending.payloads import Body
 from stagewire.pool.layout import ALIGNMENT, SMALLEST_KEPT
 from stagewire.pool.records import Record
@@ -90,7 +90,7 @@ class Storage:
         region.view(record)[: len(packed)], record.envelope_size = packed, len(packed)
         record.slot.write(record, WRITING, record.id)
         self._begin_write(body)
-        self._leases.add(record.id, Lease("write", self._stage, record, body))
+        self._leases.add(record.id, OpenLease("write", self._stage, record, body))
         lease = local.Lease(record.id, record.slot.at, record.offset + body_start(len(packed)))
         lease.size, lease.extents = envelope.size, tuple((p.offset, p.size) for p in parts)
         lease.progress = self._outbox.previews.begin(body)
@@ -105,7 +105,7 @@ class Storage:
             return local.Done() if is_split else None
         record.slot.write(record, BUFFER, record.id)
         self._buffers[record.id] = _Buffer(record)
-        self._leases.add(record.id, Lease("buffer", self._stage, record))
+        self._leases.add(record.id, OpenLease("buffer", self._stage, record))
         return local.Lease(record.id, record.slot.at, record.offset, size)
 
     def open_credits(self, size: int, count: int) -> local.Credits:
@@ -116,7 +116,7 @@ class Storage:
         records = region.open_credits(self._leases.tokens, size, count, lane_only=crowded)
         for record in records:
             self._open_credits[record.id] = record
-            self._leases.by_token[record.id] = Lease("credit", self._stage, record)
+            self._leases.by_token[record.id] = OpenLease("credit", self._stage, record)
         self.credits += len(records)
         self.credit_bytes += len(records) * size
         return local.Credits([(record.id, record.slot.at, record.offset) for record in records])
@@ -209,10 +209,16 @@ class Storage:
         record = own.record if own else self._leases.received(span.buffer)
         return record is not None and 0 <= span.offset - record.offset <= record.size - span.size
 
+    def freed_with(self, token: int, users: int) -> int:
+        """The room that a buffer gives when that many of its users end."""
+        buffer = self._buffers.get(token)
+        return buffer.record.size if buffer and 0 < users == buffer.users else 0
+
     def retain_spans(self, spans: Iterable[Span]) -> None:
         for span in spans:
             if own := self._buffers.get(span.buffer):
                 own.users += 1
+                self._outbox.eviction.update_buffer(span.buffer)
             else:
                 self._leases.retain(span.buffer)
 
@@ -226,6 +232,7 @@ class Storage:
     def release_buffer(self, token: int) -> None:
         buffer = self._buffers[token]
         buffer.users -= 1
+        self._outbox.eviction.update_buffer(token)
         if not buffer.users:
             del self._buffers[token]
             self._region.close(buffer.record)
@@ -257,15 +264,15 @@ class Storage:
         for body in bodies.values():
             self.retain_spans(body.envelope.spans)
         for token, buffer in list(self._buffers.items()):
-            self._leases.end_when_free(token, Lease("buffer", self._stage, buffer.record))
+            self._leases.end_when_free(token, OpenLease("buffer", self._stage, buffer.record))
         for body in bodies.values():
             self._begin_write(body)
-            lease = Lease("write", self._stage, body.record, body)
+            lease = OpenLease("write", self._stage, body.record, body)
             self._leases.end_when_free(body.record.slot.token, lease)
         for record in credits:
             self.credits += 1
             self.credit_bytes += record.size
-            self._leases.end_when_free(record.slot.token, Lease("credit", self._stage, record))
+            self._leases.end_when_free(record.slot.token, OpenLease("credit", self._stage, record))
 
     def _is_sound(self, record: Record) -> bool:
         if not record.size or record.slot.state in (BUFFER, CREDIT, ABORTED):
