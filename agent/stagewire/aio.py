@@ -69,7 +69,7 @@ class AsyncWire:
         evictable: bool = False,
     ) -> None:
         header = header_for(ttl, readers, evictable)
-        await self._operations.send(self._io(), "put", stage, key, value, timeout, header, in_place)
+        await self._operations.put(self._io(), stage, key, value, timeout, header, in_place)
 
     async def offer(
         self,
@@ -80,9 +80,7 @@ class AsyncWire:
         *,
         ttl: float | None = None,
     ) -> None:
-        await self._operations.send(
-            self._io(), "offer", stage, key, value, timeout, header_for(ttl)
-        )
+        await self._operations.offer(self._io(), stage, key, value, timeout, header_for(ttl))
 
     async def get(
         self,

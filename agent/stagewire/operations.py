@@ -14,7 +14,7 @@ from typing import Any
 from stagewire import core
 from stagewire.codec import libraries
 from stagewire.core import Delivery, Driver, Transfer, context_of, named, seconds, user_key
-from stagewire.errors import StagewireError, UnsupportedValue
+from stagewire.errors import PoolFull, StagewireError, UnsupportedValue
 from stagewire.protocol import local
 from stagewire.protocol.address import MAX_READERS, Address, Header
 from stagewire.protocol.figures import Figures
@@ -46,35 +46,53 @@ class Operations:
         self.stage = welcome.stage
         core.keep_grace_period(welcome.stage_grace, welcome.stopping)
 
-    async def send(
+    async def put(
         self,
         io: Driver,
-        verb: Any,
         stage: str,
         key: str,
         value: object,
         timeout: float | None,
         header: Header | None,
-        in_place: bool = False,
+        in_place: bool,
         transfer: Transfer | None = None,
     ) -> None:
-        """A put or an offer. A put waits for those of its key that were started before it."""
+        """It waits for the calls on its key that were started before it.
+
+        If a `discard` or a `fail` cancels it, it returns as if it had been put just before.
+        """
+        order, ticket = self.client.order, transfer or core.Ticket()
         try:
-            address, limit = Address(verb, user_key(key)), seconds(timeout)
-            transfers = self.client.transfers
-            if not (transfers.puts and verb == "put"):
+            name, limit = (core.stage_name(stage), user_key(key)), seconds(timeout)
+            try:
+                if transfer or order.join(name, ticket):  # a transfer joins when it is started
+                    limit = await order.wait_for_turn(io, name, ticket, limit)
+                address = Address("put", name[1])
                 await core.send(
-                    io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
+                    io, stage, address, value, limit, header, in_place=in_place, ticket=ticket
                 )
-                return
-            name = core.stage_name(stage), address.key
-            with transfers.place_for(name, transfer) as put:
-                limit = await transfers.wait_for_turn(io, name, put, limit)
-                await core.send(
-                    io, stage, address, value, limit, header, in_place=in_place, transfer=transfer
-                )
+            except (core.Cancelled, PoolFull):
+                if ticket.commit():
+                    raise
+            finally:
+                order.leave(name, ticket)
         except StagewireError as error:
-            raise named(context_of(verb, key, self.stage, stage), error) from None
+            raise named(context_of("put", key, self.stage, stage), error) from None
+
+    async def offer(
+        self,
+        io: Driver,
+        stage: str,
+        key: str,
+        value: object,
+        timeout: float | None,
+        header: Header | None,
+    ) -> None:
+        try:
+            address = Address("offer", user_key(key))
+            await core.send(io, stage, address, value, seconds(timeout), header)
+        except StagewireError as error:
+            raise named(context_of("offer", key, self.stage, stage), error) from None
 
     async def receive(
         self,
@@ -91,16 +109,22 @@ class Operations:
         try:
             is_take = verb == "take"
             address = None if is_take else Address("put", user_key(key))
-            return await core.receive(
-                io,
-                stage,
-                address,
-                seconds(timeout),
-                into=into,
-                device=device,
-                prefetch=is_take,
-                transfer=transfer,
-            )
+            limit = seconds(timeout)
+            deadline = time.monotonic() + limit
+            while True:
+                delivery = await core.receive(
+                    io,
+                    stage,
+                    address,
+                    limit,
+                    into=into,
+                    device=device,
+                    prefetch=is_take,
+                    transfer=transfer,
+                )
+                if not (delivery.header and delivery.header.is_empty):
+                    return delivery
+                limit = max(0.0, deadline - time.monotonic())
         except StagewireError as error:
             raise named(context_of(verb, key, stage, self.stage), error) from None
 
@@ -116,7 +140,7 @@ class Operations:
         transfer, limit = self._transfer("put", stage, key), seconds(timeout)
 
         async def put(io: Driver) -> None:
-            await self.send(io, "put", stage, key, value, limit, header, in_place, transfer)
+            await self.put(io, stage, key, value, limit, header, in_place, transfer)
 
         return self.client.transfers.start(put, transfer)
 
@@ -133,16 +157,14 @@ class Operations:
     async def discard(self, io: Driver, stage: str, key: str) -> bool:
         context = context_of("discard", key, self.stage, stage)
         request = local.Discard(*_checked(context, stage, key))
-        was_in_flight = await self._cancel_puts(io, request.stage, request.key)
-        answer = await self._call(io, context, request, core.DEFAULT_TIMEOUT, local.Discarded)
+        was_in_flight, answer = await self._withdraw(io, context, request, local.Discarded)
         return was_in_flight or bool(answer.found)
 
     async def fail(self, io: Driver, stage: str, key: str, reason: object) -> None:
         context = context_of("fail", key, self.stage, stage)
         said = core.brief(f"its sender says that it will not come: {core.brief(reason)}")
         request = local.Fail(*_checked(context, stage, key), said)
-        await self._cancel_puts(io, request.stage, request.key)
-        await self._call(io, context, request, core.DEFAULT_TIMEOUT, local.Done)
+        await self._withdraw(io, context, request, local.Done)
 
     async def decline(self, io: Driver, stage: str, key: str, ttl: float | None) -> None:
         context = context_of("decline", key, stage, self.stage)
@@ -210,8 +232,21 @@ class Operations:
         ends = (self.stage, stage) if verb == "put" else (stage, self.stage)
         return Transfer(*_checked(context_of(verb, key, *ends), stage, key), is_put=verb == "put")
 
-    async def _cancel_puts(self, io: Driver, stage: str, key: str) -> bool:
-        return await self.client.transfers.cancel_puts(io, (stage, key), core.DEFAULT_TIMEOUT)
+    async def _withdraw(
+        self, io: Driver, context: str, request: local.Discard | local.Fail, kind: Any
+    ) -> tuple[bool, Any]:
+        """Make the request in its turn. Returns whether that cancelled a put, and the answer."""
+        order, name, ticket = self.client.order, (request.stage, request.key), core.Ticket()
+        ticket.commit()
+        was_in_flight = order.cancel_all(name)
+        try:
+            order.join(name, ticket)
+            limit = await order.wait_for_turn(io, name, ticket, core.DEFAULT_TIMEOUT)
+            return was_in_flight, await io.call(request, limit, kind)
+        except StagewireError as error:
+            raise named(context, error) from None
+        finally:
+            order.leave(name, ticket)
 
     async def _call(
         self, io: Driver, context: str, request: local.Request, timeout: float | None, kind: Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,7 +84,7 @@ class Wire:
         another payload needs its room, and its readers are told.
         """
         header = header_for(ttl, readers, evictable)
-        run(self.operations.send(self._io, "put", stage, key, value, timeout, header, in_place))
+        run(self.operations.put(self._io, stage, key, value, timeout, header, in_place))
 
     def start_put(
         self,
@@ -115,7 +116,7 @@ class Wire:
         Every offer is delivered, also those that share a key. It waits for room as `put` does.
         """
         header = None if ttl is None else header_for(ttl)
-        run(self.operations.send(self._io, "offer", stage, key, value, timeout, header))
+        run(self.operations.offer(self._io, stage, key, value, timeout, header))
 
     def get(
         self,
@@ -269,4 +270,9 @@ class Wire:
     ) -> None:
         """The core does this too, but a repeated poll takes half the time if it ends here."""
         if reason := core.known_miss(self._io, stage, address):
-            raise Timeout(f"{context_of(verb, key, stage, self.operations.stage)}: {reason}")
+            raise Timeout(_miss_message(verb, key, stage, self.operations.stage, reason))
+
+
+@functools.lru_cache(maxsize=1024)
+def _miss_message(verb: str, key: str | None, sender: str, receiver: str, reason: str) -> str:
+    return f"{context_of(verb, key, sender, receiver)}: {reason}"

@@ -1,9 +1,12 @@
 """`start_get`, `start_put`, `Transfer` and `CompletionQueue`."""
 
 import asyncio
+import contextlib
 import gc
 import queue
+import random
 import threading
+import time
 import weakref
 from concurrent import futures
 
@@ -15,7 +18,13 @@ from dev.rig import wait_until
 from stagewire.codec import destinations
 from stagewire.core import event_loop
 from tests.process.helpers import KiB, MiB, inbound, outbound, program
-from tests.process.shared_rigs import running_rig, stopped, threads_and_descriptors, wait_freed
+from tests.process.shared_rigs import (
+    Styled,
+    running_rig,
+    stopped,
+    threads_and_descriptors,
+    wait_freed,
+)
 
 BUDGET = 4 * MiB
 
@@ -171,6 +180,56 @@ def test_puts_of_a_key_take_effect_in_the_order_that_they_were_started(pods):
     a.wire.start_put("b", "k", bytes(MiB))
     a.wire.put("b", "k", "last")
     assert b.wire.get("a", "k") == "last"
+
+
+def test_awaited_puts_of_a_key_keep_their_order_with_each_other_and_with_discard(pods):
+    a, b = pods
+
+    async def main():
+        wire = stagewire.AsyncWire(a.wire)
+        for _ in range(5):
+            await asyncio.gather(wire.put("b", "k", bytes(MiB)), wire.put("b", "k", "second"))
+            assert b.wire.get("a", "k") == "second"
+            await asyncio.gather(wire.discard("b", "k"), wire.put("b", "k", "after"))
+            assert b.wire.get("a", "k") == "after"
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("verb", ["discard", "fail"])
+@pytest.mark.parametrize("style", ["blocking", "asyncio"])
+def test_a_put_that_waits_for_room_is_withdrawn_with_its_key(pods, background, verb, style):
+    (a, b), key = pods, f"{verb} {style}"
+    a.wire.put("b", "full", bytes(BUDGET))
+    waits = outbound(a).waits
+    put = background(Styled(a, style).put, "b", key, bytes(MiB), None)
+    wait_until(lambda: outbound(a).waits > waits)
+    assert getattr(a.wire, verb)("b", key) is not False
+    a.wire.discard("b", "full")
+    assert put.result(30) is None
+    with pytest.raises(stagewire.PayloadLost if verb == "fail" else stagewire.Timeout):
+        b.wire.get("a", key, 30 if verb == "fail" else 0.2)
+
+
+@pytest.mark.parametrize("sizes", [[10], [100 * KiB], [10, 10, 100 * KiB]])
+def test_cancelled_takes_leave_the_offers_in_order(pods, sizes):
+    (a, b), rng = pods, random.Random(1)
+    for n in range(count := 30):
+        a.wire.offer("b", "k", (n, bytes(sizes[n % len(sizes)])))
+
+    async def main():
+        wire, got = stagewire.AsyncWire(b.wire), []
+        while len(got) < count:
+            take = asyncio.create_task(wire.take("a"))
+            await asyncio.sleep(0)
+            time.sleep(rng.choice([0, 0.002]))  # so that its answer is unread, if it has come
+            if rng.random() < 0.7:
+                take.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                got.append((await take)[1][0])
+        return got
+
+    assert asyncio.run(main()) == list(range(count))
 
 
 def test_10_000_in_flight_cost_no_thread_or_descriptor_each(pods):

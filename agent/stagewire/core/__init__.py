@@ -4,6 +4,8 @@
     receive(io, stage, address, timeout, into=, hold=)   ─► a Delivery, to `ack` or `nack` if held
     client.events.subscribe(listener)                    hear of progress, aborts and the edges
 
+What moves no payload, such as a report of load, is one request: `client.call`, or `io.call`.
+
 Each operation is a coroutine that is written once, and does no I/O of its own: it asks `io`, its
 `Driver`. There are two drivers, and three ways to run an operation:
 
@@ -30,15 +32,17 @@ from stagewire.core.events import Listener
 from stagewire.core.forks import reset_after_fork
 from stagewire.core.grace import keep_grace_period
 from stagewire.core.opening import AS_ARRIVED, Delivery
+from stagewire.core.ordering import Ticket
 from stagewire.core.presence import Presence, Presences, new_token
 from stagewire.core.receiving import default_placing, known_miss, receive
 from stagewire.core.semaphore import Semaphore
 from stagewire.core.sending import allocate, send
-from stagewire.core.transfer import CompletionQueue, Transfer
+from stagewire.core.transfer import Cancelled, CompletionQueue, Transfer
 
 __all__ = [
     "AS_ARRIVED",
     "DEFAULT_TIMEOUT",
+    "Cancelled",
     "Client",
     "CompletionQueue",
     "Delivery",
@@ -47,6 +51,7 @@ __all__ = [
     "Presence",
     "Presences",
     "Semaphore",
+    "Ticket",
     "Transfer",
     "allocate",
     "brief",

@@ -1,4 +1,4 @@
-"""A wire's transfers in flight: running them, keeping a key's puts in order, and ending them."""
+"""A wire's transfers in flight: running them, and ending them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import logging
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -17,29 +16,26 @@ from typing import Any
 from stagewire.core.blocking import BlockingDriver, run
 from stagewire.core.driver import Driver
 from stagewire.core.forks import reset_after_fork
+from stagewire.core.ordering import KeyOrder
 from stagewire.core.session import Session
 from stagewire.core.threads import threads
 from stagewire.core.transfer import Transfer
 from stagewire.devices.streams import current_side_streams
-from stagewire.errors import PoolFull, StagewireError
+from stagewire.errors import StagewireError
 
 log = logging.getLogger("stagewire")
-
-Name = tuple[str, str]  # a stage and a key
 
 _EXIT_SECONDS = 5.0  # how long a program's exit waits for the puts that it has started
 
 
 class Transfers:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, order: KeyOrder) -> None:
+        self._session, self._order = session, order
         self.after_fork()
         reset_after_fork(self)
         _of_each_wire.add(self)
 
     def after_fork(self) -> None:
-        # Each key's puts, oldest first. All but the oldest have a future for their turn.
-        self.puts: dict[Name, OrderedDict[object, Future[None] | None]] = {}
         self._in_flight: dict[Transfer, None] = {}
         self._lock = threading.RLock()
 
@@ -51,42 +47,10 @@ class Transfers:
         with self._lock:
             self._in_flight[transfer] = None
             if transfer.is_put:
-                self._join((transfer.stage, transfer.key), transfer)
+                self._order.join((transfer.stage, transfer.key), transfer)
         task = weakref.ref(event_loop.in_background(self._session, work))
         Future.add_done_callback(transfer, partial(self._forget, task))
         return transfer
-
-    @contextlib.contextmanager
-    def place_for(self, name: Name, transfer: Transfer | None) -> Iterator[object]:
-        """A put's place among those of its key. A transfer has had one since it was started."""
-        if transfer or name not in self.puts:
-            yield transfer
-            return
-        self._join(name, put := object())
-        try:
-            yield put
-        finally:
-            self._leave(name, put)
-
-    async def wait_for_turn(self, io: Driver, name: Name, put: object, timeout: float) -> float:
-        """Until the earlier puts of its key have ended. Returns the time that is left."""
-        with self._lock:
-            turn = self.puts[name].get(put) if name in self.puts else None
-        deadline = time.monotonic() + timeout
-        if turn:
-            await io.wait(turn, timeout)
-            if not turn.done():
-                raise PoolFull("an earlier put of this key is still in flight")
-        return max(0.0, deadline - time.monotonic())
-
-    async def cancel_puts(self, io: Driver, name: Name, timeout: float) -> bool:
-        """Cancel the key's puts, and wait for any that is past that. True if one was cancelled."""
-        with self._lock:
-            puts = [put for put in self.puts.get(name, ()) if isinstance(put, Transfer)]
-        committed = [put for put in reversed(puts) if not put.cancel()]  # so that none gets a turn
-        for put in committed:
-            await io.wait(put, timeout)
-        return len(committed) < len(puts)
 
     async def wait(self, io: Driver, timeout: float, *, only_puts: bool) -> list[Transfer]:
         """For those in flight. Returns the ones that have not ended in time."""
@@ -124,7 +88,7 @@ class Transfers:
 
     def _end(self, transfer: Transfer, end: Callable[[Any], None], outcome: object) -> None:
         if transfer.commit():
-            self._leave((transfer.stage, transfer.key), transfer)  # before anyone sees it done
+            self._order.leave((transfer.stage, transfer.key), transfer)  # before it is seen done
             end(outcome)
 
     def _forget(self, task: weakref.ref[Future[None]], transfer: Any) -> None:
@@ -132,24 +96,9 @@ class Transfers:
             if running := task():
                 running.cancel()
             transfer.commit()  # which `concurrent.futures.wait` needs to see
-            self._leave((transfer.stage, transfer.key), transfer)
+            self._order.leave((transfer.stage, transfer.key), transfer)
         with self._lock:
             del self._in_flight[transfer]
-
-    def _join(self, name: Name, put: object) -> None:
-        with self._lock:
-            queue = self.puts.setdefault(name, OrderedDict())
-            queue[put] = Future() if queue else None
-
-    def _leave(self, name: Name, put: object) -> None:
-        with self._lock:
-            if (queue := self.puts.get(name)) is None or put not in queue:
-                return
-            del queue[put]
-            if not queue:
-                del self.puts[name]
-            elif (turn := next(iter(queue.values()))) and not turn.done():
-                turn.set_result(None)
 
 
 _of_each_wire: weakref.WeakSet[Transfers] = weakref.WeakSet()

@@ -15,6 +15,7 @@ from stagewire.core.driver import Driver
 from stagewire.core.events import Events
 from stagewire.core.forks import reset_after_fork
 from stagewire.core.onesided.edges import EngineEnd
+from stagewire.core.ordering import KeyOrder
 from stagewire.core.session import Session
 from stagewire.protocol import local
 
@@ -31,7 +32,8 @@ class Client:
         self.session = Session(socket, rank)
         self.blocking: Driver = BlockingDriver(self.session)
         self.events = Events(self.session)
-        self.transfers = Transfers(self.session)
+        self.order = KeyOrder()
+        self.transfers = Transfers(self.session, self.order)
         weakref.finalize(self, self.session.close).atexit = False
         reset_after_fork(self)
 

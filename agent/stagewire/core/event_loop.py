@@ -22,7 +22,7 @@ from stagewire.core.threads import threads
 from stagewire.devices.streams import current_side_streams
 from stagewire.errors import ProtocolError, StagewireError
 from stagewire.protocol.framing import frame
-from stagewire.protocol.local import Cancel, Credits, Lease, Piece, Reply, Request, Welcome
+from stagewire.protocol.local import Cancel, Credits, Lease, Piece, Receive, Reply, Request, Welcome
 
 T = TypeVar("T")
 
@@ -169,6 +169,10 @@ class SharedConnection(Connection):
         self._loop = loop
         self._ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Reply]] = {}
+        # A cancelled take may yet be answered with an offer. Later takes wait until that has been
+        # handed back, or they would overtake it.
+        self._cancelled_takes: set[int] = set()
+        self._deferred_takes: dict[int, bytes] = {}
         self._unsent = bytearray()
         self._sending = threading.RLock()
         self._heard_at = 0.0
@@ -190,12 +194,16 @@ class SharedConnection(Connection):
         if deadline < math.inf:
             delay = min(max(0.0, deadline - time.monotonic()), _FOR_EVER) + ANSWER_GRACE
             timer = self._loop.call_later(delay, self._overdue, reply)
-        self._send(frame((id_, request)))
+        is_take = isinstance(request, Receive) and request.address is None
+        if is_take and self._cancelled_takes:
+            self._deferred_takes[id_] = frame((id_, request))
+        else:
+            self._send(frame((id_, request)))
         try:
             return await reply
         except BaseException:
             if self._calls.pop(id_, None):
-                self._send(frame((id_, Cancel())))
+                self._cancel(id_, is_take)
             elif reply.done() and not reply.cancelled() and not reply.exception():
                 self._hand_back(reply.result())
             raise
@@ -220,6 +228,12 @@ class SharedConnection(Connection):
         self.has_ended = True
         super().forget()
 
+    def _cancel(self, id_: int, is_take: bool) -> None:
+        if self._deferred_takes.pop(id_, None) is None:
+            self._send(frame((id_, Cancel())))
+            if is_take:
+                self._cancelled_takes.add(id_)
+
     def _readable(self) -> None:
         try:
             self._heard_at = time.monotonic()
@@ -230,6 +244,10 @@ class SharedConnection(Connection):
                     reply.set_result(message[1])
                 else:
                     self._hand_back(message[1])
+                    self._cancelled_takes.discard(message[0])
+            if self._deferred_takes and not self._cancelled_takes:
+                self._send(b"".join(self._deferred_takes.values()))
+                self._deferred_takes.clear()
         except BlockingIOError:
             pass
         except (OSError, StagewireError) as error:

@@ -123,6 +123,11 @@ class InboundEdge:
         except IndexError:  # another thread has had the last
             return None
 
+    def interrupted(self, cause: BaseException) -> None:
+        """A cancelled call's payload goes back. So do the prefetched offers, to stay behind it."""
+        while not isinstance(cause, Exception) and (lease := self.next_prefetched()):
+            self.session.pool.ring(lease.token)
+
     def add_prefetched(self, lease: Lease) -> None:
         self.prefetched += lease.prefetched
         self._last_batch = 1 + len(lease.prefetched), time.monotonic()
@@ -163,10 +168,8 @@ async def open_lease(
             raise _corrupt(lease, slot)
         payload, rest, share = _bytes_of(lease, private, pool, slot)
         size = len(payload) + sum(map(len, rest)) if rest else len(payload)
-        delivery, read = (
-            Delivery(address, None, lease.header, lease.sender, lease.attempts, size),
-            None,
-        )
+        delivery = Delivery(address, None, lease.header, lease.sender, lease.attempts, size)
+        read = None
         try:
             if edge.engine and (
                 read := await _read(io, edge.engine, lease, slot, payload, options)

@@ -79,6 +79,9 @@ async def receive(
             if retry.failure:
                 await _pause(io, retry.failure, deadline)
                 holder = retry.sender if address and address.kind == "put" else holder
+        except BaseException as error:
+            edge.interrupted(error)
+            raise
 
 
 def known_miss(io: Driver, stage: str, address: Address | None) -> str | None:

@@ -19,9 +19,10 @@ from stagewire.core.arguments import stage_name
 from stagewire.core.driver import Driver, error_in
 from stagewire.core.mapping import Mapping
 from stagewire.core.onesided.edges import EngineEnd
+from stagewire.core.ordering import Cancellable
 from stagewire.core.pinning import pin_for
 from stagewire.core.session import Session
-from stagewire.core.transfer import Cancelled, Transfer
+from stagewire.core.transfer import Cancelled
 from stagewire.core.views import has_spare_mappings
 from stagewire.errors import StagewireError
 from stagewire.pool.layout import SMALL
@@ -63,12 +64,13 @@ async def send(
     in_place: bool = False,
     by_credit: bool = True,
     by_engine: bool = True,
-    transfer: Transfer | None = None,
+    ticket: Cancellable | None = None,
 ) -> None:
     """Returns once the payload is in the pool. If it raises, or is cancelled, nothing was sent.
 
     Without `by_credit`, the agent decides when it may be written. Without `by_engine`, it goes
-    through the agents whatever its size. A `transfer` is committed just before the payload is.
+    through the agents whatever its size. A `ticket` is committed just before the payload is, and
+    if it has been cancelled, this raises Cancelled.
     """
     session = io.session
     edge, pool = _edge(session, stage), session.pool
@@ -84,15 +86,13 @@ async def send(
     is_small = by_credit and is_light and size <= LARGEST_CREDIT and not encoded.in_place
     uses_engine = edge.engine and by_engine and encoded.content > LARGEST_BY_AGENTS
     is_small = is_small and not uses_engine and not (header and header.readers > 1)
-    if not (
-        is_small and edge.credits and _spend_credit(edge, pool, packed, encoded, size, transfer)
-    ):
+    if not (is_small and edge.credits and _spend_credit(edge, pool, packed, encoded, size, ticket)):
         deadline = time.monotonic() + timeout
         request = Reserve(edge.stage, address, encoded.size, encoded.content, header)
         if edge.engine and uses_engine:
-            await _send_by_engine(io, edge.engine, request, encoded, deadline, in_place, transfer)
+            await _send_by_engine(io, edge.engine, request, encoded, deadline, in_place, ticket)
         else:
-            await _reserve_and_write(io, request, encoded, deadline, is_light, transfer)
+            await _reserve_and_write(io, request, encoded, deadline, is_light, ticket)
     if is_small and not edge.credits:  # after the put, so that its payload is on the way meanwhile
         edge.credit_size = max(edge.credit_size, size)
         edge.puts_until_asking -= 1
@@ -144,7 +144,7 @@ def _spend_credit(
     packed: bytes,
     encoded: Encoded[Span],
     size: int,
-    transfer: Transfer | None,
+    ticket: Cancellable | None,
 ) -> bool:
     try:
         room, token, at, offset = edge.credits.popleft()
@@ -155,7 +155,7 @@ def _spend_credit(
             start = offset + size - encoded.size
             pool.memory[offset : offset + len(packed)] = packed
             encoded.write(pool.memory[start : offset + size], pool.address + start)
-            if transfer and not transfer.commit():
+            if ticket and not ticket.commit():
                 raise Cancelled
             slot.spend(len(packed), time.monotonic())
             return True
@@ -182,7 +182,7 @@ async def _reserve_and_write(
     encoded: Encoded[Span],
     deadline: float,
     is_light: bool,
-    transfer: Transfer | None,
+    ticket: Cancellable | None,
 ) -> Record:
     request.spans = tuple(encoded.in_place)
     while True:
@@ -199,7 +199,7 @@ async def _reserve_and_write(
                     if slot := pool.lock(lease.token, lease.slot):
                         await io.offload(_write, pool, lease, encoded)
             if slot:
-                if transfer and not transfer.commit():
+                if ticket and not ticket.commit():
                     raise Cancelled
                 record = slot.read()
                 slot.state = READY
@@ -229,7 +229,7 @@ async def _send_by_engine(
     encoded: Encoded[Span],
     deadline: float,
     in_place: bool,
-    transfer: Transfer | None,
+    ticket: Cancellable | None,
 ) -> None:
     """Its buffers go in this rank's own pool, and the agent gets a descriptor of them."""
     exports = await engine.exports(io)
@@ -237,7 +237,7 @@ async def _send_by_engine(
     try:
         descriptor = codec.encode_remote(export.descriptor, encoded.header)
         request.size, request.content, request.remote = descriptor.size, 0, export.remote
-        record = await _reserve_and_write(io, request, descriptor, deadline, True, transfer)
+        record = await _reserve_and_write(io, request, descriptor, deadline, True, ticket)
     except BaseException:
         exports.free([export])
         raise

@@ -96,7 +96,7 @@ def _call_back(callback: Callable[[Any], object], transfer: Any) -> None:
 
 
 class Cancelled(Exception):
-    """Raised in an operation whose transfer was cancelled just before it could commit."""
+    """Raised in an operation that was cancelled before it could commit."""
 
 
 class CompletionQueue:
