@@ -20,6 +20,7 @@ from stagewire.errors import (
     AgentUnavailable,
     PoolFull,
     StagewireError,
+    StreamAborted,
     Timeout,
     UnknownEdge,
     UnsupportedValue,
@@ -33,6 +34,7 @@ from stagewire.streams.writers import Writers
 from stagewire.units import MiB
 
 _MOST_BEHIND_A_PLACE = 16 * MiB
+_NOTICE_SECONDS = 1.0
 _TTL_MARGIN = 1.0  # so that a writer that lives is the first to notice its timeout
 _NOTHING = bytearray()
 _CANCELLED_MIDWAY = "a send was cancelled before its chunk was copied"
@@ -347,6 +349,8 @@ class StreamWriter:
         except StagewireError as error:
             if not wait and isinstance(error, (PoolFull, AgentUnavailable)):
                 return False
+            if isinstance(error, StreamAborted):  # its notice comes behind the last progress
+                await io.wait(self._outcome.when(lambda: False), _NOTICE_SECONDS)
             self._fail(
                 "failed",
                 brief(str(error)),

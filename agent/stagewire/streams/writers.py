@@ -72,6 +72,7 @@ class Writers(core.Listener):
         self._written = {writer.id: writer.written for writer in self._all()}
 
     async def on_events(self, io: core.Driver, events: Events) -> None:
+        await self._progressed(io, events.progress)  # first, as an abort fails all the rest
         for notice in events.notices:
             if isinstance(notice, StreamAbort):
                 self._aborted(notice)
@@ -79,9 +80,11 @@ class Writers(core.Listener):
                 for each in self._all():
                     if each.stage == notice.stage:
                         each.edge_removed(notice.reason)
-        progress = events.progress
         if events.snapshot:  # what it omits has been delivered, if that was written before we asked
-            progress = {id_: Progress(n, n) for id_, n in self._written.items()} | progress
+            omitted = (each for each in self._written.items() if each[0] not in events.progress)
+            await self._progressed(io, {id_: Progress(n, n) for id_, n in omitted})
+
+    async def _progressed(self, io: core.Driver, progress: dict[int, Progress]) -> None:
         for id_, how_far in progress.items():
             if (writer := self._find(id_)) and writer.progressed(how_far):
                 await io.spawn(writer.flush(io, wait=False))
