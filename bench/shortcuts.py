@@ -73,12 +73,6 @@ SHORTCUTS = {
         ("put to get + first read", _SAME_NODE, LARGE.name),
         ["stagewire.ledger.sending.sharing:MAX_SHARED=0"],
     ),
-    "Batching doorbell rings": Shortcut(
-        _SMALL, _FLOOD, ["stagewire.agent.doorbell:QUICK_SECONDS=0"]
-    ),
-    "Writing urgent messages at once": Shortcut(
-        _PAIR, ("get", OURS, SMALL.name), ["stagewire.agent.channel:WRITES_AT_ONCE=False"]
-    ),
     "Codec path for one array": Shortcut(
         _PAIR,
         ("put + get", OURS, SMALL.name),

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,7 @@ from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
 from stagewire.protocol.framing import FrameReader, frame
-from stagewire.protocol.peer import Ask, Claim, Offering, Offers, Ping, Want
+from stagewire.protocol.peer import Ping
 
 M = TypeVar("M")
 
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 
 PING_SECONDS = 2.0
 SILENT_PINGS = 3  # a peer that says nothing for this many intervals is taken to be cut off
-WRITES_AT_ONCE = True  # write urgent messages now, and not when the loop's turn ends
-_URGENT = frozenset({Want, Claim, Offering, Ask, Offers})
 
 
 class Channel(asyncio.Protocol, Generic[M]):
@@ -41,17 +38,10 @@ class Channel(asyncio.Protocol, Generic[M]):
         """Nothing more will be sent or received."""
 
     def send(self, message: Message) -> None:
-        self.write(self._frame(message), urgent=type(message) in _URGENT)
+        self.write(self._frame(message))
 
-    def write(self, data: bytes, *, urgent: bool) -> None:
-        if not (transport := self._transport) or transport.is_closing():
-            return
-        if urgent and WRITES_AT_ONCE and self._plain and not transport.get_write_buffer_size():
-            try:  # noqa: SIM105
-                data = data[os.write(self._plain, data) :]
-            except OSError:  # the transport will meet it too
-                pass
-        if data:
+    def write(self, data: bytes) -> None:
+        if (transport := self._transport) and not transport.is_closing():
             transport.write(data)
 
     def write_with_descriptor(self, data: bytes, descriptor: int) -> bool:

@@ -86,7 +86,7 @@ class ProgramChannel(Channel[local.FromProgram]):
 
     def reply(self, call: Call[Any], reply: local.Reply, shared: SharedPool | None) -> None:
         del self._calls[call.id]
-        if is_lease := isinstance(reply, local.Lease):
+        if isinstance(reply, local.Lease):
             self._tokens.append(reply.token)
             self._leased_ahead |= bool(reply.prefetched)
         elif isinstance(reply, local.Piece):
@@ -96,7 +96,7 @@ class ProgramChannel(Channel[local.FromProgram]):
         if shared:
             self._send_shared(frame((call.id, reply)), shared)
         elif call.id:
-            self.write(frame((call.id, reply)), urgent=is_lease)
+            self.write(frame((call.id, reply)))
 
     def ended(self, reason: str) -> None:
         ledger = self._ledger

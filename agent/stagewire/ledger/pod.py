@@ -178,11 +178,6 @@ class Ledger:
     # Its state, for reports and figures
 
     @property
-    def awaits_programs(self) -> bool:
-        """Whether anyone may be waiting for what a program is about to commit or let go of."""
-        return any(outbox.is_awaited for outbox in self.outboxes.values())
-
-    @property
     def drained(self) -> bool:
         """Whether stopping now would neither lose nor repeat a payload."""
         sent = all(self.outboxes[s].is_drained for s in self._receivers if s != REPLICA_EDGE)

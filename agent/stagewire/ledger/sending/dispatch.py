@@ -20,10 +20,6 @@ TOLD_AT_ONCE = 1  # of the receivers that think there is no offer
 
 
 class Policy(Protocol):
-    @property
-    def is_awaited(self) -> bool:
-        """Whether a receiver would hear of a new offer at once."""
-
     def __iter__(self) -> Iterator[Payload]:
         """The unclaimed offers, oldest first."""
 
@@ -65,11 +61,7 @@ class Pull:
         self._offers: OrderedDict[Payload, None] = OrderedDict()
         self._told: dict[Receiver, float | None] = {}
         self._unaware: OrderedDict[Receiver, None] = OrderedDict()  # last told that there is none
-        self._refresh_due = self._in_use = False
-
-    @property
-    def is_awaited(self) -> bool:
-        return self._in_use and bool(self._unaware)
+        self._refresh_due = False
 
     def __iter__(self) -> Iterator[Payload]:
         return iter(self._offers)
@@ -81,7 +73,7 @@ class Pull:
 
     def add(self, payload: Payload) -> None:
         """In its place, which is at the back unless the agent heard of a later offer first."""
-        offers, self._in_use = self._offers, True
+        offers = self._offers
         is_last = not offers or next(reversed(offers)).queued <= payload.queued
         later = takewhile(lambda other: other.queued > payload.queued, reversed(offers))
         for each in (payload,) if is_last else (payload, *reversed(list(later))):
@@ -141,10 +133,6 @@ class RoundRobin:
         self._undealt = Pull(time)  # while no receiver has a turn
         self._turns: deque[Receiver] = deque()
         self._places: dict[Payload, Pull] = {}
-
-    @property
-    def is_awaited(self) -> bool:
-        return bool(self._turns) and self._queue(self._turns[0]).is_awaited
 
     def __iter__(self) -> Iterator[Payload]:
         return iter(sorted(self._places, key=lambda payload: (payload.queued, payload.record.id)))

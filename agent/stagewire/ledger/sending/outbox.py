@@ -83,13 +83,6 @@ class Outbox:
         is_writing = self.storage.writers or self.storage.credits
         return not is_writing and all(self.remotes.is_orphan(each.body) for each in self.payloads)
 
-    @property
-    def is_awaited(self) -> bool:
-        """Whether anyone may be waiting for the next payload, or for the next free room."""
-        wanted = self.subscriptions.wanted_by or self.subscriptions.announcing
-        waits = self.admission.waiters or self.remotes.waiters
-        return bool(wanted or waits or self.replies.is_in_use or self.offers.is_awaited)
-
     # From programs
 
     def handle(self, call: Call[Any]) -> None:

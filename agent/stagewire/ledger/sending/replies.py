@@ -26,14 +26,13 @@ class _Queue:
 
 class Replies:
     def __init__(self, outbox: Outbox) -> None:
-        self.is_in_use = False
         self._outbox = outbox
         self._queues: dict[ReplyTo, _Queue] = {}
         self._gone: OrderedDict[ReplyTo, None] = OrderedDict()
 
     def add(self, reply: Payload) -> None:
         """One that is new, was given back, or was claimed under an earlier agent."""
-        self.is_in_use, to = True, _caller_of(reply)
+        to = _caller_of(reply)
         queue = self._queues.setdefault(to, _Queue())
         if reply.claimant:
             queue.claimed.add(reply)
