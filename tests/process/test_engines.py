@@ -1,11 +1,12 @@
 """What a one-sided engine adds to an edge's faults, with the real Mooncake where it can be."""
 
 import asyncio
+import contextlib
 import re
 import signal
 import subprocess
 import sys
-from functools import partial
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -343,17 +344,27 @@ def test_each_rank_has_its_port_and_device_and_synchronises_it(rank, edge):
     assert receiver(f"(found := None), {used}") == (None, 0)
 
 
-@pytest.mark.parametrize("current", ["default", "side"])
-def test_an_async_put_comes_after_the_work_on_its_callers_stream(edge, monkeypatch, current):
-    """The streams are doubles, and the work that is queued on the side one fills the tensor."""
+@pytest.mark.parametrize("how", ["awaited", "started"])
+def test_a_copy_on_another_thread_runs_on_its_callers_stream(edge, monkeypatch, how):
+    """The streams are doubles, and the work that is queued on the caller's fills the tensor."""
     _, a, b = edge()
     tensor = torch.zeros(100_000)  # too large to be copied on the loop, as any on a device is
-    streams = {name: Mock(synchronize=partial(tensor.fill_, 1)) for name in ("default", "side")}
+    streams, default = {threading.current_thread(): Mock()}, Mock()
+
+    def enter(_):
+        return contextlib.nullcontext(tensor.fill_(1))
+
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[current])
-    monkeypatch.setattr(torch.cuda, "default_stream", lambda: streams["default"])
-    asyncio.run(stagewire.AsyncWire(a.wire).put("b", "k", tensor))
-    assert b.wire.get("a", "k").unique().tolist() == [current == "side"]
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda: streams.get(threading.current_thread(), default)
+    )
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", enter)
+    if how == "awaited":
+        asyncio.run(stagewire.AsyncWire(a.wire).put("b", "k", tensor))
+    else:
+        a.wire.start_put("b", "k", tensor).result()
+    assert b.wire.get("a", "k").unique().tolist() == [1]
 
 
 def test_a_device_that_is_not_there_loses_nothing(edge):
@@ -364,17 +375,6 @@ def test_a_device_that_is_not_there_loses_nothing(edge):
     ):
         b.wire.get("a", "k", device="cuda:99")
     assert b.wire.get("a", "k", device="meta")["t"].is_meta
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_cuda_tensors_are_staged_through_a_pinned_pool(edge):
-    from stagewire.core.pinning import pinned
-
-    _, a, b = edge()
-    sent = torch.randn(512, 1024, device="cuda").t()
-    a.wire.put("b", "k", {"t": sent})
-    assert torch.equal(b.wire.get("a", "k", device="cuda")["t"], sent)
-    assert [pinned[pod.wire.client.session.pool] for pod in (a, b)] == [True, True]
 
 
 def test_a_received_tensor_is_passed_on_without_a_copy_and_outlives_its_program(make_rig):

@@ -20,7 +20,6 @@ from stagewire.core.ordering import KeyOrder
 from stagewire.core.session import Session
 from stagewire.core.threads import threads
 from stagewire.core.transfer import Transfer
-from stagewire.devices.streams import current_side_streams
 from stagewire.errors import StagewireError
 
 log = logging.getLogger("stagewire")
@@ -43,7 +42,7 @@ class Transfers:
         """Run it on the progress thread. It must commit `transfer` before it has any effect."""
         from stagewire.core import event_loop  # only a program that needs asyncio loads it
 
-        work = partial(self._run, operation, transfer, current_side_streams())
+        work = partial(self._run, operation, transfer)
         with self._lock:
             self._in_flight[transfer] = None
             if transfer.is_put:
@@ -69,15 +68,9 @@ class Transfers:
         return run(self.wait(BlockingDriver(self._session), timeout, only_puts=True))
 
     async def _run(
-        self,
-        operation: Callable[[Driver], Awaitable[Any]],
-        transfer: Transfer,
-        streams: list[Any],
-        io: Driver,
+        self, operation: Callable[[Driver], Awaitable[Any]], transfer: Transfer, io: Driver
     ) -> None:
         try:
-            for stream in streams:
-                await io.offload(stream.synchronize)
             result = await operation(io)
         except Exception as error:  # noqa: BLE001  (the transfer raises it)
             if isinstance(error, StagewireError):  # their frames would keep the value alive

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from concurrent import futures
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from stagewire.core.driver import ANSWER_GRACE, LONGEST_RETRY, Driver, StaleConn
 from stagewire.core.mapping import Mapping
 from stagewire.core.session import Session
 from stagewire.core.threads import threads
-from stagewire.devices.streams import current_side_streams
+from stagewire.devices.streams import Streams, current_streams, run_on
 from stagewire.errors import ProtocolError, StagewireError
 from stagewire.protocol.framing import frame
 from stagewire.protocol.local import Cancel, Credits, Lease, Piece, Receive, Reply, Request, Welcome
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _FOR_EVER = 1e9
 _MOST_COPIES = 64  # that are under way or queued, with their leases locked
 _tasks: set[asyncio.Future[Any]] = set()  # a loop keeps only weak references to them
+_starters_streams: ContextVar[Streams] = ContextVar("streams")  # in a task on the progress thread
 
 
 def driver_for(session: Session, loop: asyncio.AbstractEventLoop) -> LoopDriver:
@@ -45,10 +47,11 @@ def driver_for(session: Session, loop: asyncio.AbstractEventLoop) -> LoopDriver:
 
 def in_background(session: Session, work: Callable[[Driver], Awaitable[T]]) -> futures.Future[T]:
     """Run an operation on the progress thread. Cancelling the result cancels it."""
-    loop = threads().progress
+    loop, streams = threads().progress, _callers_streams()
 
     async def run() -> T:
         keep(asyncio.current_task())
+        _starters_streams.set(streams)
         return await work(driver_for(session, loop))
 
     return asyncio.run_coroutine_threadsafe(run(), loop)
@@ -118,7 +121,7 @@ class LoopDriver(Driver):
         await wait_for(future, timeout)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
-        future = threads().copying.submit(partial(_after, current_side_streams(), work, *arguments))
+        future = threads().copying.submit(partial(run_on, _callers_streams(), work, *arguments))
         try:
             await wait_or_cancel(future)  # it may be using a lease
             return future.result()
@@ -126,7 +129,7 @@ class LoopDriver(Driver):
             del future  # or an error would keep this frame, and so the arguments, in a cycle
 
     async def offload_engine(self, work: Callable[..., T], *arguments: Any) -> T:
-        run = partial(_after, current_side_streams(), work, *arguments)
+        run = partial(run_on, _callers_streams(), work, *arguments)
         return await asyncio.wrap_future(threads().engines.submit(run))
 
     async def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -324,10 +327,8 @@ class SharedConnection(Connection):
                 reply.set_exception(type(error)(*error.args))
 
 
-def _after(streams: list[Any], work: Callable[..., T], *arguments: Any) -> T:
-    for stream in streams:
-        stream.synchronize()
-    return work(*arguments)
+def _callers_streams() -> Streams:
+    return _starters_streams.get(None) or current_streams()
 
 
 async def _until(woken: asyncio.Future[None], timeout: float) -> None:

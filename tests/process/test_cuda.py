@@ -1,0 +1,87 @@
+"""Tensors on a real GPU: pinning, the order of copies on streams, and pages."""
+
+import asyncio
+
+import pytest
+import torch
+
+import stagewire
+from dev.rig import wait_until
+from stagewire.core.pinning import pinned
+from tests.process.helpers import inbound
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+SECOND = 2 * 10**9  # about, in the GPU's cycles
+
+
+def put_blocking(wire, *arguments):
+    wire.put(*arguments)
+
+
+def put_awaited(wire, *arguments):
+    asyncio.run(stagewire.AsyncWire(wire).put(*arguments))
+
+
+def put_started(wire, *arguments):
+    wire.start_put(*arguments).result()
+
+
+def test_tensors_are_staged_through_a_pinned_pool(edge):
+    _, a, b = edge()
+    sent = torch.randn(512, 1024, device="cuda").t()
+    a.wire.put("b", "k", {"t": sent})
+    assert torch.equal(b.wire.get("a", "k", device="cuda")["t"], sent)
+    assert [pinned[pod.wire.client.session.pool] for pod in (a, b)] == [True, True]
+
+
+@pytest.mark.parametrize("put", [put_blocking, put_awaited, put_started])
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
+@pytest.mark.parametrize("length", [4, 500_000])
+def test_a_put_comes_after_the_work_on_its_callers_stream(edge, put, stream, length):
+    _, a, b = edge()
+    tensor = torch.zeros(length, device="cuda")
+    a.wire.put("b", "first", tensor)  # which pins the pool, and so waits for the whole device
+    with torch.cuda.stream(getattr(torch.cuda, stream)()):
+        torch.cuda._sleep(SECOND // 5)
+        put(a.wire, "b", "k", tensor.fill_(1))
+    assert b.wire.get("a", "k").unique().tolist() == [1]
+
+
+def test_a_get_does_not_reuse_memory_that_its_callers_stream_still_reads(edge):
+    _, a, b = edge()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        a.wire.put("b", "ones", torch.ones(500_000))
+        ones = b.wire.start_get("a", "ones", device="cuda").result()
+        copy = ones.clone().zero_()
+        twos = b.wire.start_get("a", "twos", device="cuda")
+        wait_until(lambda: inbound(b).waiting)
+        torch.cuda._sleep(SECOND)
+        copy.copy_(ones)
+        del ones
+        a.wire.put("b", "twos", torch.full([500_000], 2.0))
+        assert twos.result().unique().tolist() == [2]
+        assert copy.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("busy", ["default_stream", "Stream"])
+def test_transfers_on_a_side_stream_do_not_wait_for_a_busy_one(edge, busy):
+    _, a, b = edge()
+    source = [torch.randn(64, 8, 1024, device="cuda").bfloat16() for _ in range(4)]
+    target = [torch.zeros_like(layer) for layer in source]
+    copying, computing = torch.cuda.Stream(), getattr(torch.cuda, busy)()
+    torch.cuda.synchronize()
+
+    def move(sent, kept):
+        with torch.cuda.stream(copying):
+            a.wire.start_put("b", "k", stagewire.Pages(source, sent))
+            b.wire.start_get("a", "k", into=stagewire.Pages(target, kept)).result()
+
+    move([1, 2, 3], [4, -1, 6])  # which pins the pools, and loads the kernels
+    with torch.cuda.stream(computing):
+        torch.cuda._sleep(3 * SECOND)
+    move([9, 3, 7], [0, -1, 2])
+    assert not computing.query()
+    for theirs, ours in zip(source, target, strict=True):
+        assert torch.equal(ours[[0, 2]], theirs[[9, 7]])
+        assert not ours[1].any()
