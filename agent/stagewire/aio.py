@@ -52,7 +52,7 @@ class AsyncWire:
 
     def __init__(self, wire: Wire) -> None:
         self.blocking = wire
-        self.rank, self.stage = wire.rank, wire.stage
+        self.rank, self.stage, self.id = wire.rank, wire.stage, wire.id
         self.start_put, self.start_get = wire.start_put, wire.start_get
         self._operations, self._io = wire.operations, wire.client.on_loop
 
@@ -90,9 +90,10 @@ class AsyncWire:
         *,
         device: Any = None,
         into: object = None,
+        sender: str | None = None,
     ) -> Any:
         receive = self._operations.receive
-        return (await receive(self._io(), "get", stage, key, timeout, device, into)).value
+        return (await receive(self._io(), "get", stage, key, timeout, device, into, sender)).value
 
     async def take(
         self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None

@@ -6,6 +6,7 @@ Each checks its arguments, runs on the core, and names its edge and key in any e
 from __future__ import annotations
 
 import operator
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from stagewire.streams.reader import StreamReader
 from stagewire.streams.writer import StreamWriter
 from stagewire.streams.writers import Writers
 
+WIRE_ID_PATTERN = "^([-0-9a-f]{36})/([01][0-9a-f]{15})$"
+
 
 def header_for(ttl: float | None, readers: int = 1, evictable: bool = False) -> Header | None:
     if ttl is None and type(readers) is int and readers == 1 and not evictable:
@@ -34,11 +37,22 @@ def header_for(ttl: float | None, readers: int = 1, evictable: bool = False) -> 
     return Header(own_ttl, readers=count, evictable=bool(evictable))
 
 
+def parse_wire_id(text: str) -> tuple[str, int]:
+    """Its pod's UID, and its presence lock."""
+    if not (isinstance(text, str) and (found := re.fullmatch(WIRE_ID_PATTERN, text))):
+        raise ValueError(f"sender is the `id` of another stage's wire, not {text!r:.80}")
+    return found[1], int(found[2], 16)
+
+
 class Operations:
     def __init__(self, client: core.Client) -> None:
         self.client = client
         self.writers = Writers(client)
         self.stage = ""  # once it is connected
+
+    @property
+    def id(self) -> str:
+        return f"{self.client.welcome.uid}/{self.client.token:016x}"
 
     async def connect(self, io: Driver, timeout: float | None) -> None:
         await self._call(io, "connect", local.Ping(), timeout, local.Done)
@@ -103,9 +117,11 @@ class Operations:
         timeout: float | None,
         device: Any,
         into: object = None,
+        sender: str | None = None,
         transfer: Transfer | None = None,
     ) -> Delivery:
         """A get or a take."""
+        pod, writer = ("", 0) if sender is None else parse_wire_id(sender)
         try:
             is_take = verb == "take"
             address = None if is_take else Address("put", user_key(key))
@@ -120,6 +136,8 @@ class Operations:
                     into=into,
                     device=device,
                     prefetch=is_take,
+                    sender=pod,
+                    writer=writer,
                     transfer=transfer,
                 )
                 if not (delivery.header and delivery.header.is_empty):
@@ -145,12 +163,21 @@ class Operations:
         return self.client.transfers.start(put, transfer)
 
     def start_get(
-        self, stage: str, key: str, timeout: float | None, device: Any, into: object
+        self,
+        stage: str,
+        key: str,
+        timeout: float | None,
+        device: Any,
+        into: object,
+        sender: str | None,
     ) -> Transfer:
         transfer, limit = self._transfer("get", stage, key), seconds(timeout)
+        if sender is not None:
+            parse_wire_id(sender)
 
         async def get(io: Driver) -> Any:
-            return (await self.receive(io, "get", stage, key, limit, device, into, transfer)).value
+            receive = self.receive(io, "get", stage, key, limit, device, into, sender, transfer)
+            return (await receive).value
 
         return self.client.transfers.start(get, transfer)
 

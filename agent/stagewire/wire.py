@@ -61,6 +61,11 @@ class Wire:
     def stage(self) -> str:
         return self.operations.stage
 
+    @property
+    def id(self) -> str:
+        """Names this wire and its pod, for a receiver to pass to `get` as `sender`."""
+        return self.operations.id
+
     def put(
         self,
         stage: str,
@@ -126,17 +131,20 @@ class Wire:
         *,
         device: Any = None,
         into: object = None,
+        sender: str | None = None,
     ) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout.
 
         Its tensors are on `device`; by default on the host, or with an engine on the pool's device.
         `into` mirrors the value, and names the places to fill: `Pages`, tensors or arrays.
+
+        With `sender`, the `id` of a wire, only that wire's pod is asked, and PayloadLost is raised
+        as soon as the value cannot come from there.
         """
-        if timeout == 0 and type(key) is str:
+        if timeout == 0 and type(key) is str and sender is None:
             self._check_for_miss("get", stage, key, Address("put", key))
-        return run(
-            self.operations.receive(self._io, "get", stage, key, timeout, device, into)
-        ).value
+        receive = self.operations.receive
+        return run(receive(self._io, "get", stage, key, timeout, device, into, sender)).value
 
     def start_get(
         self,
@@ -146,9 +154,10 @@ class Wire:
         *,
         device: Any = None,
         into: object = None,
+        sender: str | None = None,
     ) -> Transfer:
         """`get`, in the background. The transfer's result is the value."""
-        return self.operations.start_get(stage, key, timeout, device, into)
+        return self.operations.start_get(stage, key, timeout, device, into, sender)
 
     def take(
         self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None

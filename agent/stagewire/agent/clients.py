@@ -128,8 +128,12 @@ class ProgramChannel(Channel[local.FromProgram]):
     def _serve(self, request: local.AgentRequest) -> local.Reply:
         if isinstance(request, local.AddSender) and self._context.standalone:
             self._context.standalone.add_sender(request.host, request.port)
-        if isinstance(request, local.AddSender | local.Ping):
+        if isinstance(request, local.Warn):
+            self._context.programs.warn(request)
+        if isinstance(request, local.AddSender | local.Warn | local.Ping):
             return local.Done()
+        if isinstance(request, local.ListServers):
+            return self._context.programs.list_servers(request)
         if isinstance(request, local.Drain):
             self._context.drain()
         return self._context.figures()

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 SAMPLE_SECONDS = 1.0
 LOSS_REPORT_SECONDS = 10.0  # each such report becomes an event, so not at every tick
+_DRAIN_START_SECONDS = 30.0  # for our own preStop hook to run, once the stage's has
 
 
 class Agent:
@@ -109,6 +110,7 @@ class Agent:
         self._assignment: Assignment | None = None
         self._health = Health(time.monotonic())
         self._drain_began = self._stop_by = math.inf
+        self._is_released = False
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -127,7 +129,7 @@ class Agent:
         )
         path.chmod(0o666)
         if ports.metrics:  # last: it means "serving"
-            answer = partial(web.answer, self._settings.config, self._figures)
+            answer = partial(web.answer, self._settings.config, self._figures, self._release)
             await asyncio.start_server(answer, host, ports.metrics)
 
         async with contextlib.AsyncExitStack() as stack:
@@ -144,15 +146,16 @@ class Agent:
 
     async def _keep_time(self) -> None:
         """Tick until it is time to stop."""
-        losses, next_report = self._ledger.losses(), 0.0
+        reported, next_report = (self._ledger.losses(), self._programs.warnings), 0.0
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
             self._doorbell.catch_up()
             self._programs.tick()
             for stage, keys in self._ledger.tick().items():
                 log.warning("%d payloads for %s expired, the first %r", len(keys), stage, keys[0])
-            if time.monotonic() >= next_report and losses != self._ledger.losses():
-                losses, next_report = self._ledger.losses(), time.monotonic() + LOSS_REPORT_SECONDS
+            news = self._ledger.losses(), self._programs.warnings
+            if time.monotonic() >= next_report and news != reported:
+                reported, next_report = news, time.monotonic() + LOSS_REPORT_SECONDS
                 self._control.report_soon()
 
     async def _sample(self) -> None:
@@ -169,7 +172,23 @@ class Agent:
                 await self._control.heartbeat(heartbeat)
 
     def _figures(self) -> Figures:
-        return replace(self._ledger.figures(), strangers=self._receivers.refused)
+        figures = self._ledger.figures()
+        return replace(figures, strangers=self._receivers.refused, released=self._is_released)
+
+    async def _release(self) -> bool:
+        """Wait until the pod is stopping, no router may call it, and it has no open request.
+
+        False if it is not stopping, as when a failed probe restarts its server.
+        """
+        give_up_at = time.monotonic() + _DRAIN_START_SECONDS
+        while not self._ledger.draining:
+            if time.monotonic() >= give_up_at:
+                return False
+            await asyncio.sleep(TICK_SECONDS)
+        while (self._assignment and self._assignment.routes.in_use) or self._figures().load:
+            await asyncio.sleep(TICK_SECONDS)
+        self._is_released = True
+        return True
 
     def _accept(self, assignment: Assignment) -> None:
         held = self._assignment.version if self._assignment else (0, 0)
@@ -179,6 +198,7 @@ class Agent:
 
     def _apply(self, assignment: Assignment) -> None:
         self._assignment = assignment
+        self._programs.servers = assignment.routes.servers
         self._ledger.assign(assignment.routes)
         self._receivers.drop_unlisted()
         self._senders.assign(assignment.routes)
@@ -200,6 +220,9 @@ class Agent:
             refused_protocol=self._programs.refused_protocol,
             requests_from=tuple(sorted(self._programs.requests_from & ledger.inboxes.keys())),
             results_from=tuple(sorted(self._programs.results_from & ledger.inboxes.keys())),
+            has_reported_load=self._programs.has_reported_load,
+            warnings=self._programs.warnings,
+            using=self._programs.using,
         )
 
     def _begin_drain(self) -> None:

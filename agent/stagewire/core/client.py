@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stagewire.core.background import Transfers
 from stagewire.core.blocking import BlockingDriver, run
@@ -16,6 +16,7 @@ from stagewire.core.events import Events
 from stagewire.core.forks import reset_after_fork
 from stagewire.core.onesided.edges import EngineEnd
 from stagewire.core.ordering import KeyOrder
+from stagewire.core.pinning import pin_for
 from stagewire.core.session import Session
 from stagewire.protocol import local
 
@@ -83,6 +84,10 @@ class Client:
         from stagewire.core import event_loop
 
         return event_loop.in_background(self.session, operation)
+
+    def prepare_for(self, tensor: Any) -> None:
+        """Do now the slow set-up that the first copy to or from this tensor's device would."""
+        pin_for(self.session.pool, tensor)
 
     def engine(self, role: str, stage: str) -> EngineEnd | None:
         """The one-sided engine of this end of an edge, if it has one."""

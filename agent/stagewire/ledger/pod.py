@@ -79,6 +79,8 @@ class Ledger:
                 self._notify(request)
             elif isinstance(request, local.Load):
                 self._loads[call.program.wire, request.reporter] = request
+                for inbox in self.inboxes.values() if request.ranks else ():
+                    inbox.set_ranks(request.ranks)
             call.answer(local.Done())
 
     def expire(self, call: Call[Any]) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position
+from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position, Server
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -86,6 +86,8 @@ class Routes(msgspec.Struct, frozen=True):
     edges: Edges = ()  # by which a Stage finds the way to a request's caller
     paused: tuple[str, ...] = ()  # the sending stages whose offers it must not claim
     roles: EdgeRoles = EdgeRoles()  # by which a Stage tells a loop from another calling stage
+    servers: tuple[Server, ...] = ()  # for a router
+    in_use: bool = False  # for a server: a router may still send it a request
 
 
 class Assignment(Message, tag="Assignment"):
@@ -125,6 +127,13 @@ class Losses(msgspec.Struct, frozen=True):
     removed: int = 0  # with their edge
 
 
+class Warnings(msgspec.Struct, frozen=True):
+    """Those of one reason that a pod's programs have given, since the agent's process started."""
+
+    count: int
+    latest: str
+
+
 BackPressure = Literal["pressure", "window", "expiry"]
 
 
@@ -147,6 +156,9 @@ class Report(Message, tag="Report"):
     refused_protocol: int = 0  # that of its program, if that differs from its own
     requests_from: tuple[str, ...] = ()  # the sources of every Stage that the pod has run
     results_from: tuple[str, ...] = ()  # and of every Caller
+    has_reported_load: bool = False  # any of its programs, since the agent's process started
+    warnings: dict[str, Warnings] = msgspec.field(default_factory=dict)  # by reason
+    using: tuple[str, ...] | None = None  # the servers that its router may call; None if unknown
 
 
 class Heartbeat(Message, tag="Pulse"):

@@ -34,6 +34,7 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     removed: int = 0  # payloads dropped because the edge was removed
     evicted: int = 0  # evictable payloads that gave their room to others
     shared: int = 0  # payloads that a receiver on this node mapped, and did not fetch
+    ranks: tuple[int, ...] = ()  # the distinct counts that receivers' programs have reported
     latencies: tuple[int, ...] = ()  # deliveries by the first bound that they met, or none
     latency_sum: float = 0.0  # from each `put` until the sender heard of its delivery
 
@@ -47,6 +48,7 @@ class Figures(Message):
     fetching: int = 0  # those of the queued that wait for data
     held: int = 0  # offers that their senders still keep for these, and count too
     strangers: int = 0  # connections that were refused
+    released: bool = False  # the kubelet has been told that it may stop the pod's server
 
     @property
     def load(self) -> int:

@@ -14,6 +14,7 @@ call, and its request or reply. Any number of calls share a connection, and end 
     Discard      ─► Discarded
     Inspect, Drain ─► Figures
     Trace        ─► Sightings
+    ListServers  ─► Servers
     the others   ─► Done
 
 Any call can end in a Failure instead. A request with the id 0 gets no reply.
@@ -30,11 +31,12 @@ import msgspec
 from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
 from stagewire.protocol import Message
-from stagewire.protocol.address import Address, Count, Header, Key, Seconds, Token
+from stagewire.protocol.address import Address, Count, Header, Key, Seconds, Token, Uid
 from stagewire.protocol.figures import Figures, Sightings
 
 MAX_REASON = 512
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+RankCount = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
 Edges = tuple[tuple[str, str], ...]  # of a whole pipeline, each as its sender and its receiver
 
@@ -89,6 +91,15 @@ class EdgeRoles(msgspec.Struct, frozen=True, omit_defaults=True):
 
     requests: Edges = ()  # a Stage
     results: Edges = ()  # a Caller, and no Stage
+
+
+class Server(msgspec.Struct, frozen=True):
+    """A ready pod whose API a router may call."""
+
+    uid: str
+    stage: str
+    host: str
+    port: int
 
 
 class Topology(msgspec.Struct, frozen=True):
@@ -218,7 +229,7 @@ class Receive(Message):
     prefetch: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
     hold: bool = False  # the program will acknowledge it later
     sender: str = ""  # only from the pod with this UID
-    writer: Token = 0  # as in the BatchInfo of the batch that is asked for
+    writer: Token = 0  # the presence lock of the wire there whose end also ends the wait
     timeout: Seconds = 0.0
 
 
@@ -279,6 +290,20 @@ class Load(Message):
     held: Count = 0  # offers that their senders still keep for these
     requests_from: tuple[str, ...] = ()  # a Stage's sources
     results_from: tuple[str, ...] = ()  # a Caller's
+    ranks: RankCount = 0  # among which it divides what it receives, for its senders to know
+
+
+class Warn(Message):
+    """Something for the operator to record as an event of the pipeline."""
+
+    reason: Annotated[str, msgspec.Meta(pattern="^[A-Za-z]{1,64}$")]
+    message: Reason
+
+
+class ListServers(Message):
+    """From a router. A stopping server waits until no router is `using` it."""
+
+    using: tuple[Uid, ...]
 
 
 class Ping(Message):
@@ -372,6 +397,10 @@ class Events(Message):
     snapshot: bool = False  # a stream that it omits has nothing in the pool
 
 
+class Servers(Message):
+    servers: tuple[Server, ...]
+
+
 class Done(Message):
     pass
 
@@ -398,7 +427,7 @@ class Failure(Message):
 OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
 InboundRequest = Receive | NextPiece | Decline
 LedgerRequest = OutboundRequest | InboundRequest | Notify | PollEvents | AwaitChange | Load | Trace
-AgentRequest = Ping | AddSender | Inspect | Drain
+AgentRequest = Ping | AddSender | Inspect | Drain | Warn | ListServers
 Request = LedgerRequest | AgentRequest
 Reply = (
     Lease
@@ -410,6 +439,7 @@ Reply = (
     | Figures
     | Sightings
     | Events
+    | Servers
     | Done
     | Failure
 )

@@ -30,7 +30,7 @@ import msgspec
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
 from stagewire.protocol.address import Address, Count, Header, Token
-from stagewire.protocol.local import Extent, Reason, RequestCancel, StreamAbort
+from stagewire.protocol.local import Extent, RankCount, Reason, RequestCancel, StreamAbort
 
 REPLY_CREDITS = 64
 
@@ -68,7 +68,7 @@ class Holding(Message):
 class Want(Message):
     address: Address
     number: Count
-    writer: Token = 0  # for a stream's batch, as in its BatchInfo
+    writer: Token = 0  # the wire that is to write it: if that ends first, so does the Want
     prompt: bool = False  # answer NotHere if it cannot be claimed at once
 
 
@@ -100,6 +100,12 @@ class CallerGone(Message):
     """Nobody will read this Caller's replies."""
 
     caller: Token
+
+
+class Ranks(Message):
+    """Among how many ranks this pod's program divides what it receives."""
+
+    count: RankCount
 
 
 class Share(Message):
@@ -205,6 +211,7 @@ FromReceiver = (
     | Consumed
     | GiveBack
     | CallerGone
+    | Ranks
     | StreamAbort
     | RequestCancel
 )

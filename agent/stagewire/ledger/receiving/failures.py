@@ -5,10 +5,10 @@ from collections.abc import Collection
 from stagewire.errors import PayloadLost, PoolFull, StreamAborted, Timeout
 from stagewire.ledger.receiving.inbound import Inbound, Pending, Sender
 from stagewire.ledger.receiving.prefetch import Prefetch
-from stagewire.protocol import MAX_AWAITED, peer
+from stagewire.protocol import MAX_AWAITED, peer, reasons
 from stagewire.protocol.local import Failure, Receive
 
-SENDER_GONE = Failure.of(StreamAborted, "the pod that was sending it is gone")
+SENDER_GONE = Failure.of(StreamAborted, reasons.POD_GONE)
 NO_RECORDS = Failure.of(PoolFull, "the edge is out of records; raise its inFlight")
 TOO_MANY_KEYS = Failure.of(
     PoolFull,
@@ -21,6 +21,10 @@ def lost(payload: Inbound) -> Failure:
     fate = "expired, withdrew or lost it" if sender.listed else "is gone"
     reason = f"{sender.pod} held the only copy of {address.key!r}, and {fate}; send it again"
     return Failure(PayloadLost.__name__, reason, address=address)
+
+
+def sender_is_out(sender: Sender | None) -> Failure:
+    return Failure.of(PayloadLost, reasons.POD_UNREACHABLE if sender else reasons.POD_GONE)
 
 
 def will_not_come(message: peer.Failed) -> Failure:

@@ -34,6 +34,7 @@ class Inbox:
         self.bounce = Bounce(self, region)
         self.acks = Acks(self, region)
         self._region = region
+        self._ranks = 0
 
     @property
     def unsettled(self) -> list[Sender]:
@@ -87,6 +88,12 @@ class Inbox:
         if isinstance(notice, local.StreamAbort) and not notice.stream:
             self.matching.abort(notice.first, notice.reason)  # no sender knows of this reader
 
+    def set_ranks(self, count: int) -> None:
+        if count != self._ranks:
+            self._ranks = count
+            for sender in self.senders.values():
+                sender.tell(peer.Ranks(count))
+
     def return_prefetched(self) -> None:
         self.acks.collect(revoke_prefetched=True)
         for sender in self.senders.values():
@@ -130,6 +137,8 @@ class Inbox:
         for id_ in sender.declined:
             link.send(peer.GiveBack(id_, "declined"))
         link.send(peer.Holding(list(sender.claimed)))
+        if self._ranks:
+            link.send(peer.Ranks(self._ranks))
         sender.send_owed()
         self.matching.advance_all()
 

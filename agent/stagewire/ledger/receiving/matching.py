@@ -85,6 +85,9 @@ class Matching:
         assert pending is not None
         pending.calls[call] = None
         self._call_count += 1
+        if not is_new and _names_wire(request) != _names_wire(pending.pinned):
+            self._unwant_all(pending)  # as a Want names the wire
+            pending.pinned = None
         if request.sender:
             pending.pinned = request
         if self._handed_back and (sender := self._handed_back.pop(hash(address), None)):
@@ -298,8 +301,8 @@ class Matching:
             pending.payloads.append(offer)
         for payload in list(pending.payloads):
             self._serve(payload, pending)
-        if (pin := pending.pinned) and not pending.payloads and pin.sender not in self._senders:
-            pending.failures = (failures.SENDER_GONE,)
+        if pin := pending.pinned:
+            self._check_sender(pending, pin)
         if pending.failures and calls:
             self._answer_failure(pending)
         if was_awaited and not calls:
@@ -315,6 +318,16 @@ class Matching:
         if (pending.watch is not None or not calls) and self._has_news(pending):
             self._alert(pending)
             self._inbox.ledger.count_change()
+
+    def _check_sender(self, pending: Pending, pin: Receive) -> None:
+        """For calls that ask one sender. Those for a wire's put do not wait for a link."""
+        sender = self._senders.get(pin.sender)
+        if _names_wire(pin):
+            while pending.calls and not (sender and sender.link):
+                self._call_count -= 1
+                pending.calls.popitem(last=False)[0].answer(failures.sender_is_out(sender))
+        elif sender is None and not pending.payloads:
+            pending.failures = (failures.SENDER_GONE,)
 
     def _serve(self, payload: Inbound, pending: Pending) -> None:
         """Give it to a call or a decline, or else bring its bytes here."""
@@ -398,7 +411,8 @@ class Matching:
             is_announced = (
                 sender.announced is None or address.kind != "put" or digest in sender.announced
             )
-            if (is_announced or sender is holder) and sender.link and sender not in pending.asked:
+            may_ask = is_announced or sender is holder or _names_wire(pin)
+            if may_ask and sender.link and sender not in pending.asked:
                 self._want(pending, sender, prompt=sender is holder)
 
     def _want(self, pending: Pending, sender: Sender, prompt: bool) -> None:
@@ -406,6 +420,10 @@ class Matching:
         pending.asked[sender] = number = next(self._want_numbers)
         writer = pending.pinned.writer if pending.pinned else 0
         sender.tell(peer.Want(pending.address, number, writer, prompt))
+
+    def _unwant_all(self, pending: Pending) -> None:
+        while pending.address and pending.asked:
+            pending.asked.popitem()[0].tell(peer.Unwant(pending.address))
 
     def _answered(self, pending: Pending, sender: Sender) -> None:
         """It does not have the put that another sender says will never come."""
@@ -483,12 +501,16 @@ class Matching:
         if pending.renewed is not None:
             self._lapses.discard(pending)
             self._alert(pending)
-        if address:
-            for sender in pending.asked:
-                sender.tell(peer.Unwant(address))
+        if pending.asked:
+            self._unwant_all(pending)
         for payload in pending.payloads:
             self.give_back(payload)
 
 
 def _is_for_replies(address: Address | None) -> bool:
     return address is not None and address.kind == "reply"
+
+
+def _names_wire(request: Receive | None) -> bool:
+    """Whether it asks for a put that one wire is to make."""
+    return bool(request and request.writer and request.address and request.address.kind == "put")

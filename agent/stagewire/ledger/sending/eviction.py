@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING
 from stagewire.ledger.sending.payloads import Body, Payload
 from stagewire.pool.layout import SMALL
 from stagewire.pool.region import Region
+from stagewire.protocol import reasons
+from stagewire.protocol.address import Address
 
 if TYPE_CHECKING:
     from stagewire.ledger.sending.outbox import Outbox
 
-_EVICTED = "its sender evicted it to make room; compute it again"
+DRAIN_SECONDS = 30.0  # how old an evictable put must be for a stopping pod to drop it
 
 
 class _Candidates:
@@ -83,11 +85,21 @@ class Eviction:
             if self._gives_room(oldest := next(iter(sizes)), sizes[oldest]):
                 break
             sizes.move_to_end(oldest)
-        outbox, address = self._outbox, next(iter(sizes)).envelope.address
-        for payload in outbox.payloads.at(address):
-            outbox.withdraw(payload, "evicted")
-        outbox.subscriptions.fail(address, _EVICTED)
+        self.evict(next(iter(sizes)).envelope.address, reasons.EVICTED)
         return True
+
+    def evict(self, address: Address, reason: str) -> None:
+        for payload in self._outbox.payloads.at(address):
+            self._outbox.withdraw(payload, "evicted")
+        self._outbox.subscriptions.fail(address, reason)
+
+    def evict_for_drain(self) -> None:
+        """What nobody came for would otherwise keep the pod, and its devices, for a whole ttl."""
+        if self._outbox.ledger.draining:
+            cutoff = self._outbox.ledger.time.now() - DRAIN_SECONDS
+            for body in [body for pool in self._by_pool.values() for body in pool.sizes]:
+                if body.record.stamp < cutoff:
+                    self.evict(body.envelope.address, reasons.POD_GONE)
 
     def _gives_room(self, body: Body, own_size: int) -> bool:
         spans = body.envelope.spans

@@ -31,7 +31,7 @@ from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.pool.layout import SMALL
 from stagewire.pool.region import Region
 from stagewire.pool.states import CLAIMED, READY, WITHDRAWN
-from stagewire.protocol import local, peer
+from stagewire.protocol import local, peer, reasons
 from stagewire.protocol.address import Address, ReplyTo
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import Fate
@@ -186,6 +186,8 @@ class Outbox:
                     receiver.tell(peer.Settled([id_]))
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
+            case peer.Ranks(count):
+                receiver.ranks = count
             case peer.CallerGone(caller):
                 self.replies.caller_gone(ReplyTo(uid, caller))
             case local.StreamAbort():
@@ -245,9 +247,15 @@ class Outbox:
         self.admission.tick()
         self.streams.tick()
         self.replies.tick()
-        self.subscriptions.forget_failures_before(now - self.payloads.ttl)
-        for payload in (expired := self.payloads.expired(now)):
-            self.withdraw(payload, "expired")
+        self.subscriptions.tick()
+        self.eviction.evict_for_drain()
+        expired = []
+        for payload in self.payloads.expired(now):
+            if payload.is_evictable:  # it can be computed again, so this is no loss to report
+                self.eviction.evict(payload.address, reasons.EXPIRED)
+            else:
+                self.withdraw(payload, "expired")
+                expired.append(payload)
         return [payload.address.key for payload in expired + self.eviction.evict_orphans()]
 
     # A payload's life
@@ -259,8 +267,7 @@ class Outbox:
             if other.record.stamp > put.record.stamp:
                 return False
             self.withdraw(other, "replaced")
-        if self.subscriptions.tombstones:
-            self.subscriptions.forget_failure(address)
+        self.subscriptions.note_put(address)
         return True
 
     def _publish(self, payload: Payload) -> bool:
@@ -297,7 +304,7 @@ class Outbox:
             receiver.tell(self.claim(payload, receiver, want.number))
             self._stop_advertising(payload)
             return
-        self.subscriptions.want(receiver, address, want.number)
+        self.subscriptions.want(receiver, want)
         if self.previews.by_id:
             self.previews.show(address, receiver)
         if address.kind == "stream":
@@ -352,6 +359,8 @@ class Outbox:
                 if batch := payload.header.batch if payload.header else None:
                     self.streams.advanced(payload, batch, delivered=True)
                 self._finish(payload)
+                if payload.header:
+                    self._note_read(payload)
                 if self.streams.paused:
                     self.streams.room_freed(batch.stream if batch else 0)
         receiver.tell(peer.Settled(ids))
@@ -371,6 +380,12 @@ class Outbox:
             self._unclaim(payload, cause)
             return
         self._finish(payload)
+        if cause == "declined":
+            self._note_read(payload)
+
+    def _note_read(self, payload: Payload) -> None:
+        if payload.is_evictable and not self.payloads.at(payload.address):
+            self.subscriptions.note_read(payload.address)
 
     def _resume(self, receiver: Receiver, holding: set[int]) -> None:
         """A new link has said which claims the receiver still holds."""
@@ -476,7 +491,7 @@ class Outbox:
         payload.body.claims += 1 if receiver else -1
 
     def _update_evictable(self, payload: Payload) -> None:
-        if payload.header and payload.header.evictable and payload.address.kind == "put":
+        if payload.is_evictable:
             body, unclaimed = payload.body, self.payloads.oldest_unclaimed(payload.address)
             self.eviction.update(
                 body, bool(unclaimed and unclaimed.body is body and not body.claims)

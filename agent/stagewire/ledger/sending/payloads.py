@@ -41,12 +41,17 @@ class Payload:
     asked: float = 0.0  # when a receiver last gave it back
     orphaned: bool = False  # its claimant has been told that its rank is dead
 
+    @property
+    def is_evictable(self) -> bool:
+        return self.header is not None and self.header.evictable and self.address.kind == "put"
+
 
 @dataclass(eq=False)
 class Receiver(Peer[ReceiverLink]):
     claims: dict[int, Payload] = field(default_factory=dict)
     wants: dict[Address, int] = field(default_factory=dict)  # the number of each Want
     is_in_step: bool = False  # it has said, on this link, which claims it holds
+    ranks: int = 0  # as it last said
 
 
 class PayloadIndex:

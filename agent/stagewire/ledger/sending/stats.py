@@ -64,6 +64,7 @@ class Stats:
             used=outbox.storage.used + outbox.remotes.used,
             records=self._region.records - outbox.storage.credits - len(outbox.streams.unheard),
             peers=len(outbox.connected),
+            ranks=tuple(sorted({each.ranks for each in outbox.receivers.values()} - {0})),
             waiting=len(outbox.admission.waiters) + outbox.remotes.waiting,
             subscriptions=len(wanted) - sum(queue in wanted for queue in SKIP_QUEUES),
         )

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from stagewire.errors import ProtocolError
 from stagewire.ledger.sending.payloads import Receiver
-from stagewire.protocol import MAX_AWAITED
+from stagewire.protocol import MAX_AWAITED, reasons
 from stagewire.protocol.address import Address
 from stagewire.protocol.control import MAX_ANNOUNCED
-from stagewire.protocol.peer import Announcing, Failed, FromSender, Has, HasNot
+from stagewire.protocol.peer import Announcing, Failed, FromSender, Has, HasNot, Want
 
 if TYPE_CHECKING:
     from stagewire.ledger.sending.outbox import Outbox
@@ -29,6 +29,9 @@ class Subscriptions:
         self.wanted_by: dict[Address, list[Receiver]] = {}
         # Puts that will never come, each with since when and why. They last for the edge's ttl.
         self.tombstones: OrderedDict[Address, tuple[float, str]] = OrderedDict()
+        # Only for receivers that ask one wire for a put, and so need not wait for another's:
+        self._read: OrderedDict[Address, None] = OrderedDict()  # the latest evictable ones
+        self._writers: dict[tuple[Receiver, Address], int] = {}  # the wires that they wait for
         self._outbox = outbox
         self._advertised: dict[Address, int] = {}  # how many unclaimed puts and tombstones each has
         self._limit = 0
@@ -37,7 +40,8 @@ class Subscriptions:
         receivers = self.wanted_by.get(address)
         return receivers[0] if receivers else None
 
-    def want(self, receiver: Receiver, address: Address, number: int) -> None:
+    def want(self, receiver: Receiver, want: Want) -> None:
+        address, number = want.address, want.number
         if tombstone := self.tombstones.get(address):
             receiver.tell(Failed(address, number, tombstone[1]))
             return
@@ -46,9 +50,15 @@ class Subscriptions:
                 raise ProtocolError("the receiver wants more keys than it may")
             self.wanted_by.setdefault(address, []).append(receiver)
         receiver.wants[address] = number
+        if want.writer and address.kind == "put":
+            self._writers[receiver, address] = want.writer
+            if address in self._read:
+                self.fail_want(receiver, address, reasons.ALREADY_READ)
 
     def unwant(self, receiver: Receiver, address: Address) -> None:
         if receiver.wants.pop(address, None) is not None:
+            if self._writers:
+                self._writers.pop((receiver, address), None)
             self.wanted_by[address].remove(receiver)
             if not self.wanted_by[address]:
                 del self.wanted_by[address]
@@ -67,6 +77,30 @@ class Subscriptions:
         for address in list(receiver.wants):
             self.unwant(receiver, address)
 
+    def tick(self) -> None:
+        outbox = self._outbox
+        cutoff = outbox.ledger.time.now() - outbox.payloads.ttl
+        while self.tombstones and next(iter(self.tombstones.values()))[0] < cutoff:
+            self.forget_failure(next(iter(self.tombstones)))
+        gone = {each for each in set(self._writers.values()) if not outbox.ledger.leases.is_alive(each)}
+        for receiver, address in [key for key, each in self._writers.items() if each in gone]:
+            self.fail_want(receiver, address, reasons.WIRE_GONE)
+
+    def note_put(self, address: Address) -> None:
+        if self.tombstones:
+            self.forget_failure(address)
+        if self._read:
+            self._read.pop(address, None)
+
+    def note_read(self, address: Address) -> None:
+        """The last reader of this evictable put has had it, or declined it."""
+        self._read[address] = None
+        if len(self._read) > MAX_TOMBSTONES:
+            self._read.popitem(last=False)
+        for receiver in list(self.wanted_by.get(address, ())):
+            if (receiver, address) in self._writers:
+                self.fail_want(receiver, address, reasons.ALREADY_READ)
+
     # Tombstones
 
     def fail(self, address: Address, reason: str) -> None:
@@ -82,10 +116,6 @@ class Subscriptions:
     def forget_failure(self, address: Address) -> None:
         if self.tombstones.pop(address, None):
             self.stop_advertising(address)
-
-    def forget_failures_before(self, cutoff: float) -> None:
-        while self.tombstones and next(iter(self.tombstones.values()))[0] < cutoff:
-            self.forget_failure(next(iter(self.tombstones)))
 
     # Announcements
 
