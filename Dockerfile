@@ -9,7 +9,7 @@ ENV PATH=/opt/stagewire/bin:$PATH PYTHONUNBUFFERED=1 USER=stagewire
 COPY pyproject.toml /src/
 RUN python3 -m venv /opt/stagewire \
  && python -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['operator'], sep='\n')" > /src/requirements \
+print(*p['dependencies'], *(d for extra in ('operator', 'vllm') for d in p['optional-dependencies'][extra]), sep='\n')" > /src/requirements \
  && pip install --quiet --no-cache-dir -r /src/requirements
 
 COPY README.md LICENSE /src/

@@ -59,5 +59,5 @@ generate: .venv/base  ## Rewrite the CRDs and the field reference from the spec'
 .venv/dev: .venv/base examples/requirements.txt
 	@echo "==> Installing torch, transformers and the test tools into .venv"
 	@$(PIP) --requirement examples/requirements.txt
-	@$(PIP) --editable '.[operator,dev]'
+	@$(PIP) --editable '.[operator,vllm,dev]'
 	@touch $@

@@ -14,6 +14,7 @@ from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus, StageStatus
 from stagewire_operator.cluster.children import secret_name
 from stagewire_operator.cluster.observe import observe
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.plan.planner import plan
@@ -88,7 +89,7 @@ def test_stored_pods_stay_and_their_successors_are_built_as_they_were(samples):
                     each,
                     image,
                     revision.secret.name,
-                    pipeline.spec.vllm_omni,
+                    integration_of(pipeline.spec),
                 )
                 for each in plan(pipeline, lost).create
                 if each.stage == stage.name

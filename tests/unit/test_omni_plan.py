@@ -9,6 +9,7 @@ from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.template import Container
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.local.pod import LocalPod
 from stagewire_operator.plan.isolation import ingress_ports
 from stagewire_operator.plan.world import Scale
@@ -28,18 +29,18 @@ def built(site, name):
     declared = next(each for each in spec.stages if each.name == name)
     plan = site.live(name)[0].plan
     image = AgentImage("ours", "Never")
-    return build_pod(OWNER, OWNER, declared, plan, image, "secret", spec.vllm_omni)["spec"]
+    return build_pod(OWNER, OWNER, declared, plan, image, "secret", integration_of(spec))["spec"]
 
 
 def heads_of_workers(site):
-    return {pod.plan.omni.head_run for pod in site.live("b")}
+    return {pod.plan.registration.head_run for pod in site.live("b")}
 
 
 def test_workers_start_as_soon_as_the_head_exists_and_not_when_it_is_ready():
     site = Site(omni())
     assert [site.step(), site.step(), site.step()] == [["+a0"], ["+b0", "+b1"], []]
     (head,) = site.live("a")
-    assert [each.replicas for each in head.plan.omni.layout.stages] == [1, 2]
+    assert [each[1] for each in head.plan.registration.layout["stages"]] == [1, 2]
     assert site.status().edges[0].budget == "2Gi"
     assert site.routes[head.uid].outbound["b"].evict_after == 60
 
@@ -82,7 +83,7 @@ def test_under_lockstep_each_set_has_its_own_head():
 def test_on_the_host_the_heads_ports_are_assigned_and_its_workers_are_told():
     site = settled(omni({"template": ON_HOST}))
     plan, head, worker = site.live("a")[0].plan, built(site, "a"), built(site, "b")
-    http, master = plan.ports["http"], plan.omni.master_port
+    http, master = plan.ports["http"], plan.registration.master_port
     assert {http, master} <= set(plan.agent.stage_ports) & set(range(20000, 30000))
     main = head["containers"][0]
     assert {port["hostPort"] for port in main["ports"]} == {http, master}

@@ -1,11 +1,11 @@
 """vLLM's KV connector, on Stagewire. `connector` gives the calls in order.
 
-    params     what prefill's reply tells decode: the chunks, shards and keys of one KV cache
-    identity   what must be equal on both sides, and what cannot be served at all
-    producer   prefill's scheduler          consumer   decode's scheduler
-    jobs       what a scheduler tells its workers
-    worker     a worker's puts and gets     cache      its views of vLLM's tensors
-    reporter   load and events, for the operator       metrics    for vLLM's /metrics
+params     what prefill's reply tells decode: the chunks, shards and keys of one KV cache
+identity   what must be equal on both sides, and what cannot be served at all
+producer   prefill's scheduler          consumer   decode's scheduler
+jobs       what a scheduler tells its workers
+worker     a worker's puts and gets     cache      its views of vLLM's tensors
+reporter   load and events, for the operator       metrics    for vLLM's /metrics
 """
 
 from typing import Any

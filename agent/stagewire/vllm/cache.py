@@ -26,7 +26,7 @@ class Group:
         distinct = list({layer.cache.data_ptr(): layer for layer in layers}.values())
         self.block_size = block_size
         self._clearers = [layer.clear_slots for layer in distinct if layer.clear_slots]
-        by_block = (layer.cache.unflatten(0, (num_blocks, -1)) for layer in distinct)
+        by_block = (torch.unflatten(layer.cache, 0, (num_blocks, -1)) for layer in distinct)
         # Each is (blocks, layers, kernel blocks in a block, heads, slots, content).
         self.stacks = [_stack(run) for run in _runs(by_block)]
 

@@ -144,7 +144,9 @@ class StagewireKVConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         if self._producer:
             self._producer.looked_up(request, num_computed_tokens)
-        count = self._consumer.external_tokens(request, num_computed_tokens) if self._consumer else 0
+        count = (
+            self._consumer.external_tokens(request, num_computed_tokens) if self._consumer else 0
+        )
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -208,7 +210,7 @@ class StagewireKVConnector(KVConnectorBase_V1, SupportsHMA):
         groups, backends = view_groups(self._vllm_config, self._kv_cache_config, kv_caches)
         rank = Rank(get_tensor_model_parallel_rank(), self._ranks)
         device = groups[0].stacks[0].device  # whose index also tells data-parallel ranks apart
-        wire = self._connect(rank.index if device.index is None else device.index)
+        wire = self._connect(rank.number if device.index is None else device.index)
         self._worker = Worker(wire, groups, rank)
         structure = digest([group.structure for group in groups])
         identity = {"attention back end": backends, "KV cache shape": structure}

@@ -44,7 +44,9 @@ class Consumer:
         try:
             params = Params.read(given)
         except msgspec.ValidationError as error:
-            self._report(request.request_id, Miss("bad_params", f"its params are not ours: {error}"))
+            self._report(
+                request.request_id, Miss("bad_params", f"its params are not ours: {error}")
+            )
             return
         if request.abort_immediately:  # the API server has rejected it
             self._decline_all(request, params)
@@ -107,7 +109,9 @@ class Consumer:
         if request.request_id in self._receiving:
             self._aborted.add(request.request_id)
         if self._loaders:
-            self._loaders = {id_: each for id_, each in self._loaders.items() if each is not request}
+            self._loaders = {
+                id_: each for id_, each in self._loaders.items() if each is not request
+            }
 
     def _obstacle(self, request: Any, params: Params) -> Miss | None:
         engine = self._engine

@@ -101,7 +101,9 @@ def _weights(vllm_config: Any) -> str:
     folder = Path(model.model)
     if not folder.exists():
         names = "model.safetensors", "model.safetensors.index.json"
-        found = (try_to_load_from_cache(model.model, n, load.download_dir, model.revision) for n in names)
+        found = (
+            try_to_load_from_cache(model.model, n, load.download_dir, model.revision) for n in names
+        )
         folder = next((Path(path).parent for path in found if isinstance(path, str)), folder)
     files = sorted(folder.glob("model*.safetensors"))
     if not files or load.load_format == "dummy":

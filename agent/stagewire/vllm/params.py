@@ -104,12 +104,12 @@ def count_shards(heads: int, senders: int, receivers: Iterable[int]) -> int:
 class Rank(NamedTuple):
     """A worker's place in its tensor-parallel group."""
 
-    index: int
+    number: int
     size: int
 
     def shards(self, count: int) -> list[int]:
-        """Those that it sends or receives. Of several ranks within one shard, the first sends it."""
-        return [shard for shard in range(count) if shard * self.size // count == self.index]
+        """Those that it sends or receives. Of several ranks in one shard, the first sends it."""
+        return [shard for shard in range(count) if shard * self.size // count == self.number]
 
     def heads(self, shard: int, count: int, held: int) -> slice:
         """Which of the heads that it holds of a layer are in one of its shards."""

@@ -75,7 +75,9 @@ class Producer:
                 engine.needed_blocks(request.num_prompt_tokens), tables, strict=True
             )
         ]
-        largest = max(engine.geometry.block_bytes(g, engine.ranks, shards) for g in range(len(held)))
+        largest = max(
+            engine.geometry.block_bytes(g, engine.ranks, shards) for g in range(len(held))
+        )
         chunks = plan_chunks(held, largest, [hit // each.block_size for each in engine.managers])
         nonce = secrets.token_hex(16)
         params = Params(engine.wire.id, nonce, prompt, engine.identity, shards, tuple(chunks))

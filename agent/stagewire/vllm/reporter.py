@@ -50,7 +50,9 @@ class Reporter:
 
     def _exchange(self) -> Figures:
         """The load is sent each time, as an agent that has restarted has forgotten it."""
-        self._wire.client.call(local.Load("vllm", *self._load(), ranks=self._ranks), DEFAULT_TIMEOUT)
+        self._wire.client.call(
+            local.Load("vllm", *self._load(), ranks=self._ranks), DEFAULT_TIMEOUT
+        )
         return self._wire.figures()
 
 

@@ -121,7 +121,9 @@ class Worker:
         await _end(transfers.values())
         self._received.put((job.request_id, Miss.of(error) if error else None))
         if error:
-            unread = [key for key, each in transfers.items() if each.cancelled() or each.exception()]
+            unread = [
+                key for key, each in transfers.items() if each.cancelled() or each.exception()
+            ]
             await decline(self._wire, stage, unread)
 
     def _parts(self, job: Job) -> Iterator[tuple[str, int, Pages]]:

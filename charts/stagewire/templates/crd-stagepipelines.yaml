@@ -198,8 +198,8 @@ spec:
                     ranks:
                       description: How many worker processes your command starts in each pod. With more
                         than one, or with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS.
-                        With vllmOmni, 1 stands for accelerator.count. Changing it replaces the stage's
-                        pods.
+                        With vllmOmni, 1 stands for accelerator.count; with vllm, for the sizes in its
+                        flags, or else its devices. Changing it replaces the stage's pods.
                       type: integer
                       minimum: 1
                       maximum: 64
@@ -443,6 +443,28 @@ spec:
                 description: Give each stage a NetworkPolicy that admits only its receivers, the operator,
                   and anyone at its own and its metrics ports. If it is left out it is off, but with Mooncake
                   or Yuanrong it must be stated. Changing it replaces no pod.
+              vllm:
+                type: object
+                properties:
+                  model:
+                    title: a name or a path, with no spaces
+                    description: 'What `vllm serve` is given: a name on the hub, or a path in the pods.'
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[^-\s]\S*$
+                  args:
+                    description: More arguments for `vllm serve`, in both stages. A template's own come
+                      after these.
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 256
+                required:
+                - model
+                description: Run the stages prefill and decode as vLLM, from an unmodified image. Their
+                  edge and a stage named router are added, unless they are declared. The default payloadSize
+                  stands for 128Ki for each token of --max-model-len, up to 2Gi. Changing it replaces
+                  the pods of all three.
               vllmOmni:
                 type: object
                 properties:
@@ -511,6 +533,16 @@ spec:
             - rule: '!has(self.vllmOmni) || self.stages.all(s, !has(s.autoscale) && s.podsPerReplica ==
                 1)'
               message: vllmOmni goes with neither autoscale, as its head routes requests itself, nor podsPerReplica
+            - rule: '!has(self.vllm) || !has(self.vllmOmni)'
+              message: a pipeline can have vllm or vllmOmni, not both
+            - rule: '!has(self.vllm) || [''prefill'', ''decode''].all(n, self.stages.exists(s, s.name
+                == n))'
+              message: vllm needs a stage named prefill, and one named decode
+            - rule: '!has(self.vllm) || self.stages.all(s, !(s.name in [''prefill'', ''decode'', ''router''])
+                || (s.podsPerReplica == 1 && !has(s.readyWhen) && (!has(s.autoscale) || s.autoscale.min
+                > 0)))'
+              message: with vllm, prefill, decode and router can have neither podsPerReplica, readyWhen
+                nor an autoscale.min of 0, as the router refuses requests while a stage has no pod
           status:
             description: What the operator last saw.
             type: object
@@ -563,6 +595,9 @@ spec:
                 type: string
               connectedEdges:
                 description: Connected edges, out of those that should be.
+                type: string
+              url:
+                description: With vllm or vllmOmni, the base URL of the API.
                 type: string
               revision:
                 description: The number of the ControllerRevision that has this spec.

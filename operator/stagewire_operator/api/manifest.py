@@ -65,7 +65,7 @@ def _parse(document: dict[str, Any], several: bool) -> Pipeline:
         pipeline = parse_pipeline(document)
         faults = metadata_faults(document["metadata"])
         if message := "\n".join([*faults, *pipeline.template_faults.values()]):
-            raise InvalidSpec(message)
+            raise InvalidSpec("\n".join(dict.fromkeys(message.splitlines())))
         return pipeline
     except InvalidSpec as error:
         metadata = document.get("metadata")

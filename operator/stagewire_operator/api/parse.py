@@ -6,12 +6,12 @@ import msgspec
 
 from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX, InvalidSpec
 from stagewire_operator.api.old_defaults import unstated_fields
-from stagewire_operator.api.omni import with_omni_defaults
 from stagewire_operator.api.rules import default_conflicts, rule_violations, size_violations
 from stagewire_operator.api.schema import schema_of
 from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.api.template import Template
 from stagewire_operator.api.validation import violations, without_nulls
+from stagewire_operator.integrations import integration_of
 
 _OPEN = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _SCHEMA = {
@@ -44,12 +44,14 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
     metadata = document["metadata"]
     spec = msgspec.convert(document["spec"], PipelineSpec)
     _refuse([*rule_violations(metadata["name"], spec)])
-    spec = with_omni_defaults(spec)
+    spec = integration_of(spec).with_defaults()
     _refuse([*size_violations(spec), *default_conflicts(spec)])
-    template_faults = {}
+    template_faults, integration = {}, integration_of(spec)
     for index, stage in enumerate(spec.stages):
+        path = f"spec.stages[{index}].template"
         try:
-            Template.read(stage.template, f"spec.stages[{index}].template")
+            container = Template.read(stage.template, path).spec.containers[0]
+            _refuse([*integration.template_faults(stage, container, f"{path}.spec.containers[0]")])
         except InvalidSpec as fault:
             template_faults[stage.name] = str(fault)
     annotations = metadata.get("annotations", {})

@@ -7,6 +7,7 @@ import difflib
 import re
 from collections.abc import Iterator
 
+from stagewire.protocol.vllm import DECODE, PREFILL, ROUTER
 from stagewire.units import format_size
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import NAME_PATTERN, PipelineSpec
@@ -32,6 +33,13 @@ _ONE_HEAD = "vLLM-Omni's head can have only one replica"
 _NOT_WITH_OMNI = (
     "vllmOmni goes with neither autoscale, as its head routes requests itself, nor podsPerReplica"
 )
+_BOTH_INTEGRATIONS = "a pipeline can have vllm or vllmOmni, not both"
+_VLLM_STAGES = "vllm needs a stage named prefill, and one named decode"
+_NOT_WITH_VLLM = (
+    "with vllm, prefill, decode and router can have neither podsPerReplica, readyWhen nor an"
+    " autoscale.min of 0, as the router refuses requests while a stage has no pod"
+)
+_VLLM_NAMES = f"['{PREFILL}', '{DECODE}', '{ROUTER}']"
 _HEAD = "(has(self.vllmOmni.head) ? self.vllmOmni.head : self.stages[0].name)"
 
 
@@ -96,6 +104,18 @@ CEL: dict[str, list[dict[str, str]]] = {
             " || self.stages.all(s, !has(s.autoscale) && s.podsPerReplica == 1)",
             "message": _NOT_WITH_OMNI,
         },
+        {"rule": "!has(self.vllm) || !has(self.vllmOmni)", "message": _BOTH_INTEGRATIONS},
+        {
+            "rule": f"!has(self.vllm) || ['{PREFILL}', '{DECODE}'].all(n,"
+            " self.stages.exists(s, s.name == n))",
+            "message": _VLLM_STAGES,
+        },
+        {
+            "rule": f"!has(self.vllm) || self.stages.all(s, !(s.name in {_VLLM_NAMES})"
+            " || (s.podsPerReplica == 1 && !has(s.readyWhen)"
+            " && (!has(s.autoscale) || s.autoscale.min > 0)))",
+            "message": _NOT_WITH_VLLM,
+        },
     ],
     "spec.stages": [
         {
@@ -143,6 +163,7 @@ def rule_violations(name: str, spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.edges[{index}].ttl: {_ZERO_TTL}"
     yield from _engine_rules(spec)
     yield from _omni_rules(spec)
+    yield from _vllm_rules(spec)
 
 
 def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
@@ -158,15 +179,29 @@ def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
 
 
 def _omni_rules(spec: PipelineSpec) -> Iterator[str]:
-    if spec.head is None:
+    if (head := spec.omni_head) is None:
         return
-    if spec.head not in spec.ids:
-        yield f"spec.vllmOmni.head: unknown stage {spec.head!r}; there are {', '.join(spec.ids)}"
+    if head not in spec.ids:
+        yield f"spec.vllmOmni.head: unknown stage {head!r}; there are {', '.join(spec.ids)}"
     for index, stage in enumerate(spec.stages):
-        if stage.name == spec.head and stage.replicas > 1:
+        if stage.name == head and stage.replicas > 1:
             yield f"spec.stages[{index}].replicas: {_ONE_HEAD}"
         if stage.autoscale or stage.pods_per_replica > 1:
             yield f"spec.stages[{index}]: {_NOT_WITH_OMNI}"
+
+
+def _vllm_rules(spec: PipelineSpec) -> Iterator[str]:
+    if spec.vllm is None:
+        return
+    if spec.vllm_omni:
+        yield f"spec.vllm: {_BOTH_INTEGRATIONS}"
+    if not {PREFILL, DECODE} <= spec.ids.keys():
+        yield f"spec.stages: {_VLLM_STAGES}; there are {', '.join(spec.ids)}"
+    for index, stage in enumerate(spec.stages):
+        may_vanish = stage.autoscale and not stage.autoscale.min
+        is_odd = stage.pods_per_replica > 1 or stage.ready_when or may_vanish
+        if is_odd and stage.name in (PREFILL, DECODE, ROUTER):
+            yield f"spec.stages[{index}]: {_NOT_WITH_VLLM}"
 
 
 def default_conflicts(spec: PipelineSpec) -> Iterator[str]:
@@ -175,8 +210,12 @@ def default_conflicts(spec: PipelineSpec) -> Iterator[str]:
     for index, stage in enumerate(spec.stages):
         if stage.id is not None and ids.count(stage.id) > 1:
             yield f"spec.stages[{index}].id: {_SAME_ID}; one with no id has its position"
-        if stage.name == spec.head and len({port.port for port in stage.ports}) < len(stage.ports):
-            yield f"spec.stages[{index}].ports: 8000 is the API's, unless a port is named http"
+        if len({port.port for port in stage.ports}) < len(stage.ports):
+            numbers = [port.port for port in stage.ports]
+            added = [port for port in stage.ports if numbers.count(port.port) > 1][-1]
+            whose = "the API's" if added.name == "http" else "taken"
+            fix = f"unless a port is named {added.name}"
+            yield f"spec.stages[{index}].ports: {added.port} is {whose}, {fix}"
 
 
 def size_violations(spec: PipelineSpec) -> Iterator[str]:

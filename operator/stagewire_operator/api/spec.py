@@ -158,8 +158,8 @@ class Stage(ApiType, kw_only=True, frozen=True):
         doc(
             "How many worker processes your command starts in each pod. With more than one, or"
             " with Yuanrong, each is assigned a port, in STAGEWIRE_RANK_PORTS. With vllmOmni, 1"
-            " stands for accelerator.count. Changing it replaces"
-            " the stage's pods."
+            " stands for accelerator.count; with vllm, for the sizes in its flags, or else its"
+            " devices. Changing it replaces the stage's pods."
         ),
     ] = 1
     pods_per_replica: Annotated[
@@ -273,12 +273,24 @@ class Transport(ApiType, kw_only=True, frozen=True):
     ] = None
 
 
+Model = Annotated[
+    str,
+    Meta(pattern="^[^-\\s]\\S*$", max_length=1024, title="a name or a path, with no spaces"),
+    doc("What `vllm serve` is given: a name on the hub, or a path in the pods."),
+]
+
+
+class Vllm(ApiType, kw_only=True, frozen=True):
+    model: Model
+    args: Annotated[
+        list[str],
+        Meta(max_length=256),
+        doc("More arguments for `vllm serve`, in both stages. A template's own come after these."),
+    ] = field(default_factory=list)
+
+
 class VllmOmni(ApiType, kw_only=True, frozen=True):
-    model: Annotated[
-        str,
-        Meta(pattern="^[^-\\s]\\S*$", max_length=1024, title="a name or a path, with no spaces"),
-        doc("What `vllm serve` is given: a name on the hub, or a path in the pods."),
-    ]
+    model: Model
     base_config: Annotated[
         str,
         Meta(max_length=1024),
@@ -376,6 +388,15 @@ class PipelineSpec(ApiType, kw_only=True, frozen=True):
             " Mooncake or Yuanrong it must be stated. Changing it replaces no pod."
         ),
     ] = None
+    vllm: Annotated[
+        Vllm | None,
+        doc(
+            "Run the stages prefill and decode as vLLM, from an unmodified image. Their edge and a"
+            " stage named router are added, unless they are declared. The default payloadSize"
+            " stands for 128Ki for each token of --max-model-len, up to 2Gi. Changing it replaces"
+            " the pods of all three."
+        ),
+    ] = None
     vllm_omni: Annotated[
         VllmOmni | None,
         doc(
@@ -390,7 +411,7 @@ class PipelineSpec(ApiType, kw_only=True, frozen=True):
         return {s.name: at if s.id is None else s.id for at, s in enumerate(self.stages)}
 
     @property
-    def head(self) -> str | None:
+    def omni_head(self) -> str | None:
         """The stage that vLLM-Omni's others register with."""
         return (self.vllm_omni.head or self.stages[0].name) if self.vllm_omni else None
 

@@ -69,6 +69,7 @@ class PipelineStatus(ApiType, kw_only=True, frozen=True):
     ] = field(default_factory=list)
     ready_replicas: Annotated[str, doc("Ready replicas, out of those wanted.")] = ""
     connected_edges: Annotated[str, doc("Connected edges, out of those that should be.")] = ""
+    url: Annotated[str, doc("With vllm or vllmOmni, the base URL of the API.")] = ""
     revision: Annotated[int, doc("The number of the ControllerRevision that has this spec.")] = 0
     agent_image: Annotated[str, doc("The image of that revision's agents.")] = ""
     serving_set: Annotated[str, doc("The set of pods that the Services lead to.")] = ""

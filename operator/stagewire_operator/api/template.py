@@ -19,7 +19,7 @@ class _Part(Struct, rename="camel", kw_only=True):
     pass
 
 
-class Variable(_Part):
+class Variable(_Part, omit_defaults=True):
     name: str
     value: str = ""
     value_from: dict[str, Any] | None = None
@@ -50,6 +50,8 @@ class Container(_Part):
     command: list[str] = field(default_factory=list)
     args: list[str] = field(default_factory=list)
     env: list[Variable] = field(default_factory=list)
+    env_from: list[dict[str, Any]] = field(default_factory=list)
+    lifecycle: dict[str, dict[str, Any] | str] = field(default_factory=dict)
     ports: list[ContainerPort] = field(default_factory=list)
     volume_mounts: list[Mount] = field(default_factory=list)
     resources: Resources = field(default_factory=Resources)

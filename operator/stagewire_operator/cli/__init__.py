@@ -12,6 +12,7 @@ from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cli.plan_tables import print_plan
 from stagewire_operator.local import runner
 from stagewire_operator.local.command import fixed_count
+from stagewire_operator.local.pod import HOST
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +34,14 @@ def check(file: BinaryIO) -> None:
 @click.option(
     "--until", metavar="STAGE", help="Stop when this stage's processes exit, with their status."
 )
-def run(file: BinaryIO, until: str | None) -> None:
+@click.option(
+    "--host",
+    default=HOST,
+    show_default=True,
+    metavar="ADDRESS",
+    help="With vllm or vllmOmni, where the API listens.",
+)
+def run(file: BinaryIO, until: str | None, host: str) -> None:
     """Run FILE with no cluster: real agents on loopback, and each replica as a process.
 
     Each replica runs its first container's command, args and literal env in the current folder.
@@ -47,7 +55,7 @@ def run(file: BinaryIO, until: str | None) -> None:
         message = f"{until!r} is not a stage with replicas; those are {', '.join(stages) or 'none'}"
         raise click.BadParameter(message, param_hint="--until")
     try:
-        sys.exit(runner.run(pipeline, until))
+        sys.exit(runner.run(pipeline, until, host))
     except (InvalidSpec, runner.RunFailed) as error:
         raise click.ClickException(str(error)) from None
 

@@ -31,10 +31,14 @@ def add_accelerators(spec: Object, accelerator: Accelerator, count: int) -> None
     wanted = _VARIABLES[accelerator.type].items()
     container["env"][:0] = [{"name": name, **value} for name, value in wanted if name not in own]
 
-    # Collective libraries need more than the 64 MB that a container has there.
-    _mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+    add_shared_memory(spec)
     for name, (path, kind) in _ASCEND_FILES.items() if accelerator.type == "Ascend" else ():
         _mount(spec, name, path, {"hostPath": {"path": path, "type": kind}})
+
+
+def add_shared_memory(spec: Object) -> None:
+    """Collective libraries, and vLLM's queues, need more than the 64 MB that a container has."""
+    _mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
 
 
 def _mount(spec: Object, name: str, path: str, source: Object) -> None:

@@ -33,8 +33,8 @@ def apply_ports(spec: Object, stage: Stage, plan: PodPlan) -> None:
     ]
     if plan.leader == plan.name:
         ours.append(container_port("sw-leader", plan.leader_port, plan))
-    if plan.omni and plan.is_head:
-        ours.append(container_port("sw-master", plan.omni.master_port, plan))
+    if plan.registration and plan.is_head:
+        ours.append(container_port("sw-master", plan.registration.master_port, plan))
     for port in stage.ports:
         assigned, name = plan.ports[port.name], port_name(port.name)
         numbers |= dict.fromkeys([port.name, port.port, f"$({port_variable(port.name)})"], assigned)

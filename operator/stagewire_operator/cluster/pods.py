@@ -23,9 +23,11 @@ from stagewire_operator.api import (
     SECRET_VOLUME,
     SET_LABEL,
 )
+from stagewire_operator.api.devices import device_count
 from stagewire_operator.api.quantities import parse_size
-from stagewire_operator.api.spec import Stage, VllmOmni
-from stagewire_operator.cluster import omni
+from stagewire_operator.api.spec import Stage
+from stagewire_operator.api.template import Template
+from stagewire_operator.cluster import programs
 from stagewire_operator.cluster.accelerators import add_accelerators
 from stagewire_operator.cluster.children import labels, owned_by, peers_service
 from stagewire_operator.cluster.containers import (
@@ -38,8 +40,9 @@ from stagewire_operator.cluster.kube import STAGE, Object
 from stagewire_operator.cluster.podports import apply_ports, container_port
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.control.identity import SECRET_FILE
-from stagewire_operator.plan.environment import agent_environment, stage_environment
-from stagewire_operator.plan.sizing import device_count, grace_period, memory_limit, memory_request
+from stagewire_operator.integrations import Integration
+from stagewire_operator.plan.environment import agent_environment, site_of, stage_environment
+from stagewire_operator.plan.sizing import grace_period, memory_limit, memory_request
 from stagewire_operator.plan.world import PodPlan
 
 READY_GATE = f"{GROUP}/replica-ready"
@@ -64,7 +67,7 @@ def build_pod(
     plan: PodPlan,
     image: AgentImage,
     secret_name: str,
-    vllm_omni: VllmOmni | None = None,
+    integration: Integration | None = None,
 ) -> Object:
     template = copy.deepcopy(stage.template)
     metadata, spec = template.get("metadata", {}), template["spec"]
@@ -98,8 +101,11 @@ def build_pod(
         add_accelerators(spec, stage.accelerator, device_count(stage))
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         _connect_container(container, plan, leader)
-    if vllm_omni:
-        omni.configure_pod(spec, vllm_omni, plan, image, domain)
+    if integration and integration.runs(stage.name):
+        head = f"{plan.registration.head_name}.{domain}" if plan.registration else ""
+        first = Template.read(stage.template).spec.containers[0]
+        program = integration.program(stage, first, site_of(plan, programs.FOLDER, head))
+        programs.run_program(spec, program, plan, image)
     spec["initContainers"] = [_agent(plan, image), *spec.get("initContainers", ())]
     if any(end.engine for end in plan.ends):
         spec["initContainers"].append(

@@ -82,6 +82,7 @@ class Reconciler:
         world = World(
             now=time.time(),
             stages=writer.scales,
+            namespace=resource["metadata"]["namespace"],
             image=Image(self._settings.image.name, self._settings.image.pull_policy),
             secret=secret,
             old_secrets=set(self._keyring.values),

@@ -16,6 +16,7 @@ from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind,
 from stagewire_operator.cluster.pods import READY_GATE, build_pod
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.settings import OperatorSettings
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.pods import first_pods
 from stagewire_operator.plan.replicas import replicas_by_stage
@@ -153,9 +154,8 @@ class Writer:
         spec, pinned = revision.pipeline.spec, revision.image
         stage = next(stage for stage in spec.stages if stage.name == pod.stage)
         image = replace(self._settings.image, name=pinned.name, pull_policy=pinned.pull_policy)
-        body = build_pod(
-            self._resource, owner, stage, pod, image, revision.secret.name, spec.vllm_omni
-        )
+        secret = revision.secret.name
+        body = build_pod(self._resource, owner, stage, pod, image, secret, integration_of(spec))
         with self._recording_refusal(pod.stage, "its pod"):
             self._reader.wrote(await self._api.create(POD, body))
             self.created.append(pod)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from stagewire.curve import KeyPair, control_socket, endpoint
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
-from stagewire_operator.plan.events import Event, loss_events
+from stagewire_operator.plan.events import Event, loss_events, warning_events
 from stagewire_operator.plan.world import Pod
 
 log = logging.getLogger(__name__)
@@ -189,6 +189,7 @@ class _Connection:
     def _on_report(self, report: Report) -> None:
         if self._latest:
             self._events += loss_events(self.pod.plan, self._latest, report)
+            self._events += warning_events(self.pod.plan, self._latest, report)
         self._latest = report
         held = report.assignment
         if held and held.term > self._term.number:

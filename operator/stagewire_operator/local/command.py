@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Container, Template
+from stagewire_operator.integrations import integration_of
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
 
@@ -19,10 +20,10 @@ def fixed_count(stage: Stage) -> int:
 
 def first_containers(pipeline: Pipeline) -> dict[str, Container]:
     """Each stage's first container. Raises InvalidSpec if one has no command."""
-    containers = {}
+    containers, integration = {}, integration_of(pipeline.spec)
     for index, stage in enumerate(pipeline.spec.stages):
         container = containers[stage.name] = Template.read(stage.template).spec.containers[0]
-        if fixed_count(stage) and not container.command and not pipeline.spec.vllm_omni:
+        if fixed_count(stage) and not (container.command or integration.runs(stage.name)):
             raise InvalidSpec(
                 f"spec.stages[{index}].template.spec.containers[0].command is missing or misspelt;"
                 " `stagewire run` does not open images, so it needs the command spelt out"

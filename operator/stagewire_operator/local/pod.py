@@ -3,21 +3,16 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from stagewire.protocol.local import SOCKET_NAME
-from stagewire_operator.api.spec import VllmOmni
 from stagewire_operator.api.template import Container
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.supervisor import Supervisor
-from stagewire_operator.plan import omni
 from stagewire_operator.plan.environment import agent_environment, stage_environment
 from stagewire_operator.plan.replicas import member_name
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
@@ -37,8 +32,8 @@ class LocalPod:
         self._owner = owner
         self._created = time.time()
         self._secret_file = secret_file
-        self._folder = secret_file.parent / self.uid[:8]
-        self._socket = str(self._folder / SOCKET_NAME)
+        self.folder = secret_file.parent / self.uid[:8]
+        self._socket = str(self.folder / SOCKET_NAME)
         self._changed = changed
         self._agent = Supervisor(f"{self.label} agent")
         self._program = Supervisor(self.label)
@@ -50,7 +45,7 @@ class LocalPod:
         return Pod(self.plan, self.uid, self._owner, phase, self._created, self._created, host=HOST)
 
     def start_agent(self) -> None:
-        self._folder.mkdir()
+        self.folder.mkdir()
         env = {
             "STAGEWIRE_LOG_LEVEL": "WARNING",
             **os.environ,
@@ -67,17 +62,6 @@ class LocalPod:
 
         argv = [sys.executable, "-P", "-m", "stagewire.agent"]
         self._agent.start(argv, env, lambda _: self._has_served, on_exit)
-
-    def for_omni(self, container: Container, settings: VllmOmni) -> Container:
-        """Write the pod's deploy config, and return the container that runs vLLM-Omni with it."""
-        assert self.plan.omni is not None
-        argv = [sys.executable, "-P", "-m", "stagewire.omni.configure", str(self._folder)]
-        env = {**os.environ, **resolve(container, {})[1], **omni.layout_variable(self.plan.omni)}
-        if (done := subprocess.run(argv, env=env, capture_output=True, text=True)).returncode:
-            self.fault = done.stderr.strip().rpartition("\n")[2]
-        arguments = omni.arguments(settings, self.plan, str(self._folder), HOST, api_host=HOST)
-        command = container.command or omni.COMMAND
-        return replace(container, command=command, args=[*arguments, *container.args])
 
     def start_program(
         self, container: Container, restart: bool, siblings: "list[LocalPod]"

@@ -12,16 +12,20 @@ import tempfile
 import time
 from pathlib import Path
 
+from stagewire.addresses import family_of
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.template import Template
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE, secret_files
+from stagewire_operator.integrations import integration_of
+from stagewire_operator.integrations.base import API_PORT
 from stagewire_operator.local.command import first_containers, fixed_count
 from stagewire_operator.local.orphans import adopt_orphans, kill_orphans
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
+from stagewire_operator.local.programs import Programs, announce_api
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.views import describe_ports
@@ -39,16 +43,23 @@ class RunFailed(Exception):
     """Something that the run needs could not be started."""
 
 
-def run(pipeline: Pipeline, until: str | None) -> int:
-    """Run until stopped, or until the programs (of stage `until`, or all) have exited."""
+def run(pipeline: Pipeline, until: str | None, listen: str = HOST) -> int:
+    """Run until stopped, or until the programs (of stage `until`, or all) have exited.
+
+    `listen` is the address of an integration's API.
+    """
     if pipeline.spec.network_policy and any(e.engine == "Mooncake" for e in pipeline.spec.edges):
         raise RunFailed(_OPEN_TO_ALL)
     if not os.access(_MEMORY_FOLDER, os.W_OK):
         raise RunFailed(f"pools live in {_MEMORY_FOLDER}; mount a writable tmpfs there")
+    try:
+        socket.create_server((listen, 0), family=family_of(listen)).close()
+    except OSError as error:
+        raise RunFailed(f"cannot listen on {listen!r}: {error}") from None
     adopt_orphans()
     with tempfile.TemporaryDirectory(prefix="stagewire-", dir=_MEMORY_FOLDER) as folder:
         try:
-            return asyncio.run(_Run(pipeline, until, Path(folder)).run())
+            return asyncio.run(_Run(pipeline, until, listen, Path(folder)).run())
         finally:
             kill_orphans()
 
@@ -71,7 +82,8 @@ class PortsInUse:
 
 
 class _Run:
-    def __init__(self, pipeline: Pipeline, until: str | None, folder: Path) -> None:
+    def __init__(self, pipeline: Pipeline, until: str | None, listen: str, folder: Path) -> None:
+        self._integration, self._listen = integration_of(pipeline.spec), listen
         self._pipeline = pipeline
         self._until = until
         self._containers = first_containers(pipeline)
@@ -123,11 +135,16 @@ class _Run:
         if not self._programs_started:
             ready = describe(self._pipeline, world, steps.sets, {}).conditions[0]
             if ready.status == "True":
-                say("stagewire", f"{self._pipeline.name}: {ready.message}")
+                is_loading = self._integration.api is not None
+                message = (
+                    "the agents are connected; loading the model" if is_loading else ready.message
+                )
+                say("stagewire", f"{self._pipeline.name}: {message}")
                 self._start_programs()
 
     def _start_programs(self) -> None:
         self._programs_started = True
+        programs = Programs(self._integration, self._listen)
         for stage in self._pipeline.spec.stages:
             policy = Template.read(stage.template).spec.restart_policy
             restart = policy != "Never" and stage.name != self._until
@@ -135,9 +152,12 @@ class _Run:
                 if pod.plan.stage == stage.name:
                     siblings = [p for p in self._pods if p.plan.replica_id == pod.plan.replica_id]
                     container = self._containers[stage.name]
-                    if settings := self._pipeline.spec.vllm_omni:
-                        container = pod.for_omni(container, settings)
+                    if self._integration.runs(stage.name):
+                        container = programs.prepare(stage, container, pod)
                     pod.start_program(container, restart, siblings)
+        if api := next((p for p in self._pods if p.plan.stage == self._integration.api), None):
+            announce = announce_api(self._pipeline.name, self._listen, api.plan.ports[API_PORT])
+            self._announcer = asyncio.create_task(announce)
         self._changed.set()
 
     def _outcome(self) -> int | None:

@@ -29,9 +29,11 @@ class _History:
 def backlog(stage: str, world: World) -> int:
     """The payloads and requests that wait for a stage, including those in terminating pods."""
     total = 0
+    # A router sends its servers each request, so theirs is the whole queue.
+    is_called = any(pod.plan.is_server for pod in world.pods if pod.plan.stage == stage)
     for pod in world.pods:
         if heartbeat := world.heartbeats.get(pod.uid):
-            if edge := heartbeat.figures.outbound.get(stage):
+            if not is_called and (edge := heartbeat.figures.outbound.get(stage)):
                 total += edge.backlog + edge.waiting
             if pod.plan.stage == stage:
                 total += heartbeat.figures.load - heartbeat.figures.held

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from stagewire_operator.integrations import Site
 from stagewire_operator.plan.world import PodPlan
 
 
@@ -30,6 +31,13 @@ def stage_environment(pod: PodPlan, socket: str, leader_address: str) -> dict[st
         **(leader if pod.leader else {}),
         **{port_variable(name): str(port) for name, port in pod.ports.items()},
     }
+
+
+def site_of(pod: PodPlan, folder: str, head_address: str, listen: str = "") -> Site:
+    if (registration := pod.registration) is None:
+        return Site(pod.ports, folder, listen)
+    port, layout = registration.master_port, registration.layout
+    return Site(pod.ports, folder, listen, head_address, port, layout)
 
 
 def agent_environment(

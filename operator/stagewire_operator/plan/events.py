@@ -94,6 +94,15 @@ def loss_events(pod: PodPlan, previous: Report, current: Report) -> Iterator[Eve
                 yield Event("Warning", reason, f"{where}: {new} payload{'s' * (new > 1)} {fate}")
 
 
+def warning_events(pod: PodPlan, previous: Report, current: Report) -> Iterator[Event]:
+    for reason, warnings in current.warnings.items():
+        earlier = previous.warnings[reason].count if reason in previous.warnings else 0
+        if new := warnings.count - earlier if warnings.count >= earlier else warnings.count:
+            times = f" ({new} times)" if new > 1 else ""
+            where = f"stage {pod.stage}, pod {pod.name}"
+            yield Event("Warning", reason, f"{where}: {warnings.latest}{times}")
+
+
 def _ready(status: PipelineStatus) -> Condition | None:
     return next((condition for condition in status.conditions if condition.type == "Ready"), None)
 

@@ -47,6 +47,6 @@ def _peers_on_any_port(pod: PodPlan, pods: Sequence[PodPlan]) -> set[str]:
     stages = {end.stage for end in pod.ends if end.engine}
     if pod.size > 1:  # collective libraries
         stages.add(pod.stage)
-    if pod.omni:
-        stages |= {other.stage for other in pods if other.omni and other.is_head != pod.is_head}
+    if pod.registration:
+        stages |= {p.stage for p in pods if p.registration and p.is_head != pod.is_head}
     return stages

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from stagewire.protocol.control import Routes
 from stagewire_operator.api.spec import Pipeline, Rollout, Stage
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.flush import FLUSH_SECONDS
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
@@ -21,6 +22,7 @@ from stagewire_operator.plan.revisions import obsolete, revision_for
 from stagewire_operator.plan.roles import roles_in, with_declared
 from stagewire_operator.plan.rolling import Steps, steps_toward
 from stagewire_operator.plan.rollout import Sets, roll_out
+from stagewire_operator.plan.routers import with_servers
 from stagewire_operator.plan.routes import routes_by_set, with_roles
 from stagewire_operator.plan.sets import PodSet, live_sets
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision, World
@@ -28,7 +30,6 @@ from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision
 MOST_STARTS = 128  # pods of one stage in one plan, so that a huge stage holds up nothing else
 
 _ALL_AT_ONCE = Rollout(max_surge=0, max_unavailable="100%")  # in a set that gets no work
-_SECOND_HEAD = Problem("OneHead", "vLLM-Omni's head can have only one replica; scale it back")
 
 
 @dataclass
@@ -58,7 +59,8 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     revisions = [*(each for each in world.revisions if each.number < revision.number), revision]
     sets = roll_out(pipeline, live_sets(revisions, world), wanted, world)
     roles = with_declared(pipeline, roles_in(pipeline, world))
-    routes = with_roles(routes_by_set(pipeline.spec.edges, sets), roles)
+    routes = with_roles(routes_by_set(pipeline.spec, sets), roles)
+    routes = with_servers(routes, sets.all, world.reports)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
 
     rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE
@@ -99,9 +101,11 @@ def _gates(sets: Sets) -> list[tuple[Pod, bool]]:
 
 def _refusals(pipeline: Pipeline, current: PodSet, world: World) -> dict[str, Problem]:
     reports = [world.reports[pod.uid] for pod in current.pods if pod.uid in world.reports]
+    integration = integration_of(pipeline.spec)
     found = {stage.name: unsupported(pipeline, stage, reports) for stage in pipeline.spec.stages}
-    if (head := pipeline.spec.head) and head in world.stages and world.stages[head].replicas > 1:
-        found[head] = _SECOND_HEAD
+    if (head := integration.head) and head in world.stages and world.stages[head].replicas > 1:
+        advice = f"{integration.title}'s head can have only one replica; scale it back"
+        found[head] = Problem("OneHead", advice)
     return {stage: problem for stage, problem in found.items() if problem}
 
 
@@ -117,7 +121,7 @@ def _advance(
     if revision is None or not world.has_secret(revision.secret.fingerprint):
         _shrink(pod_set, counts, world, result)
         return
-    spec = revision.pipeline.spec
+    head_stage = integration_of(revision.pipeline.spec).head
     head = next((pod for pod in live_heads(world) if pod.plan.pod_set == pod_set.name), None)
     planner = PodPlanner(revision, world, head, result.create)
     for stage in planner.buildable:
@@ -126,7 +130,7 @@ def _advance(
             target = Target(owner, counts[stage.name], revision.hashes[stage.name])
             replicas = pod_set.replicas.get(stage.name, [])
             steps = steps_toward(target, rollout, replicas, world)
-            if spec.head and not (head or stage.name == spec.head):
+            if head_stage and not (head or stage.name == head_stage):
                 steps.start.clear()
             _stop(steps, result)
             _start(stage, owner, steps, planner, result)

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from stagewire.protocol.control import AgentConfig
 from stagewire.protocol.local import Position
+from stagewire_operator.api.devices import engine_setup, engines_of
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.ports import PortAllocator
 from stagewire_operator.plan.readiness import awaited_call
 from stagewire_operator.plan.replicas import Replica, member_name
@@ -17,13 +19,10 @@ from stagewire_operator.plan.revisions import revision_for
 from stagewire_operator.plan.sizing import (
     digest,
     edge_ends,
-    engine_setup,
-    engines_of,
     known_ids,
-    omni_layout,
     transport_of,
 )
-from stagewire_operator.plan.world import Awaits, OmniPlan, Pod, PodPlan, Revision, World
+from stagewire_operator.plan.world import Awaits, Pod, PodPlan, Registration, Revision, World
 
 
 def child_name(pipeline: str, stage: str) -> str:
@@ -51,7 +50,7 @@ class PodPlanner:
         head: Pod | None = None,
         planned: Sequence[PodPlan] = (),
     ) -> None:
-        """`head` is the one that vLLM-Omni's workers are to register with.
+        """`head` is the pod with which the others are to register, if the pipeline has a head.
 
         `planned` are pods that are about to be created for other sets.
         """
@@ -61,7 +60,9 @@ class PodPlanner:
         self._awaits: dict[str, Awaits] = {}  # by stage
         self._head = head
         self._scales = {name: scale.replicas for name, scale in world.stages.items()}
-        stages = pipeline.spec.stages
+        self._integration = integration = integration_of(pipeline.spec)
+        # The API's stage is first to choose a port, for where they all share a host.
+        stages = sorted(pipeline.spec.stages, key=lambda stage: stage.name != integration.router)
         self.buildable = [stage for stage in stages if stage.name not in pipeline.template_faults]
         self._pipeline = pipeline
         self._local = world.shared_host.by_all
@@ -95,7 +96,7 @@ class PodPlanner:
         (leader, number, attempt), size = replica, stage.pods_per_replica
         spec, pod = self._pipeline.spec, self._templates[stage.name].spec
         name, on_host = member_name(leader, index), pod.host_network and not self._local
-        leads = (size > 1 and not port) or stage.name == spec.head
+        leads = (size > 1 and not port) or stage.name == self._integration.head
         ported = stage.ranks > 1 or "Yuanrong" in engines_of(spec, stage)
         block = self._ports.assign(stage, name, on_host, leads, stage.ranks if ported else 0)
         leader_port = port or block.leader if size > 1 else 0
@@ -128,9 +129,11 @@ class PodPlanner:
             pod_set=self._revision.label(stage.name),
             leader=leader if size > 1 else "",
             leader_port=leader_port,
-            omni=self._omni(stage, block.leader) if spec.vllm_omni else None,
+            registration=self._registration(stage, block.leader),
             revision_number=self._revision.number,
             awaits=self._awaited_call(stage),
+            calls=self._integration.servers if stage.name == self._integration.router else (),
+            is_server=stage.name in self._integration.servers,
         )
 
     def _awaited_call(self, stage: Stage) -> Awaits:
@@ -140,13 +143,15 @@ class PodPlanner:
             self._awaits[stage.name] = awaited_call(stage, self._revision, self._world)
         return self._awaits[stage.name]
 
-    def _omni(self, stage: Stage, master_port: int) -> OmniPlan:
-        spec, head = self._pipeline.spec, self._head
-        scales = self._scales | {str(spec.head): 1}
-        layout = omni_layout(spec, scales, own_devices=not self._local)
-        if stage.name == spec.head:
-            return OmniPlan(layout, master_port)
-        if head is None or head.plan.omni is None:  # only to show what such a pod would get
-            return OmniPlan(layout, 0, "none")
+    def _registration(self, stage: Stage, master_port: int) -> Registration | None:
+        integration, head = self._integration, self._head
+        if integration.head is None:
+            return None
+        layout = integration.layout(self._scales | {integration.head: 1}, self._local)
+        if stage.name == integration.head:
+            return Registration(layout, master_port)
+        if head is None or head.plan.registration is None:  # only to show what such a pod would get
+            return Registration(layout, 0, "none")
         service = peers_name(child_name(self._pipeline.name, head.plan.stage), head.owner)
-        return OmniPlan(layout, head.plan.omni.master_port, head.run, f"{head.plan.name}.{service}")
+        port = head.plan.registration.master_port
+        return Registration(layout, port, head.run, f"{head.plan.name}.{service}")

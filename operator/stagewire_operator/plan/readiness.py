@@ -10,9 +10,14 @@ from stagewire.protocol.control import Report
 from stagewire.protocol.versions import mismatch
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.template import Template
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.world import Awaits, Phase, Pod, Problem, Revision, World
 
 _STALE_SECONDS = 5.0  # after a restart, an agent may go on reporting the last run for this long
+_NO_CONNECTOR = Problem(
+    "NoConnector",
+    "it serves without Stagewire's connector; have its command pass its arguments on to the server",
+)
 
 
 def has_protocol_1_agents(world: World) -> bool:
@@ -66,6 +71,9 @@ def with_readiness(pipeline: Pipeline, world: World) -> World:
         if report and report.refused_protocol and pod.running:
             problem = Problem("VersionMismatch", mismatch(report.refused_protocol, report.protocol))
             return dataclasses.replace(pod, phase=Phase.STARTING, problem=problem)
+        if pod.plan.is_server and pod.phase is Phase.READY and _lacks_connector(pod, report):
+            cause = None if pod.restarts else _NO_CONNECTOR  # after one, its agent may be new
+            return dataclasses.replace(pod, phase=Phase.STARTING, problem=cause)
         if pod.phase is not Phase.READY or not pod.plan.awaits or pod.plan.stage in exempt:
             return pod
         if pod.plan.replica_id not in asking:
@@ -78,16 +86,28 @@ def with_readiness(pipeline: Pipeline, world: World) -> World:
 
 def unsupported(pipeline: Pipeline, stage: Stage, reports: list[Report]) -> Problem | None:
     """A field of the stage that the agents which made these reports are too old for."""
-    if stage.ready_when != "AskingForWork" or all(report.protocol > 1 for report in reports):
+    integration = integration_of(pipeline.spec)
+    if all(report.protocol > 1 for report in reports):
         return None
-    field = f"spec.stages[{pipeline.spec.stages.index(stage)}].readyWhen"
+    if stage.name == integration.router:
+        field = f"spec.{integration.field}"
+    elif stage.ready_when == "AskingForWork":
+        field = f"spec.stages[{pipeline.spec.stages.index(stage)}].readyWhen"
+    else:
+        return None
     advice = "remove it, or set spec.agent.image and the stages' images to a later release"
     return Problem("AgentTooOld", f"this pipeline's agents are too old for {field}; {advice}")
 
 
 def _may_be_called(stage: Stage, pipeline: Pipeline) -> bool:
     containers = Template.read(stage.template).all_containers
-    return bool(stage.ports or pipeline.spec.vllm_omni or any(each.ports for each in containers))
+    has_head = integration_of(pipeline.spec).head
+    return bool(stage.ports or has_head or any(each.ports for each in containers))
+
+
+def _lacks_connector(pod: Pod, report: Report | None) -> bool:
+    """A local pod is ready as soon as its agent is, and has no node."""
+    return bool(pod.node and report and not report.has_reported_load)
 
 
 def _has_asked(pod: Pod, world: World) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
 
 PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
@@ -91,9 +92,10 @@ def problem_of(pod: Pod) -> Problem | None:
 
 
 def wanted_replicas(pipeline: Pipeline, world: World) -> dict[str, int]:
-    """The replica count of each stage that exists so far. vLLM-Omni's head has at most 1."""
+    """The replica count of each stage that exists so far. A head has at most 1."""
+    head = integration_of(pipeline.spec).head
     return {
-        stage.name: min(scale.replicas, 1) if stage.name == pipeline.spec.head else scale.replicas
+        stage.name: min(scale.replicas, 1) if stage.name == head else scale.replicas
         for stage in pipeline.spec.stages
         if (scale := world.stages.get(stage.name))
     }
@@ -110,10 +112,10 @@ def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
     for (stage, leader), pods in members.items():
         absent = {member_name(leader, index) for index in range(pods[0].plan.size)}
         absent -= {pod.plan.name for pod in pods}
-        stopping, omni = "", pods[0].plan.omni
+        stopping, registration = "", pods[0].plan.registration
         if any(pod.terminating for pod in pods) or not absent.isdisjoint(seen):
             stopping = "another pod of its replica was stopped"
-        elif omni and omni.head_run not in heads:
+        elif registration and registration.head_run not in heads:
             stopping = "the head that it registered with has gone"
         found[stage].append(Replica(tuple(pods), stopping))
     return found

@@ -26,9 +26,14 @@ class Retirement:
             for pod in pod_set.pods
             if not any(pod_set.shares(pod.plan.stage, other) for other in before)
         ]
+        calls = {(pod.plan.stage, server) for pod in pod_set.pods for server in pod.plan.calls}
+        # These finish their open requests as they stop. A lasting connection would keep them busy.
+        self._self_draining = {
+            p.plan.stage for p in pod_set.pods if p.plan.calls or p.plan.is_server
+        }
         self._graph = Graph(
-            stages=pod_set.stages.union(*pod_set.edges),
-            edges=pod_set.edges,
+            stages=pod_set.stages.union(*pod_set.edges, *calls),
+            edges=pod_set.edges | calls,
             with_ports=_with_ports(pod_set),
             takers=takers(world),
         )
@@ -46,7 +51,8 @@ class Retirement:
             # An entry with no port makes its own work, so its set would never be idle.
             if stage in graph.entries and stage not in graph.with_ports:
                 return True
-            return due and not any(graph.is_upstream(other, of=stage) for other in active)
+            is_first = not any(graph.is_upstream(other, of=stage) for other in active)
+            return is_first and (due or stage in self._self_draining)
 
         stages = set(filter(may_stop, {pod.plan.stage for pod in self._pods}))
         return [pod for pod in self._pods if pod.plan.stage in stages and not pod.terminating]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stagewire_operator.api.old_defaults import without_old_defaults
 from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.flush import must_wait
 from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.readiness import has_protocol_1_agents
@@ -108,7 +109,7 @@ def _agent_settings(revision: Revision) -> tuple[str, str, bool]:
 def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
     """Choose the revision's set: a live one that it may join, or a new one."""
     previous, pipeline = world.previous, wanted.pipeline
-    graph = graph_of(pipeline, world)
+    graph, integration = graph_of(pipeline, world), integration_of(pipeline.spec)
     edited = {
         each: _edited_stages(each, wanted)
         for each in sorted(live, key=lambda each: each.name != previous.serving_set)
@@ -120,8 +121,8 @@ def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
 
     def fits(pod_set: PodSet) -> bool:
         stage, *more = edited[pod_set]
-        # vLLM-Omni's workers serve one head, and go with it.
-        alone = not (more or graph.is_on_loop(stage) or stage == pipeline.spec.head)
+        # Pods that have registered with a head serve only that one, and go with it.
+        alone = not (more or graph.is_on_loop(stage) or stage == integration.head)
         return alone and not any(pod_set.shares(stage, other) for other in live)
 
     def joining(pod_set: PodSet) -> Revision:
@@ -136,9 +137,8 @@ def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
             return pod_set.revisions[-1]
 
     # A shared entry offers to both sets, so each must be able to pause, which its agents report.
-    can_share = (
-        bool(world.reports) and not has_protocol_1_agents(world) and not pipeline.spec.vllm_omni
-    )
+    # A framework's stages make no offers.
+    can_share = bool(world.reports) and not (has_protocol_1_agents(world) or integration.field)
     entries = graph.shareable_entries if can_share else set()
     donors = (s for s in usable if edited[s].isdisjoint(entries) and _has_same_engines(s, wanted))
     donor = next(donors, None)

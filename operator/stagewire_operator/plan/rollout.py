@@ -14,6 +14,7 @@ from functools import cached_property
 
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.readiness import awaited_call
@@ -74,10 +75,10 @@ class _Rollout:
             for stage in wanted
             if not any(self._current.shares(stage, old) for old in self._older)
         ]
-        # vLLM-Omni's head waits for all its workers. Agents whose secret is lost hear of no change.
+        # A head waits for all its workers. Agents whose secret is lost hear of no change.
         self._in_one_step = (
             pipeline.rollout.strategy == "Lockstep"
-            or pipeline.spec.vllm_omni is not None
+            or integration_of(pipeline.spec).head is not None
             or not all(world.has_secret(p.plan.secret) for old in self._older for p in old.pods)
         )
         new = [each for stage in self._moving for each in self._current.live(stage)]

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.address import REPLICA_EDGE
-from stagewire.protocol.control import MAX_ANNOUNCED, ORPHAN_SECONDS, Outbound, Routes, Sender
+from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
 from stagewire.protocol.local import EdgeRoles
 from stagewire_operator.api.quantities import parse_duration
-from stagewire_operator.api.spec import Edge
+from stagewire_operator.api.spec import Edge, PipelineSpec
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import Phase, Pod
@@ -23,13 +24,15 @@ from stagewire_operator.plan.world import Phase, Pod
 _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
 
-def routes_by_set(edges: Sequence[Edge], sets: Sets) -> dict[str, Routes]:
-    """By pod UID. A shared pod has its peers in each of its sets. `edges` are the spec's."""
+def routes_by_set(spec: PipelineSpec, sets: Sets) -> dict[str, Routes]:
+    """By pod UID. A shared pod has its peers in each of its sets."""
     routes: dict[str, Routes] = {}
     for pod_set in sets.all:
-        own = edges if pod_set is sets.current else _edges_as_built(pod_set, edges, sets)
+        own = spec.edges if pod_set is sets.current else _edges_as_built(pod_set, spec.edges, sets)
+        built = pod_set.revisions[-1].pipeline.spec if pod_set.revisions else spec
+        evict_after, paused = integration_of(built).evict_after, _paused_senders(pod_set, sets)
         running = [pod for pod in pod_set.pods if pod.running]
-        for uid, part in routes_for(own, running, _paused_senders(pod_set, sets)).items():
+        for uid, part in routes_for(own, running, paused, evict_after).items():
             routes[uid] = _merged(routes[uid], part) if uid in routes else part
     return routes
 
@@ -76,7 +79,10 @@ def _merged(first: Routes, other: Routes) -> Routes:
 
 
 def routes_for(
-    edges: Sequence[Edge], pods: Iterable[Pod], paused: Collection[str] = ()
+    edges: Sequence[Edge],
+    pods: Iterable[Pod],
+    paused: Collection[str] = (),
+    evict_after: float = 0.0,
 ) -> dict[str, Routes]:
     """By pod UID, within one set. Only pods that were built with an edge have a part in it.
 
@@ -116,7 +122,7 @@ def routes_for(
                 uids,
                 announce,
                 turns,
-                ORPHAN_SECONDS if pod.plan.omni else 0.0,
+                evict_after,
             )
     for leader, members in replicas.items():
         if leader:

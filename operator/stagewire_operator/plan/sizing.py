@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -10,13 +10,12 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd, pool_size, with_engine
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Transport
-from stagewire.protocol.local import EngineSetup
-from stagewire.protocol.omni import Layout, StageLayout
 from stagewire.units import KiB, MiB, round_up
+from stagewire_operator.api.devices import engine_setup
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import SCRATCH_SIZE, Edge, Pipeline, PipelineSpec, Stage
+from stagewire_operator.integrations import integration_of
 
-_DEVICES = {"NVIDIA": "cuda", "Ascend": "npu"}
 _AGENT_MEMORY = 64 * MiB
 _HEADROOM = 192 * MiB  # socket buffers, and the preStop hook's process
 _PER_RECORD = 2 * KiB  # the ledger's objects for one payload, with a long key
@@ -45,49 +44,10 @@ def _end(role: Literal["sender", "receiver"], other: str, edge: Edge) -> EdgeEnd
     return EdgeEnd(role, other, parse_size(edge.payload_size) * edge.in_flight, edge.in_flight)
 
 
-def engines_of(spec: PipelineSpec, stage: Stage) -> set[str]:
-    """The one-sided engines on the stage's edges."""
-    own = (edge for edge in spec.edges if stage.name in (edge.sender, edge.receiver))
-    return {edge.engine for edge in own if edge.engine != "Stream"}
-
-
-def engine_setup(spec: PipelineSpec, stage: Stage) -> EngineSetup:
-    if not (engines := engines_of(spec, stage)):
-        return EngineSetup()
-    own = _DEVICES[stage.accelerator.type] if stage.accelerator else "cpu"
-    device = (stage.pool and stage.pool.device) or ("npu" if "Yuanrong" in engines else own)
-    return EngineSetup(device, (spec.transport and spec.transport.protocol) or "")
-
-
-def device_count(stage: Stage) -> int:
-    return (stage.accelerator and stage.accelerator.count) or stage.ranks
-
-
 def known_ids(spec: PipelineSpec, stage: Stage) -> dict[str, int]:
     """The ids of the stage and of its neighbours."""
     near = {stage.name, *(end.stage for end in edge_ends(spec, stage))}
     return {name: number for name, number in spec.ids.items() if name in near}
-
-
-def omni_layout(
-    spec: PipelineSpec, replicas: Mapping[str, int], own_devices: bool = True
-) -> Layout:
-    """vLLM-Omni's stages and edges. Without `own_devices`, the base config assigns devices."""
-    assert spec.vllm_omni is not None
-    ids, omni = spec.ids, spec.vllm_omni
-    stages = (
-        StageLayout(ids[s.name], replicas.get(s.name, 1), s.ranks, device_count(s) * own_devices)
-        for s in sorted(spec.stages, key=lambda stage: ids[stage.name])
-    )
-    edges = sorted((ids[edge.sender], ids[edge.receiver]) for edge in spec.edges)
-    trusting = "--trust-remote-code" in omni.args
-    devices = {stage.name: engine_setup(spec, stage).device for stage in spec.stages}
-    pools = sorted(
-        (ids[edge.sender], ids[edge.receiver], devices[edge.receiver])
-        for edge in spec.edges
-        if edge.engine != "Stream" and devices[edge.receiver] != "cpu"
-    )
-    return Layout(omni.model, tuple(stages), tuple(edges), omni.base_config, trusting, tuple(pools))
 
 
 def transport_of(spec: PipelineSpec, on_loopback: bool = False) -> Transport:
@@ -119,6 +79,7 @@ def stage_hash(pipeline: Pipeline, stage: Stage) -> str:
     spec, ends = pipeline.spec, edge_ends(pipeline.spec, stage)
     numbered = {each.name: each.id for each in spec.stages if each.id is not None}
     transport = msgspec.to_builtins(transport_of(spec))
+    integration = integration_of(spec)
     if_set = {
         "transport": {name: value for name, value in transport.items() if value},
         "ranks": stage.ranks - 1,
@@ -129,7 +90,7 @@ def stage_hash(pipeline: Pipeline, stage: Stage) -> str:
         "engineSetup": msgspec.to_builtins(engine_setup(spec, stage)),
         "accelerator": stage.accelerator,
         "ids": {name: numbered[name] for name in known_ids(spec, stage) if name in numbered},
-        "vllmOmni": spec.vllm_omni and (spec.vllm_omni, spec.head, omni_layout(spec, {})),
+        integration.field: integration.hashed(stage),
     }
     return digest(
         {

@@ -7,7 +7,10 @@ from msgspec.structs import replace
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import Condition, PipelineStatus
+from stagewire_operator.integrations import integration_of
+from stagewire_operator.integrations.base import API_PORT
 from stagewire_operator.plan.flush import next_flush
+from stagewire_operator.plan.pods import child_name
 from stagewire_operator.plan.readiness import with_readiness
 from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
 from stagewire_operator.plan.roles import edge_names, roles_in
@@ -43,6 +46,7 @@ def describe(
         observed_generation=pipeline.generation,
         ready_replicas=f"{sum(stage.ready_replicas for stage in stages)}/{wanted}",
         connected_edges=f"{states.count('Connected')}/{len(states) - states.count('Idle')}",
+        url=_url(pipeline, world.namespace),
         revision=revision.number,
         agent_image=revision.image.name,
         serving_set=sets.serving.name if sets.has_served else "",
@@ -116,6 +120,13 @@ def problems(status: PipelineStatus) -> dict[tuple[str, str], Problem]:
         for where, reason, what in walk()
         if what
     }
+
+
+def _url(pipeline: Pipeline, namespace: str) -> str:
+    api = integration_of(pipeline.spec).api
+    ports = (port for stage in pipeline.spec.stages if stage.name == api for port in stage.ports)
+    port = next((port.port for port in ports if port.name == API_PORT), None)
+    return f"http://{child_name(pipeline.name, api)}.{namespace}.svc:{port}/v1" if api else ""
 
 
 def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem]) -> _Verdict:

@@ -3,14 +3,13 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import AgentConfig, Heartbeat, Report
-from stagewire.protocol.omni import Layout
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import PipelineStatus
 
@@ -53,10 +52,10 @@ class Revision(msgspec.Struct, frozen=True, rename="camel"):
         return self.shared.get(stage, self.pod_set)
 
 
-class OmniPlan(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A pod's part in vLLM-Omni."""
+class Registration(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A pod's part in a pipeline that has a head."""
 
-    layout: Layout
+    layout: Any  # as its integration gives it
     master_port: int  # the head's, at which workers register
     # For a worker, which registers only once:
     head_run: str = ""  # as in Pod.run
@@ -79,9 +78,11 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     # In a replica of several pods:
     leader: str = ""  # the first one's name
     leader_port: int = 0
-    omni: OmniPlan | None = None
+    registration: Registration | None = msgspec.field(default=None, name="omni")
     revision_number: int = 0  # of the Revision that it is built from
     awaits: Awaits = ""  # what its program must call before the pod is ready
+    calls: tuple[str, ...] = ()  # for a router, the stages of its servers
+    is_server: bool = False  # a router calls it
 
     @property
     def is_gated(self) -> bool:
@@ -90,7 +91,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_head(self) -> bool:
-        return self.omni is not None and not self.omni.head_run
+        return self.registration is not None and not self.registration.head_run
 
     @property
     def index(self) -> int:
@@ -116,12 +117,13 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def all_ports(self) -> list[tuple[str, int]]:
+        head = self.registration
         return [
             *msgspec.structs.asdict(self.agent.ports).items(),
             *self.ports.items(),
             *((f"rank{rank}", port) for rank, port in enumerate(self.rank_ports)),
             *([("leader", self.leader_port)] if self.leader == self.name else []),
-            *([("master", self.omni.master_port)] if self.omni and self.is_head else []),
+            *([("master", head.master_port)] if head and self.is_head else []),
         ]
 
 
@@ -196,6 +198,7 @@ class World:
 
     now: float
     stages: Mapping[str, Scale]
+    namespace: str = ""
     image: Image = field(default_factory=Image)  # the chart's
     secret: Secret = field(default_factory=Secret)  # for new pods
     old_secrets: Container[str] = frozenset()  # the fingerprints of others whose values are known

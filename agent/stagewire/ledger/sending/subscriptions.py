@@ -82,7 +82,9 @@ class Subscriptions:
         cutoff = outbox.ledger.time.now() - outbox.payloads.ttl
         while self.tombstones and next(iter(self.tombstones.values()))[0] < cutoff:
             self.forget_failure(next(iter(self.tombstones)))
-        gone = {each for each in set(self._writers.values()) if not outbox.ledger.leases.is_alive(each)}
+        gone = {
+            each for each in set(self._writers.values()) if not outbox.ledger.leases.is_alive(each)
+        }
         for receiver, address in [key for key, each in self._writers.items() if each in gone]:
             self.fail_want(receiver, address, reasons.WIRE_GONE)
 

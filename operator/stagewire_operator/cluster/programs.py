@@ -1,0 +1,91 @@
+"""Making a pod run an integration's program: the client, the command, probes and the drain."""
+
+from stagewire.protocol.omni import IMAGE_PATH_FILE
+from stagewire_operator.api import CONFIG_CONTAINER, PLUGIN_CONTAINER, PLUGIN_VOLUME
+from stagewire_operator.cluster.accelerators import add_shared_memory
+from stagewire_operator.cluster.containers import (
+    init_step_like,
+    stagewire_container,
+    variables,
+)
+from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.integrations.base import API_PORT, Program
+from stagewire_operator.plan.retirement import SWITCH_SECONDS
+from stagewire_operator.plan.world import PodPlan
+
+FOLDER = "/opt/stagewire-plugin"
+_MOUNT = {"name": PLUGIN_VOLUME, "mountPath": FOLDER}
+_COPYING = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}
+_ROUTING = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+_LOADING_SECONDS = 3600
+
+
+def run_program(spec: Object, program: Program, plan: PodPlan, image: AgentImage) -> None:
+    main = spec["containers"][0]
+    own = {variable["name"] for variable in main["env"]}
+    main["env"] += [variable for variable in program.env if variable["name"] not in own]
+    if program.env_from:
+        main["envFrom"] = [*program.env_from, *main.get("envFrom", ())]
+    # Or a Service named vllm would set VLLM_PORT, which vLLM takes for its own setting.
+    spec.setdefault("enableServiceLinks", False)
+    if program.is_ours:
+        _run_our_image(main, image)
+    else:
+        _inject_client(spec, program, image)
+        add_shared_memory(spec)
+    main["command"], main["args"] = program.command, program.args
+    if program.serves:
+        _probe_server(main, plan)
+    if plan.calls:
+        _probe_router(main, plan)
+    if plan.is_server:  # the agent answers when no router will call, and no request is open
+        released = {"path": "/released", "port": plan.agent.ports.metrics}
+        main.setdefault("lifecycle", {})["preStop"] = {"httpGet": released}
+
+
+def _run_our_image(main: Object, image: AgentImage) -> None:
+    if not main.get("image"):
+        for field, value in stagewire_container(main["name"], image, []).items():
+            main[field] = main.get(field) or value
+    main.setdefault("resources", _ROUTING)
+
+
+def _inject_client(spec: Object, program: Program, image: AgentImage) -> None:
+    main = spec["containers"][0]
+    main["volumeMounts"].append(_MOUNT)
+    spec.setdefault("volumes", []).append({"name": PLUGIN_VOLUME, "emptyDir": {}})
+    inject = ["python", "-m", "stagewire.omni.inject", FOLDER]
+    copier = stagewire_container(
+        PLUGIN_CONTAINER, image, inject, volumeMounts=[_MOUNT], resources=_COPYING
+    )
+    # This step notes any PYTHONPATH from the image or elsewhere, and the client restores it.
+    if program.setup:
+        source = f"import sys; sys.path.insert(0, '{FOLDER}'); from {program.setup} import main"
+        step = init_step_like(main, CONFIG_CONTAINER, ["-c", f"{source}; main('{FOLDER}')"])
+        step["env"] += variables(program.setup_env)
+    else:
+        note = ["sh", "-c", f'printf %s "$PYTHONPATH" >{FOLDER}/{IMAGE_PATH_FILE}']
+        step = init_step_like(main, CONFIG_CONTAINER, []) | {"command": note}
+    spec["initContainers"] = [copier, *spec.get("initContainers", ()), step]
+
+    own = [each.get("value") for each in main["env"] if each["name"] == "PYTHONPATH"]
+    main["env"] = [each for each in main["env"] if each["name"] != "PYTHONPATH"]
+    main["env"] += variables({"PYTHONPATH": ":".join(filter(None, [FOLDER, *own[-1:]]))})
+
+
+def _probe_server(main: Object, plan: PodPlan) -> None:
+    request = {"path": "/health", "port": plan.ports[API_PORT]}
+    health = {"httpGet": request, "timeoutSeconds": 5, "periodSeconds": 5}
+    main.setdefault("startupProbe", health | {"failureThreshold": _LOADING_SECONDS // 5})
+    main.setdefault("readinessProbe", health)
+    main.setdefault("livenessProbe", health | {"failureThreshold": 12})
+
+
+def _probe_router(main: Object, plan: PodPlan) -> None:
+    """It listens only once it has workers. With an API key, its /health would refuse a probe."""
+    listening = {"tcpSocket": {"port": plan.ports[API_PORT]}, "periodSeconds": 2}
+    main.setdefault("startupProbe", listening | {"failureThreshold": 1 << 30})
+    main.setdefault("readinessProbe", listening | {"successThreshold": 2})
+    pause = ["python", "-c", f"import time; time.sleep({SWITCH_SECONDS})"]  # to leave its Service
+    main.setdefault("lifecycle", {}).setdefault("preStop", {"exec": {"command": pause}})

@@ -1,0 +1,217 @@
+"""`spec.vllm`: prefill and decode from an unmodified vLLM image, behind vllm-router."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stagewire.protocol.vllm import (
+    API_KEY,
+    DECODE,
+    LISTEN_VARIABLE,
+    PREFILL,
+    ROUTER,
+    WORKERS_PREFIX,
+)
+from stagewire.units import KiB, format_size
+from stagewire_operator.api import InvalidSpec, spec
+from stagewire_operator.api.spec import Edge, PipelineSpec, Pool, Port, Stage
+from stagewire_operator.api.template import Container, Template
+from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site
+from stagewire_operator.integrations.serve_command import ServeCommand
+
+# The operator never sees the model. This is Llama 3 8B's in 16 bits, and a 70B has 2.5 times it.
+_TOKEN_BYTES = 128 * KiB
+_TYPICAL_TOKENS, _MOST_TOKENS = 8192, 16384
+_PORTS = {API_PORT: 8000, "prometheus": 29000}
+_DEVICES = re.compile(r"(nvidia|amd)\.com/gpu|huawei\.com/(ascend|npu).*", re.IGNORECASE)
+
+_TENSOR, _DATA = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
+_OURS = "Stagewire sets it; remove it"
+_NO_API = "the router needs plain HTTP at a port; remove it"
+_REFUSED = {
+    "--kv-transfer-config": _OURS,
+    "--api-key": f"the router must know it too; set the variable {API_KEY} instead",
+    **dict.fromkeys(["--headless", "--uds", "--grpc", "--ssl-certfile"], _NO_API),
+}
+_AT_MOST_ONE = (
+    ("--pipeline-parallel-size", "-pp"),
+    ("--decode-context-parallel-size", "-dcp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+    ("--nnodes", "-n"),
+)
+_SLEEP = re.compile(r"(\S*sh -\w*c )?\S*sleep \w+;?\s*")
+
+
+class Vllm(Integration):
+    field, title = "vllm", "vLLM"
+    api = router = ROUTER
+    servers = PREFILL, DECODE
+
+    def __init__(self, spec: PipelineSpec, settings: spec.Vllm) -> None:
+        super().__init__(spec)
+        self._settings = settings
+
+    def with_defaults(self) -> PipelineSpec:
+        stages, edges = list(self.spec.stages), list(self.spec.edges)
+        if ROUTER not in self.spec.ids:
+            stages.append(Stage(name=ROUTER, template={"spec": {"containers": [{"name": ROUTER}]}}))
+        plain = Edge(sender=PREFILL, receiver=DECODE)
+        if str(plain) not in map(str, edges):
+            edges.append(plain)
+        at = list(map(str, edges)).index(str(plain))
+        if edges[at].payload_size == plain.payload_size:
+            edges[at] = replace(edges[at], payload_size=self._payload_size())
+        has_engine = edges[at].engine != "Stream"
+        return replace(self.spec, stages=[self._stage(s, has_engine) for s in stages], edges=edges)
+
+    def template_faults(self, stage: Stage, container: Container, path: str) -> Iterator[str]:
+        if stage.name not in self.servers:
+            return
+        serve = ServeCommand(container, self._settings.model)
+        if not container.image:
+            yield f"{path}.image: name an image of vLLM"
+        if serve.ignores_arguments:
+            yield f'{path}.command: its script must run `vllm serve`, or pass "$@" on to it'
+        if other := serve.other_model:
+            yield f"{path}: it serves {other!r}; remove that, or make it spec.vllm.model"
+        for flag, why in self._refused_flags(serve):
+            is_shared = serve.value(flag) is None
+            yield f"{'spec.vllm.args' if is_shared else path}: {flag} cannot be used, as {why}"
+        if (hook := container.lifecycle.get("preStop")) and not _only_sleeps(hook):
+            yield f"{path}.lifecycle.preStop: Stagewire needs it to finish open requests; remove it"
+
+    def hashed(self, stage: Stage) -> object:
+        if stage.name == ROUTER:
+            return self._api_key_sources()
+        return self._settings if stage.name in self.servers else None
+
+    def program(self, stage: Stage, container: Container, site: Site) -> Program:
+        if stage.name == ROUTER:
+            return self._router(container, site)
+        serve, devices = ServeCommand(container, self._settings.model), _devices(stage, container)
+        config = {
+            "kv_connector": "StagewireKVConnector",
+            "kv_connector_module_path": "stagewire.vllm",
+            "kv_role": "kv_producer" if stage.name == PREFILL else "kv_consumer",
+            "kv_connector_extra_config": {"to": DECODE}
+            if stage.name == PREFILL
+            else {"from": PREFILL},
+        }
+        is_sized = self._value(serve, *_TENSOR, *_DATA, "--config") is not None
+        first = [] if is_sized or stage.ranks == 1 else [_TENSOR[0], str(stage.ranks)]
+        last = ["--kv-transfer-config", json.dumps(config)]
+        if site.listen:  # a local run, in which only the router may be reached from elsewhere
+            last += ["--host", "$(STAGEWIRE_HOST)"]
+        if self._value(serve, "--port") != (port := str(site.ports[API_PORT])):
+            last += ["--port", port]
+        env = {"VLLM_HOST_IP": "$(STAGEWIRE_HOST)"}  # or vLLM dials a public one to find its own
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if site.listen else {}
+        return Program(
+            *serve.with_flags([*first, *self._settings.args], last),
+            env=[{"name": name, "value": value} for name, value in env.items()],
+            serves=True,
+            gpus=devices,
+        )
+
+    def _router(self, container: Container, site: Site) -> Program:
+        env, env_from = self._api_key_sources()
+        return Program(
+            container.command or ["python", "-m", "stagewire.router"],
+            container.args,
+            env=[*env, *[{"name": LISTEN_VARIABLE, "value": site.listen}] * bool(site.listen)],
+            env_from=env_from,
+            is_ours=True,
+            extra=("vllm_router", "vllm"),
+        )
+
+    def _api_key_sources(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """Where prefill may have its key from. With the prefix, nothing else there has effect."""
+        container = self._container(PREFILL)
+        keys = [
+            replace(v, name=WORKERS_PREFIX + API_KEY) for v in container.env if v.name == API_KEY
+        ]
+        sources = [
+            source | {"prefix": f"{WORKERS_PREFIX}{source.get('prefix', '')}"}
+            for source in container.env_from
+        ]
+        return msgspec.to_builtins(keys[-1:]), sources
+
+    def _stage(self, stage: Stage, has_engine: bool) -> Stage:
+        if stage.name == ROUTER:
+            return _with_ports(stage, _PORTS)
+        if stage.name not in self.servers:
+            return stage
+        container = self._container(stage.name)
+        serve = ServeCommand(container, self._settings.model)
+        if stage.ranks == 1:
+            sizes = [self._number(serve, *flags) for flags in (_TENSOR, _DATA)]
+            ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else _devices(stage, container)
+            stage = replace(stage, ranks=min(max(ranks, 1), 64))
+        over_tcp = not (self.spec.transport and self.spec.transport.protocol in ("rdma", "ascend"))
+        pool = stage.pool or Pool()
+        is_mooncake = any(edge.engine == "Mooncake" for edge in self.spec.edges)
+        if has_engine and is_mooncake and over_tcp and pool.device is None:
+            stage = replace(stage, pool=replace(pool, device="cpu"))  # vLLM takes a device's memory
+        port = self._number(serve, "--port")
+        return _with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else _PORTS[API_PORT]})
+
+    def _payload_size(self) -> str:
+        """Room for one long prompt of a typical model."""
+        serve = ServeCommand(self._container(PREFILL), self._settings.model)
+        tokens = self._number(serve, "--max-model-len") or _TYPICAL_TOKENS
+        return format_size(_TOKEN_BYTES * min(-(-tokens // 1024) * 1024, _MOST_TOKENS))
+
+    def _refused_flags(self, serve: ServeCommand) -> Iterator[tuple[str, str]]:
+        for flag, why in _REFUSED.items():
+            if self._value(serve, flag) is not None:
+                yield flag, why
+        for flags in _AT_MOST_ONE:
+            if self._number(serve, *flags) > 1:
+                given = next(flag for flag in flags if self._value(serve, flag) is not None)
+                yield given, f"the connector divides a model only by {_TENSOR[0]}, within one pod"
+        if self._value(serve, "--host") in ("localhost", "127.0.0.1", "::1"):
+            yield "--host", "the router could not reach a loopback address; remove it"
+
+    def _container(self, name: str) -> Container:
+        """The first of a stage. One whose template is not valid gets no pods."""
+        with contextlib.suppress(InvalidSpec):
+            stage = next(stage for stage in self.spec.stages if stage.name == name)
+            return Template.read(stage.template).spec.containers[0]
+        return Container(name=name)
+
+    def _value(self, serve: ServeCommand, *flags: str) -> str | None:
+        return serve.value(*flags, earlier=self._settings.args)
+
+    def _number(self, serve: ServeCommand, *flags: str) -> int:
+        """0 if it is not given as a number, which may end in k."""
+        found = re.fullmatch(r"([0-9]{1,9})([kK]?)", self._value(serve, *flags) or "")
+        return int(found[1]) * {"": 1, "k": 1000, "K": 1024}[found[2]] if found else 0
+
+
+def _devices(stage: Stage, container: Container) -> int:
+    """As in the pod, the template's own limit wins."""
+    named = stage.accelerator.resource_name if stage.accelerator else ""
+    for name, amount in container.resources.limits.items():
+        if (name == named or _DEVICES.fullmatch(name)) and re.fullmatch("[0-9]{1,4}", str(amount)):
+            return int(amount)
+    return (stage.accelerator.count or stage.ranks) if stage.accelerator else 0
+
+
+def _with_ports(stage: Stage, wanted: dict[str, int]) -> Stage:
+    named = {port.name for port in stage.ports}
+    added = [Port(name=name, port=port) for name, port in wanted.items() if name not in named]
+    return replace(stage, ports=[*stage.ports, *added])
+
+
+def _only_sleeps(hook: dict[str, Any] | str) -> bool:
+    """Such a hook waits for requests to stop coming, which ours does in its place."""
+    action = hook.get("exec") if isinstance(hook, dict) else None
+    command = action.get("command") if isinstance(action, dict) else None
+    return "sleep" in hook or (
+        isinstance(command, list) and bool(_SLEEP.fullmatch(" ".join(map(str, command))))
+    )

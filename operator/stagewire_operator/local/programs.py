@@ -1,0 +1,80 @@
+"""Running an integration's programs as local processes, and saying when their API answers."""
+
+import asyncio
+import contextlib
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+
+import msgspec
+from msgspec.structs import replace
+
+from stagewire_operator.api.spec import Stage
+from stagewire_operator.api.template import Container, Variable
+from stagewire_operator.integrations import Integration, Program
+from stagewire_operator.local.command import resolve
+from stagewire_operator.local.pod import HOST, LocalPod
+from stagewire_operator.local.process import say
+from stagewire_operator.plan.environment import site_of
+
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_POLL_SECONDS = 0.5
+
+
+class Programs:
+    def __init__(self, integration: Integration, listen: str) -> None:
+        self._integration, self._listen = integration, listen
+        visible = os.environ.get(_GPUS)
+        self._gpus = iter(visible.split(",")) if visible else map(str, itertools.count())
+
+    def prepare(self, stage: Stage, container: Container, pod: LocalPod) -> Container:
+        """Do what the pod's init containers would, and return the container to run."""
+        folder = pod.folder / "plugin"
+        site = site_of(pod.plan, str(folder), HOST, self._listen)
+        program = self._integration.program(stage, container, site)
+        env = [*msgspec.convert(program.env, list[Variable]), *container.env]
+        if program.extra and importlib.util.find_spec(program.extra[0]) is None:
+            pod.fault = f"stage {stage.name} needs the extra [{program.extra[1]}]; install that"
+        if program.gpus:  # or every replica would take the same ones
+            own = ",".join(itertools.islice(self._gpus, program.gpus))
+            env.insert(0, Variable(name=_GPUS, value=own))
+        if not program.is_ours:  # the framework may be in another environment than ours
+            _set_up(program, container, pod, str(folder))
+            path = resolve(container, {})[1].get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+            paths = os.pathsep.join(filter(None, [str(folder), path]))
+            env.append(Variable(name="PYTHONPATH", value=paths))
+        return replace(container, command=program.command, args=program.args, env=env)
+
+
+def _set_up(program: Program, container: Container, pod: LocalPod, folder: str) -> None:
+    added = [Variable(name=name, value=value) for name, value in program.setup_env.items()]
+    env = os.environ | resolve(replace(container, env=[*container.env, *added]), {})[1]
+    for module in filter(None, ["stagewire.omni.inject", program.setup]):
+        argv = [sys.executable, "-P", "-m", module, folder]
+        if (done := subprocess.run(argv, env=env, capture_output=True, text=True)).returncode:
+            pod.fault = done.stderr.strip().rpartition("\n")[2]
+
+
+async def announce_api(name: str, listen: str, port: int) -> None:
+    host = {"0.0.0.0": HOST, "::": "::1"}.get(listen, listen)
+    while not await asyncio.to_thread(_answers, host, port):
+        await asyncio.sleep(_POLL_SECONDS)
+    say("stagewire", f"{name}: ready at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+
+
+def _answers(host: str, port: int) -> bool:
+    """It may want a key."""
+    for path in ("/health", "/v1/models"):
+        with contextlib.closing(HTTPConnection(host, port, timeout=2)) as connection:
+            try:
+                connection.request("GET", path)
+                status = connection.getresponse().status
+            except (OSError, HTTPException):
+                return False
+        if status not in (HTTPStatus.OK, HTTPStatus.UNAUTHORIZED):
+            return False
+    return True
