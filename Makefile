@@ -9,13 +9,16 @@ export PROMPT
 # Or each of the tests' thousand processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-down test lint quick bench soak fuzz images generate
+.PHONY: help demo demo-vllm demo-down test lint quick bench soak fuzz images generate
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
 demo: .venv/base  ## Run the chat example on a throwaway cluster; takes PROMPT="..."
 	@$(BIN)/python -m dev.demo
+
+demo-vllm: .venv/base  ## The same with real vLLM, on this machine's CPU
+	@$(BIN)/python -m dev.demo vllm
 
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down

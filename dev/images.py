@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dev import ROOT, tools
+from dev import ROOT, tools, vllm_cpu
 from dev.releases import source_of
 from dev.shell import Unavailable, alone, note, run, step, succeeds, use_cached_tools
 
@@ -42,7 +42,7 @@ class Image:
         for source in (self.root / name for name in (self.dockerfile, *self.sources)):
             for path in sorted([source, *source.rglob("*")]):
                 if path.is_file() and "__pycache__" not in path.parts:
-                    digest.update(str(path.relative_to(self.root)).encode() + path.read_bytes())
+                    digest.update(os.path.relpath(path, self.root).encode() + path.read_bytes())
         return digest.hexdigest()
 
 
@@ -50,6 +50,10 @@ STAGEWIRE = Image("stagewire", "Dockerfile", _PACKAGE)
 EXAMPLES = Image("stagewire-examples", "examples/Dockerfile", (*_PACKAGE, "examples"))
 OMNI = Image(
     "stagewire-test-omni", "tests/omni/Dockerfile", ("dev/base-image", "examples", "tests/omni")
+)
+# Of the environment that `vllm_cpu.install` makes, which must be there first.
+VLLM = Image(
+    "stagewire-vllm", str(ROOT / "examples/vllm/Dockerfile"), ("installed",), vllm_cpu.FOLDER
 )
 
 

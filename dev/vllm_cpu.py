@@ -18,7 +18,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from dev import CACHE, tools
+from dev import CACHE, peers, tools
 from dev.shell import Unavailable, alone, run, step
 
 VERSION = os.environ.get("VLLM_VERSION", "0.30.0")
@@ -27,12 +27,12 @@ SITE = Path(sysconfig.get_path("purelib", "venv", {"base": str(FOLDER)}))
 PYTHON = FOLDER / "bin/python"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What it needs in this build, and on a machine where several servers share a few cores.
-FLAGS = "--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(256 << 20)
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_CACHE": str(FOLDER / "hub"),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",  # or the first sampled request compiles the sampler
@@ -40,6 +40,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 _TORCH = "torch==2.13.0"
 _FOR_TESTS = "pytest", "pytest-timeout", "hypothesis", "xxhash", "uvloop", "rich", "cryptography"
 _FOR_NVIDIA = re.compile(
@@ -50,17 +54,21 @@ _KERNELS = (
     *("cpu_attn", "utils", "activation", "layernorm", "pos_encoding", "spec_decode_utils"),
     *("cpu_isa", "fp8_quant", "sampling_kernels"),  # from 0.33
 )
-_LEFT_OUT = re.compile("dnn|int8_quant|moe|gated_delta|gating|mla_decode|conv1d|selective_state|mamba")
+_LEFT_OUT = re.compile(
+    "dnn|int8_quant|moe|gated_delta|gating|mla_decode|conv1d|selective_state|mamba"
+)
 
 
 def install() -> None:
-    """Unless it is there. It takes about four minutes."""
+    """With the model, unless they are there. It takes about four minutes."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise Unavailable("vLLM is built here only for Linux on x86")
     with alone("vllm"), tempfile.TemporaryDirectory() as work:
-        if (stamp := FOLDER / "installed").exists():
+        if (stamp := FOLDER / "installed").exists() and stamp.read_text() == _recipe():
             return
-        tools.install_system_packages({"g++": "g++"})
+        tools.install_system_packages(
+            {"g++": "g++", "ip": "iproute2", "ibv_devices": "ibverbs-utils"}
+        )
         run(sys.executable, "-m", "venv", "--clear", FOLDER)
         with step(f"Installing vLLM {VERSION} for a CPU"):
             _pip("install", _TORCH, "unearth")
@@ -70,23 +78,19 @@ def install() -> None:
                 raise Unavailable("vLLM's kernels did not compile")
         for name in ("_C", "_C_AVX2", "_C_AVX512"):  # it chooses by the processor
             shutil.copy(Path(work, "kernels.so"), SITE / f"vllm/{name}.abi3.so")
-        stamp.touch()
-
-
-def download_model() -> Path:
-    """Its folder, in the hub's cache. Servers then run with no network."""
-    source = (
-        "import sys; from huggingface_hub import snapshot_download as download;"
-        " print(download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model.safetensors'],"
-        " ignore_patterns=['*/*']))"
-    )
-    return Path(subprocess.check_output([PYTHON, "-c", source, MODEL], text=True).strip())
+        download = "download", MODEL, *_MODEL_FILES, "--quiet", "--cache-dir", FOLDER / "hub"
+        run(FOLDER / "bin/hf", *download)
+        stamp.write_text(_recipe())
 
 
 def environment() -> dict[str, str]:
     """For a process that runs `vllm`, or starts one."""
     inherited = {name: v for name, v in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return inherited | ENVIRONMENT | {"PATH": f"{FOLDER}/bin:{os.environ['PATH']}"}
+
+
+def _recipe() -> str:
+    return f"{VERSION} {_TORCH} {_FOR_TESTS} {peers.MOONCAKE} {MODEL} {sys.version_info[:2]}"
 
 
 def _pip(*arguments: str | Path) -> None:
@@ -100,7 +104,7 @@ def _install_wheel(work: Path) -> None:
     required = re.findall("^Requires-Dist: (.*)", metadata, re.MULTILINE)
     needs = [each for each in required if "extra ==" not in each and not _FOR_NVIDIA.match(each)]
     _pip("install", _TORCH, *_FOR_TESTS, *needs)
-    _pip("install", "--no-deps", wheel)
+    _pip("install", "--no-deps", wheel, peers.MOONCAKE)
     _pip("uninstall", "--yes", "triton")  # this and the libraries are 1.6 GB that only a GPU uses
     for library in (SITE / "vllm").rglob("_*.so"):
         if "rust" not in library.name:

@@ -11,6 +11,7 @@ from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.local.pod import LocalPod
+from stagewire_operator.local.programs import Programs
 from stagewire_operator.plan.isolation import ingress_ports
 from stagewire_operator.plan.world import Scale
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
@@ -102,7 +103,9 @@ def test_in_a_local_run_the_heads_api_listens_on_loopback(tmp_path, monkeypatch)
     site = settled(omni())
     monkeypatch.setattr(subprocess, "run", lambda argv, **_: subprocess.CompletedProcess(argv, 0))
     head = LocalPod(site.live("a")[0].plan, "a", tmp_path / "secret", lambda: None)
-    container = head.for_omni(Container(name="main"), site.pipeline.spec.vllm_omni)
+    spec = site.pipeline.spec
+    programs = Programs(integration_of(spec), "127.0.0.1")
+    container = programs.prepare(spec.stages[0], Container(name="main"), head)
     assert "--host 127.0.0.1" in " ".join(container.args)
 
 

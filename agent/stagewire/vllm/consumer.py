@@ -43,7 +43,7 @@ class Consumer:
             return
         try:
             params = Params.read(given)
-        except msgspec.ValidationError as error:
+        except msgspec.DecodeError as error:
             self._report(
                 request.request_id, Miss("bad_params", f"its params are not ours: {error}")
             )
@@ -143,6 +143,7 @@ class Consumer:
 
     def _report(self, request_id: str, miss: Miss) -> None:
         event, advice = EVENTS[miss.reason]
-        log.warning("computing the prompt of %s here: %s", request_id, miss.detail)
+        detail = "".join(filter(str.isprintable, miss.detail))[:380]  # it may quote a client
+        log.warning("computing the prompt of %r here: %s", request_id, detail)
         self._engine.stats.missed(miss.reason)
-        self._engine.reporter.warn(event, f"a prompt was recomputed: {miss.detail[:380]}; {advice}")
+        self._engine.reporter.warn(event, f"a prompt was recomputed: {detail}; {advice}")

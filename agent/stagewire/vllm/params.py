@@ -11,6 +11,7 @@ A request's KV cache is cut in two ways, and each piece is one put:
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -54,8 +55,8 @@ class Params(msgspec.Struct, frozen=True, dict=True):
 
     @classmethod
     def read(cls, kv_transfer_params: dict[str, Any]) -> Params:
-        """Raises msgspec.ValidationError."""
-        return msgspec.convert(kv_transfer_params.get(FIELD), cls)
+        """Raises msgspec.DecodeError, also for text that is not Unicode."""
+        return msgspec.json.decode(json.dumps(kv_transfer_params.get(FIELD), default=str), type=cls)
 
     def for_reply(self) -> dict[str, Any]:
         own = msgspec.to_builtins(self)

@@ -27,19 +27,20 @@ def run_program(spec: Object, program: Program, plan: PodPlan, image: AgentImage
     main["env"] += [variable for variable in program.env if variable["name"] not in own]
     if program.env_from:
         main["envFrom"] = [*program.env_from, *main.get("envFrom", ())]
-    # Or a Service named vllm would set VLLM_PORT, which vLLM takes for its own setting.
-    spec.setdefault("enableServiceLinks", False)
     if program.is_ours:
         _run_our_image(main, image)
     else:
         _inject_client(spec, program, image)
-        add_shared_memory(spec)
     main["command"], main["args"] = program.command, program.args
     if program.serves:
         _probe_server(main, plan)
     if plan.calls:
         _probe_router(main, plan)
-    if plan.is_server:  # the agent answers when no router will call, and no request is open
+    if plan.is_server:
+        add_shared_memory(spec)
+        # Or a Service named vllm would set VLLM_PORT, which vLLM takes for its own setting.
+        spec.setdefault("enableServiceLinks", False)
+        # The agent answers when no router will call, and no request is open.
         released = {"path": "/released", "port": plan.agent.ports.metrics}
         main.setdefault("lifecycle", {})["preStop"] = {"httpGet": released}
 

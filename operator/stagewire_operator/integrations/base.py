@@ -36,7 +36,7 @@ class Program:
     setup: str = ""  # a module whose `main(folder)` runs first, in the stage's image
     setup_env: dict[str, str] = field(default_factory=dict)
     serves: bool = False  # it answers at /health on its port `http`
-    gpus: int = 0  # how many it takes for itself alone
+    devices: int = 0  # how many accelerators it takes for itself alone
 
 
 class Integration:

@@ -115,7 +115,7 @@ class Vllm(Integration):
             *serve.with_flags([*first, *self._settings.args], last),
             env=[{"name": name, "value": value} for name, value in env.items()],
             serves=True,
-            gpus=devices,
+            devices=devices,
         )
 
     def _router(self, container: Container, site: Site) -> Program:

@@ -21,15 +21,15 @@ from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
 from stagewire_operator.plan.environment import site_of
 
-_GPUS = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
 _POLL_SECONDS = 0.5
 
 
 class Programs:
     def __init__(self, integration: Integration, listen: str) -> None:
         self._integration, self._listen = integration, listen
-        visible = os.environ.get(_GPUS)
-        self._gpus = iter(visible.split(",")) if visible else map(str, itertools.count())
+        visible = next(filter(None, map(os.environ.get, _VISIBLE_DEVICES)), "")
+        self._devices = iter(visible.split(",")) if visible else map(str, itertools.count())
 
     def prepare(self, stage: Stage, container: Container, pod: LocalPod) -> Container:
         """Do what the pod's init containers would, and return the container to run."""
@@ -39,9 +39,9 @@ class Programs:
         env = [*msgspec.convert(program.env, list[Variable]), *container.env]
         if program.extra and importlib.util.find_spec(program.extra[0]) is None:
             pod.fault = f"stage {stage.name} needs the extra [{program.extra[1]}]; install that"
-        if program.gpus:  # or every replica would take the same ones
-            own = ",".join(itertools.islice(self._gpus, program.gpus))
-            env.insert(0, Variable(name=_GPUS, value=own))
+        if program.devices:  # or every replica would take the same ones
+            own = ",".join(itertools.islice(self._devices, program.devices))
+            env[:0] = [Variable(name=name, value=own) for name in _VISIBLE_DEVICES]
         if not program.is_ours:  # the framework may be in another environment than ours
             _set_up(program, container, pod, str(folder))
             path = resolve(container, {})[1].get("PYTHONPATH", os.environ.get("PYTHONPATH"))
