@@ -10,7 +10,19 @@ from typing import NoReturn
 
 import click
 
-from bench import compare, network, pages, plot, report, runtime, scale, shortcuts, small, transfers
+from bench import (
+    compare,
+    handover,
+    network,
+    pages,
+    plot,
+    report,
+    runtime,
+    scale,
+    shortcuts,
+    small,
+    transfers,
+)
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
@@ -21,9 +33,16 @@ from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-PARTS = ["cubic", "bbr", "25gbit", "pages", "small", "scale", "runtime", "shortcuts", "control"]
+_VLLM = "vllm"  # a part whose figures are on a page of their own
+PARTS = [
+    *("cubic", "bbr", "25gbit", "pages", "small", "scale", "runtime"),
+    _VLLM,
+    "shortcuts",
+    "control",
+]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
-_PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the benchmark. -->\n"
+_PAGE, _VLLM_PAGE = ROOT / "docs/performance.md", ROOT / "docs/vllm-connector.md"
+_MARKER = "<!-- The rest is written by the benchmark. -->\n"
 
 
 @click.command()
@@ -46,7 +65,7 @@ _PAGE, _MARKER = ROOT / "docs/performance.md", "<!-- The rest is written by the 
 )
 @click.option("--against", metavar="REV", help="Compare with this git revision, not with peers.")
 @click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
-@click.option("--docs", is_flag=True, help="Put the figures in docs/performance.md.")
+@click.option("--docs", is_flag=True, help="Put the figures in the docs.")
 def main(
     parts: list[str],
     methods: list[str],
@@ -56,14 +75,16 @@ def main(
     docs: bool,
 ) -> None:
     """Time Stagewire beside its peers. Exits with 1 if it misses a target."""
-    if docs and (parts or methods or names or against):
-        raise click.UsageError("--docs needs a whole run")
+    if docs and (set(parts) - {_VLLM} or methods or names or against):
+        raise click.UsageError(f"--docs needs a whole run, or only the part {_VLLM}")
     use_cached_tools()
     try:
         if against:
             _compare(releases.checkout(against), parts, methods, rounds)
-        if not parts or set(parts) - {_CHECKSUM, "shortcuts"}:
+        if not parts or set(parts) - {_CHECKSUM, "shortcuts", _VLLM}:
             peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
+        if _VLLM in (parts or PARTS):
+            handover.install()
         if not parts or "control" in parts:
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)
@@ -79,12 +100,21 @@ def main(
             savings += shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds)
     finally:  # what was measured before a failure is still worth having
         _publish(runs, savings)
-    if docs:
-        tables = (OUTPUT / "results.md").read_text()
-        _PAGE.write_text(f"{_PAGE.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
+    if docs and not parts:
+        _rewrite(_PAGE, (OUTPUT / "results.md").read_text())
         shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
-    found = report.figures(runs.get("cubic", Samples()))
+    found = list(report.figures(runs.get("cubic", Samples())))
+    if _VLLM in runs:
+        print(tables := handover.markdown(runs[_VLLM]))
+        (OUTPUT / "vllm.md").write_text(tables)
+        found += [(target, target.figure(runs[_VLLM])) for target in handover.targets()]
+        if docs:
+            _rewrite(_VLLM_PAGE, tables)
     sys.exit(not all(target.is_met(figure) for target, figure in found))
+
+
+def _rewrite(page: Path, tables: str) -> None:
+    page.write_text(f"{page.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
 
 
 def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) -> NoReturn:
@@ -108,7 +138,7 @@ def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) ->
 def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, Samples]) -> None:
     with pattern_file() as pattern:
         for part in parts:
-            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
+            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK, _VLLM: _VLLM}.get(part, "cubic")
             samples = runs.setdefault(link, Samples())
             if part == "control":
                 with step("Measuring: the control plane"):
@@ -121,6 +151,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                     small.measure(site, rounds, samples)
                 elif part == "pages":
                     pages.measure(site, rounds, samples)
+                elif part == _VLLM:
+                    handover.measure(site, rounds, samples)
                 elif part == "scale":
                     scale.measure(site, rounds, samples)
                 elif part == "runtime":

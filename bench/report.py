@@ -24,22 +24,21 @@ def figures(samples: Samples) -> Iterator[tuple[Target, float]]:
 def markdown(runs: Runs) -> str:
     sections = []
     if cubic := runs.get("cubic"):
-        rows = [
-            [
-                t.what,
-                f"{t.relation} {t.bound:g}",
-                f"{found:.3g}",
-                "yes" if t.is_met(found) else "no",
-            ]
-            for t, found in figures(cubic)
-        ]
-        sections.append(section("Targets, under cubic", ["", "Target", "Measured", "Met"], rows))
+        sections.append(targets_section("Targets, under cubic", figures(cubic)))
         names = ["", *(case.name for case in CASES)]
         sections.append(section("Checksums: default ÷ unchecked", names, _checksums(cubic)))
         sections.append(section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
     for link, samples in runs.items():
         sections += _transfers(link, samples)
     return "\n".join(filter(None, sections))
+
+
+def targets_section(title: str, measured: Iterable[tuple[Target, float]]) -> str:
+    rows = (
+        [t.what, f"{t.relation} {t.bound:g}", f"{found:.3g}", "yes" if t.is_met(found) else "no"]
+        for t, found in measured
+    )
+    return section(title, ["", "Target", "Measured", "Met"], rows)
 
 
 def as_json(runs: Runs) -> dict[str, Any]:

@@ -32,6 +32,11 @@ def with_metadata(**fields):
     return manifest() | {"metadata": {"name": "p", **fields}}
 
 
+def vllm(prefill=None, decode=None, others=(), edges=(), args=(), **spec):
+    stages = [stage("prefill") | (prefill or {}), stage("decode") | (decode or {}), *others]
+    return manifest(stages, list(edges), vllm={"model": "org/m", "args": list(args)}, **spec)
+
+
 _MANY = [f"s{index}" for index in range(32)]
 _ALL_PAIRS = [edge(x, y) for x in _MANY for y in _MANY]
 
@@ -71,6 +76,7 @@ ACCEPTED = {
     "vllmOmni": manifest(
         [stage("a", replicas=2), stage("b")], [], vllmOmni={"model": "org/m", "head": "b"}
     ),
+    "vllm": vllm({"replicas": 2}, {"autoscale": {"max": 3}}, [stage("router"), stage("client")]),
     "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
     "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
 }
@@ -81,6 +87,12 @@ REFUSED = {
         with_edge(receiver="bb"),
         "spec.edges[0].to: unknown stage 'bb'; did you mean b?",
     ),
+    "vllm with other names": (manifest(vllm={"model": "m"}), "needs a stage named prefill, and"),
+    "vllm and vllmOmni": (vllm(vllmOmni={"model": "m"}), "vllm or vllmOmni, not both"),
+    "vllm across pods": (vllm({"podsPerReplica": 2}), "stages[0]: with vllm, prefill, decode and"),
+    "vllm from zero": (vllm(decode={"autoscale": {"min": 0, "max": 1}}), "stages[1]: with vllm"),
+    "vllm asking for work": (vllm(decode={"readyWhen": "AskingForWork"}), "stages[1]: with vllm"),
+    "vllm with a long name": (vllm(name="p" * 56), "at most 63 characters"),
     "unknown sender": (with_edge(sender="z"), "spec.edges[0].from: unknown stage 'z'"),
     "duplicate stage": (manifest([stage("a"), stage("a")], []), "spec.stages[1]: duplicate"),
     "duplicate edge": (manifest(edges=[edge(), edge(ttl="1s")]), "[1]: duplicate of spec.edges[0]"),

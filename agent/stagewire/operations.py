@@ -23,7 +23,7 @@ from stagewire.streams.reader import StreamReader
 from stagewire.streams.writer import StreamWriter
 from stagewire.streams.writers import Writers
 
-WIRE_ID_PATTERN = "^([-0-9a-f]{36})/([01][0-9a-f]{15})$"
+WIRE_ID_PATTERN = "^([-0-9a-f]{36})/((?!0{16})[01][0-9a-f]{15})\\Z"
 
 
 def header_for(ttl: float | None, readers: int = 1, evictable: bool = False) -> Header | None:

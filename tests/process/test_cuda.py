@@ -8,6 +8,10 @@ import torch
 import stagewire
 from dev.rig import wait_until
 from stagewire.core.pinning import pinned
+from stagewire.vllm.cache import Group, Layer
+from stagewire.vllm.jobs import Job, Send
+from stagewire.vllm.params import Chunk, Params, Rank
+from stagewire.vllm.worker import Worker
 from tests.process.helpers import inbound
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -85,3 +89,39 @@ def test_transfers_on_a_side_stream_do_not_wait_for_a_busy_one(edge, busy):
     for theirs, ours in zip(source, target, strict=True):
         assert torch.equal(ours[[0, 2]], theirs[[9, 7]])
         assert not ours[1].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_the_kv_connectors_copies_follow_earlier_steps_and_pass_later_ones(edge, dtype):
+    """Its workers need no vLLM. The caches are laid out as for FlashAttention."""
+    _, a, b = edge()
+
+    def worker(pod, heads, rank):
+        memory = torch.randint(1, 100, (6, 40, 16, heads, 256), dtype=torch.uint8, device="cuda")
+        group = Group([Layer(layer.view(dtype).transpose(1, 2)) for layer in memory], 40, 16)
+        return memory, Worker(pod.wire, [group], rank)
+
+    source, sender = worker(a, 4, Rank(0, 1))
+    targets, receivers = zip(*(worker(b, 2, Rank(n, 2)) for n in range(2)), strict=True)
+    computing = torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def hand_over(nonce, later_step):
+        params = Params(a.wire.id, nonce, "", {}, 2, (Chunk(0, 0, 2), Chunk(0, 2, 3)))
+        with torch.cuda.stream(computing):
+            torch.cuda._sleep(SECOND // 5)
+            source[:, 7].fill_(len(nonce))  # the step that computes the prompt
+            sender.send("b", [Send("r", params, {0: [3, 7], 1: [5]}, tokens=2 * 16 + 5)])
+            for receiver in receivers:
+                receiver.receive("a", [Job("r", params, {0: [-1, 1], 1: [2]})])
+            torch.cuda._sleep(later_step)
+        ended = sender.take_sent, *(receiver.take_received for receiver in receivers)
+        assert [wait_until(take) for take in ended] == [{"r": None}] * 3
+
+    hand_over("loads the kernels", 0)
+    hand_over("counts", 5 * SECOND)
+    assert not computing.query()
+    found = torch.cat(targets, dim=3)
+    assert (found[:, 1] == len("counts")).all()
+    assert torch.equal(found[:, 2], source[:, 5])
+    assert (found[:, 2, :5].all(), found[:, 2, 5:].any()) == (True, False)

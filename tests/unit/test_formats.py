@@ -14,9 +14,9 @@ from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus, StageStatus
 from stagewire_operator.cluster.children import secret_name
 from stagewire_operator.cluster.observe import observe
-from stagewire_operator.integrations import integration_of
 from stagewire_operator.cluster.pods import build_pod
 from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.revisions import revision_for
 from stagewire_operator.plan.world import Image, Revision, Scale, Secret, World

@@ -17,9 +17,11 @@ from stagewire_operator.integrations.base import literal
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh"}
 _PRINTING = {"echo", "printf", "pkill", "pgrep"}
 _API_SERVER = "vllm.entrypoints.openai.api_server"  # which takes its model as a flag
-_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\\[^\n]"""
-_EXPANSION = r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^}]*\}"
-_WORD = rf"""(?:{_QUOTED}|{_EXPANSION}|[^\s'"\\;&|<>()`])+"""
+_SIMPLY_QUOTED = r"""'[^']*'|`[^`]*`|\\[^\n]"""
+_INSIDE = rf"""(?:{_SIMPLY_QUOTED}|"(?:\\.|[^"\\])*+"|[^()])*+"""
+_EXPANSION = rf"\$\({_INSIDE}(?:\({_INSIDE}\){_INSIDE})*+\)|\$\{{[^}}]*\}}"
+_QUOTED = rf'{_SIMPLY_QUOTED}|"(?:\\.|{_EXPANSION}|[^"\\])*+"'
+_WORD = rf"""(?:{_QUOTED}|{_EXPANSION}|[^\s'"\\;&|<>()`])++"""
 _TOKEN = re.compile(
     rf"(?P<gap>[ \t\r]|\\\n|#[^\n]*|(?:\d*|&)[<>]+&?[ \t]*{_WORD})|(?P<word>{_WORD})|.", re.DOTALL
 )

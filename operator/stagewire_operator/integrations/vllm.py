@@ -73,8 +73,6 @@ class Vllm(Integration):
         if stage.name not in self.servers:
             return
         serve = ServeCommand(container, self._settings.model)
-        if not container.image:
-            yield f"{path}.image: name an image of vLLM"
         if serve.ignores_arguments:
             yield f'{path}.command: its script must run `vllm serve`, or pass "$@" on to it'
         if other := serve.other_model:
