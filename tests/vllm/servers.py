@@ -89,7 +89,7 @@ def running(document, folder):
         )
     try:
         run = Run(process, log, document["spec"]["vllm"]["model"])
-        wait_until(lambda: re.search(r": ready at |exited with|Error:", run.log), "vLLM", 600, 1)
+        wait_until(lambda: re.search(r": ready at |exited with|\nError:", run.log), "vLLM", 600, 1)
         assert ": ready at http://127.0.0.1:8000/v1" in run.log
         yield run
     finally:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from dev.rig import wait_until
 from tests.specs import edge, vllm
@@ -19,7 +19,7 @@ FLAGS = [
 def model(tmp_path_factory):
     """Its weights are random, and large enough that every slot of the cache matters."""
     torch.manual_seed(0)
-    config = Qwen2Config(
+    config = Gemma3TextConfig(
         vocab_size=512,
         hidden_size=256,
         intermediate_size=256,
@@ -27,7 +27,9 @@ def model(tmp_path_factory):
         num_key_value_heads=2,
         num_hidden_layers=4,
         initializer_range=0.1,
-        use_sliding_window=True,
+        head_dim=64,
+        query_pre_attn_scalar=64,
+        tie_word_embeddings=True,
         sliding_window=WINDOW,
         layer_types=["full_attention", "sliding_attention"] * 2,
     )

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 import signal
 
 import pytest
@@ -509,3 +510,4 @@ def test_the_engines_queue_is_the_stages_load(site):
 def test_what_cannot_be_served_is_refused_at_the_start_by_name(site, options, named):
     with pytest.raises(ValueError, match=f"StagewireKVConnector cannot serve {named}"):
         site.start(prefill=options)
+    assert re.search(named, wait_until(lambda: site.events("KVCacheUnsupported"))[0])

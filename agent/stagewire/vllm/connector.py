@@ -32,13 +32,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.vllm.consumer import Consumer
-from stagewire.vllm.identity import check_supported, digest, engine_identity, refusal
+from stagewire.vllm.identity import check_supported, digest, engine_identity
 from stagewire.vllm.jobs import Job, Miss, Send
 from stagewire.vllm.layers import view_groups
 from stagewire.vllm.metrics import PromMetrics, Stats
 from stagewire.vllm.params import Geometry, Rank
 from stagewire.vllm.producer import Producer
-from stagewire.vllm.reporter import Reporter
+from stagewire.vllm.reporter import Reporter, refusal
 from stagewire.vllm.scheduler import Engine
 from stagewire.vllm.worker import Worker
 from stagewire.wire import Wire, connect

@@ -14,15 +14,13 @@ import vllm
 from huggingface_hub import try_to_load_from_cache
 from vllm.v1.kv_cache_interface import iter_layer_specs
 
+from stagewire.vllm.reporter import refusal
+
 _SPECS = {"FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec"}
 _QUANTIZATIONS = {"NONE", "FP8_PER_TENSOR"}
 _ADVICE = {"ChunkedLocalAttentionSpec": "add --disable-hybrid-kv-cache-manager"}
 _ONE_ENGINE = "serve this model with prefill and decode in one engine"
 _SAMPLES, _SAMPLE_BYTES = 128, 256  # from each file of weights
-
-
-def refusal(what: str, advice: str) -> ValueError:
-    return ValueError(f"StagewireKVConnector cannot serve {what}; {advice}")
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from vllm import envs
 
 from stagewire.vllm.cache import Group, Layer
-from stagewire.vllm.identity import refusal
+from stagewire.vllm.reporter import refusal
 
 # In these, a layer's tensor is what its shape says: (blocks, heads, slots, content).
 _AS_SHAPED = {

@@ -15,7 +15,7 @@ from stagewire.core import DEFAULT_TIMEOUT, Driver
 from stagewire.errors import StagewireError
 from stagewire.protocol import local
 from stagewire.protocol.figures import Figures
-from stagewire.wire import Wire
+from stagewire.wire import Wire, connect
 
 REPORT_SECONDS = 1.0
 _STOP_SECONDS = 5.0  # for the kubelet's SIGTERM to reach the API server
@@ -54,6 +54,14 @@ class Reporter:
             local.Load("vllm", *self._load(), ranks=self._ranks), DEFAULT_TIMEOUT
         )
         return self._wire.figures()
+
+
+def refusal(what: str, advice: str) -> ValueError:
+    """The error with which to stop the engine. vLLM buries it in its log, so it is an event too."""
+    message = f"StagewireKVConnector cannot serve {what}; {advice}"
+    with contextlib.suppress(StagewireError), connect(timeout=1.0) as wire:
+        wire.client.call(local.Warn("KVCacheUnsupported", core.brief(message)), 1.0)
+    return ValueError(message)
 
 
 async def _warn(warning: local.Warn, io: Driver) -> None:
