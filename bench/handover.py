@@ -28,7 +28,8 @@ from dev.rig import wait_until
 
 _PEERS_FOLDER = CACHE / "vllm-peers"
 _SHARED_TOKENS = {"100 tokens": 0, "1,892 tokens": 1792}  # each prompt also has 100 of its own
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS = 10.0
+_SETTLING_SECONDS = 0.2
 _FLAGS = (
     *("--dtype=float32", "--enforce-eager", "--max-model-len=2048"),
     *("--kv-cache-memory-bytes=256M", "--scheduler-cls=bench.vllm_hooks.TimedScheduler"),
@@ -67,22 +68,16 @@ def install() -> None:
 def measure(site: Site, count: int, samples: Samples) -> None:
     folder = Path(site.stack.enter_context(tempfile.TemporaryDirectory()))
     services = [_Service(site, name, folder, 8000 + 10 * n) for n, name in enumerate(_CONNECTORS)]
-    answers: dict[str, set[str]] = {}
     for service in services:
         service.wait_until_ready()
-        answers.setdefault(service.ask(_prompt(1792, seed=0)), set()).add(service.name)
-    if len(answers) > 1:
+    answers = {service.name: service.ask(_prompt(1792, seed=0)) for service in services}
+    if len(set(answers.values())) > 1:
         raise AssertionError(f"the connectors gave different answers: {answers}")
     turns = [
         {case: partial(service.hand_over, case) for case in _SHARED_TOKENS} for service in services
     ]
     take_turns(turns, 3 * count, samples)
-    for _ in range(count):
-        before = [service.cpu_seconds() for service in services]
-        time.sleep(_IDLE_SECONDS)
-        for service, earlier in zip(services, before, strict=True):
-            used = (service.cpu_seconds() - earlier) / _IDLE_SECONDS
-            samples.add(("cores", service.name, "idle"), [used])
+    take_turns([{"idle": service.idle} for service in services], -(-count // 3), samples)
 
 
 def targets() -> Iterator[Target]:
@@ -120,7 +115,8 @@ class _Service:
         self._log, connector = folder / name, _CONNECTORS[name]
         self._log.touch()
         pods = site.rig() if name == OURS else []
-        self._processes = [psutil.Process(pod.process.pid) for pod in pods]
+        self._agents = [psutil.Process(pod.process.pid) for pod in pods]
+        self._servers: list[psutil.Process] = []
         self._urls = [f"http://{SENDER_HOST}:{port + 1}", f"http://{RECEIVER_HOST}:{port + 2}"]
         for at, (role, host) in enumerate([("producer", SENDER_HOST), ("consumer", RECEIVER_HOST)]):
             paths = ROOT / "agent", ROOT, _PEERS_FOLDER
@@ -133,22 +129,23 @@ class _Service:
             argv += [f"--host={host}", f"--port={port + 1 + at}"]
             # Prefill's prefix cache keeps the rounds short. Decode has none, so every block moves.
             argv = [*argv, "--no-enable-prefix-caching"] if at else [*site.there, *argv]
-            self._processes.append(self._start(argv, env, role))
+            self._start(argv, env, role)
 
     def wait_until_ready(self) -> None:
         for url in self._urls:
             wait_until(partial(self._answers, url), f"{self.name} at {url}", 900, pause=1)
         # NixlConnector pins each worker to the last core, where the two would take turns.
-        for process in self._all_processes():
+        for process in self._engines():
             for thread in process.threads():
                 os.sched_setaffinity(thread.id, os.sched_getaffinity(0))
         protocol = _CONNECTORS[self.name].protocol
         argv = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
         argv += ["--prefill", self._urls[0], "8998" if protocol == "mooncake" else "none"]
-        argv += ["--decode", self._urls[1], "--kv-connector", protocol, "--log-level=warn"]
+        argv += ["--decode", self._urls[1], "--kv-connector", protocol, "--log-level=warning"]
         argv += [f"--port={self._port}", f"--prometheus-port={self._port + 3}"]
         self._start(argv, os.environ, "router")
         wait_until(partial(self._answers, f"http://127.0.0.1:{self._port}"), "the router", 60)
+        self._signal(signal.SIGSTOP)
 
     def ask(self, prompt: Sequence[int], tokens: int = 8) -> str:
         body = {"model": vllm_cpu.MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
@@ -157,7 +154,7 @@ class _Service:
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
-        with urllib.request.urlopen(request, timeout=300) as response:
+        with self._running(), urllib.request.urlopen(request, timeout=300) as response:
             return str(json.load(response)["choices"][0]["text"])
 
     def hand_over(self, case: str, samples: Samples) -> None:
@@ -170,30 +167,47 @@ class _Service:
             ("hand-over", self.name, case), [float(noted["received"]) - float(noted["prefilled"])]
         )
 
-    def cpu_seconds(self) -> float:
-        """Of both servers' processes, and of our agents."""
-        clocks = ((~process.pid << 3) | 2 for process in self._all_processes())  # their own
-        return sum(map(time.clock_gettime, clocks))
+    def idle(self, samples: Samples) -> None:
+        """The CPU of both servers' processes, and of our agents."""
+        clocks = [(~each.pid << 3) | 2 for each in self._engines() + self._agents]  # each one's own
+        with self._running():
+            before = sum(map(time.clock_gettime, clocks))
+            time.sleep(_IDLE_SECONDS)
+            used = sum(map(time.clock_gettime, clocks)) - before
+        samples.add(("cores", self.name, "idle"), [used / _IDLE_SECONDS])
 
-    def _all_processes(self) -> list[psutil.Process]:
-        return [each for root in self._processes for each in (root, *root.children(recursive=True))]
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """It is stopped outside its turns, as an idle NixlConnector takes a core at each end."""
+        self._signal(signal.SIGCONT)
+        time.sleep(_SETTLING_SECONDS)
+        yield
+        time.sleep(_SETTLING_SECONDS)
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, signum: int) -> None:
+        for server in self._servers:
+            os.killpg(server.pid, signum)
+
+    def _engines(self) -> list[psutil.Process]:
+        return [each for root in self._servers[:2] for each in (root, *root.children(True))]
 
     def _answers(self, url: str) -> bool:
-        if any(process.status() == psutil.STATUS_ZOMBIE for process in self._processes):
+        if any(process.status() == psutil.STATUS_ZOMBIE for process in self._servers):
             logs = (path.read_text()[-3000:] for path in self._folder.glob(f"{self.name}.*"))
             raise AssertionError(f"a server with {self.name} has exited:\n{''.join(logs)}")
         with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
             return True
         return False
 
-    def _start(self, argv: list[str], env: Mapping[str, str], role: str) -> psutil.Process:
+    def _start(self, argv: list[str], env: Mapping[str, str], role: str) -> None:
         with (self._folder / f"{self.name}.{role}").open("w") as log:
             process = subprocess.Popen(
                 argv, env=env, stdout=log, stderr=log, start_new_session=True
             )
         self._site.stack.callback(process.wait)
         self._site.stack.callback(os.killpg, process.pid, signal.SIGKILL)
-        return psutil.Process(process.pid)
+        self._servers.append(psutil.Process(process.pid))
 
 
 def _prompt(shared: int, seed: float) -> list[int]:

@@ -78,6 +78,8 @@ def install() -> None:
                 raise Unavailable("vLLM's kernels did not compile")
         for name in ("_C", "_C_AVX2", "_C_AVX512"):  # it chooses by the processor
             shutil.copy(Path(work, "kernels.so"), SITE / f"vllm/{name}.abi3.so")
+        for unused in ("include", "test"):  # the image is quicker to build without them
+            shutil.rmtree(SITE / "torch" / unused)
         download = "download", MODEL, *_MODEL_FILES, "--quiet", "--cache-dir", FOLDER / "hub"
         run(FOLDER / "bin/hf", *download)
         stamp.write_text(_recipe())

@@ -7,11 +7,12 @@ RUN python3 -m venv --without-pip /opt/vllm \
  && printf '#!/opt/vllm/bin/python\nfrom vllm.entrypoints.cli.main import main\nif __name__ == "__main__": main()\n' \
       >/opt/vllm/bin/vllm \
  && chmod +x /opt/vllm/bin/vllm
-COPY lib /opt/vllm/lib
-COPY hub /opt/models
-
 ENV PATH=/opt/vllm/bin:$PATH HOME=/tmp USER=vllm HF_HUB_CACHE=/opt/models HF_HUB_OFFLINE=1 \
     VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
     VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo
 USER 65532:65532
 ENTRYPOINT ["vllm", "serve"]
+
+# Last, as each later step would go over these 2 GB again.
+COPY hub /opt/models
+COPY lib /opt/vllm/lib
