@@ -30,6 +30,7 @@ _PEERS_FOLDER = CACHE / "vllm-peers"
 _SHARED_TOKENS = {"100 tokens": 0, "1,892 tokens": 1792}  # each prompt also has 100 of its own
 _IDLE_SECONDS = 10.0
 _SETTLING_SECONDS = 0.2
+_STOP_SECONDS = 30.0
 _FLAGS = (
     *("--dtype=float32", "--enforce-eager", "--max-model-len=2048"),
     *("--kv-cache-memory-bytes=256M", "--scheduler-cls=bench.vllm_hooks.TimedScheduler"),
@@ -73,10 +74,11 @@ def measure(site: Site, count: int, samples: Samples) -> None:
     answers = {service.name: service.ask(_prompt(1792, seed=0)) for service in services}
     if len(set(answers.values())) > 1:
         raise AssertionError(f"the connectors gave different answers: {answers}")
-    turns = [
-        {case: partial(service.hand_over, case) for case in _SHARED_TOKENS} for service in services
-    ]
-    take_turns(turns, 3 * count, samples)
+    take_turns(
+        [{case: partial(each.hand_over, case) for case in _SHARED_TOKENS} for each in services],
+        3 * count,
+        samples,
+    )
     take_turns([{"idle": service.idle} for service in services], -(-count // 3), samples)
 
 
@@ -205,9 +207,19 @@ class _Service:
             process = subprocess.Popen(
                 argv, env=env, stdout=log, stderr=log, start_new_session=True
             )
-        self._site.stack.callback(process.wait)
-        self._site.stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        self._site.stack.callback(_stop, process)
         self._servers.append(psutil.Process(process.pid))
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """It is asked first, as vLLM that is killed leaves its queues in /dev/shm."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGCONT)
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _prompt(shared: int, seed: float) -> list[int]:

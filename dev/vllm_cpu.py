@@ -115,7 +115,7 @@ def _install_wheel(work: Path) -> None:
 
 def _compile_kernels(work: Path) -> subprocess.Popen[bytes]:
     # `pip download --no-binary` would start a whole build, only to read the metadata.
-    find = [FOLDER / "bin/unearth", "--no-binary", "--download", work, f"vllm=={VERSION}"]
+    find = FOLDER / "bin/unearth", "--no-binary", "--download", work, f"vllm=={VERSION}"
     subprocess.run(find, check=True, stdout=subprocess.DEVNULL)
     with tarfile.open(work / f"vllm-{VERSION}.tar.gz") as archive:
         archive.extractall(work, (m for m in archive if "/csrc/" in m.name), filter="data")

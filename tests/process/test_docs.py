@@ -59,6 +59,10 @@ def test_manifests_and_their_parts_are_valid(page, text):
         part = yaml.safe_load(part.replace("...}", f"{TEMPLATE}}}"))
         if "connectors" in part:
             assert part["connectors"]["transfer"]["name"] == "StagewireConnector"
+        elif "kind: Deployment" in text:
+            pipeline = yaml.safe_load(snippets(page, "yaml")[1])
+            for made in pipeline["spec"]["stages"]:
+                assert made["template"]["spec"] == part["spec"]["template"]["spec"]
         else:
             assert parse_pipeline(_completed(part)).template_faults == {}
 

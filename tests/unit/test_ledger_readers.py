@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from stagewire.ledger.sending.eviction import DRAIN_SECONDS
 from stagewire.units import KiB
 from tests.unit.simulation import LAPSE_SECONDS, LEASE_SECONDS, World, havoc
 
@@ -358,3 +359,27 @@ def test_the_oldest_evictable_puts_go_and_only_if_that_makes_room():
     assert [put.result for put in puts] == ["PoolFull", "sent"]
     states = [world.states(sender, key) for key in ("held", "plain", "old", "new")]
     assert states == [["claimed"], ["put"], ["evicted"], ["put"]]
+
+
+def test_a_stopping_pod_drops_only_the_evictable_puts_that_nobody_came_for():
+    world = World()
+    (sender,), (receiver,) = world.senders, world.receivers
+
+    def wait(seconds):
+        for _ in range(int(seconds)):
+            world.tick(1)
+            world.settle()
+
+    for key in ("held", "plain", "old"):
+        world.put(sender, key, bytes(100 * KiB), evictable=key != "plain")
+    world.hold(receiver, "held")
+    wait(DRAIN_SECONDS + 2)
+    assert world.states(sender, "old") == ["put"]
+    world.put(sender, "new", bytes(100 * KiB), evictable=True)
+    sender.ledger.drain()
+    wait(2)
+    states = [world.states(sender, key) for key in ("held", "plain", "old", "new")]
+    assert states == [["claimed"], ["put"], ["evicted"], ["put"]]
+    assert get_now(world, receiver, "old").result == "PayloadLost"
+    wait(DRAIN_SECONDS)
+    assert world.states(sender, "new") == ["evicted"]
