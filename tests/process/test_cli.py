@@ -113,6 +113,24 @@ def test_a_program_that_fails_is_restarted(cli):
     assert ("[a-0] second time" in output, status) == (True, 0)
 
 
+@pytest.mark.parametrize("ending", ["os._exit(0)", "signal.pause()"])
+def test_a_programs_shared_memory_goes_with_it(cli, ending):
+    """As vLLM's does not by itself, since its workers are killed."""
+    source = (
+        "import os, signal; from multiprocessing.shared_memory import SharedMemory\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "memory = SharedMemory(create=True, size=1)\n"
+        "os.fork() or signal.pause()\n"
+        f"print(memory.name, flush=True); {ending}"
+    )
+    process = cli("run", [stage("a", source)])
+    name = next(line for line in process.stdout if line.startswith("[a-0] psm_")).split()[1]
+    if "pause" in ending:
+        process.terminate()
+    finish(process)
+    assert not Path("/dev/shm", name).exists()
+
+
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_process_or_file_behind(cli, signum):
     source = (

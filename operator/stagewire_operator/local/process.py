@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from stagewire_operator.local.orphans import kill_group
+
 _PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 1 << 16
 _OUTPUT_SECONDS = 1.0  # how long to wait for output that something else still holds open
@@ -48,14 +50,19 @@ class Process(asyncio.SubprocessProtocol):
         return process
 
     def signal(self, signum: int) -> None:
-        if not self._exited.done():
+        if self._exited.done():
+            return
+        if signum == signal.SIGKILL:
+            kill_group(self._transport.get_pid())
+        else:
             self._signal_group(signum)
 
     async def wait(self) -> int:
         """Wait for it to exit, kill what it left running, and return a shell-style status."""
         await asyncio.shield(self._exited)
-        self._signal_group(signal.SIGKILL)
+        kill_group(self._transport.get_pid())
         await asyncio.wait([self._output_ended], timeout=_OUTPUT_SECONDS)
+        self._signal_group(signal.SIGKILL)
         self._transport.close()
         status = self._transport.get_returncode() or 0
         return status if status >= 0 else 128 - status
