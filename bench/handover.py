@@ -83,15 +83,16 @@ def measure(site: Site, count: int, samples: Samples) -> None:
 
 
 def targets() -> Iterator[Target]:
-    def lead(measure: str, case: str, samples: Samples) -> float:
-        best = min(samples.median(measure, peer, case) for peer in _PEERS)
+    def lead(others: Sequence[str], measure: str, case: str, samples: Samples) -> float:
+        best = min(samples.median(measure, peer, case) for peer in others)
         return best / samples.median(measure, OURS, case)
 
     for case in _SHARED_TOKENS:
         yield Target(
-            f"Speed ÷ the better peer's, {case}", "≥", 1.3, partial(lead, "hand-over", case)
+            f"Speed ÷ the better peer's, {case}", "≥", 1.3, partial(lead, _PEERS, "hand-over", case)
         )
-    yield Target("The better peer's idle CPU ÷ ours", "≥", 1, partial(lead, "cores", "idle"))
+    for peer in _PEERS:
+        yield Target(f"{peer}'s idle CPU ÷ ours", "≥", 1, partial(lead, [peer], "cores", "idle"))
 
 
 def markdown(samples: Samples) -> str:
