@@ -22,7 +22,15 @@ _SECOND_CLUSTER = {
     *("test_upgrade", "test_vllm"),
 }
 # These make folders in /dev/shm, and some check that none is left.
-_COMMANDS = "test_bare", "test_cli", "test_doc", "test_installing", "test_omni", "test_text"
+_COMMANDS = (
+    "test_bare",
+    "test_cli",
+    "test_doc",
+    "test_installing",
+    "test_omni",
+    "test_text",
+    "test_vllm",
+)
 
 
 def pytest_addoption(parser):

@@ -17,8 +17,9 @@ from dev.remote import Remote
 from dev.rig import wait_until
 from stagewire.addresses import free_port
 from stagewire.omni.configure import configure
+from stagewire.protocol.omni import Layout
 from stagewire_operator.api.parse import parse_pipeline
-from stagewire_operator.plan.sizing import omni_layout
+from stagewire_operator.integrations import integration_of
 from tests.process.helpers import MiB, outbound, wait_empty
 from tests.specs import manifest, stage
 
@@ -75,7 +76,8 @@ def pods(start, make_rig, tmp_path):
         (tmp_path / "base.yaml").write_text(yaml.safe_dump(base))
         omni = {"model": "m", "baseConfig": str(tmp_path / "base.yaml")}
         document = manifest([stage(name, **sizes[name]) for name in names], [], vllmOmni=omni)
-        config = configure(omni_layout(parse_pipeline(document).spec, {}))
+        layout = integration_of(parse_pipeline(document).spec).layout({}, is_local=False)
+        config = configure(msgspec.convert(layout, Layout))
         (path := tmp_path / "deploy.yaml").write_text(yaml.safe_dump(config))
         processes = [
             (path, names.index(pod.pod.plan.stage), _environment(pod, rank))

@@ -17,7 +17,9 @@ from stagewire.omni.configure import BadBase, configure
 from stagewire.omni.inject import inject
 from stagewire.protocol.omni import Layout, StageLayout
 from stagewire_operator.api.manifest import read_pipelines
-from stagewire_operator.plan import omni
+from stagewire_operator.api.template import Container
+from stagewire_operator.integrations import integration_of
+from stagewire_operator.plan.environment import site_of
 from tests.unit.planning import settled
 
 
@@ -80,7 +82,8 @@ def write(tmp_path, peers_folder, monkeypatch):
 def test_the_examples(upstream, write, example, platform, placed):
     source = (ROOT / f"examples/omni/{example}.yaml").read_bytes()
     (pipeline,), site = read_pipelines(source), settled(yaml.safe_load(source))
-    stages, edges = upstream.call("load", write(site.pods[0].plan.omni.layout), platform)
+    layout = msgspec.convert(site.pods[0].plan.registration.layout, Layout)
+    stages, edges = upstream.call("load", write(layout), platform)
     names = "devices", "tensor_parallel_size", "num_replicas"
     assert [tuple(stage[name] for name in names) for stage in stages.values()] == placed
     assert stages[0]["gpu_memory_utilization"] == {"npu": 0.6, "cuda": 0.9}[platform]
@@ -96,10 +99,12 @@ def test_the_examples(upstream, write, example, platform, placed):
     assert edges["0", "1"][1].get("rank_mapping") == mapping
     assert edges["0", "1"][1].get("memory_pool_device") == {"npu": "npu"}.get(platform)
 
-    head, *_, worker = (
-        upstream.call("parse", omni.arguments(pipeline.spec.vllm_omni, pod.plan, "/f", "head"))
-        for pod in site.pods
-    )
+    def parsed(plan):
+        stage = next(each for each in pipeline.spec.stages if each.name == plan.stage)
+        given = stage, Container(name="main"), site_of(plan, "/f", "head")
+        return upstream.call("parse", integration_of(pipeline.spec).program(*given).args)
+
+    head, *_, worker = (parsed(pod.plan) for pod in site.pods)
     both = {
         "omni": True,
         "deploy_config": "/f/deploy.yaml",

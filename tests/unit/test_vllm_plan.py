@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 from msgspec.structs import replace
 
+from stagewire.omni.inject import inject
 from stagewire.protocol.control import Report, Warnings
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_pipelines
@@ -49,23 +51,33 @@ def checked(document):
     return read_pipelines(json.dumps(document).encode())[0]
 
 
+@pytest.fixture(scope="module")
+def injected(tmp_path_factory):
+    inject(folder := tmp_path_factory.mktemp("plugin"))
+    return folder
+
+
 @pytest.fixture
-def arguments_of(tmp_path):
+def arguments_of(tmp_path, injected):
     """Runs a pod's command, with programs that print what `vllm serve` would be given."""
+    printing = "import sys; print(*sys.argv[{}:], sep='\\n')"
     programs = {
-        "vllm": 'shift; printf "%s\\n" "$@"',
-        "python3": 'shift 2; printf "%s\\n" "$@"',
-        "start.sh": 'exec vllm serve "$@"',
+        "bin/vllm": f"#!{sys.executable}\n{printing.format(2)}",
+        "vllm/entrypoints/openai/api_server.py": printing.format(1),
+        "bin/start.sh": '#!/bin/sh\nexec vllm serve "$@"',
+        "bin/opaque.sh": "#!/bin/sh\nexec vllm serve org/m --own",
     }
     for name, script in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
 
-    def run(document):
+    def run(document, host="10.0.0.1"):
         checked(document)
         template = {"spec": {"containers": [main_of(document)]}}
         argv, variables = resolve(Template.read(template).spec.containers[0], {})
-        env = variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        env = variables | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "STAGEWIRE_HOST": host}
+        env |= {"PYTHONPATH": str(injected)}
         words = subprocess.check_output(argv, env=env, text=True, cwd=tmp_path).splitlines()
         at = words.index(OURS)
         assert json.loads(words[at + 1])["kv_role"] == "kv_producer"
@@ -94,9 +106,9 @@ X=1 exec vllm serve "$MODEL" \\
         ({"args": ["vllm", "serve", "--own"]}, " --own"),
         ({"command": ["vllm", "serve", "org/m", "--own"]}, " --own"),
         ({"command": ["vllm"], "args": ["serve", "$(MODEL)", "--own"]}, " --own"),
-        ({"command": ["env", "A=1", "./vllm", "serve"], "args": ["--own"]}, " --own"),
+        ({"command": ["env", "A=1", "bin/vllm", "serve"], "args": ["--own"]}, " --own"),
         ({"command": ["start.sh"], "args": ["--own"]}, " --own"),
-        ({"command": ["sh"], "args": ["start.sh", "org/m", "--own"]}, " --own"),
+        ({"command": ["sh"], "args": ["bin/start.sh", "org/m", "--own"]}, " --own"),
         ({"command": SH, "args": ["vllm serve org/m --own"]}, " --own"),
         ({"command": [*SH, "vllm serve --own 2>&1 | cat"]}, " --own"),
         ({"args": [*SH, "vllm serve ${MODEL} >/dev/stdout --own; true"]}, " --own"),
@@ -117,18 +129,44 @@ X=1 exec vllm serve "$MODEL" \\
         ({"command": [*SH, 'exec start.sh "$@"', "--"], "args": ["--own"]}, " --own"),
         ({"command": [*SH, 'exec vllm serve org/m "$@"', "--"], "args": ["--own"]}, " --own"),
         ({"command": [*SH, 'exec "$@"', "--", "vllm", "serve", "org/m", "--own"]}, " --own"),
+        ({"command": ["opaque.sh"]}, " --own"),
+        ({"command": [*SH, "opaque.sh"]}, " --own"),
+        ({"command": [*SH, 'eval "exec vllm serve org/m $NONE $@"', "--", "--own"]}, " --own"),
+        ({"command": [*SH, "true && sh -c 'vllm serve org/m --own'"]}, " --own"),
+        ({"command": [*SH, 'RUN="vllm serve org/m --own"; exec $RUN']}, " --own"),
+        ({"command": ["bash", "-c", 'A=(--own "b c"); vllm serve "${A[@]}"']}, " --own b c"),
+        ({"command": [*SH, "cat <<E >f\nit's\nE\nvllm serve --own 'b'"]}, " --own b"),
+        ({"command": [*SH, "vllm serve $MODEL_AND_FLAG"]}, " --own"),
+        ({"command": [*SH, "vllm serve $FLAG"]}, " --own"),
+        ({"command": ["vllm", "serve", "--own", "org/m"]}, " --own"),
+        ({"command": ["vllm", "serve", "--own", "b", "$(MODEL)"]}, " --own b"),
+        ({"args": ["--served-model-name", "b", "org/m"]}, " --served-model-name b org/m"),
+        ({"args": ["--tokenizer", "org/m", "org/m"]}, " --tokenizer org/m"),
     ],
 )
 def test_commands_as_people_write_them_get_the_model_and_the_flags(arguments_of, container, own):
-    prefill = with_container(env=[{"name": "MODEL", "value": "org/m"}], **container)
+    values = {"MODEL": "org/m", "FLAG": "--own", "MODEL_AND_FLAG": "org/m --own"}
+    prefill = with_container(env=[{"name": n, "value": v} for n, v in values.items()], **container)
     found = arguments_of(vllm(prefill, args=["--both", "it's $x"]))
     assert found == f"org/m --both it's $x{own} --port 8000"
 
 
 def test_a_model_may_be_named_by_a_flag(arguments_of):
-    server = ["python3", "-m", "vllm.entrypoints.openai.api_server"]
-    for container in ({"command": server}, {"args": ["--model", "org/m"]}):
+    server = [sys.executable, "-u", "-m", "vllm.entrypoints.openai.api_server"]
+    scripted = {"command": [*SH, " ".join(server)]}
+    for container in ({"command": server}, scripted, {"args": ["--model", "org/m"]}):
         assert arguments_of(vllm(with_container(**container))) == "--model org/m --port 8000"
+
+
+def test_a_plain_command_shows_its_flags_and_a_script_is_left_as_it_is():
+    assert OURS in main_of(vllm())["args"]
+    main = main_of(vllm(with_container(command=SH, args=[SCRIPT])))
+    assert (main["command"], main["args"]) == (SH, [SCRIPT])
+
+
+@pytest.mark.parametrize("args", [[], ["--host", "0.0.0.0"]])
+def test_a_pod_with_an_ipv6_address_listens_there(arguments_of, args):
+    assert arguments_of(vllm(with_container(args=args)), "fd00::1").endswith(" --host ::")
 
 
 def test_a_models_name_stays_text(arguments_of):
@@ -139,16 +177,15 @@ def test_a_models_name_stays_text(arguments_of):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-def test_the_templates_port_and_its_probes_stay_together(on_host):
+@pytest.mark.parametrize("flag", ["--port $PORT", "--port ${UNSEEN:-8080}"])
+def test_the_templates_port_and_its_probes_stay_together(arguments_of, on_host, flag):
     probe = {"httpGet": {"path": "/health", "port": 8080}}
-    script = {
-        "command": [*SH, "vllm serve --port $PORT"],
-        "env": [{"name": "PORT", "value": "8080"}],
-    }
-    main = main_of(vllm(with_container({"hostNetwork": on_host}, readinessProbe=probe, **script)))
+    script = {"command": [*SH, f"vllm serve {flag}"], "env": [{"name": "PORT", "value": "8080"}]}
+    document = vllm(with_container({"hostNetwork": on_host}, readinessProbe=probe, **script))
+    main = main_of(document)
     port = main["ports"][0]["containerPort"]
     assert (port == 8080) != on_host
-    assert main["command"][-1].endswith(f" --port {port}") == on_host
+    assert arguments_of(document).endswith(f" --port {port}")
     assert [main[f"{kind}Probe"]["httpGet"]["port"] for kind in ("readiness", "startup")] == [
         port
     ] * 2
@@ -157,7 +194,18 @@ def test_the_templates_port_and_its_probes_stay_together(on_host):
 @pytest.mark.parametrize(
     ("container", "said"),
     [
-        ({"command": [*SH, "/start.sh"]}, "command: its script must run `vllm serve`, or pass"),
+        ({"command": [*SH, "export PYTHONPATH=/a; vllm serve"]}, "append :$PYTHONPATH"),
+        ({"command": [*SH, "eval 'vllm serve other'"]}, "it serves 'other'"),
+        (
+            {"command": [*SH, "vllm serve $A"], "env": [{"name": "A", "value": "-x --api-key k"}]},
+            "--api-key cannot be used",
+        ),
+        (
+            {"env": [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "expandable_segments:True"}]},
+            "or add --enable-cumem-allocator",
+        ),
+        ({"args": ["--kv-offloading-size", "8"]}, "it would replace Stagewire's connector"),
+        ({"args": ["--distributed-executor-backend=ray"]}, "does not run under Ray"),
         ({"args": ["org/other"]}, "it serves 'org/other'; remove that, or make it spec.vllm.model"),
         ({"command": [*SH, "vllm serve --model=other"]}, "it serves 'other'"),
         ({"args": ["--kv_transfer_config", "{}"]}, f"{OURS} cannot be used, as Stagewire sets it"),
@@ -176,9 +224,10 @@ def test_check_names_what_cannot_work(container, said):
     assert said in str(raised.value)
 
 
-def test_a_fault_in_the_shared_flags_is_named_once():
-    with pytest.raises(InvalidSpec, match=r"^spec.vllm.args: --nnodes cannot be used[^\n]*$"):
-        checked(vllm(args=["--nnodes=2"]))
+@pytest.mark.parametrize("flag", ["--nnodes", "--model"])
+def test_a_fault_in_the_shared_flags_is_named_once(flag):
+    with pytest.raises(InvalidSpec, match=rf"^spec.vllm.args: {flag} cannot be used[^\n]*$"):
+        checked(vllm(args=[f"{flag}=2"]))
 
 
 @pytest.mark.parametrize(
@@ -270,6 +319,15 @@ def test_the_router_runs_our_image_and_learns_only_the_api_key():
     assert [v for v in main["env"] if "STAGEWIRE" not in v["name"]] == [
         key | {"name": "WORKERS_VLLM_API_KEY"}
     ]
+
+
+def test_a_key_that_refers_to_other_variables_reaches_the_router():
+    values = {"A": "x", "UNUSED": "y", "B": "$(A)$$(A)", "VLLM_API_KEY": "k-$(B)"}
+    prefill = with_container(env=[{"name": n, "value": v} for n, v in values.items()])
+    router = Template.read({"spec": {"containers": [main_of(vllm(prefill), "router")]}})
+    variables = resolve(router.spec.containers[0], {})[1]
+    assert variables["WORKERS_VLLM_API_KEY"] == "k-x$(A)"
+    assert "y" not in variables.values()
 
 
 def test_other_stages_run_as_they_are_written():

@@ -5,13 +5,16 @@ import functools
 import random
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.v1 import kv_cache_interface as specs
 
 from dev.rig import Rig, wait_until
 from stagewire.vllm.params import Params
+from stagewire.vllm.weights import model_digest
 from tests.process.helpers import KiB, outbound, wait_empty
 from tests.vllm.engines import (
     BLOCK,
@@ -204,13 +207,23 @@ def test_several_samples_share_one_transfer(site):
     for sample in range(3):
         prefill.add(f"{sample}_p", tokens, FOR_DECODE)
     prefill.run()
-    assert prefill.replies["0_p"] == prefill.replies["2_p"]
+    assert prefill.replies["0_p"]["stagewire"] == prefill.replies["2_p"]["stagewire"]
     for sample in range(3):
         decode.add(f"{sample}_d", tokens, prefill.replies["2_p"])
     decode.run()
     assert sorted(decode.computed.values()) == [1, 5, 5]
     assert (len(prefill.stats["sent"]), decode.recomputed) == (1, [])
     site.check_nothing_is_held()
+
+
+def test_samples_that_can_share_nothing_are_counted(site):
+    prefill, decode = site.start(decode={"enable_prefix_caching": False})
+    reply = prefill.prefill("0_p", tokens := prompt(200))
+    for sample in range(3):
+        decode.add(f"{sample}_d", tokens, reply)
+    decode.run()
+    assert sorted(decode.computed.values()) == [1, 200, 200]
+    assert decode.recomputed == ["already_read"] * 2
 
 
 def test_a_retry_is_recomputed_at_once_on_any_replica(site):
@@ -356,6 +369,16 @@ def test_prefills_that_nobody_decodes_give_way(site):
     assert event.endswith("raise the edge's inFlight, or add replicas of decode")
 
 
+def test_a_burst_loses_no_more_caches_than_it_must(site):
+    prefill, decode = site.start(payloadSize="2Mi", both={"blocks": 80})  # room for nearly four
+    prompts = {str(number): prompt(4 * BLOCK - 3, number) for number in range(8)}
+    for name, tokens in prompts.items():
+        prefill.add(name, tokens, FOR_DECODE)
+    prefill.run()
+    computed = [decode.decode(name, prompts[name], prefill.replies[name]) for name in prompts]
+    assert computed.count(1) >= 3
+
+
 def test_a_cache_that_has_expired_is_no_fault_of_the_edge(site):
     prefill, decode = site.start(ttl="1s")
     reply = prefill.prefill("p", tokens := prompt(40))
@@ -418,6 +441,36 @@ def test_another_model_or_layout_is_found_before_any_block_is_written(site, diff
     (event,) = wait_until(lambda: site.events("KVCacheMismatch"))
     assert f"prefill differs in its {named}" in event
     site.check_nothing_is_held()
+
+
+@pytest.mark.parametrize("name", ["consolidated.safetensors", "pytorch_model.bin", "model.gguf"])
+def test_weights_at_one_path_are_told_apart_in_any_format(tmp_path, name):
+    def digest(content, path=tmp_path):
+        (tmp_path / name).write_bytes(content * 30_000)
+        model = SimpleNamespace(model=str(path), model_weights="", revision=None)
+        return model_digest(model, SimpleNamespace(load_format="auto", download_dir=None))
+
+    assert digest(b"a") == digest(b"a", tmp_path / name) != digest(b"b")
+
+
+@pytest.mark.parametrize("name", ["s3://bucket/model", "org/model:Q4_K_M"])
+def test_weights_that_are_not_on_disk_go_by_their_name(name):
+    model = SimpleNamespace(model="/tmp/config", model_weights=name, revision=None)
+    assert name in model_digest(model, SimpleNamespace(load_format="auto", download_dir=None))
+
+
+def test_adapters_of_one_name_are_told_apart(site):
+    prefill, decode = site.start()
+
+    def adapter(folder, content):
+        (path := site.folder / folder).mkdir()
+        (path / "adapter_model.safetensors").write_bytes(content * 1000)
+        return LoRARequest("sql", 1, str(path))
+
+    reply = prefill.prefill("p", tokens := prompt(100), lora_request=adapter("one", b"a"))
+    assert decode.decode("other", tokens, reply, lora_request=adapter("two", b"b")) == 100
+    decode.core.reset_prefix_cache()
+    assert decode.decode("same", tokens, reply, lora_request=adapter("three", b"a")) == 1
 
 
 def test_one_model_may_be_mounted_at_two_paths_and_serve_both_roles(site):

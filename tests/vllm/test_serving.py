@@ -1,6 +1,7 @@
 """The CPU example under `stagewire run`: a real model, vllm-router, and a plain server too."""
 
 import json
+import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +26,7 @@ CHAT = {
 def run(tmp_path_factory):
     document = yaml.safe_load((ROOT / "examples/vllm/cpu.yaml").read_text())
     spec = document["spec"]
-    wrapper = {"command": ["sh", "-c", "vllm serve --max-num-batched-tokens 128 | cat"]}
+    wrapper = {"command": ["sh", "-c", "eval 'vllm serve --max-num-batched-tokens 128' | cat"]}
     spec["stages"][0]["template"] = {"spec": {"containers": [{"name": "vllm", **wrapper}]}}
     serve = ["vllm", "serve", vllm_cpu.MODEL, "--host=127.0.0.1", "--port=$(STAGEWIRE_PORT_HTTP)"]
     plain = {"spec": {"containers": [{"name": "vllm", "command": serve + spec["vllm"]["args"]}]}}
@@ -34,15 +35,8 @@ def run(tmp_path_factory):
     )
     with running(document, tmp_path_factory.mktemp("run")) as run:
         assert run.server("router").post("/v1/chat/completions", **CHAT)["choices"]
-        wait_until(
-            lambda: (
-                "[plain-0] (APIServer"
-                in "".join(line for line in run.log.splitlines() if "startup complete" in line)
-            ),
-            "the plain server",
-            300,
-            1,
-        )
+        started = r"\[plain-0\].*startup complete"
+        wait_until(lambda: re.search(started, run.log), "the plain server", 300, 1)
         yield run
 
 

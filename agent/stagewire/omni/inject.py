@@ -25,7 +25,7 @@ def inject(folder: Path) -> None:
         copy(source, folder / _PACKAGE.name / source.relative_to(_PACKAGE))
     xxh3 = Path(inspect.getfile(import_module("xxhash._xxhash")))
     copy(xxh3, folder / Path(LIBRARY).relative_to(_PACKAGE.parent))
-    copy(Path(__file__).with_name("restore_path.py"), folder / "sitecustomize.py")
+    copy(Path(__file__).with_name("sitecustomize.py"), folder / "sitecustomize.py")
     info = folder / f"stagewire-{__version__}.dist-info"
     info.mkdir(exist_ok=True)
     (info / "METADATA").write_text(

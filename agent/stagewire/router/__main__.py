@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from http.client import HTTPException
 
 import msgspec
@@ -43,6 +44,7 @@ class Router:
         print("waiting for a ready pod of prefill, and one of decode", flush=True)
         while {server.stage for server in self._reachable()} < _TYPES.keys():
             time.sleep(_PAUSE_SECONDS)
+        self._check_key()
         with socket.create_server((helper.HOST, 0)) as spare:
             discovery = f"{helper.HOST}:{spare.getsockname()[1]}"
         registrations = zmq.Context().socket(zmq.DEALER)
@@ -57,6 +59,18 @@ class Router:
             self._report_load()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return process.wait(_PAUSE_SECONDS)
+
+    def _check_key(self) -> None:
+        """Or it would be ready, and every request refused."""
+        for server in {server.stage: server for server in self._listed}.values():
+            with contextlib.suppress(OSError, HTTPException):
+                key = self._helper.api_key
+                status, _ = helper.fetch(server.host, server.port, "/v1/models", 5.0, key)
+                if status == HTTPStatus.UNAUTHORIZED:
+                    sys.exit(
+                        f"{server.stage} wants an API key that the router lacks; give both stages"
+                        f" one {vllm.API_KEY}, by env or envFrom, or set it for the router too"
+                    )
 
     def _start(self, discovery: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
         key, kubeconfig = self._helper.api_key, os.memfd_create("kubeconfig")

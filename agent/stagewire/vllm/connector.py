@@ -136,6 +136,8 @@ class StagewireKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Any) -> None:
         self._requests[request.request_id] = request
+        if not isinstance(request.kv_transfer_params, dict):  # they would stop vLLM's scheduler
+            request.kv_transfer_params = None
         if self._consumer:
             self._consumer.added(request)
 

@@ -39,7 +39,7 @@ class Consumer:
 
     def added(self, request: Any) -> None:
         given = request.kv_transfer_params
-        if not (isinstance(given, dict) and given.get("do_remote_prefill")):
+        if not (given and given.get("do_remote_prefill")):
             return
         try:
             params = Params.read(given)
@@ -79,7 +79,9 @@ class Consumer:
         if not external_tokens:
             reader = self._readers.get(params.id)
             is_sample = reader and parent_of(reader) == parent_of(request.request_id) != ""
-            if reader and not is_sample and wanted.cached_tokens + 1 < request.num_prompt_tokens:
+            # Samples share only whole blocks.
+            expected = max(each.block_size for each in engine.managers) if is_sample else 1
+            if reader and request.num_prompt_tokens - wanted.cached_tokens > expected:
                 self._report(request.request_id, Miss("already_read", f"{reader} has had it"))
             self._decline_all(request, params)
             return

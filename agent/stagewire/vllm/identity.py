@@ -6,21 +6,19 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
-from huggingface_hub import try_to_load_from_cache
 from vllm.v1.kv_cache_interface import iter_layer_specs
 
 from stagewire.vllm.reporter import refusal
+from stagewire.vllm.weights import adapter_digest, model_digest
 
 _SPECS = {"FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec"}
 _QUANTIZATIONS = {"NONE", "FP8_PER_TENSOR"}
 _ADVICE = {"ChunkedLocalAttentionSpec": "add --disable-hybrid-kv-cache-manager"}
 _ONE_ENGINE = "serve this model with prefill and decode in one engine"
-_SAMPLES, _SAMPLE_BYTES = 128, 256  # from each file of weights
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
@@ -53,7 +51,7 @@ def engine_identity(vllm_config: Any, kv_cache_config: Any) -> dict[str, str]:
     # With LongRoPE, the longest length that an engine serves chooses the positions' factors.
     is_long = "longrope" in str(config) and model.max_model_len
     return {
-        "weights": _weights(vllm_config),
+        "weights": model_digest(model, vllm_config.load_config),
         "model config": digest([config, is_long]),
         "dtype": str(model.dtype),
         "quantization": str(model.quantization),
@@ -73,7 +71,7 @@ def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
 def prompt_digest(request: Any) -> str:
     """Of all that decides the prompt's KV cache, or who may share it."""
     media = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
-    adapter = request.lora_request and request.lora_request.lora_name
+    adapter = request.lora_request and adapter_digest(request.lora_request)
     found = hashlib.sha256(json.dumps([media, adapter, request.cache_salt]).encode())
     found.update(array("q", request.all_token_ids[: request.num_prompt_tokens]))
     if request.prompt_embeds is not None:
@@ -91,25 +89,3 @@ def _without_private(config: Any) -> Any:
         return config
     public = sorted((key for key in config if not str(key).startswith("_")), key=str)
     return {str(key): _without_private(config[key]) for key in public}
-
-
-def _weights(vllm_config: Any) -> str:
-    """A digest of samples, as a name says little: two models can each be mounted at /model."""
-    model, load = vllm_config.model_config, vllm_config.load_config
-    folder = Path(model.model)
-    if not folder.exists():
-        names = "model.safetensors", "model.safetensors.index.json"
-        found = (
-            try_to_load_from_cache(model.model, n, load.download_dir, model.revision) for n in names
-        )
-        folder = next((Path(path).parent for path in found if isinstance(path, str)), folder)
-    files = sorted(folder.glob("model*.safetensors"))
-    if not files or load.load_format == "dummy":
-        return f"{model.model[-200:]} at {model.revision}, as {load.load_format}"
-    samples = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            for number in range(_SAMPLES):
-                file.seek(path.stat().st_size * number // _SAMPLES)
-                samples.update(file.read(_SAMPLE_BYTES))
-    return samples.hexdigest()[:12]

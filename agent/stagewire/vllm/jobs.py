@@ -52,10 +52,13 @@ EVENTS = {
     "too_large": ("KVCacheTooLarge", "raise the edge's payloadSize"),
     "sender_gone": ("KVCacheSenderGone", "see why the pod of prefill stopped"),
     "mismatch": ("KVCacheMismatch", "give both stages the same model, image and flags"),
-    "already_read": ("KVCacheAlreadyRead", "retry a request from its prefill, not its decode"),
+    "already_read": (
+        "KVCacheAlreadyRead",
+        "retry a request from its prefill; for n > 1, leave prefix caching on in decode",
+    ),
     "other_prompt": (
         "KVCacheOtherPrompt",
-        "send one prompt in each request, and give both stages the same chat template",
+        "send one prompt in each request, and give both stages the same chat template and adapters",
     ),
     "bad_params": ("KVCacheBadParams", "pass prefill's kv_transfer_params on unchanged"),
     "timeout": ("KVCacheTimeout", "see whether prefill is stuck"),

@@ -98,5 +98,4 @@ class Producer:
 
 
 def _is_for_decode(request: Any) -> bool:
-    params = request.kv_transfer_params
-    return isinstance(params, dict) and bool(params.get("do_remote_decode"))
+    return bool((request.kv_transfer_params or {}).get("do_remote_decode"))

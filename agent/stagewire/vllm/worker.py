@@ -36,6 +36,8 @@ class Worker:
         self._aborted: dict[str, Future[None]] = {}  # for each receive in progress
         self._sent: SimpleQueue[tuple[str, Miss | None]] = SimpleQueue()
         self._received: SimpleQueue[tuple[str, Miss | None]] = SimpleQueue()
+        # Eviction takes the oldest puts, so it spoils the fewest requests if theirs lie together.
+        self._starting_puts = asyncio.Lock()
         tensor = groups[0].stacks[0]
         self._backend = None if tensor.is_cpu else getattr(torch, tensor.device.type)
         # From torch's other pool than the engine's own, or the two could be one stream.
@@ -87,15 +89,16 @@ class Worker:
         parts = sorted(self._parts(job), key=lambda part: self._is_partial(job, part[1]))
         uncleared = {number for number in job.blocks if self._is_partial(job, number)}
         try:
-            for key, number, pages in parts:
-                if number in uncleared:
-                    uncleared.remove(number)
-                    group = self._groups[job.params.chunks[number].group]
-                    used = job.tokens % group.block_size
-                    await io.offload(group.clear, job.blocks[number][-1], used)
-                transfers[key] = self._wire.start_put(
-                    stage, key, pages, ROOM_SECONDS, evictable=True
-                )
+            async with self._starting_puts:
+                for key, number, pages in parts:
+                    if number in uncleared:
+                        uncleared.remove(number)
+                        group = self._groups[job.params.chunks[number].group]
+                        used = job.tokens % group.block_size
+                        await io.offload(group.clear, job.blocks[number][-1], used)
+                    transfers[key] = self._wire.start_put(
+                        stage, key, pages, ROOM_SECONDS, evictable=True
+                    )
             error = await _first_error(transfers.values())
         except Exception as raised:  # noqa: BLE001  (decode is told, and the blocks are freed)
             error = raised

@@ -52,6 +52,9 @@ class Container(_Part):
     env: list[Variable] = field(default_factory=list)
     env_from: list[dict[str, Any]] = field(default_factory=list)
     lifecycle: dict[str, dict[str, Any] | str] = field(default_factory=dict)
+    liveness_probe: dict[str, Any] | None = None
+    readiness_probe: dict[str, Any] | None = None
+    startup_probe: dict[str, Any] | None = None
     ports: list[ContainerPort] = field(default_factory=list)
     volume_mounts: list[Mount] = field(default_factory=list)
     resources: Resources = field(default_factory=Resources)

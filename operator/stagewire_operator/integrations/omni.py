@@ -13,7 +13,6 @@ from stagewire_operator.api.devices import device_count, engine_setup
 from stagewire_operator.api.spec import Edge, PipelineSpec, Port, Stage, VllmOmni
 from stagewire_operator.api.template import Container
 from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
-from stagewire_operator.integrations.serve_command import ServeCommand
 
 _PAYLOAD_SIZE = "512Mi"  # its KV caches reach 439 MB
 _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
@@ -72,9 +71,9 @@ class Omni(Integration):
             words += ["--port", str(site.ports[API_PORT])]
         else:
             words += ["--headless", "--omni-replica-address", _OWN_ADDRESS]
-        serve = ServeCommand(container, self._settings.model)
         return Program(
-            *serve.with_flags([*words, *self._settings.args], []),
+            container.command or ["vllm", "serve"],
+            [literal(self._settings.model), *words, *self._settings.args, *container.args],
             # Without this, vLLM finds its address by dialling a public one.
             env=[{"name": "VLLM_HOST_IP", "value": _OWN_ADDRESS}],
             setup="stagewire.omni.configure",

@@ -12,16 +12,21 @@ from msgspec.structs import replace
 from stagewire.protocol.vllm import (
     API_KEY,
     DECODE,
+    FIRST_VARIABLE,
+    LAST_VARIABLE,
     LISTEN_VARIABLE,
+    MODEL_VARIABLE,
     PREFILL,
     ROUTER,
+    SEPARATOR,
     WORKERS_PREFIX,
+    flag_value,
 )
 from stagewire.units import KiB, format_size
 from stagewire_operator.api import InvalidSpec, spec
 from stagewire_operator.api.spec import Edge, PipelineSpec, Pool, Port, Stage
-from stagewire_operator.api.template import Container, Template
-from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site
+from stagewire_operator.api.template import Container, Template, Variable
+from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
 from stagewire_operator.integrations.serve_command import ServeCommand
 
 # The operator never sees the model. This is Llama 3 8B's in 16 bits, and a 70B has 2.5 times it.
@@ -35,6 +40,7 @@ _OURS = "Stagewire sets it; remove it"
 _NO_API = "the router needs plain HTTP at a port; remove it"
 _REFUSED = {
     "--kv-transfer-config": _OURS,
+    "--kv-offloading-size": "it would replace Stagewire's connector; remove it",
     "--api-key": f"the router must know it too; set the variable {API_KEY} instead",
     **dict.fromkeys(["--headless", "--uds", "--grpc", "--ssl-certfile"], _NO_API),
 }
@@ -44,6 +50,8 @@ _AT_MOST_ONE = (
     ("--prefill-context-parallel-size", "-pcp"),
     ("--nnodes", "-n"),
 )
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+_REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
 _SLEEP = re.compile(r"(\S*sh -\w*c )?\S*sleep \w+;?\s*")
 
 
@@ -72,11 +80,20 @@ class Vllm(Integration):
     def template_faults(self, stage: Stage, container: Container, path: str) -> Iterator[str]:
         if stage.name not in self.servers:
             return
-        serve = ServeCommand(container, self._settings.model)
-        if serve.ignores_arguments:
-            yield f'{path}.command: its script must run `vllm serve`, or pass "$@" on to it'
-        if other := serve.other_model:
+        serve = ServeCommand(container)
+        if serve.replaces_path:
+            yield f"{path}: its script drops the connector from PYTHONPATH; append :$PYTHONPATH"
+        if other := next((name for name in serve.models if name != self._settings.model), None):
             yield f"{path}: it serves {other!r}; remove that, or make it spec.vllm.model"
+        has_own_pool = self._value(serve, "--enable-cumem-allocator", "--enable-sleep-mode")
+        if (
+            "expandable_segments:True" in serve.variables.get(_ALLOCATOR, "")
+            and has_own_pool is None
+        ):
+            yield (
+                f"{path}.env: vLLM refuses any KV connector while {_ALLOCATOR} has"
+                " expandable_segments:True; remove that, or add --enable-cumem-allocator"
+            )
         for flag, why in self._refused_flags(serve):
             is_shared = serve.value(flag) is None
             yield f"{'spec.vllm.args' if is_shared else path}: {flag} cannot be used, as {why}"
@@ -91,7 +108,7 @@ class Vllm(Integration):
     def program(self, stage: Stage, container: Container, site: Site) -> Program:
         if stage.name == ROUTER:
             return self._router(container, site)
-        serve, devices = ServeCommand(container, self._settings.model), _devices(stage, container)
+        serve, devices = ServeCommand(container), _devices(stage, container)
         config = {
             "kv_connector": "StagewireKVConnector",
             "kv_connector_module_path": "stagewire.vllm",
@@ -102,15 +119,24 @@ class Vllm(Integration):
         }
         is_sized = self._value(serve, *_TENSOR, *_DATA, "--config") is not None
         first = [] if is_sized or stage.ranks == 1 else [_TENSOR[0], str(stage.ranks)]
+        first += self._settings.args
         last = ["--kv-transfer-config", json.dumps(config)]
         if site.listen:  # a local run, in which only the router may be reached from elsewhere
             last += ["--host", "$(STAGEWIRE_HOST)"]
-        if self._value(serve, "--port") != (port := str(site.ports[API_PORT])):
+        port = str(site.ports[API_PORT])
+        if not serve.plain or self._value(serve, "--port") != port:
             last += ["--port", port]
         env = {"VLLM_HOST_IP": "$(STAGEWIRE_HOST)"}  # or vLLM dials a public one to find its own
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if site.listen else {}
+        model, command, args = literal(self._settings.model), serve.command, serve.args
+        env[MODEL_VARIABLE] = model
+        if call := serve.plain:
+            command, args = call.program, call.with_flags(model, first, last)
+        else:
+            env |= {FIRST_VARIABLE: SEPARATOR.join(first), LAST_VARIABLE: SEPARATOR.join(last)}
         return Program(
-            *serve.with_flags([*first, *self._settings.args], last),
+            command,
+            args,
             env=[{"name": name, "value": value} for name, value in env.items()],
             serves=True,
             devices=devices,
@@ -130,14 +156,20 @@ class Vllm(Integration):
     def _api_key_sources(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """Where prefill may have its key from. With the prefix, nothing else there has effect."""
         container = self._container(PREFILL)
-        keys = [
-            replace(v, name=WORKERS_PREFIX + API_KEY) for v in container.env if v.name == API_KEY
-        ]
+        keys, wanted = list[Variable](), {API_KEY}
+        for variable in reversed(container.env):  # a value may refer to earlier variables
+            if variable.name in wanted:
+                wanted = wanted - {variable.name} | {*_REFERENCE.findall(variable.value)}
+                value = _REFERENCE.sub(
+                    lambda found: f"$({WORKERS_PREFIX}{found[1]})" if found[1] else "$$",
+                    variable.value,
+                )
+                keys.insert(0, replace(variable, name=WORKERS_PREFIX + variable.name, value=value))
         sources = [
             source | {"prefix": f"{WORKERS_PREFIX}{source.get('prefix', '')}"}
             for source in container.env_from
         ]
-        return msgspec.to_builtins(keys[-1:]), sources
+        return msgspec.to_builtins(keys), sources
 
     def _stage(self, stage: Stage, has_engine: bool) -> Stage:
         if stage.name == ROUTER:
@@ -145,7 +177,7 @@ class Vllm(Integration):
         if stage.name not in self.servers:
             return stage
         container = self._container(stage.name)
-        serve = ServeCommand(container, self._settings.model)
+        serve = ServeCommand(container)
         if stage.ranks == 1:
             sizes = [self._number(serve, *flags) for flags in (_TENSOR, _DATA)]
             ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else _devices(stage, container)
@@ -155,12 +187,12 @@ class Vllm(Integration):
         is_mooncake = any(edge.engine == "Mooncake" for edge in self.spec.edges)
         if has_engine and is_mooncake and over_tcp and pool.device is None:
             stage = replace(stage, pool=replace(pool, device="cpu"))  # vLLM takes a device's memory
-        port = self._number(serve, "--port")
+        port = self._number(serve, "--port") or _probed_port(container)
         return _with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else _PORTS[API_PORT]})
 
     def _payload_size(self) -> str:
         """Room for one long prompt of a typical model."""
-        serve = ServeCommand(self._container(PREFILL), self._settings.model)
+        serve = ServeCommand(self._container(PREFILL))
         tokens = self._number(serve, "--max-model-len") or _TYPICAL_TOKENS
         return format_size(_TOKEN_BYTES * min(-(-tokens // 1024) * 1024, _MOST_TOKENS))
 
@@ -172,6 +204,13 @@ class Vllm(Integration):
             if self._number(serve, *flags) > 1:
                 given = next(flag for flag in flags if self._value(serve, flag) is not None)
                 yield given, f"the connector divides a model only by {_TENSOR[0]}, within one pod"
+        if self._value(serve, "--distributed-executor-backend") == "ray":
+            yield "--distributed-executor-backend", "the connector does not run under Ray; use mp"
+        if (
+            flag_value(self._settings.args, "--model") is not None
+            and serve.value("--model") is None
+        ):
+            yield "--model", "spec.vllm.model names it; remove it"
         if self._value(serve, "--host") in ("localhost", "127.0.0.1", "::1"):
             yield "--host", "the router could not reach a loopback address; remove it"
 
@@ -198,6 +237,16 @@ def _devices(stage: Stage, container: Container) -> int:
         if (name == named or _DEVICES.fullmatch(name)) and re.fullmatch("[0-9]{1,4}", str(amount)):
             return int(amount)
     return (stage.accelerator.count or stage.ranks) if stage.accelerator else 0
+
+
+def _probed_port(container: Container) -> int:
+    """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
+    named = {port.name: port.container_port for port in container.ports}
+    for probe in (container.readiness_probe, container.startup_probe, container.liveness_probe):
+        action = probe and (probe.get("httpGet") or probe.get("tcpSocket"))
+        if isinstance(action, dict) and isinstance(port := action.get("port"), int | str):
+            return port if isinstance(port, int) else named.get(port, 0)
+    return named.get(API_PORT, 0)
 
 
 def _with_ports(stage: Stage, wanted: dict[str, int]) -> Stage:

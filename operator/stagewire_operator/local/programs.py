@@ -1,4 +1,4 @@
-"""Running an integration's programs as local processes, and saying when their API answers."""
+"""Running an integration's programs as local processes, and waiting for their API."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,6 @@ from stagewire_operator.api.template import Container, Variable
 from stagewire_operator.integrations import Integration, Program
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.pod import HOST, LocalPod
-from stagewire_operator.local.process import say
 from stagewire_operator.plan.environment import site_of
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
@@ -36,7 +35,9 @@ class Programs:
         folder = pod.folder / "plugin"
         site = site_of(pod.plan, str(folder), HOST, self._listen)
         program = self._integration.program(stage, container, site)
-        env = [*msgspec.convert(program.env, list[Variable]), *container.env]
+        names = {variable.name for variable in container.env}
+        added = msgspec.convert(program.env, list[Variable])
+        env = [*container.env, *(variable for variable in added if variable.name not in names)]
         if program.extra and importlib.util.find_spec(program.extra[0]) is None:
             pod.fault = f"stage {stage.name} needs the extra [{program.extra[1]}]; install that"
         if program.devices:  # or every replica would take the same ones
@@ -59,11 +60,12 @@ def _set_up(program: Program, container: Container, pod: LocalPod, folder: str) 
             pod.fault = done.stderr.strip().rpartition("\n")[2]
 
 
-async def announce_api(name: str, listen: str, port: int) -> None:
+async def wait_for_api(listen: str, port: int) -> str:
+    """Returns its URL."""
     host = {"0.0.0.0": HOST, "::": "::1"}.get(listen, listen)
     while not await asyncio.to_thread(_answers, host, port):
         await asyncio.sleep(_POLL_SECONDS)
-    say("stagewire", f"{name}: ready at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
 def _answers(host: str, port: int) -> bool:

@@ -25,8 +25,9 @@ from stagewire_operator.local.command import first_containers, fixed_count
 from stagewire_operator.local.orphans import adopt_orphans, kill_orphans
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
-from stagewire_operator.local.programs import Programs, announce_api
+from stagewire_operator.local.programs import Programs, wait_for_api
 from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.readiness import NO_CONNECTOR
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.views import describe_ports
 from stagewire_operator.plan.world import PORT_RANGE, Scale, SharedHost, World
@@ -140,9 +141,9 @@ class _Run:
                     "the agents are connected; loading the model" if is_loading else ready.message
                 )
                 say("stagewire", f"{self._pipeline.name}: {message}")
-                self._start_programs()
+                self._start_programs(hub)
 
-    def _start_programs(self) -> None:
+    def _start_programs(self, hub: Hub) -> None:
         self._programs_started = True
         programs = Programs(self._integration, self._listen)
         for stage in self._pipeline.spec.stages:
@@ -156,9 +157,18 @@ class _Run:
                         container = programs.prepare(stage, container, pod)
                     pod.start_program(container, restart, siblings)
         if api := next((p for p in self._pods if p.plan.stage == self._integration.api), None):
-            announce = announce_api(self._pipeline.name, self._listen, api.plan.ports[API_PORT])
-            self._announcer = asyncio.create_task(announce)
+            self._announcer = asyncio.create_task(self._announce(hub, api.plan.ports[API_PORT]))
         self._changed.set()
+
+    async def _announce(self, hub: Hub, port: int) -> None:
+        url = await wait_for_api(self._listen, port)
+        for pod in self._pods:
+            report = hub.reports.get(pod.uid)
+            if pod.plan.is_server and report and not report.has_reported_load:
+                pod.fault = f"stage {pod.plan.stage}: {NO_CONNECTOR.message}"
+                self._changed.set()
+                return
+        say("stagewire", f"{self._pipeline.name}: ready at {url}")
 
     def _outcome(self) -> int | None:
         if self._signum is not None:

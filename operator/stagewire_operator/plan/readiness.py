@@ -14,9 +14,10 @@ from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.world import Awaits, Phase, Pod, Problem, Revision, World
 
 _STALE_SECONDS = 5.0  # after a restart, an agent may go on reporting the last run for this long
-_NO_CONNECTOR = Problem(
+NO_CONNECTOR = Problem(
     "NoConnector",
-    "it serves without Stagewire's connector; have its command pass its arguments on to the server",
+    "it serves without Stagewire's connector;"
+    " have its command run `vllm serve`, keeping PYTHONPATH",
 )
 
 
@@ -72,7 +73,7 @@ def with_readiness(pipeline: Pipeline, world: World) -> World:
             problem = Problem("VersionMismatch", mismatch(report.refused_protocol, report.protocol))
             return dataclasses.replace(pod, phase=Phase.STARTING, problem=problem)
         if pod.plan.is_server and pod.phase is Phase.READY and _lacks_connector(pod, report):
-            cause = None if pod.restarts else _NO_CONNECTOR  # after one, its agent may be new
+            cause = None if pod.restarts else NO_CONNECTOR  # after one, its agent may be new
             return dataclasses.replace(pod, phase=Phase.STARTING, problem=cause)
         if pod.phase is not Phase.READY or not pod.plan.awaits or pod.plan.stage in exempt:
             return pod

@@ -1,6 +1,7 @@
-"""The `sitecustomize` of an injected folder: it gives back the image's own PYTHONPATH.
+"""The `sitecustomize` of an injected folder, which every Python process of the container runs.
 
-A pod can only replace that variable, and Ascend images need theirs to find CANN.
+It gives back the image's own PYTHONPATH: a pod can only replace that variable, and Ascend images
+need theirs to find CANN. With `spec.vllm`, it also has vLLM's arguments completed.
 """
 
 import importlib
@@ -32,6 +33,14 @@ def _run_image_sitecustomize(folder: Path) -> None:
         sys.modules.setdefault(__name__, ours)
 
 
+def _complete_arguments() -> None:
+    if "STAGEWIRE_VLLM_MODEL" in os.environ:
+        program = sys.orig_argv[-len(sys.argv)]  # sys.argv does not name a module yet
+        if Path(program).name.startswith("vllm"):
+            importlib.import_module("stagewire.vllm.arguments").complete(program)
+
+
 if __name__ == "sitecustomize":
     _restore(Path(__file__).parent)
+    _complete_arguments()
     _run_image_sitecustomize(Path(__file__).parent)

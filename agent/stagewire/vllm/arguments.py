@@ -1,0 +1,25 @@
+"""Completing the arguments of `vllm serve`, in its own process and before it reads them.
+
+Only there are they known, if a script or a variable gives them. The injected `sitecustomize` calls
+this, in a pod of `spec.vllm`.
+"""
+
+import os
+import sys
+
+from stagewire.protocol import vllm
+
+
+def complete(program: str) -> None:
+    """`program` is the script or the module that this process is to run."""
+    if (call := vllm.ServeCall.find([program, *sys.argv[1:]])) is None:
+        return
+    first, last = (
+        os.environ[name].split(vllm.SEPARATOR) if os.environ.get(name) else []
+        for name in (vllm.FIRST_VARIABLE, vllm.LAST_VARIABLE)
+    )
+    arguments = call.with_flags(os.environ[vllm.MODEL_VARIABLE], first, last)
+    is_ipv6 = ":" in os.environ.get("STAGEWIRE_HOST", "")
+    if is_ipv6 and vllm.flag_value(arguments, "--host") in (None, "0.0.0.0"):
+        arguments += ["--host", "::"]
+    sys.argv[len(call.program) :] = arguments
