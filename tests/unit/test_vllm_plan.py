@@ -130,6 +130,12 @@ X=1 exec vllm serve "$MODEL" \\
         ({"command": [*SH, 'exec vllm serve org/m "$@"', "--"], "args": ["--own"]}, " --own"),
         ({"command": [*SH, 'exec "$@"', "--", "vllm", "serve", "org/m", "--own"]}, " --own"),
         ({"command": ["opaque.sh"]}, " --own"),
+        ({"command": ["nice", "-n", "5", "opaque.sh"]}, " --own"),
+        ({"command": [*SH, 'export PYTHONPATH="$(echo a b):$PYTHONPATH"; vllm serve']}, ""),
+        ({"command": [*SH, "# export PYTHONPATH=/a\nPYTHONPATH=/b true; vllm serve"]}, ""),
+        ({"command": [*SH, "true running vllm serve now; vllm serve"]}, ""),
+        ({"command": [*SH, "export FLAG=org/m; vllm serve $FLAG"]}, ""),
+        ({"args": ["--speculative-config.model", "org/m"]}, " --speculative-config.model org/m"),
         ({"command": [*SH, "opaque.sh"]}, " --own"),
         ({"command": [*SH, 'eval "exec vllm serve org/m $NONE $@"', "--", "--own"]}, " --own"),
         ({"command": [*SH, "true && sh -c 'vllm serve org/m --own'"]}, " --own"),
@@ -195,6 +201,12 @@ def test_the_templates_port_and_its_probes_stay_together(arguments_of, on_host, 
     ("container", "said"),
     [
         ({"command": [*SH, "export PYTHONPATH=/a; vllm serve"]}, "append :$PYTHONPATH"),
+        ({"command": [*SH, "PYTHONPATH=/a vllm serve"]}, "append :$PYTHONPATH"),
+        ({"command": ["start.sh", "--model", "other"]}, "it serves 'other'"),
+        (
+            {"command": [*SH, "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True; x"]},
+            "or add --enable-cumem-allocator",
+        ),
         ({"command": [*SH, "eval 'vllm serve other'"]}, "it serves 'other'"),
         (
             {"command": [*SH, "vllm serve $A"], "env": [{"name": "A", "value": "-x --api-key k"}]},
@@ -224,10 +236,27 @@ def test_check_names_what_cannot_work(container, said):
     assert said in str(raised.value)
 
 
-@pytest.mark.parametrize("flag", ["--nnodes", "--model"])
-def test_a_fault_in_the_shared_flags_is_named_once(flag):
-    with pytest.raises(InvalidSpec, match=rf"^spec.vllm.args: {flag} cannot be used[^\n]*$"):
-        checked(vllm(args=[f"{flag}=2"]))
+@pytest.mark.parametrize(
+    ("word", "named"), [("--nnodes=2", "--nnodes"), ("--model=x", "a model"), ("x", "a model")]
+)
+def test_a_fault_in_the_shared_flags_is_named_once(word, named):
+    with pytest.raises(InvalidSpec, match=rf"^spec.vllm.args: {named} cannot be used[^\n]*$"):
+        checked(vllm(args=[word]))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("vllm serve", "--tensor-parallel-size 4"),
+        ('A=(-dp 4); vllm serve "${A[@]}"', "-dp 4"),
+        ("vllm serve -tp 2 -dp ${UNSEEN:-2}", "-tp 2 -dp 2"),
+    ],
+)
+def test_a_size_that_only_the_script_knows_is_kept(arguments_of, script, flags):
+    gpus = {"limits": {"nvidia.com/gpu": 4}}
+    document = vllm(with_container(command=["bash", "-c", script], resources=gpus))
+    assert arguments_of(document) == f"org/m {flags} --port 8000"
+    assert parse_pipeline(document).spec.stages[0].ranks == 4
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import random
 import re
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from vllm.v1 import kv_cache_interface as specs
 
 from dev.rig import Rig, wait_until
 from stagewire.vllm.params import Params
-from stagewire.vllm.weights import model_digest
+from stagewire.vllm.weights import Adapters, model_digest
 from tests.process.helpers import KiB, outbound, wait_empty
 from tests.vllm.engines import (
     BLOCK,
@@ -471,6 +472,32 @@ def test_adapters_of_one_name_are_told_apart(site):
     assert decode.decode("other", tokens, reply, lora_request=adapter("two", b"b")) == 100
     decode.core.reset_prefix_cache()
     assert decode.decode("same", tokens, reply, lora_request=adapter("three", b"a")) == 1
+
+
+def test_an_adapter_that_changes_under_an_engine_matches_no_other(tmp_path):
+    file, lora = tmp_path / "adapter_model.safetensors", LoRARequest("sql", 1, str(tmp_path))
+    file.write_bytes(b"first")
+    asked, unasked = Adapters(), Adapters()
+    before = asked.digest(lora)
+    assert Adapters().digest(lora) == before
+    now = time.time()
+    wait_until(lambda: file.write_bytes(b"second") and file.stat().st_ctime > now)
+    assert len({before, *(each.digest(lora) for each in (asked, unasked, Adapters()))}) == 4
+
+
+def test_only_the_weights_that_vllm_loads_are_compared(tmp_path):
+    def digest():
+        model = SimpleNamespace(model=str(tmp_path), model_weights="", revision=None)
+        return model_digest(model, SimpleNamespace(load_format="auto", download_dir=None))
+
+    for loaded, other in (
+        ("pytorch_model.bin", "a.bin"),
+        ("consolidated.safetensors", "model.safetensors"),
+    ):
+        (tmp_path / loaded).write_text(loaded)
+        alone = digest()
+        (tmp_path / other).write_text(other)
+        assert digest() == alone
 
 
 def test_one_model_may_be_mounted_at_two_paths_and_serve_both_roles(site):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,8 +16,11 @@ MODEL_VARIABLE = "STAGEWIRE_VLLM_MODEL"
 FIRST_VARIABLE, LAST_VARIABLE = "STAGEWIRE_VLLM_FIRST", "STAGEWIRE_VLLM_LAST"
 SEPARATOR = "\x1f"  # between flags. Quoting would not survive the kubelet's expansion of $(NAME)
 
-_API_SERVER = "vllm.entrypoints.openai.api_server"  # which takes its model as a flag
-_NAMING_ONE = "--tokenizer", "--hf-config-path", "--generation-config"
+TENSOR_SIZE, DATA_SIZE = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
+
+# These take their model as a flag.
+_API_SERVERS = "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry"
+_MAY_NAME_A_MODEL = re.compile("model|tokenizer|config")  # a flag with that in its name
 _NAMING_SEVERAL = "--served-model-name"
 
 
@@ -31,7 +35,7 @@ class ServeCall(NamedTuple):
         for at, word in enumerate(words):
             before = words[at - 1].rpartition("/")[2] if at else ""
             is_serve = word == "serve" and before in ("vllm", "vllm.entrypoints.cli.main")
-            if is_serve or word == _API_SERVER:
+            if is_serve or word in _API_SERVERS:
                 return cls(list(words[: at + 1]), list(words[at + 1 :]))
         return None
 
@@ -41,13 +45,21 @@ class ServeCall(NamedTuple):
         is_first = bool(self.arguments) and not self.arguments[0].startswith("-")
         return self.arguments[0] if is_first else flag_value(self.arguments, "--model")
 
-    def with_flags(self, model: str, first: Sequence[str], last: Sequence[str]) -> list[str]:
-        """Its arguments, with the model if it names none. They win over `first`, and `last` win."""
+    def completed(
+        self, model: str, ranks: int, first: Sequence[str], last: Sequence[str]
+    ) -> list[str]:
+        """Its arguments, with the model and a parallel size unless they have those.
+
+        They win over the flags in `first`, and those in `last` win over them.
+        """
         own = self.arguments
+        is_sized = flag_value([*first, *own], *TENSOR_SIZE, *DATA_SIZE, "--config") is not None
+        if ranks > 1 and not is_sized:
+            first = [TENSOR_SIZE[0], str(ranks), *first]
         if self.model is not None:
             length = 0 if own[0].startswith("-") else 1
             return [*own[:length], *first, *own[length:], *last]
-        named = ["--model"] * (self.program[-1] == _API_SERVER) + [model]
+        named = ["--model"] * (self.program[-1] in _API_SERVERS) + [model]
         rest = (word for at, word in enumerate(own) if word != model or _is_a_value(own, at))
         return [*named, *first, *rest, *last]
 
@@ -70,4 +82,4 @@ def _is_a_value(words: Sequence[str], at: int) -> bool:
     """Whether a model's name there is a flag's value, and not the model written after the flags."""
     flag = max(number for number in range(at) if words[number].startswith("-"))
     name = "" if "=" in words[flag] else _flag_name(words[flag])
-    return name == _NAMING_SEVERAL or (name in _NAMING_ONE and flag == at - 1)
+    return name == _NAMING_SEVERAL or (flag == at - 1 and bool(_MAY_NAME_A_MODEL.search(name)))

@@ -62,15 +62,19 @@ class Router:
 
     def _check_key(self) -> None:
         """Or it would be ready, and every request refused."""
-        for server in {server.stage: server for server in self._listed}.values():
-            with contextlib.suppress(OSError, HTTPException):
-                key = self._helper.api_key
-                status, _ = helper.fetch(server.host, server.port, "/v1/models", 5.0, key)
-                if status == HTTPStatus.UNAUTHORIZED:
-                    sys.exit(
-                        f"{server.stage} wants an API key that the router lacks; give both stages"
-                        f" one {vllm.API_KEY}, by env or envFrom, or set it for the router too"
-                    )
+        servers = self._reachable()
+        accepting = {server.stage for server in servers if self._accepts_key(server)}
+        for stage in sorted({server.stage for server in servers} - accepting):
+            sys.exit(
+                f"{stage} wants an API key that the router lacks; give both stages one"
+                f" {vllm.API_KEY}, by env or envFrom, or set it for the router too"
+            )
+
+    def _accepts_key(self, server: Server) -> bool:
+        with contextlib.suppress(OSError, HTTPException):
+            asked = server.host, server.port, "/v1/models", _STEP_SECONDS, self._helper.api_key
+            return helper.fetch(*asked)[0] != HTTPStatus.UNAUTHORIZED
+        return True
 
     def _start(self, discovery: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
         key, kubeconfig = self._helper.api_key, os.memfd_create("kubeconfig")

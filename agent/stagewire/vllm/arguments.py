@@ -18,7 +18,8 @@ def complete(program: str) -> None:
         os.environ[name].split(vllm.SEPARATOR) if os.environ.get(name) else []
         for name in (vllm.FIRST_VARIABLE, vllm.LAST_VARIABLE)
     )
-    arguments = call.with_flags(os.environ[vllm.MODEL_VARIABLE], first, last)
+    ranks = int(os.environ["STAGEWIRE_RANKS"])
+    arguments = call.completed(os.environ[vllm.MODEL_VARIABLE], ranks, first, last)
     is_ipv6 = ":" in os.environ.get("STAGEWIRE_HOST", "")
     if is_ipv6 and vllm.flag_value(arguments, "--host") in (None, "0.0.0.0"):
         arguments += ["--host", "::"]

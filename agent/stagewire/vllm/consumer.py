@@ -50,7 +50,8 @@ class Consumer:
             return
         if request.abort_immediately:  # the API server has rejected it
             self._decline_all(request, params)
-        elif params.prompt != prompt_digest(request):  # another prompt of its batch may be the one
+        elif params.prompt != prompt_digest(request, self._engine.adapters):
+            # It is not declined, as another prompt of its batch may be the one.
             self._report(request.request_id, Miss("other_prompt", "prefill had another prompt"))
         elif miss := self._obstacle(request, params):
             self._decline_all(request, params)

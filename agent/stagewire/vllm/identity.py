@@ -13,7 +13,7 @@ import vllm
 from vllm.v1.kv_cache_interface import iter_layer_specs
 
 from stagewire.vllm.reporter import refusal
-from stagewire.vllm.weights import adapter_digest, model_digest
+from stagewire.vllm.weights import Adapters, model_digest
 
 _SPECS = {"FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec"}
 _QUANTIZATIONS = {"NONE", "FP8_PER_TENSOR"}
@@ -68,10 +68,10 @@ def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
     return ", ".join(f"{name} ({theirs.get(name)} there, {ours.get(name)} here)" for name in names)
 
 
-def prompt_digest(request: Any) -> str:
+def prompt_digest(request: Any, adapters: Adapters) -> str:
     """Of all that decides the prompt's KV cache, or who may share it."""
     media = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
-    adapter = request.lora_request and adapter_digest(request.lora_request)
+    adapter = request.lora_request and adapters.digest(request.lora_request)
     found = hashlib.sha256(json.dumps([media, adapter, request.cache_salt]).encode())
     found.update(array("q", request.all_token_ids[: request.num_prompt_tokens]))
     if request.prompt_embeds is not None:

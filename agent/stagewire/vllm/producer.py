@@ -47,7 +47,8 @@ class Producer:
         prefix_hit = self._prefix_hits.pop(request.request_id, 0)
         if not _is_for_decode(request) or request.status.name not in _COMPLETED:
             return False, None
-        prompt, parent = prompt_digest(request), parent_of(request.request_id)
+        prompt = prompt_digest(request, self._engine.adapters)
+        parent = parent_of(request.request_id)
         if (shared := self._by_parent.get(parent)) and shared.prompt == prompt:
             return False, shared  # the reply has one sample's params, and all are alike
         params = self._plan(request, tables, prompt, prefix_hit)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from stagewire.vllm.metrics import Stats
 from stagewire.vllm.params import Geometry
 from stagewire.vllm.reporter import Reporter
+from stagewire.vllm.weights import Adapters
 from stagewire.wire import Wire
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Engine:
     identity: dict[str, str]
     managers: list[Any]  # vLLM's, of each KV cache group
     stats: Stats = field(default_factory=Stats)
+    adapters: Adapters = field(default_factory=Adapters)
 
     def needed_blocks(self, tokens: int) -> list[range]:
         """In each group, those that decode needs of a prompt. A sliding window skips the first."""

@@ -15,7 +15,6 @@ from stagewire.protocol.vllm import ServeCall, flag_value
 from stagewire_operator.api.template import Container
 
 _SHELL = re.compile(r"(.*/)?(ba|da|a|z)?sh")
-_PRINTING = {"echo", "printf", "pkill", "pgrep"}
 _SIMPLY_QUOTED = r"""'[^']*'|`[^`]*`|\\[^\n]"""
 _INSIDE = rf"""(?:{_SIMPLY_QUOTED}|"(?:\\.|[^"\\])*+"|[^()])*+"""
 _EXPANSION = rf"\$\({_INSIDE}(?:\({_INSIDE}\){_INSIDE})*+\)|\$\{{[^}}]*\}}"
@@ -25,47 +24,59 @@ _TOKEN = re.compile(
     rf"(?P<gap>[ \t\r]|\\\n|#[^\n]*|(?:\d*|&)[<>]+&?[ \t]*{_WORD})|(?P<word>{_WORD})|.", re.DOTALL
 )
 _VARIABLE = re.compile(r"\$(?:\((\w+)\)|\{(\w+)\}|(\w+))")
-_NEW_PATH = re.compile(r"\bunset\s+PYTHONPATH\b|\bexport\s+PYTHONPATH=(?!\S*PYTHONPATH)")
+_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
+# What may stand before `vllm serve` in a script. After anything else, it may be only text.
+_LEADING = re.compile(
+    r"exec|env|then|else|do|nohup|time|uv|run|\{|-.*|\w+=.*|(.*/)?(vllm|python)[\w.]*|serve"
+)
 _DEEPEST = 3  # of scripts within scripts
 
 
 class ServeCommand:
     def __init__(self, container: Container) -> None:
-        self.variables = {each.name: each.value for each in container.env if not each.value_from}
-        command, self.args = container.command, container.args
-        if not command and not (ServeCall.find(self.args) or _script_in(self.args)):
-            command = ["vllm"] if self.args[:1] == ["serve"] else ["vllm", "serve"]
-        self.command, words = command, [*command, *self.args]
-        script = _script_in(words)
-        self.replaces_path = bool(_NEW_PATH.search(script))
+        self._variables = {each.name: each.value for each in container.env if not each.value_from}
+        self.command, self.args = container.command or _entrypoint(container.args), container.args
+        words = [*self.command, *self.args]
+        script, call = _script_in(words), ServeCall.find(words)
         # The call itself, if the container's words are all its arguments, with nothing to expand.
-        call = ServeCall.find(words)
         self.plain = call if call and not script and "$" not in "".join(call.arguments) else None
-        self._calls = list(self._calls_in([self._expanded(word) for word in words], _DEEPEST))
+        self.environment = dict(self._variables)  # with what a script sets for vLLM
+        expanded = [self._expanded(word) for word in words]
+        direct = ServeCall.find(expanded)
+        self._calls = [direct] if direct else list(self._calls_in(script, _DEEPEST))
         self._flags = [word for call in self._calls for word in call.arguments]
-        if not self._calls or script:  # a wrapper's own arguments, which may be passed on
-            self._flags += map(
-                self._expanded, words[words.index(script) + 1 :] if script else words
-            )
+        if not direct:  # a wrapper's own arguments, which may be passed on
+            self._flags += expanded[words.index(script) + 1 :] if script else expanded
+        given = [each.value for each in container.env if each.name == "PYTHONPATH"]
+        path = self.environment.get("PYTHONPATH")
+        self.replaces_path = path not in (None, *given) and "PYTHONPATH" not in str(path)
 
     @property
     def models(self) -> list[str]:
         """Those that it is known to name."""
-        named = (call.model for call in self._calls)
+        named = [*(call.model for call in self._calls), self.value("--model")]
         return [model for model in named if model and not re.search("[$`]", model)]
 
     def value(self, *flags: str, earlier: Sequence[str] = ()) -> str | None:
         """The last that one of these is given, here or `earlier`. "" if it is given with none."""
         return flag_value([*earlier, *self._flags], *flags)
 
-    def _calls_in(self, words: list[str], depth: int) -> Iterator[ServeCall]:
-        if call := ServeCall.find(words):
-            if _PRINTING.isdisjoint(call.program):
+    def _calls_in(self, script: str, depth: int) -> Iterator[ServeCall]:
+        for words in self._commands_of(script):
+            call = ServeCall.find(words)
+            if call and all(map(_LEADING.fullmatch, call.program)):
+                self._assign(call.program)
                 yield call
-        elif depth:
-            evaluated = " ".join(words[1:]) if words[:1] == ["eval"] else ""
-            for command in self._commands_of(evaluated or _script_in(words)):
-                yield from self._calls_in(command, depth - 1)
+            elif words[0] == "export" or all(map(_ASSIGNMENT.fullmatch, words)):
+                self._assign(words)
+            elif depth:
+                inner = " ".join(words[1:]) if words[0] == "eval" else _script_in(words)
+                yield from self._calls_in(inner, depth - 1)
+
+    def _assign(self, words: Sequence[str]) -> None:
+        for found in filter(None, map(_ASSIGNMENT.fullmatch, words)):
+            self.environment[found[1]] = found[2]
+            self._variables.pop(found[1], None)  # as this may be in a branch that is not taken
 
     def _commands_of(self, script: str) -> Iterator[list[str]]:
         """The words of each simple command. A variable outside quotes may stand for several."""
@@ -80,9 +91,17 @@ class ServeCommand:
 
     def _expanded(self, word: str) -> str:
         def value(found: re.Match[str]) -> str:
-            return self.variables.get(found[1] or found[2] or found[3], found[0])
+            name = found[1] or found[2] or found[3]
+            return found[0] if name == "PYTHONPATH" else self._variables.get(name, found[0])
 
         return word if re.search(r"\s", word) else _VARIABLE.sub(value, word)
+
+
+def _entrypoint(args: Sequence[str]) -> list[str]:
+    """What an image's must be, for these arguments to make sense."""
+    if ServeCall.find(args) or _script_in(args):
+        return ["python3"] if args[0].startswith("-") else []
+    return ["vllm"] if args[:1] == ["serve"] else ["vllm", "serve"]
 
 
 def _script_in(words: Sequence[str]) -> str:

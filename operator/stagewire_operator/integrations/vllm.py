@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from stagewire.protocol.vllm import (
     API_KEY,
+    DATA_SIZE,
     DECODE,
     FIRST_VARIABLE,
     LAST_VARIABLE,
@@ -19,8 +21,9 @@ from stagewire.protocol.vllm import (
     PREFILL,
     ROUTER,
     SEPARATOR,
+    TENSOR_SIZE,
     WORKERS_PREFIX,
-    flag_value,
+    ServeCall,
 )
 from stagewire.units import KiB, format_size
 from stagewire_operator.api import InvalidSpec, spec
@@ -35,7 +38,6 @@ _TYPICAL_TOKENS, _MOST_TOKENS = 8192, 16384
 _PORTS = {API_PORT: 8000, "prometheus": 29000}
 _DEVICES = re.compile(r"(nvidia|amd)\.com/gpu|huawei\.com/(ascend|npu).*", re.IGNORECASE)
 
-_TENSOR, _DATA = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
 _OURS = "Stagewire sets it; remove it"
 _NO_API = "the router needs plain HTTP at a port; remove it"
 _REFUSED = {
@@ -48,9 +50,10 @@ _AT_MOST_ONE = (
     ("--pipeline-parallel-size", "-pp"),
     ("--decode-context-parallel-size", "-dcp"),
     ("--prefill-context-parallel-size", "-pcp"),
-    ("--nnodes", "-n"),
+    ("--nnodes",),
 )
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+_OWN_ALLOCATOR = "--enable-cumem-allocator", "--enable-sleep-mode"
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
 _SLEEP = re.compile(r"(\S*sh -\w*c )?\S*sleep \w+;?\s*")
 
@@ -85,11 +88,8 @@ class Vllm(Integration):
             yield f"{path}: its script drops the connector from PYTHONPATH; append :$PYTHONPATH"
         if other := next((name for name in serve.models if name != self._settings.model), None):
             yield f"{path}: it serves {other!r}; remove that, or make it spec.vllm.model"
-        has_own_pool = self._value(serve, "--enable-cumem-allocator", "--enable-sleep-mode")
-        if (
-            "expandable_segments:True" in serve.variables.get(_ALLOCATOR, "")
-            and has_own_pool is None
-        ):
+        expands = "expandable_segments:True" in serve.environment.get(_ALLOCATOR, "")
+        if expands and self._value(serve, *_OWN_ALLOCATOR) is None:
             yield (
                 f"{path}.env: vLLM refuses any KV connector while {_ALLOCATOR} has"
                 " expandable_segments:True; remove that, or add --enable-cumem-allocator"
@@ -117,9 +117,7 @@ class Vllm(Integration):
             if stage.name == PREFILL
             else {"from": PREFILL},
         }
-        is_sized = self._value(serve, *_TENSOR, *_DATA, "--config") is not None
-        first = [] if is_sized or stage.ranks == 1 else [_TENSOR[0], str(stage.ranks)]
-        first += self._settings.args
+        first = self._settings.args
         last = ["--kv-transfer-config", json.dumps(config)]
         if site.listen:  # a local run, in which only the router may be reached from elsewhere
             last += ["--host", "$(STAGEWIRE_HOST)"]
@@ -131,7 +129,7 @@ class Vllm(Integration):
         model, command, args = literal(self._settings.model), serve.command, serve.args
         env[MODEL_VARIABLE] = model
         if call := serve.plain:
-            command, args = call.program, call.with_flags(model, first, last)
+            command, args = call.program, call.completed(model, stage.ranks, first, last)
         else:
             env |= {FIRST_VARIABLE: SEPARATOR.join(first), LAST_VARIABLE: SEPARATOR.join(last)}
         return Program(
@@ -179,15 +177,17 @@ class Vllm(Integration):
         container = self._container(stage.name)
         serve = ServeCommand(container)
         if stage.ranks == 1:
-            sizes = [self._number(serve, *flags) for flags in (_TENSOR, _DATA)]
-            ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else _devices(stage, container)
-            stage = replace(stage, ranks=min(max(ranks, 1), 64))
+            flags = [each for each in (TENSOR_SIZE, DATA_SIZE) if self._value(serve, *each)]
+            sized = math.prod(self._number(serve, *each) for each in flags) if flags else 0
+            stage = replace(stage, ranks=min(sized or _devices(stage, container) or 1, 64))
         over_tcp = not (self.spec.transport and self.spec.transport.protocol in ("rdma", "ascend"))
         pool = stage.pool or Pool()
         is_mooncake = any(edge.engine == "Mooncake" for edge in self.spec.edges)
         if has_engine and is_mooncake and over_tcp and pool.device is None:
             stage = replace(stage, pool=replace(pool, device="cpu"))  # vLLM takes a device's memory
         port = self._number(serve, "--port") or _probed_port(container)
+        if not port and self._value(serve, "--port") and container.ports:
+            port = container.ports[0].container_port
         return _with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else _PORTS[API_PORT]})
 
     def _payload_size(self) -> str:
@@ -203,14 +203,16 @@ class Vllm(Integration):
         for flags in _AT_MOST_ONE:
             if self._number(serve, *flags) > 1:
                 given = next(flag for flag in flags if self._value(serve, flag) is not None)
-                yield given, f"the connector divides a model only by {_TENSOR[0]}, within one pod"
-        if self._value(serve, "--distributed-executor-backend") == "ray":
-            yield "--distributed-executor-backend", "the connector does not run under Ray; use mp"
-        if (
-            flag_value(self._settings.args, "--model") is not None
-            and serve.value("--model") is None
-        ):
-            yield "--model", "spec.vllm.model names it; remove it"
+                yield (
+                    given,
+                    f"the connector divides a model only by {TENSOR_SIZE[0]}, within one pod",
+                )
+        for flag in ("--distributed-executor-backend", "--data-parallel-backend"):
+            if self._value(serve, flag) == "ray":
+                yield flag, "the connector does not run under Ray; use mp"
+        shared = ServeCall([], self._settings.args).model
+        if shared is not None and serve.value("--model") is None:
+            yield "a model", "spec.vllm.model names it; remove it"
         if self._value(serve, "--host") in ("localhost", "127.0.0.1", "::1"):
             yield "--host", "the router could not reach a loopback address; remove it"
 
