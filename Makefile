@@ -23,8 +23,13 @@ demo-vllm: .venv/base  ## The same with real vLLM, on this machine's CPU
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
-test: lint  ## Run every check and test, in four processes unless SERIAL=1
-	$(BIN)/pytest $(if $(SERIAL),,--numprocesses=4 --dist=loadgroup)
+test: lint  ## Run every check and test; all at once, on two clusters, with PARALLEL=1
+ifdef PARALLEL
+	$(BIN)/pytest --numprocesses=4 --dist=loadgroup
+else
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup tests/unit tests/process
+	$(BIN)/pytest tests/cluster
+endif
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dev import ROOT, vllm_cpu
-from dev.shell import Unavailable
+from dev.shell import Unavailable, alone
 
 
 @pytest.fixture(scope="session")
@@ -27,4 +27,5 @@ def test_with_real_vllm(installed, own_network, name):
         "STAGEWIRE": str(Path(sys.executable).with_name("stagewire")),
     }
     argv = [vllm_cpu.PYTHON, "-m", "pytest", "-q", "--timeout=600", f"tests/vllm/{name}"]
-    assert subprocess.run([*argv, "-p", "no:cacheprovider"], cwd=ROOT, env=env).returncode == 0
+    with alone("vllm-servers"):  # a parallel run has no memory for the cluster's as well
+        assert subprocess.run([*argv, "-p", "no:cacheprovider"], cwd=ROOT, env=env).returncode == 0
