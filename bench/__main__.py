@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -26,6 +26,7 @@ from bench import (
 from bench.control import failover, fleet, propagation
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
+from bench.requests import measuring as requests
 from bench.samples import Samples
 from bench.targets import OURS, UNCHECKED
 from dev import ROOT, clusters, images, peers, releases
@@ -33,15 +34,20 @@ from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-_VLLM = "vllm"  # a part whose figures are on a page of their own
+_VLLM, _REQUESTS = "vllm", "requests"
+# The parts whose figures are on a page of their own, each with its module.
+_APART: dict[str, tuple[Any, Path]] = {
+    _REQUESTS: (requests, ROOT / "docs/request-performance.md"),
+    _VLLM: (handover, ROOT / "docs/vllm-connector.md"),
+}
 PARTS = [
     *("cubic", "bbr", "25gbit", "pages", "small", "scale", "runtime"),
-    _VLLM,
+    *_APART,
     "shortcuts",
     "control",
 ]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
-_PAGE, _VLLM_PAGE = ROOT / "docs/performance.md", ROOT / "docs/vllm-connector.md"
+_PAGE = ROOT / "docs/performance.md"
 _MARKER = "<!-- The rest is written by the benchmark. -->\n"
 
 
@@ -75,16 +81,16 @@ def main(
     docs: bool,
 ) -> None:
     """Time Stagewire beside its peers. Exits with 1 if it misses a target."""
-    if docs and (set(parts) - {_VLLM} or methods or names or against):
-        raise click.UsageError(f"--docs needs a whole run, or only the part {_VLLM}")
+    if docs and (set(parts) - {*_APART} or methods or names or against):
+        raise click.UsageError(f"--docs needs a whole run, or only parts of {', '.join(_APART)}")
     use_cached_tools()
     try:
         if against:
             _compare(releases.checkout(against), parts, methods, rounds)
-        if not parts or set(parts) - {_CHECKSUM, "shortcuts", _VLLM}:
+        if not parts or set(parts) - {_CHECKSUM, "shortcuts", *_APART}:
             peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
-        if _VLLM in (parts or PARTS):
-            handover.install()
+        for part in () if network.is_inside() else _APART.keys() & (parts or PARTS):
+            _APART[part][0].install()
         if not parts or "control" in parts:
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)
@@ -104,12 +110,13 @@ def main(
         _rewrite(_PAGE, (OUTPUT / "results.md").read_text())
         shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
     found = list(report.figures(runs.get("cubic", Samples())))
-    if _VLLM in runs:
-        print(tables := handover.markdown(runs[_VLLM]))
-        (OUTPUT / "vllm.md").write_text(tables)
-        found += [(target, target.figure(runs[_VLLM])) for target in handover.targets()]
+    for part in filter(runs.__contains__, _APART):
+        module, page = _APART[part]
+        print(tables := module.markdown(runs[part]))
+        (OUTPUT / f"{part}.md").write_text(tables)
+        found += [(target, target.figure(runs[part])) for target in module.targets()]
         if docs:
-            _rewrite(_VLLM_PAGE, tables)
+            _rewrite(page, tables)
     sys.exit(not all(target.is_met(figure) for target, figure in found))
 
 
@@ -138,8 +145,8 @@ def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) ->
 def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, Samples]) -> None:
     with pattern_file() as pattern:
         for part in parts:
-            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK, _VLLM: _VLLM}.get(part, "cubic")
-            samples = runs.setdefault(link, Samples())
+            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
+            samples = runs.setdefault(part if part in _APART else link, Samples())
             if part == "control":
                 with step("Measuring: the control plane"):
                     _control(rounds, samples)
@@ -151,8 +158,8 @@ def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, 
                     small.measure(site, rounds, samples)
                 elif part == "pages":
                     pages.measure(site, rounds, samples)
-                elif part == _VLLM:
-                    handover.measure(site, rounds, samples)
+                elif part in _APART:
+                    _APART[part][0].measure(site, rounds, samples)
                 elif part == "scale":
                     scale.measure(site, rounds, samples)
                 elif part == "runtime":

@@ -15,9 +15,13 @@ mount --move "$kept" /sys/fs/cgroup; rmdir "$kept"; exec "$@"
 _NEW = ["--net", "--mount", "sh", "-ec", _OWN_SYS, "sh"]
 
 
+def is_inside() -> bool:
+    return _INSIDE in os.environ
+
+
 def enter_namespace() -> None:
     """Start this program again in a new network namespace, which is the receiver's."""
-    if _INSIDE not in os.environ:
+    if not is_inside():
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
         argv = ["unshare", *as_root, *_NEW, sys.executable, *sys.orig_argv[1:]]
         os.execvpe(argv[0], argv, os.environ | {_INSIDE: "1"})

@@ -42,7 +42,9 @@ SHORTCUTS = {
         ["stagewire.core.sending:LARGEST_CREDIT=0"],
     ),
     "Inline delivery": Shortcut(
-        _PAIR, ("get", OURS, SMALL.name), ["stagewire.ledger.sending.outbox:LARGEST_INLINE=0"]
+        _PAIR,
+        ("get", OURS, SMALL.name),
+        [f"stagewire.ledger.sending.{each}:LARGEST_INLINE=0" for each in ("outbox", "dispatch")],
     ),
     "Prefetching offers": Shortcut(_SMALL, _FLOOD, ["stagewire.core.opening:QUICK_TAKE=0"]),
     "Collecting acknowledgements": Shortcut(

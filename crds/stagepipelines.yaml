@@ -653,6 +653,10 @@ spec:
                     revision:
                       description: A hash of all that its pods depend on.
                       type: string
+                    provenRevision:
+                      description: Until a replica of `revision` has served, the hash of the last that
+                        did.
+                      type: string
                     service:
                       description: The Service for its ports.
                       type: string
@@ -660,7 +664,7 @@ spec:
                       description: The problem in one word.
                       type: string
                     problem:
-                      description: What could not be created or changed for it.
+                      description: What could not be done for it, or how its handler fails.
                       type: string
                     pods:
                       description: Its pods.

@@ -24,11 +24,16 @@ _STEADY = {
 
 
 class Remote:
-    def __init__(self, prefix: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        prefix: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        python: str = sys.executable,
+    ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", __name__, str(theirs.fileno())],
+                [*prefix, python, "-m", __name__, str(theirs.fileno())],
                 env={**os.environ, **_STEADY, **(env or {})},
                 pass_fds=[theirs.fileno()],
             )

@@ -27,7 +27,8 @@ from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.roles import observed_roles, with_declared
-from stagewire_operator.plan.routes import routes_for, with_roles
+from stagewire_operator.plan.rosters import with_rosters
+from stagewire_operator.plan.routes import routes_for, with_revisions, with_roles
 from stagewire_operator.plan.sizing import stage_hash
 from stagewire_operator.plan.world import PORT_RANGE, Phase, Pod, PodPlan, Scale, SharedHost, World
 
@@ -193,7 +194,8 @@ class Rig:
         """Until every agent holds its routes and has every link that they call for."""
 
         def connected(pod: RigPod, routes: Routes, report: Report) -> bool:
-            if not (report.assignment and report.assignment.routes == routes):
+            held = report.assignment
+            if not (held and replace(held.routes, roster=routes.roster) == routes):
                 return False
             figures = pod.wire.figures()
             return all(
@@ -242,13 +244,11 @@ class Rig:
 
     def _assign(self, pods: list[Pod], routes: dict[str, Routes]) -> None:
         self._pushed = pods, routes
-        self._hub.assign(pods, self._with_roles(routes))
+        self._hub.assign(pods, with_rosters(self._with_roles(routes), [pods], self._hub.reports))
 
     def _reported(self) -> None:
-        roles = observed_roles(self.pipeline, self._pushed[0], self._hub.reports, self._roles)
-        if roles != self._roles:
-            self._roles = roles
-            self._assign(*self._pushed)
+        self._roles = observed_roles(self.pipeline, self._pushed[0], self._hub.reports, self._roles)
+        self._assign(*self._pushed)
 
     def _with_roles(self, routes: dict[str, Routes]) -> dict[str, Routes]:
         return with_roles(routes, with_declared(self.pipeline, self._roles))
@@ -260,7 +260,8 @@ class Rig:
         return dataclasses.replace(pod, plan=planned)
 
     def _routes(self) -> dict[str, Routes]:
-        routes = routes_for(self.pipeline.spec.edges, [pod.pod for pod in self.pods])
+        pods = [pod.pod for pod in self.pods]
+        routes = with_revisions(routes_for(self.pipeline.spec.edges, pods), pods)
         return {uid: self.reroute(each) for uid, each in routes.items()}
 
     def _on_loop(self, work: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from stagewire.core import CompletionQueue, Transfer
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
+    Overloaded,
     PayloadLost,
     PoolFull,
     QueueClosed,
@@ -27,10 +28,9 @@ from stagewire.errors import (
 )
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
-from stagewire.stage.addressing import To
 from stagewire.stage.notes import Timing
-from stagewire.stage.request import Request
-from stagewire.stage.worker import Stage
+from stagewire.stage.serving.addressing import To
+from stagewire.stage.serving.request import Request
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.tickets import Ticket
@@ -40,8 +40,9 @@ from stagewire.wire import Wire, connect
 
 if TYPE_CHECKING:
     from stagewire.aio import AsyncWire, connect_async
-    from stagewire.stage.caller import AsyncCaller, Caller
-    from stagewire.stage.calls import AsyncCall, Call, Result
+    from stagewire.stage.calling.caller import AsyncCaller, Caller
+    from stagewire.stage.calling.calls import AsyncCall, Call, Result
+    from stagewire.stage.serving.stage import Stage
 
 __all__ = [
     "AgentUnavailable",
@@ -53,6 +54,7 @@ __all__ = [
     "CompletionQueue",
     "EngineUnavailable",
     "Merger",
+    "Overloaded",
     "Pages",
     "PayloadLost",
     "PoolFull",
@@ -85,7 +87,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The names that need asyncio, which a program that has no use for them does not load."""
-    for module in ("aio", "stage.calls", "stage.caller") if name in __all__ else ():
+    modules = "aio", "stage.serving.stage", "stage.calling.calls", "stage.calling.caller"
+    for module in modules if name in __all__ else ():
         if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,10 @@ class Timeout(StagewireError, TimeoutError):
     """No payload arrived in time. Nothing was consumed, so the call can be repeated."""
 
 
+class Overloaded(Timeout):
+    """A Caller has as many requests in progress as it may, and did not admit this one."""
+
+
 class PoolFull(StagewireError):
     """The edge's budget had no room in time, or is too small for the payload."""
 

@@ -99,7 +99,7 @@ def pool_records(data: bytes) -> None:
     successor = Subject(fresh=False)
     for address in (PUT_K, PUT_B):
         successor.outbox.receive(UIDS[1], peer.Want(address, 1))
-    successor.outbox.receive(UIDS[1], peer.Ask(True, 2))
+    successor.outbox.receive(UIDS[1], peer.Ask(1, 2))
     successor.require_recovery()
 
 

@@ -9,7 +9,8 @@ from operator import xor
 import pytest
 
 from stagewire.protocol.local import Topology
-from stagewire.stage.branches import WHOLE, Branch, Fork, first_branch, joined
+from stagewire.protocol.parts import WHOLE
+from stagewire.stage.branches import Branch, Fork, first_branch, joined
 from stagewire.stage.graph import Graph
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from stagewire.protocol.local import Capacity
 from stagewire.units import KiB
 from tests.unit.simulation import LEASE_SECONDS, havoc
 
@@ -22,7 +23,9 @@ def work(world, rng, faults):
         world.put(rng.choice(world.senders), key, data, offered=True, timeout=1, credits=3)
 
     def hold():
-        world.hold(rng.choice(world.receivers), None, timeout=rng.choice([0, 1, 5]))
+        """As a join does, or a Stage that has a free slot, or one that is full."""
+        capacity = rng.choice([None, Capacity(1, 1, None, 0.1), Capacity(1, 0, 0, 0.1)])
+        world.hold(rng.choice(world.receivers), None, rng.choice([0, 1, 5]), capacity)
 
     def refuse():
         world.get(rng.choice(world.receivers), None, timeout=1).can_decode = False
@@ -92,7 +95,7 @@ def test_attempts_count_the_workers_that_died_after_they_started(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_what_a_lost_pod_held_goes_to_another_and_counts_as_an_attempt(seed):
+def test_what_a_lost_pod_held_goes_to_another_and_counts_as_an_attempt_only_if_begun(seed):
     rng = random.Random(seed)
     world, repeats = havoc.some_world(seed, senders=2, receivers=2), []
 
@@ -106,5 +109,5 @@ def test_what_a_lost_pod_held_goes_to_another_and_counts_as_an_attempt(seed):
     assert set(world.received) == set(world.sent)
     assert len(world.received) - len(world.sent) <= repeats[-1]
     for attempts, deaths in attempts_and_deaths(world):
-        assert deaths <= attempts <= deaths + len(repeats)
+        assert attempts <= deaths  # word of a start can be lost with the pod
     havoc.assert_empty(world)

@@ -11,7 +11,7 @@ from stagewire.protocol.address import Address, Header
 FIRST = peer.Claim(7, Address("put", "a key"), 5, b"first")
 SECOND = peer.Claim(8, Address("offer", "another"), 6, b"second", Header(ttl=3, note=b"a note"))
 LARGE = peer.Claim(9, Address("put", "large"), 1 << 20, want=3)
-MESSAGES = [FIRST, LARGE, peer.Offers([LARGE, FIRST, SECOND], 1.5), peer.Settled([1, 2])]
+MESSAGES = [FIRST, LARGE, peer.Offers([LARGE, FIRST, SECOND], (0, 1.5)), peer.Settled([1, 2])]
 
 
 def read(data):

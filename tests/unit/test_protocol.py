@@ -10,7 +10,7 @@ from stagewire.protocol.framing import FrameReader, frame
 
 @given(st.integers(1, 40))
 def test_messages_survive_any_split(step):
-    messages = [peer.Want(Address("put", "é"), 1), peer.Ask(True), peer.Holding([1, 1 << 60])]
+    messages = [peer.Want(Address("put", "é"), 1), peer.Ask(1), peer.Holding([1, 1 << 60])]
     stream, reader, received = b"".join(map(frame, messages)), FrameReader(peer.FromReceiver), []
     for start in range(0, len(stream), step):
         received += reader.feed(stream[start : start + step])

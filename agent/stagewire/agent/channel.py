@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -91,7 +92,7 @@ class Link(Channel[M]):
     def __init__(self, expected: Any, *, checksum: bool = False) -> None:
         """With `checksum`, the payloads in the claims that it sends get one."""
         super().__init__(expected)
-        self._reader = LinkReader(expected | Ping)
+        self._reader = LinkReader(expected)
         self._frame = partial(link_frame, checksum=checksum)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -103,5 +104,5 @@ class Link(Channel[M]):
             self.close(f"the peer has been silent for {SILENT_PINGS * PING_SECONDS:g}s")
         elif self._transport:
             self._silent += 1
-            self.send(Ping())
+            self.send(Ping(time.monotonic(), time.time()))
             asyncio.get_running_loop().call_later(PING_SECONDS, self._beat)

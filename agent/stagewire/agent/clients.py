@@ -53,7 +53,7 @@ class ProgramChannel(Channel[local.FromProgram]):
         self._deadlines: list[tuple[float, int]] = []  # a heap, also of calls that have ended
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._tokens: deque[int] = deque(maxlen=256)  # of the latest leases, which may be in use
+        self._tokens: deque[int] = deque(maxlen=512)  # of the latest leases, which may be in use
         self._leased_ahead = False
 
     def received(self, message: local.FromProgram) -> None:
@@ -75,6 +75,7 @@ class ProgramChannel(Channel[local.FromProgram]):
         elif request.address is None:  # no ring can change what a call for an address asks for
             context.doorbell.catch_up()
             context.programs.asked(self.wire)
+            self._leased_ahead |= request.capacity is not None
         if len(self._calls) > MAX_CALLS:
             call.answer(_TOO_MANY_CALLS)
         elif isinstance(request, local.LedgerRequest):
@@ -88,7 +89,9 @@ class ProgramChannel(Channel[local.FromProgram]):
         del self._calls[call.id]
         if isinstance(reply, local.Lease):
             self._tokens.append(reply.token)
-            self._leased_ahead |= bool(reply.prefetched)
+            if reply.prefetched:
+                self._leased_ahead = True
+                self._tokens += (each.token for each in reply.prefetched)
         elif isinstance(reply, local.Piece):
             self._tokens.append(reply.token)
         elif isinstance(reply, local.Credits):

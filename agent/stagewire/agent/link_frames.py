@@ -40,7 +40,7 @@ def link_frame(message: Message, *, checksum: bool) -> bytes:
         payloads, message = (message.data,), replace(message, data=b"")
     elif isinstance(message, Offers):
         payloads = [claim.data for claim in message.claims]
-        message = Offers([replace(each, data=b"") for each in message.claims], message.since)
+        message = replace(message, claims=[replace(each, data=b"") for each in message.claims])
     for data in payloads:
         inline.append((len(data), digest(data) if checksum and data else None))
     body = _encode((message, inline))

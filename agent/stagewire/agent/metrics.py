@@ -1,6 +1,6 @@
 """An agent's figures as Prometheus metrics. docs/monitoring.md lists them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,7 +11,13 @@ from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.core import Metric
 
 from stagewire.protocol.control import AgentConfig
-from stagewire.protocol.figures import LATENCY_BOUNDS, EdgeFigures, Figures
+from stagewire.protocol.figures import (
+    BATCH_BOUNDS,
+    LATENCY_BOUNDS,
+    EdgeFigures,
+    Figures,
+    RequestFigures,
+)
 from stagewire.version import __version__
 
 _POD = ["pipeline", "stage"]
@@ -33,10 +39,25 @@ _AT_SENDERS: list[_Row] = [
     (Counter, "blocked_puts", "waits", "Calls that had to wait for room."),
     (Counter, "refused_puts", "refused", "Calls that ended in PoolFull."),
     (Counter, "expired_payloads", "expired", "Payloads dropped after the edge's ttl."),
+    (Counter, "late_requests", "late", "Requests that passed their deadline unclaimed."),
     (Counter, "evicted_payloads", "evicted", "Evictable payloads dropped to make room."),
     (Counter, "reassigned_payloads", "repeated", "Claims passed on from a receiver that is gone."),
     (Counter, "corrupted_payloads", "corrupted", "Payloads dropped for wrong checksums."),
 ]
+_OF_REQUESTS = [  # the name, the field of RequestFigures, and the help
+    ("requests", "requests", "Requests that a handler has finished with, in any way."),
+    ("request_errors", "errors", "Those that failed in this stage."),
+    ("cancelled_requests", "cancelled", "Those that nobody wanted any more."),
+    ("request_retries", "retries", "Those that were not on their first attempt."),
+    ("replays", "replays", "Requests that a Caller sent again, as they were lost."),
+]
+_OUTCOMES = {  # the label, and the field
+    "answered": "answered",
+    "failed": "failed",
+    "timeout": "timed_out",
+    "cancelled": "withdrawn",
+    "refused": "refused",
+}
 
 
 def exposition(config: AgentConfig, figures: Figures) -> bytes:
@@ -59,6 +80,7 @@ class _Snapshot:
                     family.add_metric(labels, getattr(end, field))
                 yield family
         yield _latencies(sending)
+        yield from _requests(pod, figures.requests)
         for kind, name, value, text in (
             (Gauge, "queued_requests", figures.queued, "As the pod's programs report them."),
             (Gauge, "executing_requests", figures.executing, "As the pod's programs report them."),
@@ -77,8 +99,32 @@ class _Snapshot:
 def _latencies(ends: list[tuple[list[str], EdgeFigures]]) -> Metric:
     text = "From put or offer until the sender hears of the delivery."
     family = Histogram("stagewire_delivery_seconds", text, labels=_EDGE)
-    bounds = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
     for labels, end in ends:
-        buckets = list(zip(bounds, accumulate(end.latencies), strict=True))
-        family.add_metric(labels, buckets, end.latency_sum)
+        family.add_metric(labels, _buckets(LATENCY_BOUNDS, end.latencies), end.latency_sum)
     return family
+
+
+def _requests(pod: list[str], figures: RequestFigures) -> Iterator[Metric]:
+    for name, field, text in _OF_REQUESTS:
+        counter = Counter(f"stagewire_{name}", text, labels=_POD)
+        counter.add_metric(pod, getattr(figures, field))
+        yield counter
+    calls = Counter(
+        "stagewire_calls", "Callers' requests that have ended.", labels=[*_POD, "outcome"]
+    )
+    for outcome, field in _OUTCOMES.items():
+        calls.add_metric([*pod, outcome], getattr(figures, field))
+    yield calls
+    for name, found, bounds, text in (
+        ("queue_seconds", figures.queue_seconds, LATENCY_BOUNDS, "A request's wait for a handler."),
+        ("handler_seconds", figures.handler_seconds, LATENCY_BOUNDS, "Its time in the handler."),
+        ("batch_size", figures.batch_sizes, BATCH_BOUNDS, "Requests in one call of a handler."),
+    ):
+        family = Histogram(f"stagewire_{name}", text, labels=_POD)
+        family.add_metric(pod, _buckets(bounds, found.counts), found.sum)
+        yield family
+
+
+def _buckets(bounds: Sequence[float], counts: Sequence[int]) -> list[tuple[str, int]]:
+    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    return list(zip(names, accumulate(counts or [0] * len(names)), strict=True))

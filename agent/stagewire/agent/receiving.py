@@ -91,7 +91,7 @@ class Senders:
         return await link.end
 
 
-class _SenderLink(Link[peer.FromSender | peer.Ping]):
+class _SenderLink(Link[peer.FromSender]):
     def __init__(
         self,
         stage: str,
@@ -129,9 +129,8 @@ class _SenderLink(Link[peer.FromSender | peer.Ping]):
         else:
             self._inbox.link_up(self._uid, self)
 
-    def received(self, message: peer.FromSender | peer.Ping) -> None:
-        if not isinstance(message, peer.Ping):
-            self._inbox.receive(self._uid, message)
+    def received(self, message: peer.FromSender) -> None:
+        self._inbox.receive(self._uid, message)
 
     def ended(self, reason: str) -> None:
         self._inbox.link_down(self._uid)

@@ -130,7 +130,7 @@ class Receivers:
         return ""
 
 
-class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
+class _ReceiverLink(Link[peer.FromReceiver]):
     def __init__(
         self,
         stage: str,
@@ -163,10 +163,9 @@ class _ReceiverLink(Link[peer.FromReceiver | peer.Ping]):
         else:
             self.close("its pod is gone")
 
-    def received(self, message: peer.FromReceiver | peer.Ping) -> None:
+    def received(self, message: peer.FromReceiver) -> None:
         self._catch_up()
-        if not isinstance(message, peer.Ping):
-            self.outbox.receive(self.uid, message)
+        self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:
         del self._links[self._stage, self.uid]

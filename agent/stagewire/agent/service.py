@@ -71,6 +71,8 @@ class Agent:
                 asyncio.get_running_loop().call_later,
                 time.time() - time.monotonic(),
             ),
+            config.stage,
+            settings.uid,
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
         if ledger.damaged:
@@ -162,9 +164,9 @@ class Agent:
         sent, due = None, 0.0
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            figures, now, earlier = self._figures(), time.monotonic(), self._health.back_pressure
-            self._health.observe(figures, now)
-            if self._health.back_pressure != earlier:
+            figures, now, earlier = self._figures(), time.monotonic(), self._health.problems
+            self._health.observe(figures, now, self._ledger.loads.latest_fault)
+            if self._health.problems != earlier:
                 self._control.report_soon()
             heartbeat = Heartbeat(self._settings.uid, figures, self._health.idle)
             if heartbeat != sent or now >= due:
@@ -223,6 +225,8 @@ class Agent:
             has_reported_load=self._programs.has_reported_load,
             warnings=self._programs.warnings,
             using=self._programs.using,
+            handler_fault=self._health.handler_fault,
+            oversize=self._health.oversize,
         )
 
     def _begin_drain(self) -> None:

@@ -2,6 +2,7 @@
 
     send(io, stage, address, value, timeout, header)     put a payload in the pool
     receive(io, stage, address, timeout, into=, hold=)   ─► a Delivery, to `ack` or `nack` if held
+    BatchReceiver(io, stage, address, hold).receive(capacity)    ─► several, for Stages and Callers
     client.events.subscribe(listener)                    hear of progress, aborts and the edges
 
 What moves no payload, such as a report of load, is one request: `client.call`, or `io.call`.
@@ -30,11 +31,11 @@ from stagewire.core.client import Client
 from stagewire.core.driver import Driver
 from stagewire.core.events import Listener
 from stagewire.core.forks import reset_after_fork
-from stagewire.core.grace import keep_grace_period
+from stagewire.core.grace import is_own_handler, keep_grace_period
 from stagewire.core.opening import AS_ARRIVED, Delivery
 from stagewire.core.ordering import Ticket
 from stagewire.core.presence import Presence, Presences, new_token
-from stagewire.core.receiving import default_placing, known_miss, receive
+from stagewire.core.receiving import BatchReceiver, default_placing, known_miss, receive
 from stagewire.core.semaphore import Semaphore
 from stagewire.core.sending import allocate, send
 from stagewire.core.transfer import Cancelled, CompletionQueue, Transfer
@@ -42,6 +43,7 @@ from stagewire.core.transfer import Cancelled, CompletionQueue, Transfer
 __all__ = [
     "AS_ARRIVED",
     "DEFAULT_TIMEOUT",
+    "BatchReceiver",
     "Cancelled",
     "Client",
     "CompletionQueue",
@@ -58,6 +60,7 @@ __all__ = [
     "context_of",
     "default_placing",
     "is_on_event_loop",
+    "is_own_handler",
     "keep_grace_period",
     "known_miss",
     "named",

@@ -62,6 +62,10 @@ class Driver(ABC):
             raise error_in(reply)
         return reply
 
+    def tell(self, request: Request) -> bool:
+        """Send one that needs no reply, on the calls' shared connection. False if none is open."""
+        return False
+
     @abstractmethod
     async def exchange(self, request: Request, deadline: float) -> Reply:
         """One attempt. Raises OSError."""

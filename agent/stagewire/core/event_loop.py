@@ -102,6 +102,10 @@ class LoopDriver(Driver):
             await anext(self._lifetime)
         return await self._connected().exchange(request, deadline)
 
+    def tell(self, request: Request) -> bool:
+        connection = self.connection
+        return connection is not None and connection.tell(request)
+
     async def wait_for_agent(self, delay: float, timeout: float) -> None:
         """One timer dials for all the calls that wait, however many they are."""
         if not self._is_redialling:

@@ -48,7 +48,7 @@ class Events:
         self.has_topology: Future[None] = Future()
         self._listeners: list[weakref.ref[Listener]] = []
         self._starting = threading.Lock()  # acquired once, by whoever starts it
-        self._untold: deque[AbortStream | Notify] = deque(maxlen=_MOST_UNTOLD)
+        self._untold: deque[AbortStream | Notify | local.Load] = deque(maxlen=_MOST_UNTOLD)
         self._aborts: deque[AbortStream] = deque(maxlen=256)  # the latest, for the next agent
         self._io: Driver | None = None
 
@@ -56,6 +56,9 @@ class Events:
         """Pass events to `listener`, which is held weakly."""
         self._listeners.append(weakref.ref(listener))
         self.start()
+
+    def unsubscribe(self, listener: Listener) -> None:
+        self._listeners = [each for each in self._listeners if each() is not listener]
 
     def start(self) -> None:
         if self._starting.acquire(blocking=False):
@@ -77,7 +80,7 @@ class Events:
             await io.wait(self.has_topology, _TOPOLOGY_SECONDS)
         return self.topology
 
-    def tell(self, request: AbortStream | Notify) -> None:
+    def tell(self, request: AbortStream | Notify | local.Load) -> None:
         """Send a notice without waiting. If the agent is away, it is sent on its return."""
         if isinstance(request, AbortStream):
             self._aborts.append(replace(request, unwritten=False))
@@ -99,11 +102,11 @@ class Events:
                 await io.ask(self._untold.popleft(), 0.0)
 
     def _tell_untold(self) -> None:
-        connection = getattr(self._io, "connection", None)
+        io = self._io
         with contextlib.suppress(IndexError):
-            while connection and connection.tell(request := self._untold.popleft()):
+            while io and io.tell(request := self._untold.popleft()):
                 pass
-            if connection:
+            if io:
                 self._untold.appendleft(request)
 
     async def _listen(self, io: Driver) -> None:
@@ -128,7 +131,7 @@ class Events:
             _set(self.has_topology)
         for reference in list(self._listeners):
             if (listener := reference()) is None:
-                self._listeners.remove(reference)
+                self._listeners = [each for each in self._listeners if each is not reference]
                 continue
             try:
                 if events:

@@ -28,6 +28,12 @@ def keep_grace_period(seconds: float, pod_is_stopping: bool) -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
+def is_own_handler(handler: object) -> bool:
+    """Whether this signal handler is one that the program has set."""
+    is_ours = isinstance(handler, partial) and handler.func is _exit_after
+    return not (is_ours or handler in (signal.SIG_DFL, signal.default_int_handler))
+
+
 def _exit_after(seconds: float, signum: int, frame: FrameType | None) -> None:
     timer = threading.Timer(seconds, os._exit, [_KILLED])
     timer.daemon = True

@@ -57,6 +57,9 @@ class Delivery(msgspec.Struct):
     sender: str  # its pod's UID, if it has a header or is held
     attempts: int  # how many programs have died while working on it
     size: int
+    clock_offset: float = 0.0  # add it to a time on the sender's monotonic clock, to get ours
+    redelivered: bool = False  # a receiver has had it before, and given it back
+    seconds: float = 0.0  # to fetch and decode it; only a BatchReceiver measures that
     error: UnsupportedValue | None = None  # why one that is held has no value
     _held: list[tuple[Mapping, int, Slot, int]] | None = None
 
@@ -73,6 +76,14 @@ class Delivery(msgspec.Struct):
     def nack(self) -> None:
         """Hand it back, for any replica."""
         self._end(ARRIVING)
+
+    def abandon(self) -> None:
+        """Hand it back as this program's death would."""
+        with contextlib.suppress(IndexError):
+            pool, token, slot, holder = (self._held or []).pop()
+            if holder == pool.holder:
+                slot.holder = 0
+                pool.ring(token)
 
     def _end(self, state: State) -> None:
         with contextlib.suppress(IndexError):
@@ -169,6 +180,7 @@ async def open_lease(
         payload, rest, share = _bytes_of(lease, private, pool, slot)
         size = len(payload) + sum(map(len, rest)) if rest else len(payload)
         delivery = Delivery(address, None, lease.header, lease.sender, lease.attempts, size)
+        delivery.clock_offset, delivery.redelivered = lease.clock_offset, lease.redelivered
         read = None
         try:
             if edge.engine and (

@@ -1,8 +1,10 @@
-"""Getting a payload from the agent. An attempt that is interrupted has had no effect."""
+"""Getting payloads from the agent. An attempt that is interrupted has had no effect."""
 
 from __future__ import annotations
 
+import math
 import time
+from collections import deque
 from typing import Any
 
 from stagewire import codec
@@ -12,10 +14,20 @@ from stagewire.core.opening import Delivery, InboundEdge, Options, Retry, open_l
 from stagewire.core.pinning import pin_for
 from stagewire.core.session import Session
 from stagewire.core.transfer import Transfer
-from stagewire.errors import PayloadLost, ReadFailed, StreamAborted, Timeout
+from stagewire.errors import PayloadLost, ReadFailed, StagewireError, StreamAborted, Timeout
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.protocol.address import Address
-from stagewire.protocol.local import Again, Failure, Lease, NextPiece, Piece, Receive, Reply
+from stagewire.protocol.local import (
+    Adjust,
+    Again,
+    Capacity,
+    Failure,
+    Lease,
+    NextPiece,
+    Piece,
+    Receive,
+    Reply,
+)
 from stagewire.shared.pages import private_memory
 
 MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
@@ -82,6 +94,75 @@ async def receive(
         except BaseException as error:
             edge.interrupted(error)
             raise
+
+
+class BatchReceiver:
+    """Receives offers or replies, as many at once as there is capacity for, on an event loop."""
+
+    def __init__(self, io: Driver, stage: str, address: Address | None, hold: bool) -> None:
+        self._io, self._address = io, address
+        self._edge = _edge(io.session, stage)
+        self._options = Options(None, self._edge.place, hold, None)
+        self._request: Receive | None = None  # while it waits
+        self._unopened: deque[Lease] = deque()
+        self.capacity: Capacity | None = None  # what the agent has been told, while it waits
+
+    async def receive(self, capacity: Capacity) -> list[Delivery | StagewireError]:
+        """Wait for some. An error in the list is about one payload, whose address it has."""
+        found: list[Delivery | StagewireError] = []
+        try:
+            private = None if self._unopened else await self._ask(capacity)
+            # An engine's read takes long, so each of those is passed on by itself.
+            while self._unopened and not (found and self._edge.engine):
+                found += await self._open(self._unopened.popleft(), private)
+                private = None
+        except BaseException:
+            for each in found:
+                if isinstance(each, Delivery):
+                    each.nack()
+            while self._unopened:
+                self._io.session.pool.ring(self._unopened.popleft().token)
+            raise
+        return found
+
+    def adjust(self, capacity: Capacity) -> None:
+        """Change that of the call that is waiting, if one is."""
+        if self._request:
+            self._request.capacity = capacity  # for the next agent
+            if self._io.tell(Adjust(self._edge.stage, capacity)):
+                self.capacity = capacity
+
+    async def _ask(self, capacity: Capacity) -> memoryview | None:
+        """Returns the first payload's bytes, if they came in pieces."""
+        io, edge, private = self._io, self._edge, None
+        self._request = Receive(edge.stage, self._address, 0, self._options.hold, capacity=capacity)
+        self.capacity = capacity
+        try:
+            reply = await io.ask(self._request, math.inf)
+        finally:
+            self._request = self.capacity = None
+        if isinstance(reply, Piece):
+            reply, private = await _gather_pieces(io, edge, reply, math.inf)
+        if isinstance(reply, Lease):
+            self._unopened += (reply, *reply.prefetched)
+        elif not isinstance(reply, Again):
+            raise error_in(reply)
+        return private
+
+    async def _open(
+        self, lease: Lease, private: memoryview | None
+    ) -> list[Delivery | StagewireError]:
+        io, began = self._io, time.monotonic()
+        try:
+            delivery = await _open_in_turn(io, self._edge, lease, private, self._options, began)
+        except Retry as retry:
+            if retry.failure:
+                await io.sleep(_RETRY_SECONDS)
+            return []
+        except StagewireError as error:
+            return [error.with_traceback(None)]
+        delivery.seconds = time.monotonic() - began + sum(lease.phases or ())
+        return [delivery]
 
 
 def known_miss(io: Driver, stage: str, address: Address | None) -> str | None:

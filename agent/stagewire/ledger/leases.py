@@ -116,14 +116,17 @@ class Leases:
     def sweep(self) -> None:
         """Find what was let go with no ring, as when a program dies."""
         now, in_use = self._now(), 0
-        limit = len(self._swept) if self._full_sweeps else _SWEEP_LIMIT
+        is_full = self._full_sweeps > 0
+        limit = len(self._swept) if is_full else _SWEEP_LIMIT
         self._full_sweeps = max(0, self._full_sweeps - 1)
         for _ in range(len(self._swept)):
             if not self._swept or in_use == limit:
                 return
             token = next(iter(self._swept))
             self._swept.move_to_end(token)
-            if self.by_token[token].revocable_at <= now:
+            lease = self.by_token[token]
+            is_held = is_full and lease.record and lease.record.slot.state in (HELD, STARTED)
+            if is_held or lease.revocable_at <= now:
                 self.check(token)
             in_use += token in self._swept
 

@@ -9,6 +9,8 @@ from stagewire.errors import UnknownEdge
 from stagewire.ledger.events import EventQueues
 from stagewire.ledger.interfaces import Call, Time
 from stagewire.ledger.leases import Leases, OpenLease
+from stagewire.ledger.loads import Loads
+from stagewire.ledger.locating import Locator
 from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out
@@ -32,6 +34,8 @@ class Ledger:
         is_locked: Callable[[int, int], bool],
         tokens: Iterator[int],
         time: Time,
+        stage: str = "",
+        uid: str = "",
     ) -> None:
         """Carry on from whatever the pool holds."""
         self.time = time
@@ -40,7 +44,8 @@ class Ledger:
         self.watches = Watches(pool)
         self.watches.alert_all()  # an earlier agent's subscriptions are gone
         self.draining = False
-        self._loads: dict[tuple[int, str], local.Load] = {}  # by wire and reporter
+        self.loads = Loads(self.leases.is_alive, time.now)
+        self.locator = Locator(self, stage, uid)
         self._awaiting_change: set[Call[Any]] = set()
         regions = [Region(pool, layout) for layout in lay_out(edges)]
         self.outboxes = {r.edge.stage: Outbox(self, r) for r in regions if r.edge.role == "sender"}
@@ -72,13 +77,15 @@ class Ledger:
             self._poll_events(call)
         elif isinstance(request, local.AwaitChange) and request.seen == self.watches.changes:
             self._awaiting_change.add(call)
+        elif isinstance(request, local.Locate):
+            self.locator.locate(call)
         elif isinstance(request, local.Trace):
             call.answer(self.trace(request.key))
         else:
             if isinstance(request, local.Notify):
                 self._notify(request)
             elif isinstance(request, local.Load):
-                self._loads[call.program.wire, request.reporter] = request
+                self.loads.report(call.program.wire, request)
                 for inbox in self.inboxes.values() if request.ranks else ():
                     inbox.set_ranks(request.ranks)
             call.answer(local.Done())
@@ -101,6 +108,8 @@ class Ledger:
             self.outboxes[request.stage].cancel(call)
         elif isinstance(request, local.PollEvents):
             self.events.withdraw(call)
+        elif isinstance(request, local.Locate):
+            self.locator.cancel(call)
         else:
             self._awaiting_change.remove(call)
             call.answer(local.Done())
@@ -136,6 +145,7 @@ class Ledger:
             outbox.storage.revoke_credits()
         for inbox in self.inboxes.values():
             inbox.return_prefetched()
+            inbox.matching.close_idle_worker()
 
     # From peers and the operator
 
@@ -150,7 +160,11 @@ class Ledger:
             if stage not in routes.outbound:
                 for request in (0, *self.outboxes[stage].payloads.requests):
                     self.events.announce(local.EdgeRemoval(stage, _REMOVED.reason, request))
-        self.events.set_topology(local.Topology(routes.edges, routes.roles))
+        running = tuple(stage for stage, route in routes.outbound.items() if route.receivers)
+        self.events.set_topology(
+            local.Topology(routes.edges, routes.roles, running, routes.revision)
+        )
+        self.locator.assign(routes.roster)
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
@@ -190,8 +204,7 @@ class Ledger:
         return {stage: box.stats.losses(stopping) for stage, box in boxes if stage != REPLICA_EDGE}
 
     def figures(self) -> Figures:
-        self._loads = {k: load for k, load in self._loads.items() if self.leases.is_alive(k[0])}
-        loads = self._loads.values()
+        loads = self.loads.current()
         return Figures(
             outbound={stage: outbox.stats.figures() for stage, outbox in self.outboxes.items()},
             inbound={stage: inbox.figures() for stage, inbox in self.inboxes.items()},
@@ -200,6 +213,7 @@ class Ledger:
             executing=sum(load.executing for load in loads),
             fetching=sum(load.fetching for load in loads),
             held=sum(load.held for load in loads),
+            requests=self.loads.totals,
         )
 
     def trace(self, key: str) -> Sightings:

@@ -13,10 +13,11 @@ from uuid import UUID
 from stagewire.pool.fences import fence
 from stagewire.pool.states import FREE, READY, State
 
-# state, leased, viewed, envelope size or holder, stamp, token, payload id, offset, size, peer
+# state, leased, viewed, attempts, envelope size or holder, stamp, token, id, offset, size, peer
 _FORMAT = struct.Struct("<BBBxIdQQQQ16s")
 _SPENT = struct.Struct("<Id")
-_LEASED, _VIEWED = 1, 2
+_LEASED, _VIEWED, _ATTEMPTS = 1, 2, 3
+_STARTED = 0x80  # in the byte of attempts
 _HOLDER, _SPENT_AT = slice(4, 8), slice(4, 16)
 _TOKEN, _SIZE, _PEER = slice(16, 24), slice(40, 48), slice(48, 64)
 _STATES = tuple(State)
@@ -74,6 +75,20 @@ class Slot:
     def is_viewed(self, viewed: bool) -> None:
         fence()
         self._bytes[_VIEWED] = viewed
+
+    @property
+    def attempts(self) -> int:
+        """At a sender: how many programs have died while working on the payload."""
+        return self._bytes[_ATTEMPTS] & ~_STARTED
+
+    def mark_started(self) -> None:
+        """Its claimant's program is working on it."""
+        self._bytes[_ATTEMPTS] |= _STARTED
+
+    def end_attempt(self, *, died: bool, pod_is_gone: bool = False) -> None:
+        """The loss of its claimant's pod counts as a death only if it was marked as started."""
+        died |= pod_is_gone and self._bytes[_ATTEMPTS] >= _STARTED
+        self._bytes[_ATTEMPTS] = min(self.attempts + died, _STARTED - 1)
 
     def claim(self, receiver: bytes, state: State) -> None:
         self._bytes[_PEER] = receiver

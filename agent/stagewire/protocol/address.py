@@ -9,12 +9,14 @@ from stagewire.protocol import MAX_KEY_BYTES
 REPLICA_EDGE = "~replica"  # in place of a stage's name: between the pods of one replica
 MAX_READERS = 256
 MAX_NOTE = 1 << 20
+MAX_PRIORITY = 1 << 31
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 Token = Annotated[int, msgspec.Meta(ge=0, lt=1 << 61)]
 Uid = Annotated[str, msgspec.Meta(max_length=36)]
+Priority = Annotated[int, msgspec.Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 
 # put     A receiver asks for it by its address. It replaces an earlier one there.
 # offer   It goes to whichever receiver asks for the oldest, or for this address.
@@ -64,10 +66,13 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     ttl: Seconds | None = None  # in place of the edge's
     batch: BatchInfo | None = None
     reply_to: ReplyTo | None = None
-    deadline: float | None = None  # of its request, in Unix time
+    deadline: float | None = None  # of its request, on the sending pod's monotonic clock
     note: Annotated[bytes, msgspec.Meta(max_length=MAX_NOTE)] = b""  # only programs read it
     readers: Annotated[int, msgspec.Meta(ge=1, le=MAX_READERS)] = 1
     evictable: bool = False  # it is dropped if another payload needs its room
-    low_priority: bool = False  # it must leave room for streams, as their own batches do
+    yields_to_streams: bool = False  # it must leave room for streams, as their own batches do
     request: Token = 0  # for a skip, whose address cannot name its request
     is_empty: bool = False  # it only tells a Stage that there is no value, so `take` passes over it
+    priority: Priority = 0  # a higher one gets room, and a receiver, first
+    affinity: Token = 0  # offers that share one go to the same worker, while that has room
+    revision: Key = ""  # only a receiver of this revision may claim it, while there is one

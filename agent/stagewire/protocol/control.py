@@ -73,6 +73,15 @@ class Outbound(msgspec.Struct, frozen=True):
     announce: int = 0  # tell receivers of each key, while there are at most this many
     turns: tuple[str, ...] | None = None  # with RoundRobin, the receivers that are dealt offers
     evict_after: float = 0.0  # unasked for this long, a payload yields its room; 0 is never
+    # The receivers that may get work, by revision. It is empty if all have the same.
+    revisions: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+
+
+class Roster(msgspec.Struct, frozen=True):
+    """For a pod that runs a Caller: where its requests can be."""
+
+    pods: tuple[str, ...] = ()  # the UIDs of those whose agents answer the operator
+    checksum: int = 0  # of their restarts and links, so that a change to those is one to this
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -88,6 +97,8 @@ class Routes(msgspec.Struct, frozen=True):
     roles: EdgeRoles = EdgeRoles()  # by which a Stage tells a loop from another calling stage
     servers: tuple[Server, ...] = ()  # for a router
     in_use: bool = False  # for a server: a router may still send it a request
+    revision: str = ""  # this pod's
+    roster: Roster = Roster()
 
 
 class Assignment(Message, tag="Assignment"):
@@ -125,6 +136,7 @@ class Losses(msgspec.Struct, frozen=True):
     repeated: int = 0
     corrupted: int = 0
     removed: int = 0  # with their edge
+    late: int = 0  # requests that passed their deadline unclaimed
 
 
 class Warnings(msgspec.Struct, frozen=True):
@@ -134,7 +146,14 @@ class Warnings(msgspec.Struct, frozen=True):
     latest: str
 
 
-BackPressure = Literal["pressure", "window", "expiry"]
+class HandlerFault(msgspec.Struct, frozen=True):
+    """Most of a pod's recent requests have failed in its handler, or that has hung."""
+
+    error: str
+    is_hung: bool = False
+
+
+BackPressure = Literal["pressure", "window", "expiry", "deadline", "size", "unserved"]
 
 
 class Report(Message, tag="Report"):
@@ -159,6 +178,8 @@ class Report(Message, tag="Report"):
     has_reported_load: bool = False  # any of its programs, since the agent's process started
     warnings: dict[str, Warnings] = msgspec.field(default_factory=dict)  # by reason
     using: tuple[str, ...] | None = None  # the servers that its router may call; None if unknown
+    handler_fault: HandlerFault | None = None
+    oversize: dict[str, int] = msgspec.field(default_factory=dict)  # for each cause that is "size"
 
 
 class Heartbeat(Message, tag="Pulse"):

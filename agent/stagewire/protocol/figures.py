@@ -1,5 +1,7 @@
 """The figures and traces that an agent gives its programs, the operator, Prometheus and kubectl."""
 
+from bisect import bisect_left
+from itertools import zip_longest
 from typing import Literal
 
 import msgspec
@@ -7,6 +9,7 @@ import msgspec
 from stagewire.protocol import Message
 
 LATENCY_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 class EdgeFigures(msgspec.Struct, omit_defaults=True):
@@ -27,7 +30,10 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     claimed: int = 0  # those of them that a receiver has asked for
     waits: int = 0  # calls that found no room at first
     refused: int = 0  # calls that ended in PoolFull
+    oversized: int = 0  # those of them whose payload is larger than the whole budget
+    oversize: int = 0  # the size of the latest such payload
     expired: int = 0
+    late: int = 0  # requests that passed their deadline before any receiver had claimed them
     repeated: int = 0  # claims passed on from a receiver that is gone, which may have had them
     corrupted: int = 0  # payloads dropped after too many wrong checksums
     abandoned: int = 0  # payloads that were lost with the rank whose pool held them
@@ -37,6 +43,43 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     ranks: tuple[int, ...] = ()  # the distinct counts that receivers' programs have reported
     latencies: tuple[int, ...] = ()  # deliveries by the first bound that they met, or none
     latency_sum: float = 0.0  # from each `put` until the sender heard of its delivery
+
+
+class Histogram(msgspec.Struct, omit_defaults=True):
+    counts: list[int] = []  # by the first bound that each value met, or none
+    sum: float = 0.0
+
+    def observe(self, value: float, bounds: tuple[float, ...]) -> None:
+        self.counts = self.counts or [0] * (len(bounds) + 1)
+        self.counts[bisect_left(bounds, value)] += 1
+        self.sum += value
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        pairs = zip_longest(self.counts, other.counts, fillvalue=0)
+        return Histogram([a + b for a, b in pairs], self.sum + other.sum)
+
+
+class RequestFigures(msgspec.Struct, omit_defaults=True):
+    """What a pod's Stages and Callers have done."""
+
+    requests: int = 0  # that a handler has finished with, in any way
+    errors: int = 0  # those that failed in this stage
+    cancelled: int = 0  # those that nobody wanted any more
+    retries: int = 0  # those that were not on their first attempt
+    queue_seconds: Histogram = msgspec.field(default_factory=Histogram)
+    handler_seconds: Histogram = msgspec.field(default_factory=Histogram)
+    batch_sizes: Histogram = msgspec.field(default_factory=Histogram)
+    # The rest are Callers'. The first five count calls by how they ended.
+    answered: int = 0
+    failed: int = 0
+    timed_out: int = 0
+    withdrawn: int = 0
+    refused: int = 0
+    replays: int = 0
+
+    def __add__(self, other: "RequestFigures") -> "RequestFigures":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return RequestFigures(*(a + b for a, b in pairs))
 
 
 class Figures(Message):
@@ -49,6 +92,7 @@ class Figures(Message):
     held: int = 0  # offers that their senders still keep for these, and count too
     strangers: int = 0  # connections that were refused
     released: bool = False  # the kubelet has been told that it may stop the pod's server
+    requests: RequestFigures = msgspec.field(default_factory=RequestFigures)
 
     @property
     def load(self) -> int:
@@ -63,6 +107,7 @@ Fate = Literal[
     "delivered",
     "declined",
     "expired",
+    "late",
     "evicted",
     "discarded",
     "replaced",

@@ -10,6 +10,7 @@ call, and its request or reply. Any number of calls share a connection, and end 
     AwaitRoom    ─► Freed
     Receive      ─► Lease       a payload to read. With no room for it, a Piece
     NextPiece    ─► Piece, and at last the Lease
+    Locate       ─► Located
     PollEvents   ─► Events
     Discard      ─► Discarded
     Inspect, Drain ─► Figures
@@ -31,8 +32,9 @@ import msgspec
 from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
 from stagewire.protocol import Message
-from stagewire.protocol.address import Address, Count, Header, Key, Seconds, Token, Uid
-from stagewire.protocol.figures import Figures, Sightings
+from stagewire.protocol.address import Address, Count, Header, Key, Priority, Seconds, Token, Uid
+from stagewire.protocol.figures import Figures, RequestFigures, Sightings
+from stagewire.protocol.parts import MAX_LOCATED, Part
 
 MAX_REASON = 512
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
@@ -102,9 +104,26 @@ class Server(msgspec.Struct, frozen=True):
     port: int
 
 
-class Topology(msgspec.Struct, frozen=True):
+class Topology(msgspec.Struct, frozen=True, cache_hash=True):
     edges: Edges = ()
     roles: EdgeRoles = EdgeRoles()
+    running: tuple[str, ...] = ()  # the stages that this pod sends to, and that have a pod
+    revision: str = ""  # this pod's
+
+
+class Capacity(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How many payloads a call may be given at once. A Stage's also guides its senders."""
+
+    slots: Annotated[int, msgspec.Meta(ge=1, le=MAX_AHEAD)]
+    idle: Count = 0  # those of them in which a request would not have to wait
+    above: Priority | None = None  # it is full, and wants only an offer of a higher priority
+    interval: Seconds = 0.0  # the usual time from one slot's coming free to the next's
+    worker: Token = 0  # tells it from other Stages on the same wire
+
+
+def differ_twofold(told: float, now: float) -> bool:
+    """Whether a change to a figure of a Capacity is worth a message."""
+    return told != now and (2 * told <= now or 2 * now <= told)
 
 
 # Notices. Agents pass them to each other and to programs. One may be lost, and a timeout then has
@@ -124,6 +143,17 @@ class RequestCancel(Message):
     request: Token
     reason: Reason
     stage: str = ""
+    is_late: bool = False  # its deadline has passed
+
+
+class OfferStarted(Message):
+    """A handler has begun on this held offer, so the loss of its pod counts against it."""
+
+    address: Address
+
+
+class Disruption(Message):
+    """Something has happened in which a request may have been lost."""
 
 
 class EdgeRemoval(Message):
@@ -134,7 +164,7 @@ class EdgeRemoval(Message):
     request: Token = 0
 
 
-Notice = StreamAbort | RequestCancel | EdgeRemoval
+Notice = StreamAbort | RequestCancel | EdgeRemoval | Disruption
 
 
 # Opening a connection
@@ -231,6 +261,14 @@ class Receive(Message):
     sender: str = ""  # only from the pod with this UID
     writer: Token = 0  # the presence lock of the wire there whose end also ends the wait
     timeout: Seconds = 0.0
+    capacity: Capacity | None = None  # to get several offers or replies in one answer
+
+
+class Adjust(Message):
+    """Changes the capacity of the same worker's waiting Receive, if it has one."""
+
+    stage: str
+    capacity: Capacity
 
 
 class NextPiece(Message):
@@ -254,7 +292,7 @@ class Notify(Message):
     """Passes a notice to the pods at the other end of an edge, or to one sender."""
 
     stage: str
-    notice: StreamAbort | RequestCancel
+    notice: StreamAbort | RequestCancel | OfferStarted
     upstream: bool = False
     sender: str = ""
 
@@ -291,6 +329,17 @@ class Load(Message):
     requests_from: tuple[str, ...] = ()  # a Stage's sources
     results_from: tuple[str, ...] = ()  # a Caller's
     ranks: RankCount = 0  # among which it divides what it receives, for its senders to know
+    parts: tuple[Part, ...] | None = None  # all that a Stage has of requests
+    counts: RequestFigures | None = None  # since its last report
+    error: Reason = ""  # its handler's latest, if that is new
+    is_hung: bool = False  # the error says so, and the program is about to exit
+
+
+class Locate(Message):
+    """Asks every pod what it has of these requests."""
+
+    requests: Annotated[list[Token], msgspec.Meta(max_length=MAX_LOCATED)]
+    timeout: Seconds = 0.0
 
 
 class Warn(Message):
@@ -349,7 +398,9 @@ class Lease(Message):
     # For a writer, scattered room in this pool. For a reader, the bytes in the sender's pool.
     extents: tuple[Extent, ...] = ()
     shared_pool: Any = None  # never sent: the descriptor of that pool, which comes beside this
-    prefetched: "tuple[Lease, ...]" = ()  # the next offers, for PREFETCH_SECONDS
+    prefetched: "tuple[Lease, ...]" = ()  # the next ones; for a `take`, for PREFETCH_SECONDS
+    clock_offset: float = 0.0  # this pod's monotonic clock, less its sender's
+    redelivered: bool = False  # a receiver has had it before, and given it back
 
 
 class Credits(Message):
@@ -397,6 +448,11 @@ class Events(Message):
     snapshot: bool = False  # a stream that it omits has nothing in the pool
 
 
+class Located(Message):
+    parts: list[Part]
+    is_complete: bool  # every pod that is thought to be alive has answered
+
+
 class Servers(Message):
     servers: tuple[Server, ...]
 
@@ -425,8 +481,9 @@ class Failure(Message):
 
 
 OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
-InboundRequest = Receive | NextPiece | Decline
-LedgerRequest = OutboundRequest | InboundRequest | Notify | PollEvents | AwaitChange | Load | Trace
+InboundRequest = Receive | Adjust | NextPiece | Decline
+PodRequest = Notify | PollEvents | AwaitChange | Load | Locate | Trace
+LedgerRequest = OutboundRequest | InboundRequest | PodRequest
 AgentRequest = Ping | AddSender | Inspect | Drain | Warn | ListServers
 Request = LedgerRequest | AgentRequest
 Reply = (
@@ -439,6 +496,7 @@ Reply = (
     | Figures
     | Sightings
     | Events
+    | Located
     | Servers
     | Done
     | Failure

@@ -3,6 +3,7 @@
     receiver                          sender
     Want(address) ─►                  ◄─ Claim      now, or whenever it is put
     Ask(count) ─►                     ◄─ Offers     claims of the oldest offers, if there are any
+    Credit(count) ─►                  ◄─ Offers     the same, each as soon as it is made
                                       ◄─ Claim      of a reply, unasked
     FETCH ─► (on a bulk connection)   ◄─ a piece and its checksum, unless all came in the Claim
     Share ─► (on a unix socket)       ◄─ Shared, with a descriptor of the sender's pool
@@ -11,9 +12,12 @@
 
 A sender claims only under a credit from the receiver. A Want is a credit for one payload, and
 stands until it is used or withdrawn. An Ask is one for some offers, and what is not used at once
-lapses, or a receiver that has just died would swallow the next offer. A Caller has REPLY_CREDITS,
-and gets one back as each claim ends. Any bulk connection can carry any piece, into room that is
-already reserved.
+lapses, or a receiver that has just died would swallow the next offer. A Credit does stand, as it is
+only for a Stage, whose offers stay at their sender until their handler has run. It ends when the
+receiver gives an offer back. A Caller has REPLY_CREDITS, and gets one back as each claim ends. Any
+bulk connection can carry any piece, into room that is already reserved.
+
+Times are on the sender's monotonic clock. The receiver converts them, by the clock in each Ping.
 
 A claim outlives the link and both processes. A new link therefore starts by repeating each
 unsettled Consumed and decline. Then comes Holding, which gives back every claim that it omits.
@@ -29,8 +33,18 @@ import msgspec
 
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
-from stagewire.protocol.address import Address, Count, Header, Token
-from stagewire.protocol.local import Extent, RankCount, Reason, RequestCancel, StreamAbort
+from stagewire.protocol.address import Address, Count, Header, Priority, Seconds, Token, Uid
+from stagewire.protocol.local import (
+    MAX_AHEAD,
+    Disruption,
+    Extent,
+    OfferStarted,
+    RankCount,
+    Reason,
+    RequestCancel,
+    StreamAbort,
+)
+from stagewire.protocol.parts import MAX_LOCATED, Part
 
 REPLY_CREDITS = 64
 
@@ -38,6 +52,10 @@ PayloadId = Count
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Cause = Literal["", "refused", "corrupt", "died", "declined"]
 Purpose = Literal["link", "bulk", "share"]
+Slots = Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)]
+Rank = tuple[
+    Priority, float
+]  # an offer's negated priority, and when it was made; the least is first
 
 
 class Greeting(Message):
@@ -55,7 +73,25 @@ class Verdict(Message):
 
 
 class Ping(Message):
-    pass
+    clock: float
+    unix_time: float
+
+
+class Search(Message):
+    """Asks what the pod has of these requests. It is passed on to the other stages."""
+
+    id: Token
+    requests: Annotated[list[Token], msgspec.Meta(max_length=MAX_LOCATED)]
+    asked: tuple[str, ...]  # the stages to whose pods it has been sent
+
+
+class Found(Message):
+    """One pod's answer. It goes back the way that the Search came."""
+
+    id: Token
+    pod: Uid
+    parts: list[Part]
+    is_current: bool  # or else one of its Stages has not reported lately
 
 
 # From a receiver
@@ -77,8 +113,19 @@ class Unwant(Message):
 
 
 class Ask(Message):
-    needed: bool  # a call is waiting for the oldest offer, whatever its size
+    needed: Slots  # the first offers that calls are waiting for, whatever their size
     prefetch: Count = 0  # and up to this many more, for as long as they are small
+    above: int | None = None  # only those of a higher priority
+    interval: Seconds = 0.0  # as in a Stage's Capacity; 0 for a `take`
+
+
+class Credit(Message):
+    """A Stage's free slots. It replaces the last one."""
+
+    slots: Slots
+    idle: Count
+    seen: Count  # the offers that had come on this link; any later ones use up slots
+    interval: Seconds  # 0 if the Stage has stopped, or is to get no work
 
 
 class Pass(Message):
@@ -126,21 +173,21 @@ class Claim(Message):
     want: Count = 0  # the number of the Want that this uses; a later one still stands
     last_try: bool = False  # if it cannot be had whole this time, the sender drops it
     attempts: Count = 0
-    since: float = 0.0  # when an offer was made, in Unix time
+    since: float = 0.0  # when an offer was made
+    redelivered: bool = False
     damaged: bool = False  # set on arrival, if `data` does not match its checksum
 
 
 class Offers(Message):
-    """The answer to an Ask."""
-
     claims: list[Claim]
-    since: float | None  # when the oldest offer that is left was made
+    first: Rank | None  # of the offers that are left
+    on_credit: bool = False  # or else it is the answer to an Ask
 
 
 class Offering(Message):
-    """When the oldest offer was made. It can be a few milliseconds out of date."""
+    """The first offer that this receiver may claim. It can be a few milliseconds out of date."""
 
-    since: float | None
+    first: Rank | None
     turn: bool = False  # answer with Ask or Pass, as other receivers have not been told yet
 
 
@@ -207,6 +254,8 @@ FromReceiver = (
     | Want
     | Unwant
     | Ask
+    | Credit
+    | OfferStarted
     | Pass
     | Consumed
     | GiveBack
@@ -214,6 +263,9 @@ FromReceiver = (
     | Ranks
     | StreamAbort
     | RequestCancel
+    | Search
+    | Found
+    | Ping
 )
 FromSender = (
     Claim
@@ -227,6 +279,10 @@ FromSender = (
     | Gone
     | Settled
     | RequestCancel
+    | Disruption
+    | Search
+    | Found
+    | Ping
 )
 
 FETCH = struct.Struct("<QQQ")  # payload id, start, length; then `crc_of` those

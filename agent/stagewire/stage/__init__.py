@@ -4,12 +4,9 @@
 
 Each hop is an offer that its sender keeps until the handler has output something. If the output is
 chunks, the offer has no value, and a stream follows it. A reply is one payload, or a stream. A
-failure travels onward in place of the output, until it reaches the Caller. Only the Caller cancels.
+failure travels onward in place of the output, until it reaches the Caller. Only the Caller cancels,
+and only it replays a request that is lost.
 
-    caller ─► in_flight ─► outputs                 submit, and keep the deadline
-    worker ─► job ─► inputs                        accept a request, and get its data
-              job ─► addressing ─► forwarding ─► outputs     run the handler, and send its results
-    in_flight ─► replies ─► calls                  collect the replies, for the program to read
-
+`calling` is the Caller, and `serving` the Stage. Both send through `outputs`, with `notes`.
 `branches` says how the Caller and the joins account for a request that takes several edges.
 """

@@ -17,21 +17,22 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from operator import xor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from stagewire.errors import UnknownEdge
+from stagewire.protocol.parts import WHOLE
 from stagewire.stage.graph import Graph
 from stagewire.stage.skips import Skip, SkipPlanner
 
 T = TypeVar("T")
 
-WHOLE = 1
+_MOST_DECISIONS = 64
 
 
 class Branch(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,7 +50,9 @@ class Branch(msgspec.Struct, frozen=True, omit_defaults=True):
     undecided: tuple[str, ...] = ()  # the stages for which its stream's end may bring more skips
     may_meet: bool = False  # another branch can come to the stage that it is sent to
     unjoined_at: str = ""  # a stage with no `join`, which another branch may have passed too
-    replies: dict[str, int] = msgspec.field(default_factory=dict)  # by stage, its latest one's id
+    replies: tuple[
+        tuple[str, int], ...
+    ] = ()  # each stage that has replied, and its latest one's id
 
     def skipped(self, stage: str) -> set[str]:
         """The sources of `stage` that it says will send nothing."""
@@ -80,7 +83,7 @@ def joined(branches: Sequence[Branch], here: str) -> Branch:
         is_skip=all(each.is_skip for each in branches),
         skips=_union(*(each.skips for each in branches)),
         undecided=_union(*(each.undecided for each in branches)),
-        replies={stage: id_ for each in branches for stage, id_ in each.replies.items()},
+        replies=tuple(dict(reply for each in branches for reply in each.replies).items()),
     )
 
 
@@ -94,10 +97,8 @@ class Fork:
         outbound: Sequence[str],
         came: Branch,
         is_join: bool,
-        readiness: Callable[[], Mapping[str, int]] = dict,
     ) -> None:
-        """An empty result that has several ways back takes the one with the highest `readiness`."""
-        self._readiness = readiness
+        self._known = _decisions(graph, here, tuple(outbound), came, is_join)
         self._graph, self._here, self._outbound, self._came = graph, here, outbound, came
         earlier = came.path[: came.path.index(here)] if here in came.path else came.path
         self._earlier, self._path = earlier, (*earlier, here)
@@ -112,6 +113,11 @@ class Fork:
 
     def default(self) -> str:
         """Where a result goes if the handler names no stage. Raises UnknownEdge."""
+        if (stage := self._known.get("default")) is None:
+            stage = self._known["default"] = self._choose_default()
+        return str(stage)
+
+    def _choose_default(self) -> str:
         graph, caller = self._graph, self._graph.caller
         stages = list(self._outbound) if self._came.share == 0 else self._ways or [*self._outbound]
         stages = self._to_workers_or_caller(stages)
@@ -169,11 +175,20 @@ class Fork:
             undecided=tuple(goal for goal in goals if planner.leads_to(stage, goal)),
         )
 
-    def close(self, stages: Iterable[str], came: Branch) -> dict[str, Branch]:
+    def close(self, stages: Iterable[str], came: Branch) -> Mapping[str, Branch]:
         """The last message on each edge that needs one, in the order in which to send them.
 
         `stages` are to get a whole value. `came` is the input as it stood at its end.
         """
+        key = tuple(self._used), (stages := tuple(stages)), came
+        if (known := self._known.get(key)) is None:
+            known = self._close(stages, came), tuple(self._used)
+            if len(self._known) < _MOST_DECISIONS:
+                self._known[key] = known
+        branches, self._used = known[0], list(known[1])
+        return dict(branches)
+
+    def _close(self, stages: Iterable[str], came: Branch) -> dict[str, Branch]:
         if self._is_spare:
             return {}
         self._used += [stage for stage in stages if stage not in self._used]
@@ -234,12 +249,11 @@ class Fork:
         ways = self._to_workers_or_caller(list(filter(self._reaches_caller, stages)))
         if len(ways) < 2 or graph.caller in ways:
             return [graph.caller] if graph.caller in ways else ways
-        readiness = self._readiness()
 
         def cost(stage: str) -> tuple[bool, int, float]:
             edges = graph.distance(stage, graph.caller, avoiding=[self._here])
             length = math.inf if edges is None else edges
-            return graph.leads_back(stage, self._path), -readiness.get(stage, 0), length
+            return graph.leads_back(stage, self._path), -graph.readiness(self._here, stage), length
 
         return [min(ways, key=cost)]
 
@@ -251,7 +265,7 @@ class Fork:
         for stage in (*shares, *outputs[len(used) :]):
             siblings, replies = [each for each in outputs if each != stage], came.replies
             if graph.caller in siblings:
-                replies = replies | {self._here: self._id_for(graph.caller)}
+                replies = tuple((dict(replies) | {self._here: self._id_for(graph.caller)}).items())
             others, undecided = _union(self._apart(came.others), siblings), came.undecided
             branches[stage] = Branch(
                 id=self._id_for(stage) if stage in used else 0,
@@ -305,6 +319,12 @@ class Fork:
         """The same on each attempt, so that the caller can tell a reply that is sent again."""
         name = f"{self._came.id} {self._came.hops} {self._here} {stage}"
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest(), "big")
+
+
+@lru_cache(maxsize=256)
+def _decisions(*_: object) -> dict[object, Any]:
+    """Where forks that were made alike keep their results, as most requests take the same route."""
+    return {}
 
 
 def _union(*groups: Iterable[T]) -> tuple[T, ...]:

@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, topology: Topology, caller: str, unread: tuple[str, ...] = ()) -> None:
         """`unread` are the stages whose edge to the caller carries no results."""
         self.caller, self.unread = caller, unread
-        self._roles = topology.roles
+        self._roles, self._running = topology.roles, topology.running
         self._receivers: dict[str, set[str]] = defaultdict(set)
         self._senders: dict[str, set[str]] = defaultdict(set)
         for sender, receiver in topology.edges:
@@ -63,6 +63,10 @@ class Graph:
     def is_served(self, sender: str, stage: str) -> bool:
         """Whether a Stage is known to read that edge, now or when it next runs."""
         return (sender, stage) in self._roles.requests
+
+    def readiness(self, here: str, stage: str) -> int:
+        """For a next stage: 1 if it has a pod, and 2 if it is also known to run a Stage."""
+        return (stage in self._running) * (1 + self.is_served(here, stage))
 
     def answers_another(self, sender: str, stage: str) -> bool:
         """Whether that edge is known to carry the results of another stage's calls to `sender`."""

@@ -28,6 +28,7 @@ class Timing(NamedTuple):
 class StageFailure(NamedTuple):
     stage: str
     message: str
+    is_lost: bool = False  # what that stage was sending is gone, so a replay may succeed
 
     def error(self, id_: str) -> RequestFailed:
         return RequestFailed(
@@ -36,16 +37,18 @@ class StageFailure(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What all the messages of one request have in common."""
+    """What all the messages of one attempt at a request have in common."""
 
     id: str
     caller: str  # its stage
-    token: int = 0  # tells it from others with this id; 0 for a plain offer
+    token: int = 0  # tells it from others with this id, and from replays; 0 for a plain offer
     reply_to: ReplyTo | None = None
-    deadline: float | None = None  # in Unix time
+    deadline: float | None = None  # on this pod's monotonic clock
     unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
     # For a plain offer, as many can share a key: a token from each stage where it could divide.
     forks: tuple[tuple[str, Token], ...] = ()
+    priority: int = 0
+    affinity: int = 0
 
     def can_join(self, other: Origin) -> bool:
         """False if they come from two different runs of one stage."""
@@ -54,14 +57,28 @@ class Origin(NamedTuple):
 
     @property
     def time_left(self) -> float:
-        return math.inf if self.deadline is None else max(0.0, self.deadline - time.time())
+        return math.inf if self.deadline is None else max(0.0, self.deadline - time.monotonic())
+
+
+class Context(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What follows a request to every handler. Replies and streams' batches leave it out."""
+
+    metadata: bytes = b""  # encoded
+    trace: dict[str, str] | None = None  # OpenTelemetry's carrier
+    is_resumable: bool = False
+    replays: int = 0
+    deaths: dict[str, int] | None = None  # by stage, in the attempts since its last result
+    pins: dict[str, str] | None = None  # by stage, the revision that began the answer
+
+
+NO_CONTEXT = Context()
 
 
 class Note(msgspec.Struct, omit_defaults=True):
-    """The part of a header that only the stage runtime reads."""
+    """The part of a header that only the stage runtime reads, but for `protocol.parts`."""
 
     caller: str
-    sent: float  # in Unix time
+    sent: float  # on its sender's monotonic clock
     timings: tuple[Timing, ...] = ()
     failure: StageFailure | None = None  # with these two, there is no value
     empty: bool = False
@@ -72,6 +89,25 @@ class Note(msgspec.Struct, omit_defaults=True):
     id: str = ""  # the request's, in a message of `queues`
     is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
     forks: tuple[tuple[str, Token], ...] = ()
+    context: Context = NO_CONTEXT
+    # For a request that can be resumed:
+    revisions: dict[str, str] | None = None  # of the stages that it has passed
+    has_delivered: bool = False  # the value is a pair, and its first part what the caller has
+    continues: bool = False  # a handler has read that, and so does not repeat it
+
+
+class History:
+    """What a sender knows of a request so far, to pass on with its messages."""
+
+    def __init__(self, context: Context, delivered: list[bytearray]) -> None:
+        self.context = context
+        self.delivered = delivered  # the results that its caller has, encoded
+
+    def annotate(self, note: Note) -> None:
+        """Add to the note of any message."""
+
+    def onward_context(self) -> Context:
+        return self.context
 
 
 encode_note = msgspec.msgpack.Encoder().encode
@@ -86,18 +122,28 @@ def decode_note(data: bytes) -> Note:
 
 
 def read_header(delivery: Delivery, sender: str, here: str) -> tuple[Origin, Note]:
-    """Raises UnsupportedValue. A value that could not be decoded becomes a failure of `here`.
+    """With times on our clock. A value that could not be decoded becomes a failure of `here`.
 
-    A plain offer has no deadline, and nobody awaits its end.
+    A plain offer has no deadline, and nobody awaits its end. Raises UnsupportedValue.
     """
     address, header = delivery.address, delivery.header
     if header and header.note:
-        note, token = decode_note(header.note), address.request or header.request
-        id_, reply_to, deadline = note.id or address.key, header.reply_to, header.deadline
-        origin = Origin(id_, note.caller, token, reply_to, deadline, note.unread, note.forks)
+        note = decode_note(header.note)
+        note.sent += delivery.clock_offset
+        origin = Origin(
+            note.id or address.key,
+            note.caller,
+            address.request or header.request,
+            header.reply_to,
+            None if header.deadline is None else header.deadline + delivery.clock_offset,
+            note.unread,
+            note.forks,
+            header.priority,
+            header.affinity,
+        )
     else:
         origin = Origin(address.key, sender)
-        note = Note(sender, time.time(), branch=Branch(share=0))
+        note = Note(sender, time.monotonic(), branch=Branch(share=0))
     if delivery.error:
-        note.failure = StageFailure(here, str(delivery.error))
+        note.failure, note.has_delivered = StageFailure(here, str(delivery.error)), False
     return origin, note

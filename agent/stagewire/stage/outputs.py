@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
-
-from msgspec.structs import replace
 
 from stagewire import core
 from stagewire.core import Driver
 from stagewire.errors import StagewireError
 from stagewire.protocol.address import Address, Header
+from stagewire.protocol.parts import Part
 from stagewire.stage import queues
 from stagewire.stage.branches import Branch
-from stagewire.stage.notes import Note, Origin, StageFailure, Timing, encode_note
+from stagewire.stage.notes import History, Note, Origin, StageFailure, encode_note
 from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
 
@@ -27,7 +26,7 @@ class Outputs:
         self,
         wire: Wire,
         origin: Origin,
-        timings: Callable[[], tuple[Timing, ...]] = tuple,
+        history: History,
         only_values: Collection[str] = (),
     ) -> None:
         """The stages in `only_values` may not run a Stage, and so get no other message."""
@@ -35,13 +34,21 @@ class Outputs:
         self.sent_to: set[str] = set()
         self._here, self._writers = wire.stage, wire.operations.writers
         self._origin = origin
-        self._timings = timings
+        self._history = history
         self._streams: dict[str, StreamWriter] = {}  # that are open
         self._led: dict[str, set[str]] = {}  # by stage, the sources that its leads have named
 
     @property
     def streaming(self) -> list[str]:
         return list(self._streams)
+
+    def parts(self) -> list[Part]:
+        """The writing ends of its streams. Any thread may call it."""
+        token = self._origin.token
+        return [
+            Part(token, writes=each.id, needs_other_end=each.written > 0 and not each.has_failed)
+            for each in list(self._streams.values())
+        ]
 
     async def send_last(
         self, io: Driver, stage: str, value: object, branch: Branch, timeout: float = math.inf
@@ -102,7 +109,7 @@ class Outputs:
             if note.is_sent_twice or not is_queued:
                 yields = self._writers.is_streaming_to(stage)
                 offer = self._address("offer")
-                await self._send(io, stage, offer, value, note, timeout, low_priority=yields)
+                await self._send(io, stage, offer, value, note, timeout, yields_to_streams=yields)
                 if may_lead:
                     await self.send_lead(io, stage, branch, is_last=True)
             if is_queued:
@@ -135,24 +142,35 @@ class Outputs:
         value: object,
         note: Note,
         timeout: float = math.inf,
-        low_priority: bool = False,
+        yields_to_streams: bool = False,
     ) -> None:
         origin, left, is_skip = self._origin, self._origin.time_left, address.kind == "skip"
         is_empty = note.empty or note.failure is not None
         if is_empty and stage in self._only_values:
             return
+        history, pins = self._history, self._history.context.pins
+        if address.kind != "reply":
+            note.context = history.onward_context()
+        if address.kind == "offer" and history.delivered and not is_empty:
+            note.has_delivered, value = True, (history.delivered, value)
+        note.id = origin.id if is_skip else ""
         header = Header(
             ttl=left + _GRACE if origin.token else None,
             reply_to=origin.reply_to,
             deadline=origin.deadline,
-            note=encode_note(replace(note, id=origin.id) if is_skip else note),
-            low_priority=low_priority,
+            note=encode_note(note),
+            yields_to_streams=yields_to_streams,
             request=origin.token if is_skip else 0,
             is_empty=is_empty,
+            priority=origin.priority,
+            affinity=origin.affinity,
+            revision=pins.get(stage, "") if pins else "",
         )
         timeout = min(left, timeout)
         try:
-            await core.send(io, stage, address, value, timeout, header, by_credit=not low_priority)
+            await core.send(
+                io, stage, address, value, timeout, header, by_credit=not yields_to_streams
+            )
         except StagewireError as error:
             raise core.named(
                 core.context_of("request", origin.id, self._here, stage), error
@@ -166,7 +184,8 @@ class Outputs:
         return Address(kind, self._origin.id, self._origin.token, stream)
 
     def _note(self, branch: Branch, **extra: Any) -> Note:
-        origin, timings = self._origin, self._timings()
-        note = Note(origin.caller, time.time(), timings, branch=branch, **extra)
+        origin = self._origin
+        note = Note(origin.caller, time.monotonic(), branch=branch, **extra)
         note.unread, note.forks = origin.unread, origin.forks
+        self._history.annotate(note)
         return note

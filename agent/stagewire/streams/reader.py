@@ -41,7 +41,7 @@ class StreamReader:
         self.merger = Merger()
         self.timeout = timeout
         self.chunks: deque[Any] = deque()  # that have been fetched
-        self.note = b""  # in the latest batch's header
+        self.note, self.size = b"", 0  # of the latest batch
         self.held: list[Delivery] | None = None  # if a list, batches are held, and put in it
         self._client, self._stage, self._first = client, stage, first
         self._sender, self._stream, self._writer = sender, first.stream, writer
@@ -55,6 +55,11 @@ class StreamReader:
     def ended(self) -> bool:
         """Whether it has been read to its end."""
         return self._is_complete and not self.chunks
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more batches are to be fetched."""
+        return not (self._is_complete or self._failure)
 
     def __iter__(self) -> StreamReader:
         return self
@@ -130,6 +135,7 @@ class StreamReader:
             raise UnsupportedValue("it is not a stream's batch")
         self._sender, self._stream, self._writer = delivery.sender, batch.stream, batch.writer
         self._received, self._number, self.note = delivery, batch.number + 1, header.note
+        self.size = delivery.size
         if batch.last:
             self.detach()
         elif self._on_drop is None:

@@ -196,11 +196,15 @@ class StreamWriter:
         else:
             run(self.flush(self._client.blocking))
 
-    # For `Writers`
+    # For `Writers`, and the stage runtime
 
     @property
     def has_reader(self) -> bool:
         return self._outcome.delivered > 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self._outcome.rest != "pending"
 
     def progressed(self, progress: Progress) -> bool:
         """Whether a batch is due now."""

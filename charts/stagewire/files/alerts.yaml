@@ -43,3 +43,45 @@ groups:
           summary: >-
             {{ $labels.namespace }}/{{ $labels.pipeline }}, edge {{ $labels.sender }} -> {{ $labels.receiver }}:
             payloads are dropped for wrong checksums.
+      - alert: StagewireRequestsFailing
+        expr: >-
+          sum by (namespace, pipeline, stage) (rate(stagewire_request_errors_total[5m]))
+          > 0.05 * sum by (namespace, pipeline, stage) (rate(stagewire_requests_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, stage {{ $labels.stage }}:
+            over 5% of requests fail in its handler; see its pods' logs.
+      - alert: StagewireRequestsRetried
+        expr: >-
+          sum by (namespace, pipeline, stage) (rate(stagewire_request_retries_total[5m]))
+          > 0.05 * sum by (namespace, pipeline, stage) (rate(stagewire_requests_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, stage {{ $labels.stage }}:
+            over 5% of requests are run again, as workers or pods keep dying.
+      - alert: StagewireCallsUnanswered
+        expr: >-
+          sum by (namespace, pipeline, stage) (rate(stagewire_calls_total{outcome=~"timeout|refused"}[5m]))
+          > 0.05 * sum by (namespace, pipeline, stage) (rate(stagewire_calls_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, stage {{ $labels.stage }}:
+            over 5% of its calls time out or are refused; kubectl stagewire status shows the bottleneck.
+      - alert: StagewireRequestsQueueing
+        expr: >-
+          sum by (namespace, pipeline, stage) (rate(stagewire_queue_seconds_sum[5m]))
+          > 10 * sum by (namespace, pipeline, stage) (rate(stagewire_handler_seconds_sum[5m]))
+          and sum by (namespace, pipeline, stage) (rate(stagewire_queue_seconds_sum[5m]))
+          > sum by (namespace, pipeline, stage) (rate(stagewire_queue_seconds_count[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.pipeline }}, stage {{ $labels.stage }}:
+            requests wait over a second, and ten times as long as they run; add replicas.

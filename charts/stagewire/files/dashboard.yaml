@@ -113,3 +113,68 @@ panels:
       - refId: B
         legendFormat: "{{stage}} executing"
         expr: sum by (stage) (stagewire_executing_requests{namespace="$namespace", pipeline="$pipeline"})
+  - id: 9
+    title: Requests handled
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 32, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: reqps}}
+    targets:
+      - refId: A
+        legendFormat: "{{stage}}"
+        expr: sum by (stage) (rate(stagewire_requests_total{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))
+      - refId: B
+        legendFormat: "{{stage}} errors"
+        expr: sum by (stage) (rate(stagewire_request_errors_total{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))
+      - refId: C
+        legendFormat: "{{stage}} retries"
+        expr: sum by (stage) (rate(stagewire_request_retries_total{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))
+  - id: 10
+    title: Calls by outcome
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 12, "y": 32, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: reqps}}
+    targets:
+      - refId: A
+        legendFormat: "{{stage}} {{outcome}}"
+        expr: sum by (stage, outcome) (rate(stagewire_calls_total{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))
+      - refId: B
+        legendFormat: "{{stage}} replays"
+        expr: sum by (stage) (rate(stagewire_replays_total{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))
+  - id: 11
+    title: Queue time
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 40, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: "{{stage}} p50"
+        expr: histogram_quantile(0.5, sum by (stage, le) (rate(stagewire_queue_seconds_bucket{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval])))
+      - refId: B
+        legendFormat: "{{stage}} p99"
+        expr: histogram_quantile(0.99, sum by (stage, le) (rate(stagewire_queue_seconds_bucket{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval])))
+  - id: 12
+    title: Handler time
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 12, "y": 40, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: "{{stage}} p50"
+        expr: histogram_quantile(0.5, sum by (stage, le) (rate(stagewire_handler_seconds_bucket{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval])))
+      - refId: B
+        legendFormat: "{{stage}} p99"
+        expr: histogram_quantile(0.99, sum by (stage, le) (rate(stagewire_handler_seconds_bucket{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval])))
+  - id: 13
+    title: Mean batch size
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 48, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: "{{stage}}"
+        expr: sum by (stage) (rate(stagewire_batch_size_sum{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval])) / sum by (stage) (rate(stagewire_batch_size_count{namespace="$namespace", pipeline="$pipeline"}[$__rate_interval]))

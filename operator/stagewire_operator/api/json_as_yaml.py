@@ -12,6 +12,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from typing import cast
 
 import yaml
 
@@ -42,11 +43,12 @@ def _edits(text: str) -> Iterator[tuple[int, int, str]]:
     scannable = _SURROGATE_PREFIX.sub(r"\\u0", text)  # of the same length
     depth, follows_object = 0, False
     for token in yaml.scan(scannable, yaml.CSafeLoader):
-        start, end = token.start_mark.index, token.end_mark.index
+        first, last = cast(yaml.Mark, token.start_mark), cast(yaml.Mark, token.end_mark)
+        start, end = first.index, last.index
         if isinstance(token, yaml.ScalarToken) and token.style == '"':
             yield start, end, _ESCAPE.sub(_join_pair, text[start:end]).translate(_LINE_SEPARATORS)
         elif isinstance(token, yaml.FlowMappingStartToken) and follows_object:
-            yield start, start, "\n--- " if token.start_mark.column else "--- "
+            yield start, start, "\n--- " if first.column else "--- "
         depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
         follows_object = depth == 0 and isinstance(token, yaml.FlowMappingEndToken)
         if depth > _DEEPEST:

@@ -24,6 +24,11 @@ def read_pipelines(data: bytes) -> list[Pipeline]:
     return pipelines
 
 
+def read_objects(data: bytes) -> list[dict[str, Any]]:
+    """All the objects of a manifest that `read_pipelines` has accepted."""
+    return list(_objects(read_documents(data)))
+
+
 def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
     for document in documents:
         if isinstance(document, dict):

@@ -40,9 +40,12 @@ class StageStatus(ApiType, kw_only=True, frozen=True):
     replicas: Annotated[int, doc("How many replicas are wanted.")]
     ready_replicas: Annotated[int, doc("How many of them are ready.")]
     revision: Annotated[str, doc("A hash of all that its pods depend on.")]
+    proven_revision: Annotated[
+        str, doc("Until a replica of `revision` has served, the hash of the last that did.")
+    ] = ""
     service: Annotated[str, doc("The Service for its ports.")] = ""
     reason: Annotated[str, doc("The problem in one word.")] = ""
-    problem: Annotated[str, doc("What could not be created or changed for it.")] = ""
+    problem: Annotated[str, doc("What could not be done for it, or how its handler fails.")] = ""
     pods: Annotated[list[PodStatus], doc("Its pods.")] = field(default_factory=list)
 
 

@@ -2,17 +2,21 @@
 
 import os
 import sys
-from typing import BinaryIO
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import click
 
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_pipelines
-from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cli.plan_tables import print_plan
 from stagewire_operator.local import runner
 from stagewire_operator.local.command import fixed_count
+from stagewire_operator.local.manifest import Manifest
 from stagewire_operator.local.pod import HOST
+
+T = TypeVar("T")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,7 +29,7 @@ def main() -> None:
 @click.argument("file", type=click.File("rb"))
 def check(file: BinaryIO) -> None:
     """Validate FILE offline, and print the ports, pools and memory of each pod."""
-    for pipeline in _read(file):
+    for pipeline in _read(file, read_pipelines):
         print_plan(pipeline)
 
 
@@ -41,21 +45,24 @@ def check(file: BinaryIO) -> None:
     metavar="ADDRESS",
     help="With vllm or vllmOmni, where the API listens.",
 )
-def run(file: BinaryIO, until: str | None, host: str) -> None:
+@click.option(
+    "--reload", is_flag=True, help="Restart the programs whenever FILE or a Python file changes."
+)
+def run(file: BinaryIO, until: str | None, host: str, reload: bool) -> None:
     """Run FILE with no cluster: real agents on loopback, and each replica as a process.
 
-    Each replica runs its first container's command, args and literal env in the current folder.
-    One that fails is restarted. Ctrl-C stops everything.
+    Each replica runs its first container's command, args and env in the current folder, with the
+    ConfigMaps and Secrets that are in FILE. One that fails is restarted. Ctrl-C stops everything.
     """
-    pipeline, *others = _read(file)
-    if others:
-        raise click.ClickException(f"{file.name} has several StagePipelines; run one at a time")
-    stages = [stage.name for stage in pipeline.spec.stages if fixed_count(stage)]
+    if reload and (until or not Path(file.name).is_file()):
+        raise click.UsageError("--reload needs a regular FILE, and cannot be used with --until")
+    manifest = _read(file, Manifest.read)
+    stages = [stage.name for stage in manifest.pipeline.spec.stages if fixed_count(stage)]
     if until is not None and until not in stages:
         message = f"{until!r} is not a stage with replicas; those are {', '.join(stages) or 'none'}"
         raise click.BadParameter(message, param_hint="--until")
     try:
-        sys.exit(runner.run(pipeline, until, host))
+        sys.exit(runner.run(manifest, until, host, Path(file.name) if reload else None))
     except (InvalidSpec, runner.RunFailed) as error:
         raise click.ClickException(str(error)) from None
 
@@ -85,9 +92,9 @@ def doctor(engine: str, device: str | None, protocol: str, host: str) -> None:
     os.execv(argv[0], argv)
 
 
-def _read(file: BinaryIO) -> list[Pipeline]:
+def _read(file: BinaryIO, parse: Callable[[bytes], T]) -> T:
     try:
-        return read_pipelines(file.read())
+        return parse(file.read())
     except InvalidSpec as error:
         faults = "".join(f"\n  {line}" for line in str(error).splitlines())
         raise click.ClickException(f"{file.name} is not valid:{faults}") from None

@@ -36,7 +36,8 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
     if (plan := plan_of(pod)) is None:
         return None
     conditions = conditions_of(status)
-    phase, problem = diagnose(pod, _phase(pod, conditions), plan.host_network, now, warnings)
+    stated = _phase(pod, conditions)
+    phase, problem = diagnose(pod, stated, plan.host_network, now, warnings)
     deadline = parse_timestamp(metadata.get("deletionTimestamp"))
     ready = conditions.get("ContainersReady" if plan.is_gated else "Ready", {})
     return Pod(
@@ -58,6 +59,7 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
         starts=_starts(pod),
         stop_began=deadline - metadata.get("deletionGracePeriodSeconds", 0),
         image=_agent_image(pod),
+        unready=stated is Phase.STARTING and _states_readiness(pod["spec"]),
     )
 
 
@@ -71,6 +73,14 @@ def _phase(pod: Object, conditions: dict[str, Object]) -> Phase:
     gates = {gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())}
     needed = gates - {READY_GATE} | {"ContainersReady"} if READY_GATE in gates else {"Ready"}
     return Phase.READY if all(holds(conditions, kind) for kind in needed) else Phase.STARTING
+
+
+def _states_readiness(spec: Object) -> bool:
+    """Without that, a pod is unready only while it does not run, and then it asks for nothing."""
+    gates = {gate["conditionType"] for gate in spec.get("readinessGates", ())} - {READY_GATE}
+    containers = *spec["containers"], *spec.get("initContainers", ())
+    probed = (each["name"] for each in containers if "readinessProbe" in each)
+    return bool(gates or set(probed) - {AGENT_CONTAINER})
 
 
 def _agent_image(pod: Object) -> Image:

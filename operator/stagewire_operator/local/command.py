@@ -32,7 +32,7 @@ def first_containers(pipeline: Pipeline) -> dict[str, Container]:
 
 
 def resolve(container: Container, ours: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The argv and the variables, with $(NAME) expanded. Those from `valueFrom` are left out."""
+    """The argv and the variables, with $(NAME) expanded. Any from `valueFrom` are left out."""
     variables = dict(ours)
     for variable in container.env:
         if variable.value_from is None:

@@ -67,6 +67,7 @@ class LocalPod:
         self, container: Container, restart: bool, siblings: "list[LocalPod]"
     ) -> None:
         """With `restart`, a program that fails runs again, and so do the others of its replica."""
+        self._program, self.status = Supervisor(self.label), None
         ours = stage_environment(self.plan, self._socket, HOST) | {"STAGEWIRE_HOST": HOST}
         argv, variables = resolve(container, ours)
         # So that `python` is the one that has Stagewire, whether or not its venv is active.

@@ -15,17 +15,18 @@ from pathlib import Path
 from stagewire.addresses import family_of
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
-from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.template import Template
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE, secret_files
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.integrations.base import API_PORT
-from stagewire_operator.local.command import first_containers, fixed_count
+from stagewire_operator.local.command import fixed_count
+from stagewire_operator.local.manifest import Manifest
 from stagewire_operator.local.orphans import adopt_orphans, kill_orphans
 from stagewire_operator.local.pod import HOST, LocalPod
 from stagewire_operator.local.process import say
 from stagewire_operator.local.programs import Programs, wait_for_api
+from stagewire_operator.local.reloading import edits
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.readiness import NO_CONNECTOR
 from stagewire_operator.plan.status import describe
@@ -44,13 +45,14 @@ class RunFailed(Exception):
     """Something that the run needs could not be started."""
 
 
-def run(pipeline: Pipeline, until: str | None, listen: str = HOST) -> int:
+def run(
+    manifest: Manifest, until: str | None, listen: str = HOST, watched: Path | None = None
+) -> int:
     """Run until stopped, or until the programs (of stage `until`, or all) have exited.
 
-    `listen` is the address of an integration's API.
+    `listen` is the address of an integration's API. If the manifest's file is `watched`, only a
+    signal ends the run, and edits restart it.
     """
-    if pipeline.spec.network_policy and any(e.engine == "Mooncake" for e in pipeline.spec.edges):
-        raise RunFailed(_OPEN_TO_ALL)
     if not os.access(_MEMORY_FOLDER, os.W_OK):
         raise RunFailed(f"pools live in {_MEMORY_FOLDER}; mount a writable tmpfs there")
     try:
@@ -58,11 +60,21 @@ def run(pipeline: Pipeline, until: str | None, listen: str = HOST) -> int:
     except OSError as error:
         raise RunFailed(f"cannot listen on {listen!r}: {error}") from None
     adopt_orphans()
-    with tempfile.TemporaryDirectory(prefix="stagewire-", dir=_MEMORY_FOLDER) as folder:
-        try:
-            return asyncio.run(_Run(pipeline, until, listen, Path(folder)).run())
-        finally:
-            kill_orphans()
+    if watched:  # Python would take its cache for current after two edits within a second
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    outcome: Manifest | int = manifest
+    while isinstance(outcome, Manifest):
+        spec = outcome.pipeline.spec
+        if spec.network_policy and any(edge.engine == "Mooncake" for edge in spec.edges):
+            raise RunFailed(_OPEN_TO_ALL)
+        for warning in outcome.warnings:
+            say("stagewire", f"warning: {warning}")
+        with tempfile.TemporaryDirectory(prefix="stagewire-", dir=_MEMORY_FOLDER) as folder:
+            try:
+                outcome = asyncio.run(_Run(outcome, until, listen, Path(folder), watched).run())
+            finally:
+                kill_orphans()
+    return outcome
 
 
 def write_secret(folder: Path, secret: bytes) -> Path:
@@ -83,11 +95,16 @@ class PortsInUse:
 
 
 class _Run:
-    def __init__(self, pipeline: Pipeline, until: str | None, listen: str, folder: Path) -> None:
+    def __init__(
+        self, manifest: Manifest, until: str | None, listen: str, folder: Path, watched: Path | None
+    ) -> None:
+        pipeline = manifest.pipeline
+        self._manifest, self._watched = manifest, watched
+        self._edited: Manifest | None = None  # what an edit has left to run
         self._integration, self._listen = integration_of(pipeline.spec), listen
         self._pipeline = pipeline
         self._until = until
-        self._containers = first_containers(pipeline)
+        self._containers = manifest.containers
         self._secret_file = write_secret(folder, secrets.token_bytes(32))
         self._changed = asyncio.Event()
         self._pods: list[LocalPod] = []
@@ -100,7 +117,9 @@ class _Run:
             shared_host=SharedHost(PortsInUse(), random.choice(PORT_RANGE)),
         )
 
-    async def run(self) -> int:
+    async def run(self) -> Manifest | int:
+        """Returns the exit status, or another manifest to run."""
+        watching = asyncio.create_task(self._watch(self._watched)) if self._watched else None
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(signum, self._interrupt, signum)
         with control_context() as context:
@@ -109,12 +128,28 @@ class _Run:
                 with contextlib.closing(hub):
                     while (status := self._outcome()) is None:
                         self._changed.clear()
+                        if self._edited == self._manifest:
+                            self._edited, self._programs_started = None, False
+                            await self._stop_programs()
                         self._step(hub)
                         await self._changed.wait()
             finally:
-                await asyncio.gather(*(pod.stop_program(STOP_SECONDS) for pod in self._pods))
+                if watching:
+                    watching.cancel()
+                await self._stop_programs()
                 await asyncio.gather(*(pod.stop_agent() for pod in self._pods))
-        return status
+        return 128 + self._signum if self._signum and isinstance(status, Manifest) else status
+
+    async def _stop_programs(self) -> None:
+        await asyncio.gather(*(pod.stop_program(STOP_SECONDS) for pod in self._pods))
+
+    async def _watch(self, path: Path) -> None:
+        try:
+            async for manifest in edits(path, self._manifest):
+                self._edited = manifest
+                self._changed.set()
+        except OSError as error:
+            say("stagewire", f"cannot watch for edits, so --reload does nothing: {error}")
 
     def _step(self, hub: Hub) -> None:
         reports = hub.reports
@@ -170,11 +205,13 @@ class _Run:
                 return
         say("stagewire", f"{self._pipeline.name}: ready at {url}")
 
-    def _outcome(self) -> int | None:
+    def _outcome(self) -> Manifest | int | None:
         if self._signum is not None:
             return 128 + self._signum
         if fault := next((pod.fault for pod in self._pods if pod.fault), None):
             raise RunFailed(fault)
+        if self._watched:
+            return None if self._edited == self._manifest else self._edited
         statuses = [pod.status for pod in self._pods if self._until in (None, pod.plan.stage)]
         if not self._programs_started or None in statuses:
             return None

@@ -21,6 +21,10 @@ _LOSSES = {
         "PayloadsExpired",
         "expired with no receiver; raise the edge's ttl, or discard them",
     ),
+    "late": (
+        "DeadlinesPassed",
+        "passed a request's deadline unclaimed; add replicas, or raise the callers' timeout",
+    ),
     "abandoned": (
         "PayloadsAbandoned",
         "had no receiver when it stopped, or the rank holding them ended; see drainTimeout",

@@ -16,12 +16,13 @@ from stagewire_operator.plan.flush import FLUSH_SECONDS
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
 from stagewire_operator.plan.readiness import unsupported, with_readiness
-from stagewire_operator.plan.replicas import Target, live_heads, wanted_replicas
+from stagewire_operator.plan.replicas import Target, last_proven_hash, live_heads, wanted_replicas
 from stagewire_operator.plan.retirement import SWITCH_SECONDS, Retirement
 from stagewire_operator.plan.revisions import obsolete, revision_for
 from stagewire_operator.plan.roles import roles_in, with_declared
 from stagewire_operator.plan.rolling import Steps, steps_toward
 from stagewire_operator.plan.rollout import Sets, roll_out
+from stagewire_operator.plan.rosters import with_rosters
 from stagewire_operator.plan.routers import with_servers
 from stagewire_operator.plan.routes import routes_by_set, with_roles
 from stagewire_operator.plan.sets import PodSet, live_sets
@@ -61,6 +62,7 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     roles = with_declared(pipeline, roles_in(pipeline, world))
     routes = with_roles(routes_by_set(pipeline.spec, sets), roles)
     routes = with_servers(routes, sets.all, world.reports)
+    routes = with_rosters(routes, (each.pods for each in sets.all), world.reports)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
 
     rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE
@@ -124,16 +126,31 @@ def _advance(
     head_stage = integration_of(revision.pipeline.spec).head
     head = next((pod for pod in live_heads(world) if pod.plan.pod_set == pod_set.name), None)
     planner = PodPlanner(revision, world, head, result.create)
+    restores = []
     for stage in planner.buildable:
         if stage.name in counts:
             owner = world.stages[stage.name].uid
             target = Target(owner, counts[stage.name], revision.hashes[stage.name])
             replicas = pod_set.replicas.get(stage.name, [])
-            steps = steps_toward(target, rollout, replicas, world)
+            proven = None if head_stage else _last_proven(stage.name, target, pod_set, world)
+            steps = steps_toward(target, rollout, replicas, world, can_restore=proven is not None)
+            if proven and steps.restore:
+                restores.append((proven, stage.name, owner, Steps(start=steps.restore)))
             if head_stage and not (head or stage.name == head_stage):
                 steps.start.clear()
             _stop(steps, result)
             _start(stage, owner, steps, planner, result)
+    for proven, name, owner, steps in restores:
+        planner = PodPlanner(proven, world, head, result.create)
+        for stage in (each for each in planner.buildable if each.name == name):
+            _start(stage, owner, steps, planner, result)
+
+
+def _last_proven(stage: str, target: Target, pod_set: PodSet, world: World) -> Revision | None:
+    """The revision from which to replace a lost pod, if the rollout of `stage` stalls."""
+    wanted = last_proven_hash(stage, target, pod_set.replicas.get(stage, []), world)
+    found = (each for each in reversed(pod_set.revisions) if each.hashes.get(stage) == wanted)
+    return next((each for each in found if world.has_secret(each.secret.fingerprint)), None)
 
 
 def _shrink(pod_set: PodSet, counts: Mapping[str, int], world: World, result: Plan) -> None:

@@ -121,6 +121,20 @@ def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
     return found
 
 
+def last_proven_hash(stage: str, target: Target, replicas: list[Replica], world: World) -> str:
+    """While a rollout within one set has proven no replica, the hash of the pods that it replaces.
+
+    The status remembers it, as the last of those pods can be lost meanwhile.
+    """
+    proven = [each for each in replicas if world.now >= each.proven_at]
+    if any(target.is_current(each.first) for each in proven):
+        return ""
+    if proven:
+        return max(proven, key=lambda each: each.plan.revision_number).plan.stage_hash
+    remembered = (each.proven_revision for each in world.previous.stages if each.name == stage)
+    return next((each for each in remembered if each != target.stage_hash), "")
+
+
 def live_heads(world: World) -> list[Pod]:
     return [pod for pod in world.pods if pod.plan.is_head and pod.running and not pod.terminating]
 

@@ -4,6 +4,8 @@ Each number should have one replica of the current revision. A ready one of an o
 kept until its successor has stayed ready for a while. Nothing that serves is stopped, and no surge
 is begun, while a current replica has a problem. A terminating pod is never waited for, so one that
 drains slowly, or is stuck on a dead node, blocks nothing.
+
+If no current replica has ever served and one is broken, an old replica that is lost is restored.
 """
 
 import math
@@ -24,6 +26,7 @@ _LONGEST_BACKOFF = 60.0
 @dataclass
 class Steps:
     start: list[int] = field(default_factory=list)  # by number
+    restore: list[int] = field(default_factory=list)  # the same, of the last proven revision
     complete: list[Replica] = field(default_factory=list)  # some of whose pods are not made yet
     stop: list[tuple[Replica, str]] = field(default_factory=list)  # with the reason
     retry_at: list[float] = field(default_factory=list)
@@ -39,7 +42,11 @@ class _Slot:
 
 
 def steps_toward(
-    target: Target, rollout: Rollout | None, replicas: list[Replica], world: World
+    target: Target,
+    rollout: Rollout | None,
+    replicas: list[Replica],
+    world: World,
+    can_restore: bool = False,
 ) -> Steps:
     """Decide one stage's starts and stops. With no `rollout`, outdated replicas are kept."""
     steps = Steps()
@@ -68,6 +75,8 @@ def steps_toward(
         _choose(target, n, by_number.get(n, []), world.now, stalled or loading, steps)
         for n in numbers
     ]
+    if rollout and stalled and can_restore:
+        slots = _restore(slots, rollout, steps)
     for slot in slots:
         if slot.current:
             _repair(slot.current, world.now, steps)
@@ -127,6 +136,21 @@ def _repair(replica: Replica, now: float, steps: Steps) -> None:
             steps.stop.append((replica, "it failed"))
     elif replica.uncreated:
         steps.complete.append(replica)
+
+
+def _restore(slots: list[_Slot], rollout: Rollout, steps: Steps) -> list[_Slot]:
+    """Bring the old replicas back within the bounds. Returns the slots that are left to repair."""
+    surge, unavailable = bounds(rollout, len(slots))
+    lacking = sorted((s for s in slots if not s.outdated), key=lambda s: s.current is not None)
+    allowed = min(unavailable, len(slots) - 1) if surge else unavailable
+    doubled, passed = sum(bool(slot.current and slot.outdated) for slot in slots), set()
+    for slot in lacking[: max(0, len(lacking) - allowed)]:
+        steps.restore.append(slot.number)
+        passed.add(slot.number)
+        if slot.current and doubled >= surge:
+            steps.stop.append((slot.current, "the last revision that served takes its place"))
+        doubled += slot.current is not None
+    return [slot for slot in slots if slot.number not in passed]
 
 
 def _roll(slots: list[_Slot], rollout: Rollout, now: float, steps: Steps) -> None:

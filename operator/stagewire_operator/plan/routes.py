@@ -5,8 +5,9 @@ and delisting a receiver passes its claims to another. Only one that is terminat
 counts as gone.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 def routes_by_set(spec: PipelineSpec, sets: Sets) -> dict[str, Routes]:
     """By pod UID. A shared pod has its peers in each of its sets."""
     routes: dict[str, Routes] = {}
+    takers: dict[str, Pod] = {}  # by UID, the pods that may get new work
     for pod_set in sets.all:
         own = spec.edges if pod_set is sets.current else _edges_as_built(pod_set, spec.edges, sets)
         built = pod_set.revisions[-1].pipeline.spec if pod_set.revisions else spec
@@ -34,7 +36,30 @@ def routes_by_set(spec: PipelineSpec, sets: Sets) -> dict[str, Routes]:
         running = [pod for pod in pod_set.pods if pod.running]
         for uid, part in routes_for(own, running, paused, evict_after).items():
             routes[uid] = _merged(routes[uid], part) if uid in routes else part
+        if pod_set in sets.working or not paused:
+            takers |= {pod.uid: pod for pod in running if not pod.terminating}
+    return with_revisions(routes, takers.values())
+
+
+def with_revisions(routes: dict[str, Routes], takers: Iterable[Pod]) -> dict[str, Routes]:
+    """Say which receivers have which revision, where they differ, for resumed requests."""
+    revisions = {pod.uid: _revision(pod) for pod in takers}
+
+    @cache
+    def grouped(receivers: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        names = sorted({revisions[uid] for uid in receivers if uid in revisions})
+        groups = {name: tuple(u for u in receivers if revisions.get(u) == name) for name in names}
+        return groups if len(groups) > 1 else {}
+
+    for each in routes.values():
+        for stage, outbound in each.outbound.items():
+            if groups := grouped(outbound.receivers):
+                each.outbound[stage] = replace(outbound, revisions=groups)
     return routes
+
+
+def _revision(pod: Pod) -> str:
+    return f"{pod.plan.pod_set}/{pod.plan.stage_hash}"
 
 
 def with_roles(routes: Mapping[str, Routes], roles: EdgeRoles) -> dict[str, Routes]:
@@ -86,15 +111,18 @@ def routes_for(
 ) -> dict[str, Routes]:
     """By pod UID, within one set. Only pods that were built with an edge have a part in it.
 
-    No offer of a `paused` stage is claimed.
+    No offer of a `paused` stage is claimed, and none at all by a replica that is not ready.
     """
     routes: dict[str, Routes] = {}
     ends: dict[tuple[str, str, str], list[tuple[Pod, EdgeEnd]]] = defaultdict(list)
     replicas: dict[str, list[Pod]] = defaultdict(list)
     graph = tuple(sorted((edge.sender, edge.receiver) for edge in edges))
-    for pod in sorted(pods, key=lambda pod: pod.uid):
+    pods = sorted(pods, key=lambda pod: pod.uid)
+    unready = _unready_replicas(pods)
+    for pod in pods:
         sources = (end.stage for end in pod.plan.ends if end.role == "receiver")
-        routes[pod.uid] = Routes(edges=graph, paused=tuple(s for s in sources if s in paused))
+        held = tuple(s for s in sources if s in paused or pod.plan.replica_id in unready)
+        routes[pod.uid] = Routes(edges=graph, paused=held, revision=_revision(pod))
         replicas[pod.plan.leader].append(pod)
         for end in pod.plan.ends:
             ends[pod.plan.stage, end.role, end.stage].append((pod, end))
@@ -128,6 +156,13 @@ def routes_for(
         if leader:
             _join(members, routes)
     return routes
+
+
+def _unready_replicas(pods: Sequence[Pod]) -> set[str]:
+    """Those with a pod whose probe fails, or that has no address yet, or is missing."""
+    present = Counter(pod.plan.replica_id for pod in pods if pod.host)
+    lacking = (pod for pod in pods if pod.host and present[pod.plan.replica_id] < pod.plan.size)
+    return {pod.plan.replica_id for pod in (*lacking, *(pod for pod in pods if pod.unready))}
 
 
 def _takes_turns(pod: Pod) -> bool:

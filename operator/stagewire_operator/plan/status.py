@@ -9,13 +9,14 @@ from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import Condition, PipelineStatus
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.integrations.base import API_PORT
+from stagewire_operator.plan.advice import TRAFFIC_REASONS
 from stagewire_operator.plan.flush import next_flush
 from stagewire_operator.plan.pods import child_name
 from stagewire_operator.plan.readiness import with_readiness
 from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
 from stagewire_operator.plan.roles import edge_names, roles_in
 from stagewire_operator.plan.rollout import Sets, has_outages
-from stagewire_operator.plan.views import BACK_PRESSURE_REASONS, StageView, edge_status
+from stagewire_operator.plan.views import StageView, edge_status
 from stagewire_operator.plan.world import Problem, World
 
 _Verdict = tuple[bool, str, str]  # whether a condition holds, its reason, and its message
@@ -140,7 +141,7 @@ def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem])
         if edge.connected < edge.pairs
     ]
     if missing:
-        causes = [problem for problem in found if problem.reason not in BACK_PRESSURE_REASONS]
+        causes = [problem for problem in found if problem.reason not in TRAFFIC_REASONS]
         return False, *_summary(causes or missing)
     if any(view.target.replicas for view in views) and not any(view.wanted for view in views):
         return True, "Connected", "Every replica has completed"
@@ -158,7 +159,9 @@ def _progressing(
     if not active:
         return False, "Settled", "Every stage has the pods that it should"
     busy = PipelineStatus(stages=[stage for stage in status.stages if stage.name in active])
-    if obstacles := list(problems(busy).values()):
+    if obstacles := [
+        each for each in problems(busy).values() if each.reason not in TRAFFIC_REASONS
+    ]:
         return False, "Stalled", _summary(obstacles)[1]
     reason, message = _summary(list(active.values()))
     return True, reason, f"{_OUTAGE}; {message}" if outage else message

@@ -5,18 +5,19 @@ from stagewire.protocol.control import Report
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Edge, Pipeline, Stage
 from stagewire_operator.api.status import EdgeStatus, PodStatus, StageStatus
+from stagewire_operator.plan.advice import edge_problem, handler_problem
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.pods import child_name
-from stagewire_operator.plan.replicas import Replica, Target, problem_of, representatives
+from stagewire_operator.plan.replicas import (
+    Replica,
+    Target,
+    last_proven_hash,
+    problem_of,
+    representatives,
+)
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sizing import edge_ends, stage_hash
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
-
-BACK_PRESSURE_REASONS = _PRESSURE, _WINDOW, _EXPIRY = (
-    "PoolPressure",
-    "InFlightLimited",
-    "PayloadsExpiring",
-)
 
 
 def describe_ports(pod: PodPlan) -> str:
@@ -51,11 +52,14 @@ class StageView:
 
     def status(self, obstacle: Problem | None, world: World) -> StageStatus:
         making_room = any(pod.terminating and pod.running for pod in self.pods)
+        obstacle = obstacle or handler_problem(self.pods, world.reports)
+        own = self.sets.current.replicas.get(self.stage.name, [])
         return StageStatus(
             name=self.stage.name,
             replicas=self.target.replicas,
             ready_replicas=self.ready,
             revision=self.target.stage_hash,
+            proven_revision=last_proven_hash(self.stage.name, self.target, own, world),
             service=child_name(self.pipeline.name, self.stage.name) if self.stage.ports else "",
             reason=obstacle.reason if obstacle else "",
             problem=obstacle.message if obstacle else "",
@@ -162,22 +166,8 @@ def _back_pressure(
     edge: Edge, senders: StageView, receivers: StageView, world: World
 ) -> Problem | None:
     reports = [world.reports[pod.uid] for pod in senders.pods if pod.uid in world.reports]
-    causes = {report.back_pressure.get(edge.receiver) for report in reports}
-    spec = senders.pipeline.spec
-    path = f"spec.edges[{spec.edges.index(edge)}]"
-    index, receiver = next((i, s) for i, s in enumerate(spec.stages) if s.name == edge.receiver)
-    more = f"spec.stages[{index}].{'autoscale.max' if receiver.autoscale else 'replicas'}"
-    if "expiry" in causes:
-        what = f"payloads expire after {edge.ttl} with no receiver"
-        return Problem(_EXPIRY, f"{what}; raise {path}.ttl or {more}, or discard them")
-    own = f"spec.stages[{spec.stages.index(senders.stage)}].pool.size"
-    room = own if senders.stage.pool and senders.stage.pool.size else f"{path}.inFlight"
-    leaders = [
-        pod for pod in receivers.serving if not pod.plan.index and pod.uid in world.heartbeats
-    ]
-    if "window" in causes and not all(world.heartbeats[pod.uid].figures.load for pod in leaders):
-        what = f"requests in progress fill the budget while replicas of {edge.receiver} are idle"
-        return Problem(_WINDOW, f"{what}; raise {room}")
-    if causes & {"pressure", "window"}:
-        return Problem(_PRESSURE, f"senders keep waiting for room; raise {more} or {room}")
-    return None
+    leaders = (pod.uid for pod in receivers.serving if not pod.plan.index)
+    is_idle = not all(
+        world.heartbeats[uid].figures.load for uid in leaders if uid in world.heartbeats
+    )
+    return edge_problem(senders.pipeline.spec, edge, reports, receivers.target.replicas, is_idle)

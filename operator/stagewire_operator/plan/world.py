@@ -162,6 +162,7 @@ class Pod:
     stop_began: float = 0.0  # if it is terminating
     loading: bool = False  # its containers are ready, but its program has not asked for work
     image: Image = field(default_factory=Image)
+    unready: bool = False  # a readiness probe or a gate of its template does not pass
 
     @property
     def run(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from stagewire_operator.plugin.overview import EdgeView, Overview, PodView, StageView
+from stagewire_operator.plugin.overview import EdgeView, Overview, PodView, RequestsView, StageView
 
 
 def text(view: Overview) -> str:
@@ -19,6 +19,8 @@ def text(view: Overview) -> str:
     ]
     graph = "STAGE", "EDGE", "PAYLOADS", "BYTES", "LATENCY", "BACKLOG", "BLOCKED", "POOL", "EXPIRED"
     pods = "POD", "STATE", "NODE", "AGENT", "IN", "OUT", "UNSENT", "QUEUED", "EXECUTING", "POOL", ""
+    handlers = "STAGE", "REQUESTS", "TOTAL", "ERRORS", "RETRIES", "QUEUE", "HANDLER", "BATCH"
+    requests = [_requests(each.name, each.requests) for each in view.stages if each.requests]
     slowest = view.bottleneck
     return "\n".join(
         [
@@ -26,6 +28,7 @@ def text(view: Overview) -> str:
             *(conditions or ["It has no status; is the operator running?"]),
             "",
             _table(graph, (row for stage in view.stages for row in _branches(stage, view))),
+            *([_table(handlers, requests)] if requests else []),
             _table(pods, (_pod(pod) for stage in view.stages for pod in stage.pods)),
             f"Bottleneck: {slowest.stage} ({slowest.reason})"
             if slowest
@@ -68,17 +71,31 @@ def _branches(stage: StageView, view: Overview) -> Iterator[list[str]]:
 
 
 def _edge(fork: str, edge: EdgeView) -> list[str]:
-    latency = edge.mean_latency_seconds
     return [
         f"{fork}─▶ {edge.receiver}" + f" ({edge.state})" * (edge.state != "Connected"),
         f"{edge.payloads_per_second:,.1f}/s",
         f"{byte_count(edge.bytes_per_second)}/s",
-        "-" if latency is None else f"{latency * 1000:,.0f} ms",
+        _milliseconds(edge.mean_latency_seconds),
         str(edge.backlog),
         str(edge.blocked),
         f"{edge.pool_use:.0%}",
         str(edge.expired),
     ]
+
+
+def _requests(stage: str, view: RequestsView) -> list[str]:
+    return [
+        stage,
+        f"{view.per_second:,.1f}/s",
+        *(f"{count:,}" for count in (view.total, view.errors, view.retries)),
+        _milliseconds(view.mean_queue_seconds),
+        _milliseconds(view.mean_handler_seconds),
+        "-" if view.mean_batch_size is None else f"{view.mean_batch_size:.1f}",
+    ]
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:,.0f} ms"
 
 
 def _pod(pod: PodView) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from stagewire.protocol.figures import EdgeFigures, Figures
+from stagewire.protocol.figures import EdgeFigures, Figures, Histogram, RequestFigures
 from stagewire_operator.api.spec import Edge, PipelineSpec
 from stagewire_operator.api.status import Condition, PipelineStatus, PodStatus, StageStatus
 
@@ -46,10 +46,25 @@ class PodView(_View):
     pool_budget: int = 0
 
 
+class RequestsView(_View):
+    """What a stage's handlers have done between the samples."""
+
+    per_second: float
+    errors_per_second: float
+    retries_per_second: float
+    mean_queue_seconds: float | None
+    mean_handler_seconds: float | None
+    mean_batch_size: float | None
+    total: int  # these three since its agents started
+    errors: int
+    retries: int
+
+
 class StageView(_View):
     name: str
     replicas: int
     ready_replicas: int
+    requests: RequestsView | None  # None if it has handled none
     pods: list[PodView]
 
 
@@ -140,8 +155,43 @@ def _changes(
 def _stage(stage: StageStatus, before: Samples, after: Samples) -> StageView:
     pods = [_pod(pod, before, after) for pod in stage.pods]
     return StageView(
-        name=stage.name, replicas=stage.replicas, ready_replicas=stage.ready_replicas, pods=pods
+        name=stage.name,
+        replicas=stage.replicas,
+        ready_replicas=stage.ready_replicas,
+        requests=_requests(stage, before, after),
+        pods=pods,
     )
+
+
+def _requests(stage: StageStatus, before: Samples, after: Samples) -> RequestsView | None:
+    earlier, latest, seconds = RequestFigures(), RequestFigures(), 1.0
+    for pod in stage.pods:
+        if isinstance(now := after.get(pod.name), Sample):
+            then = found if isinstance(found := before.get(pod.name), Sample) else now
+            has_restarted = then.figures.requests.requests > now.figures.requests.requests
+            earlier += RequestFigures() if has_restarted else then.figures.requests
+            latest, seconds = latest + now.figures.requests, now.at - then.at or seconds
+    if not latest.requests:
+        return None
+    return RequestsView(
+        per_second=(latest.requests - earlier.requests) / seconds,
+        errors_per_second=(latest.errors - earlier.errors) / seconds,
+        retries_per_second=(latest.retries - earlier.retries) / seconds,
+        mean_queue_seconds=_mean(earlier.queue_seconds, latest.queue_seconds),
+        mean_handler_seconds=_mean(earlier.handler_seconds, latest.handler_seconds),
+        mean_batch_size=_mean(earlier.batch_sizes, latest.batch_sizes),
+        total=latest.requests,
+        errors=latest.errors,
+        retries=latest.retries,
+    )
+
+
+def _mean(before: Histogram, after: Histogram) -> float | None:
+    """Between the samples; or of all so far, if there were none between them."""
+    for since in before, Histogram():
+        if count := sum(after.counts) - sum(since.counts):
+            return (after.sum - since.sum) / count
+    return None
 
 
 def _pod(pod: PodStatus, before: Samples, after: Samples) -> PodView:

@@ -192,8 +192,8 @@ class Get(Client):
 class Holder(Client):
     """Receives a payload that its sender keeps, until the test says what becomes of it."""
 
-    def __init__(self, pod, address, timeout):
-        request = local.Receive(SENDER, address, hold=True, timeout=timeout)
+    def __init__(self, pod, address, timeout, capacity=None):
+        request = local.Receive(SENDER, address, hold=True, timeout=timeout, capacity=capacity)
         super().__init__(pod, partial(self._run, request))
         self.attempts = None  # how many programs had died on it, by the sender's count
         self.started = self.holding = self.settled = False
@@ -206,6 +206,8 @@ class Holder(Client):
     def start(self):
         """From now on, its death counts against the payload."""
         self.started, self.slot.state = True, STARTED
+        notice = local.OfferStarted(self.lease.address)
+        self.pod.tell(local.Notify(SENDER, notice, upstream=True, sender=self.lease.sender))
 
     def acknowledge(self):
         self._settle(CONSUMED)

@@ -57,8 +57,8 @@ class World:
         """With no key, take the oldest offer. With `keep`, add the payload's memory to `views`."""
         return Get(pod, _address(key, offered), timeout, **more)
 
-    def hold(self, pod, key, timeout=30.0):
-        return Holder(pod, _address(key), timeout)
+    def hold(self, pod, key, timeout=30.0, capacity=None):
+        return Holder(pod, _address(key), timeout, capacity)
 
     def add_caller(self, pod):
         return Caller(pod)

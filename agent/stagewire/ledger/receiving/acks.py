@@ -40,6 +40,7 @@ class Acks:
         # By token: the payload, its record, until when it is leased, and whether it was prefetched.
         self._collected: dict[int, tuple[Inbound, Record, float, bool]] = {}
         self._is_collecting = False
+        self._unreported: dict[Sender, list[int]] = defaultdict(list)  # consumed
         # Few larger ones fit at the sender, so a `put` may be waiting for the report.
         self._largest_quiet = (region.edge.budget + region.edge.lane) // 128
 
@@ -88,9 +89,7 @@ class Acks:
             self._leases.by_token[token] = own
             seconds = local.PREFETCH_SECONDS if prefetched else LEASE_SECONDS
             self._collected[token] = payload, record, now + seconds, prefetched
-            if not self._is_collecting:
-                self._is_collecting = True
-                self._time.later(_COLLECT_SECONDS, self._collect_on_time)
+            self._collect_soon()
         else:
             self._leases.add(token, own)
         return lease
@@ -100,7 +99,7 @@ class Acks:
     def collect(self, revoke_prefetched: bool = False) -> None:
         """Report what has been consumed with no ring, and take back what is overdue."""
         now = self._time.now()
-        reports: dict[Sender, list[int]] = defaultdict(list)
+        reports, self._unreported = self._unreported, defaultdict(list)
         for token, (payload, record, until, prefetched) in list(self._collected.items()):
             if token not in self._collected:  # giving back an earlier one has seen to it
                 continue
@@ -120,12 +119,22 @@ class Acks:
         self._collected.pop(token, None)
         sender, state = payload.sender, record.slot.state
         if state is CONSUMED:
-            sender.tell(peer.Consumed([record.id]))
+            claim = payload.claim
+            if (
+                claim.address.request
+                and claim.address.kind == "offer"
+                and claim.size <= self._largest_quiet
+            ):
+                self._unreported[sender].append(record.id)
+                self._collect_soon()
+            else:
+                sender.tell(peer.Consumed([record.id]))
             self._delivered(payload, record, token)
             return
         self.mismatches += state is CORRUPT
         self._leases.end_when_free(token, OpenLease("view", self._inbox.stage, record, sender))
         sender.give_back(payload, _CAUSES.get(state, ""))
+        self._inbox.workers.note(sender)
         if payload.wanted_as is None:
             self._inbox.offers.note(sender)
             if state is CORRUPT:
@@ -157,11 +166,16 @@ class Acks:
         else:
             self._leases.end_when_free(token, OpenLease("view", self._inbox.stage, record, sender))
 
-    def _collect_on_time(self) -> None:
-        self.collect()
-        self._is_collecting = bool(self._collected)
-        if self._is_collecting:
+    def _collect_soon(self) -> None:
+        if not self._is_collecting:
+            self._is_collecting = True
             self._time.later(_COLLECT_SECONDS, self._collect_on_time)
+
+    def _collect_on_time(self) -> None:
+        self._is_collecting = False
+        self.collect()
+        if self._collected:
+            self._collect_soon()
 
 
 def _lease_of(payload: Inbound, record: Record, token: int, hold: bool) -> local.Lease:
@@ -170,5 +184,6 @@ def _lease_of(payload: Inbound, record: Record, token: int, hold: bool) -> local
     lease.last_try, lease.damaged = claim.last_try, claim.damaged
     if hold or claim.header:
         lease.header, lease.attempts = claim.header, claim.attempts
-        lease.sender = payload.sender.uid
+        lease.sender, lease.clock_offset = payload.sender.uid, payload.sender.clock_offset
+        lease.redelivered = claim.redelivered
     return lease

@@ -47,7 +47,7 @@ def nothing_came(
     elif pending.address is None and offers.draining:
         reason = "this pod is stopping, and takes no more offers"
     elif pending.address is None and offers.paused:
-        reason = "a rollout is under way, and this pod's revision gets no work just now"
+        reason = "this pod gets no work just now, as it is not ready or a rollout is under way"
     elif connected := sum(sender.link is not None for sender in senders):
         deed = "offers anything" if pending.address is None else "put this key"
         reason = (

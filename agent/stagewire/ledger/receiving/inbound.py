@@ -9,7 +9,7 @@ from stagewire.ledger.peers import Peer
 from stagewire.pool.records import Record
 from stagewire.protocol.address import Address
 from stagewire.protocol.local import Failure, Receive
-from stagewire.protocol.peer import Cause, Claim, Failed, GiveBack
+from stagewire.protocol.peer import Cause, Claim, Failed, GiveBack, Rank
 
 # claimed    It is ours, and none of its bytes are in the pool. A small one has them in its claim.
 # fetching   They are on their way into the pool, or the sender's pool has been asked for.
@@ -17,6 +17,8 @@ from stagewire.protocol.peer import Cause, Claim, Failed, GiveBack
 # bouncing   They are on their way to one call's private memory.
 # leased     A program is deciding its fate.
 Phase = Literal["claimed", "fetching", "fetched", "bouncing", "leased"]
+
+_IN_STEP_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -29,19 +31,37 @@ class Sender(Peer[SenderLink]):
     claimed: dict[int, "Inbound"] = field(default_factory=dict)
     receipts: dict[int, Record] = field(default_factory=dict)  # consumed, not yet settled
     declined: set[int] = field(default_factory=set)  # not yet settled
-    oldest_offer: float | None = None  # at the sender
+    clock_offsets: deque[float] = field(default_factory=lambda: deque(maxlen=4))  # the latest
+    clock_offset: float = 0.0  # our monotonic clock, less the sender's
+    rank_offset: float = 0.0  # the same, for ordering its offers among other senders'
+    first_offer: Rank | None = None  # at the sender, by our clock
     prefetched: deque["Inbound"] = field(default_factory=deque)  # offers, for calls to come
     ask: "OpenAsk | None" = None
+    offers_seen: int = 0  # on this link
+    slots: int = 0  # these three as in our last Credit, less the offers that have come since
+    idle: int = 0
+    interval: float = 0.0
+
+    def read_clock(self, offset: float, by_unix_time: float) -> None:
+        """Each `offset` includes its time on the way, so the least is the best.
+
+        Nodes whose clocks are in step give a finer one. A deadline must not rely on that.
+        """
+        self.clock_offsets.append(offset)
+        self.clock_offset = min(self.clock_offsets)
+        is_in_step = abs(by_unix_time - self.clock_offset) < _IN_STEP_SECONDS
+        self.rank_offset = by_unix_time if is_in_step else self.clock_offset
 
     def give_back(self, payload: "Inbound", cause: Cause = "") -> None:
         """With an offer go all later ones, so that a program takes a sender's offers in order."""
         payload.forget()
         if not payload.is_preview:
             self.tell(GiveBack(payload.claim.id, cause))
+        if payload.claim.address.kind == "offer":
+            self.slots = self.idle = 0
         if payload.wanted_as is None and cause != "refused":
             if self.link:
-                since = payload.claim.since
-                self.oldest_offer = min(since, self.oldest_offer or since)
+                self.first_offer = min(payload.rank, self.first_offer or payload.rank)
             if self.ask:
                 self.ask.void = True
             while self.prefetched:
@@ -53,7 +73,7 @@ class Sender(Peer[SenderLink]):
 @dataclass(slots=True)
 class OpenAsk:
     at: float
-    needed: bool
+    needed: int
     void: bool = False  # older offers have been given back since
 
 
@@ -75,6 +95,11 @@ class Inbound:
     began: float = 0.0  # when it first asked for room
     phases: tuple[float, float] | None = None  # as in a Lease
 
+    @property
+    def rank(self) -> Rank:
+        claim = self.claim
+        return -claim.header.priority if claim.header else 0, claim.since + self.sender.rank_offset
+
     def forget(self) -> None:
         del self.sender.claimed[self.claim.id]
 
@@ -95,6 +120,13 @@ class Pending:
     verdict: "Verdict | None" = None
     declines: list[float] = field(default_factory=list)  # when each lapses, in order
     resumed: "Resumed | None" = None
+    spare: int | None = None  # the slots that a Stage's last call left free, until its next
+
+    @property
+    def has_whole(self) -> bool:
+        """Whether its first payload can be given to a call now."""
+        first = self.payloads[0] if self.payloads else None
+        return first is not None and (bool(first.claim.data) or first.phase == "fetched")
 
     @property
     def coming(self) -> int:

@@ -13,6 +13,7 @@ from stagewire.ledger.receiving.fetching import Fetching
 from stagewire.ledger.receiving.inbound import Inbound, Sender
 from stagewire.ledger.receiving.matching import Matching
 from stagewire.ledger.receiving.prefetch import Prefetch
+from stagewire.ledger.receiving.workers import Workers
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.region import Region
 from stagewire.protocol import control, local, peer
@@ -30,6 +31,7 @@ class Inbox:
         self.senders: dict[str, Sender] = {}
         self.matching = Matching(self)
         self.offers = Prefetch(self)
+        self.workers = Workers(self)
         self.fetching = Fetching(self, region)
         self.bounce = Bounce(self, region)
         self.acks = Acks(self, region)
@@ -71,6 +73,8 @@ class Inbox:
             self.matching.receive(call)
         elif isinstance(call.request, local.NextPiece):
             self.bounce.next_piece(call)
+        elif isinstance(call.request, local.Adjust):
+            self.matching.adjust(call)
         else:
             self.matching.decline(call)
 
@@ -80,7 +84,9 @@ class Inbox:
         else:
             self.matching.cancel(call)
 
-    def notify(self, notice: local.StreamAbort | local.RequestCancel, uid: str) -> None:
+    def notify(
+        self, notice: local.StreamAbort | local.RequestCancel | local.OfferStarted, uid: str
+    ) -> None:
         """For one sender, or with no UID for all."""
         for sender in self.senders.values():
             if uid in ("", sender.uid):
@@ -112,6 +118,7 @@ class Inbox:
             sender.pod, sender.largest, sender.near = route.pod, route.largest, route.near
         if paused != self.offers.paused:
             self.offers.paused = paused
+            self.workers.close()
             self.return_prefetched()
 
     def refuse_all(self, failure: local.Failure) -> None:
@@ -121,6 +128,7 @@ class Inbox:
 
     def drain(self) -> None:
         self.offers.draining = True
+        self.workers.close()
         self.return_prefetched()
         self.matching.close_idle()
 
@@ -133,6 +141,9 @@ class Inbox:
     def link_up(self, uid: str, link: SenderLink) -> None:
         sender = self.senders[uid]
         sender.link = link
+        sender.offers_seen, sender.slots, sender.idle, sender.interval = 0, 0, 0, 0.0
+        sender.clock_offsets.clear()
+        self.workers.note(sender)
         link.send(peer.Consumed(list(sender.receipts)))
         for id_ in sender.declined:
             link.send(peer.GiveBack(id_, "declined"))
@@ -144,7 +155,7 @@ class Inbox:
 
     def link_down(self, uid: str) -> None:
         if (sender := self.senders.get(uid)) and sender.link:
-            sender.link = sender.oldest_offer = sender.ask = sender.announced = None
+            sender.link = sender.first_offer = sender.ask = sender.announced = None
             self.offers.give_back(sender)
             self.matching.cut_off(sender)
 
@@ -174,8 +185,20 @@ class Inbox:
                 self.matching.failed(sender, message)
             case peer.NotHere(address):
                 self.matching.not_here(sender, address)
+            case _:
+                self._hear(sender, message)
+
+    def _hear(self, sender: Sender, notice: peer.FromSender) -> None:
+        match notice:
+            case peer.Ping(clock, unix_time):
+                time = self.ledger.time
+                sender.read_clock(time.now() - clock, unix_time - time.unix_offset - clock)
             case local.RequestCancel():
-                self.ledger.cancel_request(message, self.stage)
+                self.ledger.cancel_request(notice, self.stage)
+            case local.Disruption():
+                self.ledger.events.announce(notice)
+            case peer.Search() | peer.Found():
+                self.ledger.locator.receive(sender, notice)
 
     def fetch_ended(self, fetch: Fetch, outcome: Outcome) -> None:
         if fetch in self.bounce.running:
@@ -222,19 +245,36 @@ class Inbox:
             self.matching.recalled(sender.claimed[id_])
 
     def _offers(self, sender: Sender, message: peer.Offers) -> None:
-        if sender.ask is None or not all(c.data for c in message.claims[sender.ask.needed :]):
+        ask, claims = sender.ask, message.claims
+        if not (message.on_credit or (ask and all(each.data for each in claims[ask.needed :]))):
             raise ProtocolError("the sender sent offers that were not asked for")
-        offers = [self._accept(sender, claim, None) for claim in message.claims]
-        sender.oldest_offer = message.since
-        self.offers.note(sender)
-        if needed := self.offers.answered(sender, offers):
-            self.matching.claimed(needed)
+        offers = [self._accept(sender, claim, None) for claim in claims]
+        sender.offers_seen += len(offers)
+        sender.slots, sender.idle = (
+            max(0, sender.slots - len(offers)),
+            max(0, sender.idle - len(offers)),
+        )
+        self._note_first(sender, message.first)
+        pending = self.matching.pending.get(None)
+        if not message.on_credit:
+            offers = self.offers.answered(sender, offers)
+        if message.on_credit or (pending and pending.spare is not None):
+            self.workers.accept(pending, offers, was_asked=not message.on_credit)
         else:
-            self.matching.advance(None)
+            for offer in offers:
+                self.matching.claimed(offer)
+            if offers:
+                return
+        self.matching.advance(None)
+
+    def _note_first(self, sender: Sender, first: peer.Rank | None) -> None:
+        sender.first_offer = first and (first[0], first[1] + sender.rank_offset)
+        self.workers.note(sender)
+        if first:
+            self.offers.note(sender)
 
     def _offering(self, sender: Sender, message: peer.Offering) -> None:
-        sender.oldest_offer = message.since
-        self.offers.note(sender)
+        self._note_first(sender, message.first)
         self.matching.advance(None)
         if message.turn and sender.ask is None:
             sender.tell(peer.Pass())

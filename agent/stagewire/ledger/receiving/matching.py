@@ -21,11 +21,12 @@ from stagewire.ledger.deadlines import Deadlines
 from stagewire.ledger.interfaces import Call
 from stagewire.ledger.receiving import failures
 from stagewire.ledger.receiving.inbound import Inbound, Pending, Resumed, Sender, Verdict
+from stagewire.ledger.receiving.workers import put_freest_first
 from stagewire.protocol import MAX_AWAITED, peer
 from stagewire.protocol.address import SKIP_QUEUES, Address
 from stagewire.protocol.figures import Sighting
 from stagewire.protocol.framing import LARGEST_BATCH
-from stagewire.protocol.local import Decline, Done, Failure, Lease, Receive
+from stagewire.protocol.local import Adjust, Decline, Done, Failure, Lease, Receive
 
 if TYPE_CHECKING:
     from stagewire.ledger.receiving.inbox import Inbox
@@ -90,6 +91,8 @@ class Matching:
             pending.pinned = None
         if request.sender:
             pending.pinned = request
+        if request.capacity and address is None:
+            pending.spare = 0
         if self._handed_back and (sender := self._handed_back.pop(hash(address), None)):
             pending.resumed = Resumed(call, sender if address else None)
         elif is_new and address and not request.sender:
@@ -100,6 +103,17 @@ class Matching:
             pending.resumed = None if request.timeout else Resumed(call, pending.failed_by)
             pending.failures, pending.failed_by = (), None
         self._advance(pending)
+
+    def adjust(self, call: Call[Adjust]) -> None:
+        call.answer(Done())
+        pending = self.pending.get(None)
+        for each in pending.calls if pending else ():
+            if (
+                earlier := each.request.capacity
+            ) and earlier.worker == call.request.capacity.worker:
+                each.request.capacity = call.request.capacity
+                self.advance(None)
+                return
 
     def decline(self, call: Call[Decline]) -> None:
         address = Address("put", call.request.key)
@@ -131,6 +145,8 @@ class Matching:
                 pending.watch = watches.choose()
             failure.watch = pending.watch, watches.counters[pending.watch]
         call.answer(failure)
+        if call.request.capacity:
+            self.close_idle_worker()
 
     def abort(self, address: Address, reason: str) -> None:
         """End a reader's wait for its stream's first batch."""
@@ -253,6 +269,7 @@ class Matching:
     def give_back(self, payload: Inbound, cause: peer.Cause = "") -> None:
         self._inbox.fetching.vacate(payload)
         payload.sender.give_back(payload, cause)
+        self._inbox.workers.note(payload.sender)
         if payload.wanted_as is None:
             self._inbox.offers.note(payload.sender)
 
@@ -279,6 +296,11 @@ class Matching:
         for pending in [each for each in self.pending.values() if not each.calls]:
             self._close(pending)
 
+    def close_idle_worker(self) -> None:
+        """The same for the offers of a Stage that may have ended."""
+        if (pending := self.pending.get(None)) and pending.spare is not None and not pending.calls:
+            self._close(pending)
+
     # Deciding
 
     def advance(self, address: Address | None) -> None:
@@ -294,30 +316,43 @@ class Matching:
         if pending.declines:
             del pending.declines[: bisect_left(pending.declines, self._time.now())]
         was_awaited = bool(calls or pending.declines)
-        while address is None and min(len(calls), _MOST_OFFERS_COMING) > pending.coming:
-            prefetch = next(iter(calls)).request.prefetch
-            if (offer := self._inbox.offers.next_for_call(prefetch)) is None:
-                break
-            pending.payloads.append(offer)
+        if is_for_stage := pending.spare is not None:
+            put_freest_first(pending)
+        if address is None and calls and not (is_for_stage and pending.has_whole):
+            self._find_offers(pending)
         for payload in list(pending.payloads):
-            self._serve(payload, pending)
+            if payload.phase != "leased":  # along with an earlier one
+                self._serve(payload, pending)
+        if is_for_stage and calls:
+            self._find_offers(pending)
         if pin := pending.pinned:
             self._check_sender(pending, pin)
         if pending.failures and calls:
             self._answer_failure(pending)
         if was_awaited and not calls:
-            if not pending.declines:
+            if not (pending.declines or is_for_stage):
                 self._close(pending)
                 return
             self._renew(pending)
         if address and pending.coming < max(len(calls) + len(pending.declines), 1):
             self._subscribe(pending, address)
-        if (resumed := pending.resumed) and resumed.is_overdue and resumed.call in calls:  # noqa: SIM102
-            if not self._is_under_way(pending, resumed):
-                self.cancel(resumed.call)
-        if (pending.watch is not None or not calls) and self._has_news(pending):
+        resumed = pending.resumed
+        is_overdue = resumed is not None and resumed.is_overdue and resumed.call in calls
+        if resumed and is_overdue and not self._is_under_way(pending, resumed):
+            self.cancel(resumed.call)
+        if (pending.watch is not None or not (calls or is_for_stage)) and self._has_news(pending):
             self._alert(pending)
             self._inbox.ledger.count_change()
+
+    def _find_offers(self, pending: Pending) -> None:
+        if capacity := next(iter(pending.calls)).request.capacity:
+            self._inbox.workers.fill(pending, capacity)
+            return
+        prefetch = next(iter(pending.calls)).request.prefetch
+        while min(len(pending.calls), _MOST_OFFERS_COMING) > pending.coming:
+            if (offer := self._inbox.offers.next_for_call(prefetch)) is None:
+                break
+            pending.payloads.append(offer)
 
     def _check_sender(self, pending: Pending, pin: Receive) -> None:
         """For calls that ask one sender. Those for a wire's put do not wait for a link."""
@@ -338,9 +373,10 @@ class Matching:
             pending.payloads.remove(payload)
             payload.sender.declined.add(payload.claim.id)
             self.give_back(payload, "declined")
-        elif payload.phase == "claimed" and payload.sender.link:  # noqa: SIM102
-            # A small reply can wait as it is, as its Caller's credits bound their number.
-            if not (payload.claim.data and _is_for_replies(pending.address) and not pending.calls):
+        elif payload.phase == "claimed" and payload.sender.link:
+            # A small one for a Caller or a Stage can wait as it is, as credits bound their number.
+            is_credited = pending.spare is not None or _is_for_replies(pending.address)
+            if not (payload.claim.data and is_credited and not pending.calls):
                 self._find_room(payload, pending)
 
     def _find_room(self, payload: Inbound, pending: Pending) -> None:
@@ -382,7 +418,13 @@ class Matching:
         self._call_count -= 1
         if pending.payloads:
             pending.payloads.remove(payload)
-        if call.request.prefetch and not (pending.address or pending.calls or pending.payloads):
+        if (capacity := call.request.capacity) and pending.payloads:
+            more = self._inbox.workers.lease_more(pending, call.request, capacity.slots - 1)
+            lease.prefetched = tuple(more)
+        if capacity and pending.address is None:
+            pending.spare = capacity.slots - 1 - len(lease.prefetched)
+            put_freest_first(pending)
+        elif call.request.prefetch and not (pending.address or pending.calls or pending.payloads):
             lease.prefetched = tuple(self._lease_prefetched(call.request.prefetch))
         shared, payload.shared = payload.shared, None
         call.answer(lease, shared)
@@ -498,6 +540,8 @@ class Matching:
         if address and address.kind == "reply" and address.request in self._callers:
             return
         del self.pending[address]
+        if pending.spare is not None:
+            self._inbox.workers.close()
         if pending.renewed is not None:
             self._lapses.discard(pending)
             self._alert(pending)

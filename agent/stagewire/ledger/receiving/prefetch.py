@@ -1,6 +1,6 @@
-"""Choosing the oldest offer among all senders, and claiming small ones ahead for a quick taker.
+"""Choosing the first offer among all senders, and claiming small ones ahead for a quick taker.
 
-Each sender's offers come in order. So the oldest of all is the first that was prefetched from one
+Each sender's offers come in order. So the first of all is the first that was prefetched from one
 sender, or is still with a sender of which none was. What is not taken in PREFETCH_SECONDS goes
 back.
 """
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from stagewire.ledger.receiving.inbound import Inbound, OpenAsk, Sender
 from stagewire.protocol import peer
-from stagewire.protocol.local import PREFETCH_SECONDS
+from stagewire.protocol.local import PREFETCH_SECONDS, Capacity
 
 if TYPE_CHECKING:
     from stagewire.ledger.receiving.inbox import Inbox
@@ -22,15 +22,19 @@ ASK_SECONDS = 0.25  # after this, a silent sender no longer keeps us from asking
 class Prefetch:
     def __init__(self, inbox: Inbox) -> None:
         self.draining = False
-        self.paused = False  # by the operator, while this pod's revision is to get no work
+        self.paused = False  # by the operator, while this pod is to get no work
         self._inbox = inbox
         self._time = inbox.ledger.time
         self._offering: dict[Sender, None] = {}  # may include some that have nothing any more
 
     @property
+    def is_open(self) -> bool:
+        return not (self.draining or self.paused)
+
+    @property
     def has_offers(self) -> bool:
         """Whether a call might find one."""
-        return self._oldest() is not None
+        return bool(self._offering) and self._first() is not None
 
     @property
     def is_asking(self) -> bool:
@@ -41,39 +45,55 @@ class Prefetch:
         self._offering[sender] = None
 
     def next_for_call(self, prefetch: int) -> Inbound | None:
-        """The oldest offer. If its sender still has it, ask for it and return None."""
-        sender = self._oldest()
+        """The first offer. If its sender still has it, ask for it and return None."""
+        sender = self._first()
         if sender and sender.prefetched:
             return sender.prefetched.popleft()
         if sender and sender.ask is None:
-            self._ask(sender, needed=True, prefetch=prefetch)
+            self._ask(sender, peer.Ask(1, prefetch // len(self._offering)))
+        return None
+
+    def next_for_stage(self, count: int, capacity: Capacity) -> Inbound | None:
+        """The same, but it asks for `count`, as far as no other sender's come before them."""
+        sender, above = self._first(), capacity.above
+        if sender and sender.prefetched:
+            return sender.prefetched.popleft()
+        if sender is None or sender.ask or sender.first_offer is None:
+            return None
+        if above is None or -sender.first_offer[0] > above:
+            rivals = (each for each in self._offering if each is not sender and not each.ask)
+            floors = [-each.first_offer[0] - 1 for each in rivals if each.first_offer]
+            above = max(floors if above is None else [*floors, above], default=None)
+            self._ask(sender, peer.Ask(count, 0, above, capacity.interval))
         return None
 
     def peek(self) -> Inbound | None:
-        """The oldest offer, if it has been prefetched."""
-        sender = self._oldest()
+        """The first offer, if it has been prefetched."""
+        sender = self._first()
         return sender.prefetched[0] if sender and sender.prefetched else None
 
     def refill(self, prefetch: int) -> None:
         if prefetch >= len(self._offering):
             for sender in self._offering:
                 low = len(sender.prefetched) * len(self._offering) < prefetch
-                if low and sender.oldest_offer is not None and sender.ask is None:
-                    self._ask(sender, needed=False, prefetch=prefetch)
+                if low and sender.first_offer is not None and sender.ask is None:
+                    self._ask(sender, peer.Ask(0, prefetch // len(self._offering)))
 
-    def answered(self, sender: Sender, offers: list[Inbound]) -> Inbound | None:
-        """Take in the answer to an Ask. Returns the offer that a call was waiting for."""
+    def answered(self, sender: Sender, offers: list[Inbound]) -> list[Inbound]:
+        """Take in the answer to an Ask. Returns the offers that calls were waiting for."""
         ask, sender.ask = sender.ask, None
         if ask is None or not offers:
-            return None
-        if ask.void or self.draining or self.paused:
+            return []
+        if ask.void or not self.is_open:
             sender.prefetched.extend(offers[1:])
             sender.give_back(offers[0])
-            return None
+            self.note(sender)
+            return []
         if ahead := offers[ask.needed :]:
             sender.prefetched.extend(ahead)
+            self.note(sender)
             self._time.later(PREFETCH_SECONDS, self._expire, ahead[-1])
-        return offers[0] if ask.needed else None
+        return offers[: ask.needed]
 
     def give_back(self, sender: Sender) -> None:
         if sender.prefetched:
@@ -84,24 +104,27 @@ class Prefetch:
             self.give_back(offer.sender)
             self._inbox.matching.advance(None)
 
-    def _ask(self, sender: Sender, needed: bool, prefetch: int) -> None:
-        if not (self.draining or self.paused):
-            sender.ask = OpenAsk(self._time.now(), needed)
-            sender.tell(peer.Ask(needed, prefetch // len(self._offering)))
+    def _ask(self, sender: Sender, ask: peer.Ask) -> None:
+        if self.is_open:
+            sender.ask = OpenAsk(self._time.now(), ask.needed)
+            sender.interval = ask.interval or sender.interval
+            sender.tell(ask)
 
-    def _oldest(self) -> Sender | None:
+    def _first(self) -> Sender | None:
         if len(self._offering) == 1 and (only := next(iter(self._offering))).prefetched:
             return only
-        oldest, oldest_since, empty = None, float("inf"), []
+        first, first_rank, empty = None, None, []
         for sender in self._offering:
-            since = sender.prefetched[0].claim.since if sender.prefetched else sender.oldest_offer
-            if since is None:
+            rank = sender.prefetched[0].rank if sender.prefetched else sender.first_offer
+            if rank is None:
                 empty.append(sender)
-            elif since < oldest_since and (sender.prefetched or not self._is_silent(sender)):
-                oldest, oldest_since = sender, since
+            elif (first_rank is None or rank < first_rank) and not self._is_silent(sender):
+                first, first_rank = sender, rank
         for sender in empty:
             del self._offering[sender]
-        return oldest
+        return first
 
     def _is_silent(self, sender: Sender) -> bool:
-        return sender.ask is not None and self._time.now() - sender.ask.at >= ASK_SECONDS
+        if sender.prefetched or sender.ask is None:
+            return False
+        return self._time.now() - sender.ask.at >= ASK_SECONDS

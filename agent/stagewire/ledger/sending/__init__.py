@@ -6,7 +6,8 @@ eviction       what is dropped to make room
 storage        the records that hold the bytes, from their grant until they are freed
 payloads       the types, and an index of the payloads that can be delivered
 subscriptions, dispatch, replies    who gets a put or a batch; an offer; a reply
-streams        flow control, and aborts
+policies, offer_queue               whom an offer is set aside for, and the order of offers
+streams        flow control, and aborts; `kept_batches` is for those that a Stage has read
 previews, sharing, remotes          bytes that are read while written, mapped, or by an engine
 stats          counts and traces
 """

@@ -1,8 +1,9 @@
 """Which of a sender's calls gets room next.
 
-The oldest goes first if it fits, and otherwise the smallest. Once a whole budget's worth has
-overtaken the oldest, the others are held back for as long as room keeps coming free. If it stops,
-the oldest goes to the back. So a large payload is neither starved nor left to block the edge.
+The oldest of the highest priority goes first if it fits, and otherwise the smallest. Once a whole
+budget's worth has overtaken the oldest, the others are held back for as long as room keeps coming
+free. If it stops, the oldest goes to the back. So a large payload is neither starved nor left to
+block the edge.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _SHORTEST_STALL = 1.0
 @dataclass(eq=False, slots=True)
 class _Waiter:
     call: RoomCall
-    place: tuple[int, int]  # its size, and then its turn
+    place: tuple[int, int, int]  # its negated priority, its size, and its turn
     since: float  # when it began to wait, or went to the back
     overtaken: int = 0  # bytes, since it became the oldest
     overtakers: int = 0
@@ -42,7 +43,7 @@ class _Waiter:
 class Admission:
     def __init__(self, outbox: Outbox, region: Region) -> None:
         self.waiters: OrderedDict[RoomCall, _Waiter] = OrderedDict()  # oldest first
-        self._by_size: list[tuple[tuple[int, int], _Waiter]] = []
+        self._by_size: list[tuple[tuple[int, int, int], _Waiter]] = []
         self._turns = itertools.count()
         self._outbox = outbox
         self._region = region
@@ -63,8 +64,16 @@ class Admission:
         if not self.waiters and self._grant(call, lane_only=False):
             return
         outbox.storage.revoke_credits()
-        waiter = self.waiters[call] = _Waiter(call, (request.size, next(self._turns)), call.began)
+        priority = _priority_of(call)
+        lower = list(
+            itertools.takewhile(lambda c: _priority_of(c) < priority, reversed(self.waiters))
+        )
+        waiter = _Waiter(call, (-priority, request.size, next(self._turns)), call.began)
+        self.waiters[call] = waiter
+        for other in reversed(lower):
+            self.waiters.move_to_end(other)
         insort(self._by_size, (waiter.place, waiter))
+        outbox.streams.kept.trim()
         self.grant_waiters()
         outbox.stats.counts.waits += not call.answered
 
@@ -178,11 +187,12 @@ class Admission:
         return None
 
     def _too_large(self, size: int) -> Failure:
-        self._outbox.stats.counts.refused += 1
-        edge = self._edge
+        counts, edge = self._outbox.stats.counts, self._edge
+        counts.refused += 1
         if edge.engine:
             what = f"{format_size(size)} of it is not tensors, arrays or bytes"
             return Failure.of(PoolFull, f"{what}, and only {format_size(edge.budget)} may be")
+        counts.oversized, counts.oversize = counts.oversized + 1, size
         needed = format_size(round_up(-(-size // edge.in_flight), KiB))
         fix = f"with inFlight: {edge.in_flight} it needs payloadSize: {needed} or more"
         return Failure.of(
@@ -190,3 +200,8 @@ class Admission:
             f"{format_size(size)} is more than the edge's whole budget of"
             f" {format_size(edge.budget)}; {f'raise {edge.setting}' if edge.share else fix}",
         )
+
+
+def _priority_of(call: RoomCall) -> int:
+    header = call.request.header if isinstance(call.request, Reserve) else None
+    return header.priority if header else 0

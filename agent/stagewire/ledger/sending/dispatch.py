@@ -1,186 +1,241 @@
-"""Dispatch policies: which receiver may claim which of a sender's offers.
+"""Getting each of a sender's offers to a receiver.
 
-A policy keeps the unclaimed offers, and tells receivers when the oldest that they may have was
-made. A receiver with a waiting call then asks for it. To add a policy, implement `Policy`, and
-return it from `policy_for`.
+An offer goes at once to a worker that has a credit, if there is one. Otherwise it waits in a queue:
+the one for all, one revision's, or one receiver's own. Receivers are told the rank of the first
+offer that they may have, and ask for it when a call is waiting.
+
+Telling everyone of every offer would make all idle receivers ask for it. So those who think that
+there is none are told in turn, until one asks. The others are brought up to date a little later:
+the more receivers, the later, which keeps the cost the same for any number.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from typing import Protocol
+from __future__ import annotations
 
-from stagewire.ledger.interfaces import Time
-from stagewire.ledger.sending.payloads import Payload, Receiver
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from stagewire.ledger.sending.offer_queue import OfferQueue
+from stagewire.ledger.sending.payloads import LARGEST_INLINE, Payload, Receiver
+from stagewire.ledger.sending.policies import (
+    NOBODY,
+    Policy,
+    Pull,
+    affinity_wait,
+    policy_for,
+    preferred,
+)
+from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
-from stagewire.protocol.peer import Offering
+from stagewire.protocol.framing import LARGEST_BATCH
+
+if TYPE_CHECKING:
+    from stagewire.ledger.sending.outbox import Outbox
 
 _REFRESH_SECONDS = 0.001  # for each receiver
 TOLD_AT_ONCE = 1  # of the receivers that think there is no offer
+_ALL = ""
+
+Audience = Receiver | str  # who may claim an offer: one receiver, a revision's, or _ALL
+
+_by_rank, _by_idle_slots = attrgetter("rank"), attrgetter("idle")
 
 
-class Policy(Protocol):
-    def __iter__(self) -> Iterator[Payload]:
-        """The unclaimed offers, oldest first."""
+class Dispatcher:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._time = outbox.ledger.time
+        self._policy: Policy = Pull()
+        self._revisions: set[str] = set()
+        self._queues: dict[Audience, OfferQueue] = defaultdict(OfferQueue)
+        self._audiences: dict[Payload, Audience] = {}
+        self._told: dict[Receiver, peer.Rank | None] = {}  # has every linked receiver
+        self._unaware: OrderedDict[Receiver, None] = OrderedDict()  # last told that there is none
+        self._credited: dict[Receiver, None] = {}  # the one that has waited longest is first
+        self._refresh_due = False
 
-    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> None:
-        """Called when a link comes or goes, and with each assignment."""
+    # Offers
 
-    def add(self, payload: Payload) -> None: ...
+    def add(self, payload: Payload) -> None:
+        audience = self._audience_of(payload, None)
+        if (worker := self._credited and self._worker_for(audience)) and not self._first_for(
+            worker
+        ):
+            self._send_on_credit(worker, [self._claim(payload, worker)])
+        else:
+            self._audiences[payload] = audience
+            self._queues[audience].add(payload)
+            self._queued(payload, audience)
 
     def put_back(self, payload: Payload, by: Receiver | None) -> None:
         """It was claimed, and keeps its place. `by` is a receiver that only had it too early."""
+        self._audiences[payload] = audience = self._audience_of(payload, by)
+        self._queues[audience].put_back(payload)
+        self._queued(payload, audience)
 
     def remove(self, payload: Payload) -> None:
         """`changed` follows, once for all that are removed together."""
+        if (audience := self._audiences.pop(payload, None)) is not None:
+            self._queues[audience].remove(payload)
 
-    def changed(self, by: Receiver | None = None) -> None:
-        """Tell the receivers. `by` is one that has just asked or passed."""
-
-    def oldest_for(self, receiver: Receiver) -> Payload | None:
-        """The offer that this receiver would claim next."""
-
-    def since_for(self, receiver: Receiver) -> float | None:
-        """When that was made, in Unix time. The caller passes this on to the receiver."""
-
-
-def policy_for(route: Outbound) -> "type[Pull | RoundRobin]":
-    return Pull if route.turns is None else RoundRobin
-
-
-class Pull:
-    """One queue, from which any receiver takes the oldest.
-
-    Telling everyone of every offer would make all idle receivers ask for it. So those who think
-    that there is none are told in turn, until one asks. The others are brought up to date a little
-    later: the more receivers, the later, which keeps the cost the same for any number.
-    """
-
-    def __init__(self, time: Time) -> None:
-        self._time = time
-        self._offers: OrderedDict[Payload, None] = OrderedDict()
-        self._told: dict[Receiver, float | None] = {}
-        self._unaware: OrderedDict[Receiver, None] = OrderedDict()  # last told that there is none
-        self._refresh_due = False
-
-    def __iter__(self) -> Iterator[Payload]:
-        return iter(self._offers)
-
-    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> None:
-        for receiver in self._told.keys() - linked:
-            del self._told[receiver]
-            self._unaware.pop(receiver, None)
-
-    def add(self, payload: Payload) -> None:
-        """In its place, which is at the back unless the agent heard of a later offer first."""
-        offers = self._offers
-        is_last = not offers or next(reversed(offers)).queued <= payload.queued
-        later = takewhile(lambda other: other.queued > payload.queued, reversed(offers))
-        for each in (payload,) if is_last else (payload, *reversed(list(later))):
-            offers[each] = None
-            offers.move_to_end(each)
-        self.changed()
-
-    def put_back(self, payload: Payload, by: Receiver | None) -> None:
-        place = payload.queued, payload.record.id
-        ahead = takewhile(lambda other: (other.queued, other.record.id) < place, self._offers)
-        for other in reversed([*ahead, payload]):
-            self._offers[other] = None
-            self._offers.move_to_end(other, last=False)
-        self.changed()
-
-    def remove(self, payload: Payload) -> None:
-        self._offers.pop(payload, None)
-
-    def changed(self, by: Receiver | None = None) -> None:
-        if self._unaware and self._offers:
+    def changed(self) -> None:
+        """Tell the receivers."""
+        if self._unaware and self._queues[_ALL].first:
             for _ in range(min(TOLD_AT_ONCE, len(self._unaware))):
-                receiver = next(iter(self._unaware))
-                receiver.tell(Offering(self.since_for(receiver), turn=bool(self._unaware)))
+                self._tell(next(iter(self._unaware)), may_pass=True)
         if not self._refresh_due and self._told:
             self._refresh_due = True
             self._time.later(_REFRESH_SECONDS * len(self._told), self._refresh)
 
-    def oldest_for(self, receiver: Receiver) -> Payload | None:
-        return next(iter(self._offers), None)
+    # Receivers
 
-    def since_for(self, receiver: Receiver) -> float | None:
-        since = self._told[receiver] = self._since()
-        if since is None:
-            self._unaware[receiver] = None
-        else:
+    def link_up(self, receiver: Receiver) -> None:
+        receiver.offers_sent, receiver.interval = 0, 0.0
+        self._tell(receiver)
+
+    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> None:
+        """Called when a link comes or goes, and with each assignment."""
+        gone = self._told.keys() - linked
+        for receiver in gone:
+            del self._told[receiver]
             self._unaware.pop(receiver, None)
-        return since
+            self.end_credit(receiver)
+        revisions = {uid: name for name, uids in route.revisions.items() for uid in uids}
+        for receiver in linked:
+            receiver.revision = revisions.get(receiver.uid, "")
+        must_deal = self._revisions != route.revisions.keys()
+        self._revisions = set(route.revisions)
+        if type(self._policy) is not (kind := policy_for(route)):
+            self._policy, must_deal = kind(), True
+        must_deal |= self._policy.set_receivers(linked, route)
+        self._deal_again(
+            [p for p, audience in self._audiences.items() if must_deal or audience in gone]
+        )
+        for audience in [each for each, queue in self._queues.items() if queue.first is None]:
+            del self._queues[audience]
 
-    def _since(self) -> float | None:
-        oldest = next(iter(self._offers), None)
-        return oldest.queued + self._time.unix_offset if oldest else None
+    def ask(self, receiver: Receiver, ask: peer.Ask) -> None:
+        receiver.interval = ask.interval or receiver.interval
+        claims = list(self._claim_first(receiver, ask))
+        receiver.tell(peer.Offers(claims, self._note_told(receiver)))
+        self.changed()
+
+    def credit(self, receiver: Receiver, credit: peer.Credit) -> None:
+        on_their_way = receiver.offers_sent - credit.seen
+        receiver.slots, receiver.idle = credit.slots - on_their_way, credit.idle - on_their_way
+        receiver.interval = credit.interval
+        if receiver.slots <= 0:
+            self.end_credit(receiver)
+            return
+        self._credited[receiver] = None
+        if self._audiences and (
+            claims := list(self._claim_first(receiver, peer.Ask(receiver.slots)))
+        ):
+            self._send_on_credit(receiver, claims)
+            self.changed()
+
+    def end_credit(self, receiver: Receiver) -> None:
+        self._credited.pop(receiver, None)
+
+    # Deciding
+
+    def _audience_of(self, payload: Payload, by: Receiver | None) -> Audience:
+        if header := payload.header:
+            revision = header.revision if header.revision in self._revisions else _ALL
+            if header.affinity and not (payload.has_spilled or payload.asked):
+                workers = (r for r in self._told if r.interval and revision in (_ALL, r.revision))
+                if worker := preferred(header.affinity, workers):
+                    return worker
+            payload.has_spilled = True
+            if revision:
+                return revision
+        return self._policy.deal(payload, by) or _ALL
+
+    def _worker_for(self, audience: Audience) -> Receiver | None:
+        """Of those with a credit, the one that can start the most requests at once."""
+        if isinstance(audience, Receiver):
+            return audience if audience in self._credited else None
+        workers: Iterable[Receiver] = self._credited
+        if audience:
+            workers = (each for each in workers if each.revision == audience)
+        return max(workers, key=_by_idle_slots, default=None)
+
+    def _first_for(self, receiver: Receiver) -> Payload | None:
+        if not self._audiences:
+            return None
+        audiences: list[Audience] = [_ALL, receiver.revision, receiver]
+        queues = filter(None, map(self._queues.get, audiences))
+        return min((each.first for each in queues if each.first), key=_by_rank, default=None)
+
+    def _queued(self, payload: Payload, audience: Audience) -> None:
+        if isinstance(audience, Receiver) and audience is not NOBODY:
+            if payload.header and not payload.has_spilled:
+                self._time.later(affinity_wait(audience), self._spill, payload)
+            if audience in self._unaware:
+                self._tell(audience)
+        self.changed()
+
+    def _spill(self, payload: Payload) -> None:
+        """Its preferred worker has had no room for it, so any other may have it."""
+        if payload in self._audiences and not payload.has_spilled:
+            payload.has_spilled = True
+            self._deal_again([payload])
+
+    def _deal_again(self, payloads: list[Payload]) -> None:
+        for payload in payloads:
+            self.remove(payload)
+        for payload in sorted(payloads, key=lambda each: (each.rank, each.record.id)):
+            self.add(payload)
+        if payloads:
+            self.changed()
+
+    # Sending
+
+    def _claim_first(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
+        room = LARGEST_BATCH
+        for index in range(ask.needed + ask.prefetch):
+            payload = self._first_for(receiver)
+            if payload is None or (index >= ask.needed and payload.body.size > LARGEST_INLINE):
+                return
+            if room <= 0 or (ask.above is not None and -payload.rank[0] <= ask.above):
+                return
+            self.remove(payload)
+            yield (claim := self._claim(payload, receiver))
+            room -= len(claim.data) + (len(claim.header.note) if claim.header else 0)
+
+    def _claim(self, payload: Payload, receiver: Receiver) -> peer.Claim:
+        claim = self._outbox.claim(payload, receiver)
+        claim.since = payload.queued
+        receiver.offers_sent += 1
+        receiver.slots -= 1
+        receiver.idle -= 1
+        if receiver in self._credited:
+            del self._credited[receiver]
+            if receiver.slots > 0:
+                self._credited[receiver] = None
+        return claim
+
+    def _send_on_credit(self, worker: Receiver, claims: list[peer.Claim]) -> None:
+        worker.tell(peer.Offers(claims, self._note_told(worker), on_credit=True))
+
+    def _tell(self, receiver: Receiver, may_pass: bool = False) -> None:
+        first = self._note_told(receiver)
+        receiver.tell(peer.Offering(first, turn=may_pass and bool(self._unaware)))
+
+    def _note_told(self, receiver: Receiver) -> peer.Rank | None:
+        """The rank of its first offer, which the caller must pass on to it."""
+        first = self._first_for(receiver)
+        if first is None:
+            self._told[receiver] = self._unaware[receiver] = None
+            return None
+        self._unaware.pop(receiver, None)
+        self._told[receiver] = rank = first.rank
+        return rank
 
     def _refresh(self) -> None:
         self._refresh_due = False
-        since = self._since()
         for receiver, told in self._told.items():
-            if told != since:
-                receiver.tell(Offering(self.since_for(receiver)))
-
-
-class RoundRobin:
-    """Offers are dealt to the ready receivers in turn, each of which pulls from its own queue."""
-
-    def __init__(self, time: Time) -> None:
-        self._time = time
-        self._queues: dict[Receiver, Pull] = {}
-        self._undealt = Pull(time)  # while no receiver has a turn
-        self._turns: deque[Receiver] = deque()
-        self._places: dict[Payload, Pull] = {}
-
-    def __iter__(self) -> Iterator[Payload]:
-        return iter(sorted(self._places, key=lambda payload: (payload.queued, payload.record.id)))
-
-    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> None:
-        """Whenever the turns change, all is dealt again: a newcomer gets part of the backlog."""
-        for receiver in self._queues.keys() - linked:
-            self._queues.pop(receiver).set_receivers((), route)
-        ready = set(route.turns or ())
-        turns = [receiver for receiver in linked if receiver.uid in ready]
-        if set(turns) != set(self._turns):
-            self._turns = deque(turns)
-            for payload in (waiting := list(self)):
-                self.remove(payload)
-            for payload in waiting:
-                self.add(payload)
-            self.changed()
-
-    def add(self, payload: Payload) -> None:
-        self._deal(payload).add(payload)
-
-    def put_back(self, payload: Payload, by: Receiver | None) -> None:
-        """To `by` again, or its turn would be lost."""
-        queue = self._queue(by) if by and by in self._turns else self._deal(payload)
-        self._places[payload] = queue
-        queue.put_back(payload, by)
-
-    def remove(self, payload: Payload) -> None:
-        if (queue := self._places.pop(payload, None)) is not None:
-            queue.remove(payload)
-
-    def changed(self, by: Receiver | None = None) -> None:
-        for queue in [self._queue(by)] if by else self._queues.values():
-            queue.changed()
-
-    def oldest_for(self, receiver: Receiver) -> Payload | None:
-        return self._queue(receiver).oldest_for(receiver)
-
-    def since_for(self, receiver: Receiver) -> float | None:
-        return self._queue(receiver).since_for(receiver)
-
-    def _deal(self, payload: Payload) -> Pull:
-        queue = self._queue(self._turns[0]) if self._turns else self._undealt
-        self._places[payload] = queue
-        self._turns.rotate(-1)
-        return queue
-
-    def _queue(self, receiver: Receiver) -> Pull:
-        if receiver not in self._queues:
-            self._queues[receiver] = Pull(self._time)
-        return self._queues[receiver]
+            first = self._first_for(receiver)
+            if told != (first.rank if first else None):
+                self._tell(receiver)

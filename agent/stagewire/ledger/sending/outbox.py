@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagewire.ledger.interfaces import Call, ReceiverLink
 from stagewire.ledger.sending.admission import Admission
-from stagewire.ledger.sending.dispatch import Policy, Pull, policy_for
+from stagewire.ledger.sending.dispatch import Dispatcher
 from stagewire.ledger.sending.eviction import Eviction
-from stagewire.ledger.sending.payloads import Body, Payload, PayloadIndex, Receiver
+from stagewire.ledger.sending.payloads import LARGEST_INLINE, Body, Payload, PayloadIndex, Receiver
 from stagewire.ledger.sending.previews import Previews
 from stagewire.ledger.sending.remotes import READ_SECONDS, Remotes
 from stagewire.ledger.sending.replies import Replies
@@ -28,20 +28,17 @@ from stagewire.ledger.sending.stats import Stats
 from stagewire.ledger.sending.storage import Storage
 from stagewire.ledger.sending.streams import Streams
 from stagewire.ledger.sending.subscriptions import Subscriptions
-from stagewire.pool.layout import SMALL
 from stagewire.pool.region import Region
 from stagewire.pool.states import CLAIMED, READY, WITHDRAWN
 from stagewire.protocol import local, peer, reasons
 from stagewire.protocol.address import Address, ReplyTo
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import Fate
-from stagewire.protocol.framing import LARGEST_BATCH
 
 if TYPE_CHECKING:
     from stagewire.ledger.pod import Ledger
 
 MAX_TRIES = 3  # of a payload whose checksum is wrong
-LARGEST_INLINE = SMALL  # up to this, a payload's bytes go in its Claim
 _NO_ROUTE = Outbound(ttl=0, receivers=())
 
 
@@ -63,7 +60,7 @@ class Outbox:
         self.admission = Admission(self, region)
         self.eviction = Eviction(self, region)
         self.subscriptions = Subscriptions(self)
-        self.offers: Policy = Pull(ledger.time)
+        self.offers = Dispatcher(self)
         self.replies = Replies(self)
         self.streams = Streams(self, region)
         self.previews = Previews(self)
@@ -87,7 +84,9 @@ class Outbox:
 
     def handle(self, call: Call[Any]) -> None:
         match call.request:
-            case local.Reserve(header=header) if header and (header.batch or header.low_priority):
+            case local.Reserve(header=header) if header and (
+                header.batch or header.yields_to_streams
+            ):
                 self.streams.reserve(call)
             case local.Reserve() | local.Allocate():
                 self.admission.request(call)
@@ -142,21 +141,24 @@ class Outbox:
         found = self.payloads.of_request(notice.request)
         self.streams.abort_all_of(found, notice.reason, by_reader=False)
         for payload in found:
-            self.withdraw(payload, "discarded")
+            self.withdraw(
+                payload, "late" if notice.is_late and _is_queued(payload) else "discarded"
+            )
 
     # From receivers
 
     def link_up(self, uid: str, link: ReceiverLink) -> None:
         receiver = self.receivers[uid]
         receiver.link = link
-        link.send(peer.Offering(self.offers.since_for(receiver)))
+        link.send(peer.Ping(now := self._now(), now + self.ledger.time.unix_offset))
+        self.offers.link_up(receiver)
         self.subscriptions.link_up(receiver)
         self._update_policy()
         receiver.send_owed()
 
     def link_down(self, uid: str) -> None:
         receiver = self.receivers[uid]
-        receiver.link, receiver.is_in_step = None, False
+        receiver.link, receiver.is_in_step, receiver.unlinked_at = None, False, self._now()
         self._update_policy()
         self.subscriptions.link_down(receiver)
         for payload in list(receiver.claims.values()):
@@ -172,11 +174,11 @@ class Outbox:
             case peer.Consumed():
                 self._deliver(receiver, message.ids)
             case peer.Ask():
-                claims = list(self._claim_offers(receiver, message))
-                receiver.tell(peer.Offers(claims, self.offers.since_for(receiver)))
-                self.offers.changed(receiver)
+                self.offers.ask(receiver, message)
+            case peer.Credit():
+                self.offers.credit(receiver, message)
             case peer.Pass():
-                self.offers.changed(receiver)
+                self.offers.changed()
             case peer.Unwant(address):
                 self.subscriptions.unwant(receiver, address)
             case peer.GiveBack(id_, cause):
@@ -186,14 +188,25 @@ class Outbox:
                     receiver.tell(peer.Settled([id_]))
             case peer.Holding(ids):
                 self._resume(receiver, set(ids))
+            case _:
+                self._hear(receiver, message)
+
+    def _hear(self, receiver: Receiver, notice: peer.FromReceiver) -> None:
+        match notice:
+            case local.OfferStarted(address):
+                for payload in self.payloads.at(address):
+                    if payload.claimant is receiver:
+                        payload.record.slot.mark_started()
             case peer.Ranks(count):
                 receiver.ranks = count
             case peer.CallerGone(caller):
-                self.replies.caller_gone(ReplyTo(uid, caller))
+                self.replies.caller_gone(ReplyTo(receiver.uid, caller))
             case local.StreamAbort():
-                self.streams.refuse(message)
+                self.streams.refuse(notice)
             case local.RequestCancel():
-                self.ledger.cancel_request(message, self.stage)
+                self.ledger.cancel_request(notice, self.stage)
+            case peer.Search() | peer.Found():
+                self.ledger.locator.receive(receiver, notice)
 
     def claim_of(self, uid: str, id_: int) -> Payload | None:
         return self.receivers[uid].claims.get(id_) if uid in self.receivers else None
@@ -220,7 +233,7 @@ class Outbox:
             lost = list(self.receivers.pop(uid).claims.values())
             self.stats.counts.repeated += len(lost)
             for payload in lost:
-                payload.attempts += 1
+                payload.record.slot.end_attempt(died=False, pod_is_gone=True)
                 self._outlast_read(payload)
             self._unclaim_all(lost)
         for uid in route.receivers:
@@ -248,11 +261,14 @@ class Outbox:
         self.streams.tick()
         self.replies.tick()
         self.subscriptions.tick()
+        self.stats.tick()
         self.eviction.evict_for_drain()
         expired = []
         for payload in self.payloads.expired(now):
             if payload.is_evictable:  # it can be computed again, so this is no loss to report
                 self.eviction.evict(payload.address, reasons.EXPIRED)
+            elif payload.address.request:  # it has its request's deadline, and not the edge's ttl
+                self.withdraw(payload, "late" if _is_queued(payload) else "discarded")
             else:
                 self.withdraw(payload, "expired")
                 expired.append(payload)
@@ -300,6 +316,8 @@ class Outbox:
 
     def _want(self, receiver: Receiver, want: peer.Want) -> None:
         address = want.address
+        if address.number and address.kind == "stream":
+            self.streams.reader_has(receiver, address)
         if address.kind != "reply" and (payload := self._next_at(address)):
             receiver.tell(self.claim(payload, receiver, want.number))
             self._stop_advertising(payload)
@@ -320,20 +338,6 @@ class Outbox:
                 return payload
         return None
 
-    def _claim_offers(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
-        room = LARGEST_BATCH
-        for index in range(ask.needed + ask.prefetch):
-            payload = self.offers.oldest_for(receiver)
-            if payload is None or (index >= ask.needed and payload.body.size > LARGEST_INLINE):
-                return
-            self.offers.remove(payload)
-            claim = self.claim(payload, receiver)
-            claim.since = payload.queued + self.ledger.time.unix_offset
-            yield claim
-            room -= len(claim.data) + (len(claim.header.note) if claim.header else 0)
-            if room <= 0:
-                return
-
     def claim(self, payload: Payload, receiver: Receiver, want: int = 0) -> peer.Claim:
         """Promise it to this receiver. The caller sends the result."""
         record, body, header = payload.record, payload.body, payload.header
@@ -347,29 +351,34 @@ class Outbox:
             if header.batch:
                 self.streams.advanced(payload, header.batch, delivered=False)
         last_try = payload.orphaned or payload.mismatches == MAX_TRIES - 1
-        return peer.Claim(
-            record.id, payload.address, body.size, data, header, want, last_try, payload.attempts
-        )
+        claim = peer.Claim(record.id, payload.address, body.size, data, header, want, last_try)
+        if header or payload.address.kind == "offer":
+            claim.attempts, claim.redelivered = record.slot.attempts, payload.asked > 0
+        return claim
 
     def _deliver(self, receiver: Receiver, ids: list[int]) -> None:
         now = self._now()
         for id_ in ids:
             if payload := receiver.claims.get(id_):
-                self.stats.delivered(payload, receiver.uid, now)
-                if batch := payload.header.batch if payload.header else None:
-                    self.streams.advanced(payload, batch, delivered=True)
-                self._finish(payload)
-                if payload.header:
-                    self._note_read(payload)
-                if self.streams.paused:
-                    self.streams.room_freed(batch.stream if batch else 0)
+                self.delivered(payload, receiver, now)
         receiver.tell(peer.Settled(ids))
         self.sharing.reclaim()
 
+    def delivered(self, payload: Payload, receiver: Receiver, now: float) -> None:
+        self.stats.delivered(payload, receiver.uid, now)
+        if batch := payload.header.batch if payload.header else None:
+            self.streams.advanced(payload, batch, delivered=True)
+        self._finish(payload)
+        if payload.is_evictable:
+            self._note_read(payload)
+        if self.streams.paused:
+            self.streams.room_freed(batch.stream if batch else 0)
+
     def _given_back(self, payload: Payload, cause: peer.Cause) -> None:
-        if cause == "died":
-            payload.attempts += 1
-        elif cause == "corrupt":
+        payload.record.slot.end_attempt(died=cause == "died")
+        if payload.claimant and payload.address.kind == "offer":
+            self.offers.end_credit(payload.claimant)
+        if cause == "corrupt":
             payload.mismatches += 1
             self.stats.counts.mismatches += 1
         if cause == "declined":
@@ -409,6 +418,7 @@ class Outbox:
         self._set_claimant(payload, None)
         payload.record.slot.state = READY
         self._update_evictable(payload)
+        self.streams.kept.discard(payload)
         if kind == "reply":
             self.replies.add(payload)
         elif self._claim_for_subscriber(payload):
@@ -474,6 +484,7 @@ class Outbox:
             self._stop_advertising(payload)
         if payload.header:
             self._update_evictable(payload)
+            self.streams.kept.discard(payload)
 
     def _stop_advertising(self, payload: Payload) -> None:
         if payload.address.kind == "put":
@@ -503,16 +514,14 @@ class Outbox:
         return self.receivers[uid]
 
     def _update_policy(self) -> None:
-        route, earlier = self.route or _NO_ROUTE, self.offers
         linked = [receiver for receiver in self.receivers.values() if receiver.link]
-        if type(earlier) is not (kind := policy_for(route)):
-            self.offers = kind(self.ledger.time)
-            earlier.set_receivers((), route)
-            for payload in earlier:
-                self.offers.add(payload)
-            for receiver in linked:
-                receiver.tell(peer.Offering(self.offers.since_for(receiver)))
-        self.offers.set_receivers(linked, route)
+        self.offers.set_receivers(linked, self.route or _NO_ROUTE)
+
+
+def _is_queued(payload: Payload) -> bool:
+    """Whether it is a request that waits for a worker."""
+    is_empty = payload.header is not None and payload.header.is_empty
+    return payload.address.kind == "offer" and payload.claimant is None and not is_empty
 
 
 def _between(parts: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:

@@ -9,9 +9,13 @@ from itertools import takewhile
 from stagewire.ledger.deadlines import Deadlines
 from stagewire.ledger.interfaces import ReceiverLink
 from stagewire.ledger.peers import Peer
+from stagewire.pool.layout import SMALL
 from stagewire.pool.records import Record
 from stagewire.protocol.address import Address, Header
 from stagewire.protocol.envelope import Envelope
+from stagewire.protocol.peer import Rank
+
+LARGEST_INLINE = SMALL  # up to this, a payload's bytes go in its Claim
 
 
 @dataclass(eq=False, slots=True)
@@ -37,9 +41,13 @@ class Payload:
     queued: float  # its place among the offers
     claimant: "Receiver | None" = None
     mismatches: int = 0
-    attempts: int = 0
     asked: float = 0.0  # when a receiver last gave it back
+    has_spilled: bool = False  # it waits for no worker that it has affinity with
     orphaned: bool = False  # its claimant has been told that its rank is dead
+
+    @property
+    def rank(self) -> Rank:
+        return -self.header.priority if self.header else 0, self.queued
 
     @property
     def is_evictable(self) -> bool:
@@ -51,7 +59,14 @@ class Receiver(Peer[ReceiverLink]):
     claims: dict[int, Payload] = field(default_factory=dict)
     wants: dict[Address, int] = field(default_factory=dict)  # the number of each Want
     is_in_step: bool = False  # it has said, on this link, which claims it holds
-    ranks: int = 0  # as it last said
+    unlinked_at: float = 0.0  # when its link last ended
+    revision: str = ""  # if the edge's receivers have several
+    offers_sent: int = 0  # on this link
+    # These four as it last said, less any offers that it has been sent since.
+    ranks: int = 0
+    slots: int = 0
+    idle: int = 0
+    interval: float = 0.0
 
 
 class PayloadIndex:

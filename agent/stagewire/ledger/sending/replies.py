@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.protocol.address import ReplyTo
+from stagewire.protocol.local import Disruption
 from stagewire.protocol.peer import REPLY_CREDITS
 
 if TYPE_CHECKING:
@@ -15,11 +16,14 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED = 4096  # Callers that are gone
 _LISTING_SECONDS = 5.0  # a new pod's first reply can come before the assignment that lists it
+# How long a Caller that reads nothing may hold up a stage that has other Callers, and one without.
+STALL_SECONDS, _LONE_STALL_SECONDS = 8.0, 60.0
 _NOBODY = ReplyTo("", 0)
 
 
 @dataclass(eq=False)
 class _Queue:
+    advanced_at: float  # when a reply last left it, or it was last empty
     waiting: OrderedDict[Payload, None] = field(default_factory=OrderedDict)
     claimed: set[Payload] = field(default_factory=set)
 
@@ -29,11 +33,22 @@ class Replies:
         self._outbox = outbox
         self._queues: dict[ReplyTo, _Queue] = {}
         self._gone: OrderedDict[ReplyTo, None] = OrderedDict()
+        self._now = outbox.ledger.time.now
+        self._callers: set[ReplyTo] = set()  # the first two
+
+    @property
+    def stall_limit(self) -> float:
+        outbox = self._outbox
+        most = max(map(len, (self._callers, outbox.receivers, outbox.ledger.outboxes)))
+        return STALL_SECONDS if most > 1 else _LONE_STALL_SECONDS
 
     def add(self, reply: Payload) -> None:
         """One that is new, was given back, or was claimed under an earlier agent."""
         to = _caller_of(reply)
-        queue = self._queues.setdefault(to, _Queue())
+        if (queue := self._queues.get(to)) is None:
+            queue = self._queues[to] = _Queue(self._now())
+            if len(self._callers) < 2:
+                self._callers.add(to)
         if reply.claimant:
             queue.claimed.add(reply)
         else:
@@ -44,6 +59,8 @@ class Replies:
     def remove(self, reply: Payload) -> None:
         queue = self._queues[to := _caller_of(reply)]
         queue.waiting.pop(reply, None)
+        if reply in queue.claimed:
+            queue.advanced_at = self._now()
         queue.claimed.discard(reply)
         self._send(to, queue)
         if not queue.waiting and not queue.claimed:
@@ -59,6 +76,10 @@ class Replies:
         if len(self._gone) > _MOST_REMEMBERED:
             self._gone.popitem(last=False)
 
+    def report_loss(self, to: ReplyTo) -> None:
+        if receiver := self._outbox.receivers.get(to.pod):
+            receiver.notify(Disruption())
+
     def is_unreadable(self, to: ReplyTo, since: float) -> bool:
         """Whether nobody will read what has waited for this Caller since then."""
         outbox = self._outbox
@@ -71,6 +92,17 @@ class Replies:
             if queue.waiting and self.is_unreadable(to, next(iter(queue.waiting)).record.stamp):
                 for reply in list(queue.waiting):
                     self._outbox.withdraw(reply, "discarded")
+            elif (
+                self._outbox.admission.waiters
+                and self._now() - queue.advanced_at > self.stall_limit
+            ):
+                self._drop_stalled(to, queue)
+
+    def _drop_stalled(self, to: ReplyTo, queue: _Queue) -> None:
+        """Others need their room. If the Caller comes back, it replays their requests."""
+        for reply in [*queue.waiting, *queue.claimed]:
+            self._outbox.withdraw(reply, "discarded")
+        self.report_loss(to)
 
     def _send(self, to: ReplyTo, queue: _Queue) -> None:
         receiver = self._outbox.receivers.get(to.pod)

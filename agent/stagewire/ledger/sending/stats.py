@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.pool.region import Region
-from stagewire.protocol.address import SKIP_QUEUES
+from stagewire.protocol.address import SKIP_QUEUES, Address, Header
 from stagewire.protocol.control import Losses
 from stagewire.protocol.figures import LATENCY_BOUNDS, EdgeFigures, Fate, Sighting
 
@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 
 # Apart, so that a flood of deliveries does not push out the few that went wrong.
 _DELIVERIES_KEPT, _OTHERS_KEPT = 8192, 1024
+RECENT_SECONDS = 1.0
 _Entry = tuple[str, Fate, float, int, str]  # key, fate, when, size, receiver
 
 
 class Stats:
     def __init__(self, outbox: Outbox, region: Region) -> None:
         self.counts = EdgeFigures(region.edge.stated_budget)
+        # The messages of requests that were delivered lately, each with when.
+        self.recent: deque[tuple[float, Address, Header]] = deque(maxlen=_DELIVERIES_KEPT)
         self._outbox = outbox
         self._region = region
         self._time = outbox.ledger.time
@@ -42,9 +45,16 @@ class Stats:
         counts.latency_sum += latency
         self._latencies[bisect_left(LATENCY_BOUNDS, latency)] += 1
         self._deliveries.append((payload.address.key, "delivered", now, size, receiver))
+        if payload.header and payload.header.note:
+            self.recent.append((now, payload.address, payload.header))
+
+    def tick(self) -> None:
+        while self.recent and self.recent[0][0] < self._time.now() - RECENT_SECONDS:
+            self.recent.popleft()
 
     def dropped(self, payload: Payload, fate: Fate) -> None:
         self.counts.expired += fate == "expired"
+        self.counts.late += fate == "late"
         self.counts.evicted += fate == "evicted"
         self.counts.corrupted += fate == "corrupted"
         self.counts.abandoned += fate == "abandoned"
@@ -79,6 +89,7 @@ class Stats:
             repeated=counts.repeated,
             corrupted=counts.corrupted,
             removed=counts.removed,
+            late=counts.late,
         )
 
     def trace(self, key: str) -> Iterator[Sighting]:

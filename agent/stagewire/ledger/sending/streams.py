@@ -6,7 +6,8 @@ writer may run ahead, what it is told of its reader, and why a batch will never 
 A batch that its reader is not waiting for is written only while half the budget stays free, and its
 stream has at most a quarter. So a stream whose reader is waiting finds room, however many others
 have stalled. Requests that are offered while a stream is open keep to the same half, or they could
-starve the stream that they are queued behind.
+starve the stream that they are queued behind. A reply may run further ahead than other streams, so
+that a Caller that is held up does not hold up the handler, and with it other Callers.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from msgspec.structs import replace
 
 from stagewire.errors import PoolFull, StreamAborted
 from stagewire.ledger.interfaces import Call
+from stagewire.ledger.sending.kept_batches import KeptBatches
 from stagewire.ledger.sending.payloads import Body, Payload, Receiver
 from stagewire.pool.layout import SMALL
 from stagewire.pool.records import Record
@@ -51,7 +53,9 @@ class _Stream:
     writer: int
     reply_to: ReplyTo | None
     progress: Progress
+    advanced_at: float  # when its reader last claimed a batch, or else it began to wait
     batches: dict[Payload, BatchInfo] = field(default_factory=dict)
+    size: int = 0  # of those
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Streams:
         # ABORTED records, by stream, until the writer confirms. Without one, a writer would take
         # the missing batches for delivered after a restart of the agent.
         self.unheard: dict[int, Record] = {}
+        self.kept = KeptBatches(outbox, region.edge.budget // 8, region.edge.records // 8)
         self._outbox = outbox
         self._region, self._edge = region, region.edge
         self._now = outbox.ledger.time.now
@@ -114,6 +119,7 @@ class Streams:
                 self._region.close(self.unheard.pop(id_))
         self._abort_those_with_no_writer()
         self._abort_those_with_no_caller()
+        self._abort_those_whose_caller_stalls()
         for call in (retried := list(islice(self.paused, _MOST_RETRIED))):
             self.paused.move_to_end(call)
         self._resume(retried)
@@ -148,9 +154,10 @@ class Streams:
         if batch.stream not in self._streams:
             reply_to = payload.header.reply_to if payload.header else None
             progress = Progress(batch.number, batch.number)
-            self._streams[batch.stream] = _Stream(batch.writer, reply_to, progress)
+            self._streams[batch.stream] = _Stream(batch.writer, reply_to, progress, self._now())
         stream = self._streams[batch.stream]
         stream.batches[payload] = batch
+        stream.size += self._weight(payload.body)
         if batch.number < stream.progress.delivered:  # its ring was lost, and a later one's was not
             stream.progress = Progress(batch.number, batch.number)
         return True
@@ -179,6 +186,8 @@ class Streams:
         self._outbox.ledger.events.announce(replace(notice, writer=writer))
         firsts = [each.address for each, batch in batches.items() if not batch.number]
         first = firsts[0] if firsts else notice.first if unwritten else None
+        if stream and stream.reply_to and firsts and (by_reader or by_writer):
+            self._outbox.replies.report_loss(stream.reply_to)  # it has no reader to hear of this
         if reader and reader.waits:
             self._fail_want(reader.receiver, reader.want.address, notice)
         elif first and first.kind == "stream" and not first.stream and not by_reader:
@@ -221,6 +230,15 @@ class Streams:
         self.abort_all_of([payload], _WRITER_GONE, by_reader=True)
         return True
 
+    def reader_has(self, receiver: Receiver, next_batch: Address) -> None:
+        """It asks for this batch, and so has read the one before."""
+        stream = self._streams.get(next_batch.stream)
+        for payload, batch in stream.batches.items() if stream else ():
+            if batch.number >= next_batch.number - 1:
+                if batch.number < next_batch.number and payload.claimant is receiver:
+                    self.kept.add(payload, self._weight(payload.body))
+                return
+
     def wanted(self, receiver: Receiver, want: peer.Want) -> None:
         """It has subscribed to a batch that is not here."""
         address = want.address
@@ -238,11 +256,12 @@ class Streams:
         """The batch has been claimed, or delivered."""
         if (stream := self._streams.get(batch.stream)) is None:
             return
-        progress = stream.progress
+        progress, stream.advanced_at = stream.progress, self._now()
         progress.claimed = max(progress.claimed, batch.number + 1)
         if delivered:
             progress.delivered = max(progress.delivered, batch.number + 1)
-            stream.batches.pop(payload, None)
+            if stream.batches.pop(payload, None):
+                stream.size -= self._weight(payload.body)
             if not stream.batches:
                 del self._streams[batch.stream]
         self._outbox.ledger.events.progress(stream.writer, batch.stream, progress)
@@ -278,8 +297,9 @@ class Streams:
         keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
         if keeps_up and self._bytes + size <= budget // 2:  # whatever plain payloads there are
             return True
-        own = sum(self._weight(each.body) for each in stream.batches) if stream else 0
-        within_share = ahead < MOST_AHEAD and own + size <= budget // 4
+        own = stream.size if stream else 0
+        most_ahead = self._edge.records // 8 if stream and stream.reply_to else MOST_AHEAD
+        within_share = ahead < most_ahead and own + size <= budget // 4
         if own and not within_share and not (batch and batch.last):
             return False
         used = outbox.storage.used + outbox.remotes.weight
@@ -326,6 +346,18 @@ class Streams:
             if self._outbox.replies.is_unreadable(reply_to, since):
                 self.abort(StreamAbort(_UNNAMED, id_, "its caller is gone"), by_reader=True)
 
+    def _abort_those_whose_caller_stalls(self) -> None:
+        """Only those that hold up their own handler, or another that waits for room."""
+        limit, is_full = self._outbox.replies.stall_limit, bool(self._outbox.admission.waiters)
+        paused = {_stream_of(call.request): call for call in self.paused}
+        since = {id_: call.began for id_, call in paused.items() if _is_reply(call.request)}
+        for id_, stream in self._streams.items():
+            if stream.reply_to and (is_full or id_ in paused):
+                since[id_] = stream.advanced_at
+        for id_ in [id_ for id_, at in since.items() if self._now() - at > limit]:
+            reason = f"its caller read none of it for {limit:g}s, which held up its stage"
+            self.abort(StreamAbort(_UNNAMED, id_, reason), by_reader=True)
+
     def _record_abort(self, stream: int, writer: int) -> int:
         """Keep the abort in the pool, if there is a record for it. Returns `writer`."""
         has_room = stream not in self.unheard and len(self.unheard) < self._edge.records // 8
@@ -346,6 +378,10 @@ class Streams:
         self._aborted[name] = self._now(), notice
         if len(self._aborted) > _MOST_REMEMBERED:
             self._aborted.popitem(last=False)
+
+
+def _is_reply(request: Reserve) -> bool:
+    return bool(request.header and request.header.batch and request.header.reply_to)
 
 
 def _stream_of(request: Reserve) -> int:

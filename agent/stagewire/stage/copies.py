@@ -1,4 +1,4 @@
-"""Chunks that exist when they are submitted are sent as they were then."""
+"""Copies of values that are sent later, or again, and that the program may change meanwhile."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -6,7 +6,18 @@ from typing import Any
 
 from stagewire import codec
 from stagewire.codec import libraries
+from stagewire.core import Driver
 from stagewire.errors import UnsupportedValue
+
+
+def encoded(value: object) -> bytearray:
+    return codec.encode(value).snapshot()
+
+
+async def encoded_copy(io: Driver, value: object) -> bytearray:
+    return (
+        encoded(value) if io.blocks or codec.is_light(value) else await io.offload(encoded, value)
+    )
 
 
 def snapshot_chunks(chunks: Iterable[Any]) -> Iterable[Any]:

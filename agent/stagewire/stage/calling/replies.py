@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from stagewire.errors import RequestFailed
-from stagewire.stage.branches import WHOLE
-from stagewire.stage.calls import Entry, Result, Results
+from stagewire.protocol.parts import WHOLE
+from stagewire.stage.calling.calls import Entry, Result, Results
+from stagewire.stage.calling.resuming import Delivered
 from stagewire.stage.notes import Note, Timing
 
 
@@ -19,24 +20,34 @@ class Reply:
 
     def __init__(self, source: str, note: Note, is_whole: bool) -> None:
         self.source, self.id, self.is_whole = source, note.branch.id, is_whole
-        self.follows = note.branch.replies.get(source)  # the id of its reply on an earlier lap
+        self.follows = dict(note.branch.replies).get(source)  # its reply on an earlier lap
         self.answer: int | None = None  # set once that has ended
-        self.waiting: list[Result] = []
+        self.waiting: list[tuple[Result, int, Note]] = []  # each with its size
         self.share: int | None = None  # set at its end
 
 
 class ReplyCollector:
-    def __init__(self, id_: str, here: str, results: Results, gather: bool) -> None:
+    """For one attempt."""
+
+    def __init__(
+        self, id_: str, here: str, results: Results, gather: bool, delivered: Delivered | None
+    ) -> None:
+        self.missing = WHOLE  # the share that has not come back
+        self._delivered = delivered
         self._id, self._here, self._results, self._gather = id_, here, results, gather
         self._seen: set[int] = set()
         self._open: list[Reply] = []
         self._ended: dict[int, int | None] = {}  # by id; its answer, until another continues that
         self._first: Reply | None = None  # to give a result
-        self._missing = WHOLE
 
     @property
     def is_complete(self) -> bool:
-        return not self._missing and not self._open
+        return not self.missing and not self._open
+
+    @property
+    def waiting_shares(self) -> list[int]:
+        """Of the replies that have come whole, and wait for an earlier lap's."""
+        return [reply.share for reply in self._open if reply.share]
 
     def begin(self, source: str, note: Note, is_whole: bool) -> Reply | None:
         """None if it repeats an earlier one, as a worker died and another ran the request again."""
@@ -46,18 +57,22 @@ class ReplyCollector:
         self._open.append(reply := Reply(source, note, is_whole))
         return reply
 
-    def add(self, reply: Reply, values: Iterable[object], note: Note, is_last: bool) -> None:
-        """Raises RequestFailed, once the values that came before a failure are handed over."""
-        back = Timing(self._here, 0.0, max(0.0, time.time() - note.sent), 0.0)
+    def add(
+        self, reply: Reply, values: Sequence[object], size: int, note: Note, is_last: bool
+    ) -> None:
+        """`size` is that of all the values. Raises RequestFailed if one of them is not expected."""
+        back = Timing(self._here, 0.0, max(0.0, time.monotonic() - note.sent), 0.0)
         timings = *note.timings, back
-        reply.waiting += [Result(value, timings) for value in values]
+        reply.waiting += [(Result(value, timings), size // len(values), note) for value in values]
         if is_last and not note.failure:
             reply.share = note.branch.share or 0
         if self._release(reply):
             while any(map(self._release, self._open)):  # each that ends may free the next lap's
                 pass
-        if note.failure:
-            raise note.failure.error(self._id)
+        if self._delivered:
+            self._delivered.saw(note)
+            if self.is_complete:
+                self._delivered.check_end(reply.source)
 
     def _release(self, reply: Reply) -> bool:
         """Hand over its results, unless an earlier lap's are to come. True if that has ended it."""
@@ -69,15 +84,22 @@ class ReplyCollector:
                 reply.answer = reply.id if earlier is None else earlier
             else:
                 return False
-        for result in reply.waiting:
+        if reply.waiting:
             self._check_is_expected(reply)
-            self._results.add(Entry(result, reply.answer, reply.is_whole))
-        reply.waiting.clear()
+            answer, delivered = reply.answer, self._delivered
+            self._results.extend(
+                [
+                    Entry(result, answer, reply.is_whole, size)
+                    for result, size, note in reply.waiting
+                    if not delivered or delivered.is_new(answer, result.value, note, reply.source)
+                ]
+            )
+            reply.waiting.clear()
         if reply.share is None:
             return False
         self._open.remove(reply)
         self._ended[reply.id] = reply.answer
-        self._missing ^= reply.share
+        self.missing ^= reply.share
         return True
 
     def _check_is_expected(self, reply: Reply) -> None:

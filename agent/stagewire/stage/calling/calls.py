@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
@@ -12,9 +13,13 @@ from typing import Any, NamedTuple
 
 from stagewire import codec
 from stagewire.core import Client
-from stagewire.errors import StagewireError, UnsupportedValue
+from stagewire.errors import UnsupportedValue
 from stagewire.stage.notes import Timing
 from stagewire.streams.merging import Merger, combine
+from stagewire.units import MiB
+
+_MOST_UNREAD = 256 * MiB  # for each call; then its streams wait for the program
+_ENTRY_BYTES = 256  # what keeping a result costs, beside its own size
 
 
 class Result(NamedTuple):
@@ -31,6 +36,7 @@ class Entry(NamedTuple):
     result: Result
     answer: int  # the same for all the results of one branch, which are in order
     whole: bool  # it was returned, and not yielded
+    size: int
 
 
 class Results:
@@ -38,6 +44,9 @@ class Results:
 
     def __init__(self, merge: bool) -> None:
         self.merges = merge
+        self.count = 0  # that have come
+        self.dropped_at = 0.0  # when the program let go of its call, if it has
+        self._unread_bytes = 0
         self._mergers: dict[int, Merger] | None = defaultdict(Merger) if merge else None
         self._lock = threading.Lock()
         self._unread: deque[Entry] = deque()
@@ -45,25 +54,36 @@ class Results:
         self._iterated = False  # whether `take` has given any
         self._used_up = False  # and has then reached the end
         self._ended = False
-        self._error: StagewireError | None = None
+        self._error: Exception | None = None
         self._waiter: Future[None] | None = None
 
     @property
     def ended(self) -> bool:
         return self._ended
 
-    def add(self, entry: Entry) -> None:
+    @property
+    def is_full(self) -> bool:
+        return self._unread_bytes > _MOST_UNREAD and not (self._ended or self.dropped_at)
+
+    def extend(self, entries: list[Entry]) -> None:
         with self._lock:
-            if not self._ended:
-                self._unread.append(entry)
+            self.count += len(entries)
+            if entries and not (self._ended or self.dropped_at):
+                self._unread += entries
+                self._unread_bytes += _weight(entries)
                 self._wake()
 
-    def abandon(self, error: StagewireError) -> None:
+    def drop(self) -> None:
+        """Nobody can read them any more. It takes no lock, as a finalizer calls it."""
+        self.dropped_at = time.monotonic()
+        self._unread.clear()
+
+    def abandon(self, error: Exception) -> None:
         """End it in a forked child, where another thread may have held the lock."""
         self._lock, self._waiter = threading.Lock(), None
         self.end(error)
 
-    def end(self, error: StagewireError | None) -> bool:
+    def end(self, error: Exception | None) -> bool:
         """False if it had ended already."""
         with self._lock:
             if self._ended:
@@ -82,6 +102,7 @@ class Results:
         """Empty at the end."""
         with self._lock:  # as when `whole` could not merge them
             self._unread.extendleft(reversed(self._kept))
+            self._unread_bytes += _weight(self._kept)
             self._kept.clear()
         entries = self._take(all_at_once or self._mergers is not None)
         self._iterated |= bool(entries)
@@ -127,7 +148,9 @@ class Results:
             if not self._unread and self._error:
                 raise self._error
             count = len(self._unread) if all_at_once else min(1, len(self._unread))
-            return [self._unread.popleft() for _ in range(count)]
+            entries = [self._unread.popleft() for _ in range(count)]
+            self._unread_bytes -= _weight(entries)
+            return entries
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -144,6 +167,9 @@ class _Call:
     def cancel(self, reason: object = "its caller cancelled it") -> None:
         """Stop it in every stage. Does nothing once it has ended."""
         self._cancel(reason)
+
+    def __del__(self) -> None:
+        self._results.drop()
 
 
 class Call(_Call):
@@ -227,6 +253,10 @@ class AsyncCall(_Call):
     async def _wait(self) -> None:
         if waiter := self._results.awaited():
             await asyncio.wrap_future(waiter)
+
+
+def _weight(entries: list[Entry]) -> int:
+    return sum([entry.size for entry in entries]) + _ENTRY_BYTES * len(entries)
 
 
 def _by_answer(entries: list[Entry]) -> dict[int, list[Entry]]:

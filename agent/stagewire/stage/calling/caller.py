@@ -5,27 +5,34 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import os
+import operator
 import threading
 import time
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
+
+from msgspec.structs import replace
 
 from stagewire import core
-from stagewire.core import DEFAULT_TIMEOUT, Driver, brief, run, seconds
-from stagewire.errors import AgentUnavailable, StagewireError, StreamAborted, Timeout, UnknownEdge
-from stagewire.stage.branches import Branch, first_branch
-from stagewire.stage.calls import AsyncCall, Call
+from stagewire.core import DEFAULT_TIMEOUT, Driver, run, seconds
+from stagewire.errors import AgentUnavailable, StagewireError, UnknownEdge
+from stagewire.stage import tracing
+from stagewire.stage.branches import first_branch
+from stagewire.stage.calling.admission import Admission
+from stagewire.stage.calling.attempts import InFlightRequest
+from stagewire.stage.calling.calls import AsyncCall, Call
+from stagewire.stage.calling.feeding import start_feeding
+from stagewire.stage.calling.in_flight import InFlight
+from stagewire.stage.calling.options import Options
+from stagewire.stage.calling.request_input import RequestInput
+from stagewire.stage.copies import snapshot_chunks
 from stagewire.stage.edges import edges_of
 from stagewire.stage.graph import graph_of
-from stagewire.stage.in_flight import InFlight, InFlightRequest
 from stagewire.stage.notes import Origin
-from stagewire.stage.snapshots import snapshot_chunks
 from stagewire.wire import Wire
 
 DEFAULT_DEADLINE = 300.0
-_WHOLE = Branch()
 
 
 class _BaseCaller:
@@ -38,16 +45,23 @@ class _BaseCaller:
         sources: Sequence[str] | None = None,
         gather: bool = True,
         max_requests: int = 256,
+        max_waiting: int = 1024,
+        replays: int = 5,
         wire: Wire | None = None,
     ) -> None:
         """Requests go `to` the one outbound edge, and results come from the `sources`.
 
-        Without `gather`, a request that is answered by a second branch fails.
+        Without `gather`, a request that is answered by a second branch fails. `max_requests` may be
+        in progress, and `max_waiting` more may wait for a place. A request that is lost is sent
+        again, up to `replays` times with no result in between.
         """
-        if max_requests < 1:
-            raise ValueError("max_requests must be 1 or more")
+        if min(map(operator.index, (max_requests - 1, max_waiting, replays))) < 0:
+            raise ValueError(
+                "max_requests must be 1 or more, and max_waiting and replays 0 or more"
+            )
         self._owns_wire, self._wire = wire is None, wire or Wire(None, None)
-        self._to, self._gather, self._max_requests = to, gather, max_requests
+        self._to, self._gather, self._replays = to, gather, replays
+        self._limits = max_requests, max_waiting
         self._sources = [sources] if isinstance(sources, str) else list(sources or ())
         self._outbound: tuple[str, ...] = ()
         self._unread: tuple[str, ...] = ()
@@ -88,42 +102,30 @@ class _BaseCaller:
             if self._in_flight is None:
                 self._outbound = tuple(edges_of(wire.client.welcome, "sender"))
                 self._unread = tuple(stage for stage in inbound if stage not in sources)
-                self._in_flight = InFlight(wire, self._outbound, sources, self._max_requests)
+                admission = Admission(*self._limits)
+                self._in_flight = InFlight(wire, self._outbound, sources, admission, self._replays)
             return self._in_flight
 
     async def _submit(
-        self,
-        io: Driver,
-        payload: Any,
-        chunks: Any,
-        id_: str | None,
-        timeout: float | None,
-        wait: float | None,
-        merge: bool,
-        to: str | None,
+        self, io: Driver, payload: Any, chunks: Any, options: Options
     ) -> tuple[InFlight, InFlightRequest]:
         _check_input(payload, chunks)
         in_flight = self._in_flight or await self._connect(io)
-        stage, request = (
-            self._destination(to),
-            self._request(in_flight, id_, seconds(timeout), merge),
-        )
-        give_up = request.began + min(request.timeout, seconds(wait))
-        if isinstance(chunks, Iterable):
-            chunks = await io.offload(snapshot_chunks, chunks)
-        if not await in_flight.slots.acquire(io, give_up - time.monotonic()):
-            raise Timeout(
-                f"request {request.origin.id!r} was not admitted, as {self._max_requests} are in"
-                " progress; raise max_requests, or add replicas"
-            )
-        in_flight.add(request)
+        request = self._request(in_flight, options, is_stream=chunks is not None)
         try:
-            branch = await self._first_branch(io, stage)
+            give_up = request.attempt.began + min(request.timeout, seconds(options.wait))
+            if isinstance(chunks, Iterable):
+                chunks = await io.offload(snapshot_chunks, chunks)
+            await in_flight.admit(io, request, give_up - time.monotonic())
+            if len(self._outbound) > 1:
+                topology = await self._wire.client.events.current_topology(io)
+                graph = graph_of(topology, self._wire.stage, self._unread)
+                request.input.branch = first_branch(graph, self._outbound, request.input.stage)
             if chunks is None:
                 left = max(0.0, give_up - time.monotonic())
-                await request.outputs.send_last(io, stage, payload, branch, left)
+                await request.input.send_whole(io, request.attempt, payload, left)
             else:
-                _Feeder(in_flight, request, stage, branch).start(self._wire, chunks)
+                start_feeding(self._wire.client, in_flight, request, chunks)
         except BaseException as error:
             in_flight.cancel(request, error)
             raise
@@ -144,26 +146,28 @@ class _BaseCaller:
             raise UnknownEdge(f"stage {self._wire.stage} sends to {outbound}; name one as `to`")
         return stages[0]
 
-    def _request(
-        self, in_flight: InFlight, id_: str | None, timeout: float, merge: bool
-    ) -> InFlightRequest:
+    def _request(self, in_flight: InFlight, options: Options, is_stream: bool) -> InFlightRequest:
+        input_ = RequestInput(self._destination(options.to), is_stream, is_kept=self._replays > 0)
+        timeout, context = seconds(options.timeout), options.context()
         origin = Origin(
-            id=core.user_key(id_) if id_ else os.urandom(8).hex(),
+            id=options.request_id(),
             caller=self._wire.stage,
             token=core.new_token(),
             reply_to=in_flight.reply_to,
-            deadline=time.time() + timeout if timeout < math.inf else None,
+            deadline=time.monotonic() + timeout if timeout < math.inf else None,
             unread=self._unread,
+            priority=options.checked_priority(),
+            affinity=options.affinity_hash(),
         )
-        return InFlightRequest(self._wire, origin, timeout, merge, self._gather)
-
-    async def _first_branch(self, io: Driver, stage: str) -> Branch:
-        if len(self._outbound) == 1:
-            return _WHOLE
-        topology = await self._wire.client.events.current_topology(io)
-        return first_branch(
-            graph_of(topology, self._wire.stage, self._unread), self._outbound, stage
+        span = None
+        if tracing.is_active():
+            span = tracing.Span(f"call {input_.stage}", "CLIENT", {"request.id": origin.id})
+            context = replace(context, trace=span.carrier)
+        request = InFlightRequest(
+            self._wire, origin, context, input_, timeout, options.merge, self._gather
         )
+        request.span = span
+        return request
 
 
 class Caller(_BaseCaller):
@@ -179,17 +183,25 @@ class Caller(_BaseCaller):
         wait: float | None = None,
         merge: bool = False,
         to: str | None = None,
+        priority: int = 0,
+        affinity: str | bytes | int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        resume: bool = False,
     ) -> Call:
         """Send `payload`, or stream `chunks` from a thread. `timeout` bounds the whole request.
 
         It waits up to `wait` for a place among `max_requests`, and for room. With `merge`, results
         that have gathered since the last was read come as one.
+
+        At every stage, a higher `priority` goes first, requests with the same `affinity` go to the
+        same replica while that has room, and the handler can read `metadata`. With `resume`, a
+        request that is lost is replayed even after results have come.
         """
         if not (chunks is None or isinstance(chunks, Iterable)):
             raise TypeError(f"`chunks` must be iterable, and a {type(chunks).__name__} is not")
-        io = self._wire.client.blocking
-        in_flight, request = run(self._submit(io, payload, chunks, id, timeout, wait, merge, to))
-        return Call(request.origin.id, request.results, partial(in_flight.cancel, request))
+        options = Options(id, timeout, wait, merge, to, priority, affinity, metadata, resume)
+        in_flight, request = run(self._submit(self._wire.client.blocking, payload, chunks, options))
+        return Call(request.id, request.results, partial(in_flight.cancel, request))
 
     def close(self, timeout: float | None = 5.0) -> list[str]:
         """Wait for the requests in progress, and cancel and name those that do not end in time."""
@@ -215,11 +227,15 @@ class AsyncCaller(_BaseCaller):
         wait: float | None = None,
         merge: bool = False,
         to: str | None = None,
+        priority: int = 0,
+        affinity: str | bytes | int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        resume: bool = False,
     ) -> AsyncCall:
-        io = self._wire.client.on_loop()
-        in_flight, request = await self._submit(io, payload, chunks, id, timeout, wait, merge, to)
-        cancel = partial(in_flight.cancel, request)
-        return AsyncCall(request.origin.id, request.results, cancel, self._wire.client)
+        options = Options(id, timeout, wait, merge, to, priority, affinity, metadata, resume)
+        client = self._wire.client
+        in_flight, request = await self._submit(client.on_loop(), payload, chunks, options)
+        return AsyncCall(request.id, request.results, partial(in_flight.cancel, request), client)
 
     async def close(self, timeout: float | None = 5.0) -> list[str]:
         return await self._close(self._wire.client.on_loop(), timeout)
@@ -242,62 +258,6 @@ class AsyncCaller(_BaseCaller):
     async def _try_to_connect(self) -> None:
         with contextlib.suppress(StagewireError):  # `submit` tries again, and raises it
             await self._connect(self._wire.client.on_loop())
-
-
-class _Feeder:
-    """Sends a request's input as a stream: from a thread, or a task if the chunks are async."""
-
-    _tasks: ClassVar[set[asyncio.Future[None]]] = set()
-
-    def __init__(
-        self, in_flight: InFlight, request: InFlightRequest, stage: str, branch: Branch
-    ) -> None:
-        self._in_flight, self._request, self._stage, self._branch = (
-            in_flight,
-            request,
-            stage,
-            branch,
-        )
-
-    def start(self, wire: Wire, chunks: Any) -> None:
-        if isinstance(chunks, Iterable):
-            feeding = self._feed(wire.client.blocking, _as_async(chunks))
-            threading.Thread(target=run, args=(feeding,), daemon=True).start()
-        else:
-            self._tasks.add(
-                task := asyncio.ensure_future(self._feed(wire.client.on_loop(), chunks))
-            )
-            task.add_done_callback(self._tasks.discard)
-
-    async def _feed(self, io: Driver, chunks: AsyncIterable[Any]) -> None:
-        request, outputs = self._request, self._request.outputs
-        try:
-            async for chunk in chunks:
-                if request.results.ended or not await self._send(io, chunk):
-                    outputs.abort("the request has ended")
-                    return
-            with contextlib.suppress(StreamAborted):
-                if outputs.sent_to:
-                    await outputs.end_stream(io, self._stage)
-                else:
-                    await outputs.send_empty(io, self._stage, self._branch)
-        except UnknownEdge as error:
-            self._in_flight.end(request, error)
-        except Exception as error:  # noqa: BLE001  (the call raises it)
-            self._in_flight.cancel(request, f"its input failed with {brief(error)}")
-
-    async def _send(self, io: Driver, chunk: object) -> bool:
-        """False if no more are wanted. A stage that stops reading says why in its reply."""
-        try:
-            await self._request.outputs.send_chunk(io, self._stage, chunk, self._branch)
-        except StreamAborted:
-            return False
-        return True
-
-
-async def _as_async(chunks: Iterable[Any]) -> AsyncIterable[Any]:
-    for chunk in chunks:
-        yield chunk
 
 
 def _check_input(payload: Any, chunks: object) -> None:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from stagewire.stage.inputs import Input
 from stagewire.stage.notes import Origin
+from stagewire.stage.serving.gathering import Inputs
+from stagewire.stage.serving.inputs import Chunks, Input
+from stagewire.stage.serving.visit import Visit
 from stagewire.wire import Wire
 
 
 class Request:
-    def __init__(self, wire: Wire, origin: Origin, attempt: int, joined: bool) -> None:
+    def __init__(self, wire: Wire, origin: Origin, inputs: Inputs, visit: Visit) -> None:
         self.id = origin.id
         self.wire = wire
-        self.inputs: dict[str, Input] = {}  # by the stage that sent each
-        self.attempt = attempt  # 1, unless a worker has died on it
+        self.inputs: dict[str, Input] = inputs.by_stage  # by the stage that sent each
+        # 1, unless a worker has died on it, or its caller has replayed it
+        self.attempt = 1 + inputs.first.delivery.attempts + visit.context.replays
+        self.priority = origin.priority
         self.reason: str | None = None  # why it was cancelled
-        self._joined = joined
-        self._origin = origin
+        self._joined = bool(inputs.joined)
+        self._origin, self._visit = origin, visit
 
     @property
     def _first(self) -> Input:
@@ -31,15 +34,31 @@ class Request:
             return {stage: each.payload for stage, each in self.inputs.items()}
         return self._first.payload
 
+    async def read(self) -> Any:
+        """The same, without blocking the event loop while a streamed input comes."""
+        if self._joined:
+            return {stage: await each.read() for stage, each in self.inputs.items()}
+        return await self._first.read()
+
     @property
-    def chunks(self) -> Iterator[Any]:
-        """Its input, as it comes."""
+    def chunks(self) -> Chunks:
+        """Its input as it comes, for `for` or `async for`."""
         if self._joined:
             raise ValueError(
                 f"a join has an input from each of {list(self.inputs)};"
                 " read request.inputs[stage].chunks"
             )
         return self._first.chunks
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """As submitted. Later stages see the changes that are made before the first output."""
+        return self._visit.read_metadata()
+
+    @property
+    def delivered(self) -> list[Any]:
+        """The results that its caller already has. A handler that reads this must continue them."""
+        return self._visit.read_delivered()
 
     @property
     def caller(self) -> str:

@@ -1,0 +1,77 @@
+"""Dispatch policies: which receiver an offer is set aside for, if any.
+
+To add one, implement `Policy`, and return it from `policy_for`. An offer's affinity comes before
+its edge's policy.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from typing import Protocol
+
+from stagewire.ledger.sending.payloads import Payload, Receiver
+from stagewire.protocol.control import Outbound
+
+# How long an offer waits for the worker that it has affinity with: a few of that worker's
+# intervals, within these limits.
+_INTERVALS, _SHORTEST_WAIT, _LONGEST_WAIT = 4, 0.1, 2.0
+
+
+class Policy(Protocol):
+    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> bool:
+        """Called when a link comes or goes, and with each assignment. True to deal all again."""
+
+    def deal(self, payload: Payload, by: Receiver | None) -> Receiver | None:
+        """None leaves it to any receiver. `by` has given it back, having had it too early."""
+
+
+def policy_for(route: Outbound) -> "type[Pull | RoundRobin]":
+    return Pull if route.turns is None else RoundRobin
+
+
+class Pull:
+    """Any receiver may claim any offer."""
+
+    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> bool:
+        return False
+
+    def deal(self, payload: Payload, by: Receiver | None) -> Receiver | None:
+        return None
+
+
+class RoundRobin:
+    """Offers are dealt to the ready receivers in turn."""
+
+    def __init__(self) -> None:
+        self._turns: deque[Receiver] = deque()
+
+    def set_receivers(self, linked: Sequence[Receiver], route: Outbound) -> bool:
+        """Whenever the turns change, all is dealt again: a newcomer gets part of the backlog."""
+        ready = set(route.turns or ())
+        turns = [receiver for receiver in linked if receiver.uid in ready]
+        if has_changed := set(turns) != set(self._turns):
+            self._turns = deque(turns)
+        return has_changed
+
+    def deal(self, payload: Payload, by: Receiver | None) -> Receiver | None:
+        if by and by in self._turns:  # or its turn would be lost
+            return by
+        self._turns.rotate(-1)
+        return self._turns[-1] if self._turns else NOBODY
+
+
+NOBODY = Receiver("0" * 32)  # what is dealt to it waits until all is dealt again
+
+
+def preferred(affinity: int, workers: Iterable[Receiver]) -> Receiver | None:
+    """By rendezvous hashing, so every sender agrees, and a change of workers moves few keys."""
+    key = affinity.to_bytes(8, "little")
+    return max(
+        workers,
+        key=lambda each: blake2b(key + each.uid_bytes, digest_size=8).digest(),
+        default=None,
+    )
+
+
+def affinity_wait(worker: Receiver) -> float:
+    return min(max(_INTERVALS * worker.interval, _SHORTEST_WAIT), _LONGEST_WAIT)

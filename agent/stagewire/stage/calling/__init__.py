@@ -1,0 +1,7 @@
+"""A Caller.
+
+caller ─► admission ─► request_input  wait for a place, send the input, and keep a copy
+receiving ─► replies ─► calls         collect the results, for the program to read
+losses ─► in_flight ─► attempts       notice that a request is lost, and replay it
+resuming                              give each result once, though a replay may repeat it
+"""

@@ -1,0 +1,9 @@
+"""A Stage. Its handler runs on threads or on an event loop, and all else on the progress thread.
+
+    stage ─► worker                       the options; and one run, from its start to its stop
+    acceptors ─► job ─► gathering ─► inputs    claim a request, and get its data
+    scheduler ─► runners ─► execution     choose a batch, and call the handler
+    job ─► addressing ─► forwarding       send its results
+
+`pace` decides how many requests to claim ahead, and `watchdog` when a handler has hung.
+"""

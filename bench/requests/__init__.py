@@ -1,0 +1,1 @@
+"""The part `requests`: the stage runtime beside Dynamo and Ray Serve, and its features."""

@@ -1,0 +1,36 @@
+"""`stagewire run --reload`: noticing edits to the programs and to the manifest."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import watchfiles
+
+from stagewire_operator.api import InvalidSpec
+from stagewire_operator.local.manifest import Manifest
+from stagewire_operator.local.process import say
+
+
+async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
+    """After each edit, the manifest to run from then on. One that is not valid is passed over."""
+    path, is_python = path.resolve(), watchfiles.PythonFilter()
+    words = (word for each in manifest.containers.values() for word in each.command + each.args)
+    scripts = (Path(word).resolve() for word in words if word.endswith(".py"))
+    roots = {Path.cwd(), path.parent, *(each.parent for each in scripts if each.parent.is_dir())}
+
+    def matters(change: watchfiles.Change, name: str) -> bool:
+        """The filter passes over folders such as .venv, but a root may itself lie in one."""
+        root = next((each for each in Path(name).parents if each in roots), Path("/"))
+        return Path(name) == path or is_python(change, str(Path(name).relative_to(root)))
+
+    async for changes in watchfiles.awatch(
+        *roots, watch_filter=matters, ignore_permission_denied=True
+    ):
+        names = {Path(name) for _, name in changes}
+        try:
+            edited = Manifest.read(path.read_bytes()) if path in names else manifest
+        except (InvalidSpec, OSError) as error:
+            say("stagewire", f"{path.name} is not valid, so the last one goes on: {error}")
+            edited = manifest
+        if edited != manifest or names != {path}:
+            say("stagewire", f"reloading, as {min(each.name for each in names)} has changed")
+            yield edited
