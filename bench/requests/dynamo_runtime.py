@@ -1,6 +1,8 @@
 """`ai-dynamo-runtime`, with file discovery and TCP. Each stage calls the next, and relays."""
 
 import asyncio
+import os
+import sys
 import threading
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,7 +13,13 @@ from dynamo.runtime import DistributedRuntime
 from bench.requests.load import STAGES, Load
 
 
+def _discard_log() -> None:
+    """It logs a line for each request, whatever its level."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
 def serve(index: int) -> None:
+    _discard_log()
     threading.Thread(target=uvloop.run, args=(_serve(index),), daemon=True).start()
 
 
@@ -41,6 +49,7 @@ async def _client(runtime: Any, index: int) -> Any:
 class Front(Load):
     def __init__(self) -> None:
         super().__init__()
+        _discard_log()
         self._first = self.loop.run_until_complete(self._connect())
 
     async def ask(self, request: dict[str, Any]) -> Any:

@@ -48,7 +48,7 @@ class Front(Load):
             )
             application = deployment(_Stage).bind(application)
         self._first = serve.run(application, route_prefix=None)
-        self._streaming = self._first.options(stream=True)
+        self._streaming = self.loop.run_until_complete(self._streaming_handle())
 
     async def ask(self, request: dict[str, Any]) -> Any:
         return await self._first.ask.remote(request)
@@ -56,6 +56,10 @@ class Front(Load):
     async def stream(self, request: dict[str, Any]) -> AsyncIterator[int]:
         async for token in self._streaming.stream.remote(request):
             yield token
+
+    async def _streaming_handle(self) -> Any:
+        """It must be made on the loop that uses it."""
+        return self._first.options(stream=True)
 
     def close(self) -> None:
         ray.shutdown()

@@ -20,7 +20,7 @@ from stagewire.protocol import peer
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers keep nobody out
-MAX_BULK = 64  # connections from one receiver, which needs eight
+MAX_BULK = 64  # connections from one receiver, which needs twenty
 
 
 class Receivers:

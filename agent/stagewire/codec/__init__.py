@@ -10,7 +10,7 @@ the header locates by offset and size. Decoding builds only the types named by t
 receiver's `into` decides where those bytes go (see `destinations`).
 """
 
-from stagewire.codec.costs import is_light, is_light_payload, needs_import
+from stagewire.codec.costs import is_light, is_light_payload, may_need_import, needs_import
 from stagewire.codec.decoding import (
     Placing,
     check_fits,
@@ -36,6 +36,7 @@ __all__ = [
     "field_names",
     "is_light",
     "is_light_payload",
+    "may_need_import",
     "needs_import",
     "snapshot",
 ]

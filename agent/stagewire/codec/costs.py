@@ -91,11 +91,19 @@ def is_light_payload(payload: memoryview) -> bool:
 
 def needs_import(payload: memoryview) -> bool:
     """True if decoding the payload would have to import torch or numpy. Never raises."""
-    missing = [tag for name, tags in _TAGS.items() if not libraries.is_loaded(name) for tag in tags]
-    if missing:
+    if missing := _missing_tags():
         with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
             return _has_node(bytes(header_of(payload)), missing)
     return False
+
+
+def may_need_import(payloads: bytes | bytearray) -> bool:
+    """A quick look at several payloads that lie end to end. If it is False, none of them does."""
+    return any(_OPENINGS[tag] in payloads for tag in _missing_tags())
+
+
+def _missing_tags() -> list[Tag]:
+    return [tag for name, tags in _TAGS.items() if not libraries.is_loaded(name) for tag in tags]
 
 
 def _has_node(header: bytes, tags: list[Tag]) -> bool:

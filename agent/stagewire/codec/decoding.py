@@ -60,6 +60,8 @@ def decode(
         header = header_of(payload)
         header_end = PREFIX.size + len(header)
         plain = share is True and place is None and into is None and header_end <= ALIGNMENT
+        if plain and len(payload) == ALIGNMENT and type(token := _unpack(header)) in (int, str):
+            return token
         if plain and (lone := _lone_array(bytes(header))):
             view, dtype, shape, size = lone
             if len(payload) >= ALIGNMENT + size:

@@ -28,6 +28,7 @@ from stagewire.units import round_up
 P = TypeVar("P")
 
 _LONG_BYTES = 256
+_TOKEN_LIMIT = 1 << 32
 _LONE_TYPES: dict[type, tuple[int, Callable[[Any], tuple[Buffer, Any, Any]]]] = {}  # once met
 _ZEROS = bytes(ALIGNMENT)
 _pack = msgspec.msgpack.Encoder().encode
@@ -84,6 +85,8 @@ class Encoded(Generic[P]):
 
     def snapshot(self) -> bytearray:
         """The payload in new memory. None of its buffers may be `in_place`."""
+        if not self.copies:
+            return bytearray(PREFIX.pack(len(self.header)) + self.header).ljust(self.size, b"\0")
         data = bytearray(self.size)
         self.write(memoryview(data))
         return data
@@ -133,6 +136,8 @@ def _write_range(buffer: Buffer, start: int, target: memoryview) -> None:
 
 def encode(value: object, locate: Callable[[int, int], P | None] | None = None) -> Encoded[P]:
     """Encode `value`. A buffer is left in place if `locate(address, size)` knows where it is."""
+    if type(value) is int and 0 <= value < _TOKEN_LIMIT:
+        return Encoded(_pack(value), [], ALIGNMENT, [], 0)
     if locate is None and (encoded := _lone_array(value)):
         return encoded
     walk = _Walk()

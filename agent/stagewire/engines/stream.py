@@ -10,9 +10,11 @@ Those threads also make and check the checksum, a block at a time, while that is
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
 import struct
+import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,6 +40,8 @@ STRIPE_FROM = 1 * MiB
 WIDTH = 2  # connections that carry one fetch at once
 LARGEST_PIECE = 128 * MiB
 FETCHES_AT_ONCE = 4  # from one sender, so that a 100 KiB payload need not wait for a 100 MiB one
+# On a link on which no fetch is quicker than this, small ones mostly wait, and so more run at once.
+_DELAYED_SECONDS, _FETCHES_WHEN_DELAYED = 0.003, 16
 
 
 def _receive_into(connection: socket.socket, target: memoryview) -> None:
@@ -162,6 +166,7 @@ class _Progress:
     """Of one fetch."""
 
     fetch: Fetch
+    began: float = 0.0  # when its latest piece was asked for
     assigned: int = 0  # bytes
     stripes: set["_Stripe"] = field(default_factory=set)  # that carry its pieces now
     outcome: Outcome = Outcome.DONE
@@ -249,6 +254,7 @@ class StreamClient:
         self._idle: list[_Stripe] = []
         self._dialling: set[asyncio.Task[None]] = set()
         self._fetches: OrderedDict[Fetch, _Progress] = OrderedDict()  # the first few are running
+        self._quickest = math.inf  # of the small fetches so far
 
     def fetch(self, fetch: Fetch) -> None:
         self._fetches[fetch] = _Progress(fetch)
@@ -292,13 +298,23 @@ class StreamClient:
 
     def _finish(self, progress: _Progress) -> None:
         del self._fetches[progress.fetch]
+        if progress.outcome is Outcome.DONE and len(progress.fetch.into) < STRIPE_FROM:
+            self._quickest = min(self._quickest, time.monotonic() - progress.began)
         self._inbox.fetch_ended(progress.fetch, progress.outcome)
         self._assign_pieces()
 
     def _assign_pieces(self) -> None:
         lacking = 0
-        for progress in islice(self._fetches.values(), FETCHES_AT_ONCE):
+        most = (
+            _FETCHES_WHEN_DELAYED
+            if _DELAYED_SECONDS < self._quickest < math.inf
+            else FETCHES_AT_ONCE
+        )
+        for index, progress in enumerate(islice(self._fetches.values(), most)):
+            if index >= FETCHES_AT_ONCE and len(progress.fetch.into) >= STRIPE_FROM:
+                break
             while self._idle and progress.wanted:
+                progress.began = time.monotonic()
                 self._idle.pop().read_next_piece(progress)
             lacking += progress.wanted
         for _ in range(lacking - len(self._dialling)):

@@ -19,6 +19,7 @@ from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
 
 _GRACE = 2.0  # past the deadline, by when the caller has cancelled it and nothing has to expire
+_NOTE_SECONDS = 0.001  # chunks that come quicker than this share their timings
 
 
 class Outputs:
@@ -36,6 +37,7 @@ class Outputs:
         self._origin = origin
         self._history = history
         self._streams: dict[str, StreamWriter] = {}  # that are open
+        self._chunk_notes: dict[str, tuple[float, bytes]] = {}  # by stage, the latest and its time
         self._led: dict[str, set[str]] = {}  # by stage, the sources that its leads have named
 
     @property
@@ -65,7 +67,12 @@ class Outputs:
 
     async def send_chunk(self, io: Driver, stage: str, value: object, branch: Branch) -> None:
         stream = self._streams.get(stage) or await self._open_stream(io, stage, branch)
-        await stream.write(io, value, note=encode_note(self._note(branch)))
+        noted_at, note = self._chunk_notes.get(stage, (0.0, b""))
+        if (
+            now := time.monotonic()
+        ) > noted_at + _NOTE_SECONDS or self._history.context.is_resumable:
+            self._chunk_notes[stage] = now, (note := encode_note(self._note(branch)))
+        await stream.write(io, value, note=note)
 
     async def send_lead(self, io: Driver, stage: str, branch: Branch, is_last: bool) -> None:
         """Tell `stage` of its skipped sources, once for each, in case it joins from one of them.

@@ -33,7 +33,8 @@ class Batch(msgspec.Struct, array_like=True):
             raise UnsupportedValue(f"it is not a stream's batch: {error}") from None
 
     def needs_import(self) -> bool:
-        return self.sizes is not None and any(map(codec.needs_import, self._encoded()))
+        may_need = self.sizes is not None and codec.may_need_import(self.content)
+        return may_need and any(map(codec.needs_import, self._encoded()))
 
     def chunks(self, place: codec.Placing | None) -> list[Any]:
         if self.sizes is None:

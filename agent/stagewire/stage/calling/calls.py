@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
 from functools import reduce
 from typing import Any, NamedTuple
@@ -98,6 +99,15 @@ class Results:
             self._waiter = None if self._unread or self._ended else Future()
             return self._waiter
 
+    def next_unread(self) -> Result | None:
+        """What `take` would give, where that is simply one result that has come."""
+        with self._lock:
+            if self._kept or self.merges or not self._unread:
+                return None
+            entry, self._iterated = self._unread.popleft(), True
+            self._unread_bytes -= entry.size + _ENTRY_BYTES
+        return entry.result
+
     def take(self, all_at_once: bool) -> list[Result]:
         """Empty at the end."""
         with self._lock:  # as when `whole` could not merge them
@@ -176,7 +186,11 @@ class Call(_Call):
     """Iterate over it for its results. Leaving that, or a `with` block, early cancels it."""
 
     def __iter__(self) -> Iterator[Result]:
-        return (result for batch in self._read(all_at_once=False) for result in batch)
+        with contextlib.closing(self._read(all_at_once=False)) as batches:
+            for batch in batches:
+                yield from batch
+                while (unread := self._results.next_unread()) is not None:
+                    yield unread
 
     def batches(self) -> Iterator[list[Result]]:
         """Each time, all the results that have come."""
@@ -196,7 +210,7 @@ class Call(_Call):
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    def _read(self, all_at_once: bool) -> Iterator[list[Result]]:
+    def _read(self, all_at_once: bool) -> Generator[list[Result], None, None]:
         with self:
             while True:
                 self._wait()
@@ -223,6 +237,8 @@ class AsyncCall(_Call):
             while batch := await self._next(all_at_once=False):
                 for result in batch:
                     yield result
+                while (unread := self._results.next_unread()) is not None:
+                    yield unread
 
     async def batches(self) -> AsyncIterator[list[Result]]:
         async with self:

@@ -27,11 +27,15 @@ class Addresser:
     def __init__(self, fork: Fork, to: str | None) -> None:
         self._fork, self._to = fork, to
         self._default: str | None = None  # chosen at the first result that needs it
+        self._checked = ""  # where the last result went, if it named no stage
         self._named: set[str] = set()
 
     def address(self, result: Any) -> list[To]:
         """Raises UnknownEdge if a stage would not get its output, or it is unclear which should."""
-        if (outputs := _named_outputs(result)) is not None:
+        if self._checked and not isinstance(result, (To, list, tuple, dict)):
+            return [To(self._checked, result)]
+        if (named := _named_outputs(result)) is not None:
+            outputs = named
             self._named.update(output.stage for output in outputs)
         elif self._to:
             outputs = [To(self._to, result)]
@@ -42,6 +46,7 @@ class Addresser:
             self._fork.check_is_open(output.stage)
         if self._default in self._named:
             self._check_default_was_meant()
+        self._checked = outputs[0].stage if named is None else ""
         return outputs
 
     def _check_default_was_meant(self) -> None:

@@ -129,14 +129,15 @@ class Execution:
     async def _iterate(self, io: Driver, jobs: list[Job], results: Any, is_batch: bool) -> Any:
         """Send what a generator yields, and return what it returns."""
         is_async = isinstance(results, AsyncGeneratorType)
-        while any(job.is_open for job in jobs):
+        in_handler, first = _InHandler(self, jobs), jobs[0]
+        while first.is_open or any(job.is_open for job in jobs):
             try:
-                with _InHandler(self, jobs):
+                with in_handler:
                     result = await anext(results) if is_async else next(results)
             except (StopIteration, StopAsyncIteration) as end:
                 return getattr(end, "value", None)
             self.watchdog.progressed()
-            for job, each in _pair(jobs, result) if is_batch else [(jobs[0], result)]:
+            for job, each in _pair(jobs, result) if is_batch else ((first, result),):
                 if isinstance(each, BaseException):
                     await job.fail(io, each)
                 elif job.is_open and not (is_batch and each is None):

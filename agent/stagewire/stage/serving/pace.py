@@ -13,7 +13,7 @@ from stagewire.units import KiB
 LARGEST_AHEAD = 256 * KiB  # larger inputs cost too much to hand back
 QUICK_SECONDS = 0.01
 _MOST_AHEAD = 64
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.5
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.01, 0.5
 _UNKNOWN_SECONDS = 0.05
 _WEIGHT = 1 / 16  # of the latest execution in the average
 
@@ -46,7 +46,7 @@ class Pace:
     def interval(self, stalled: float) -> float:
         """From one slot's coming free to the next's. Nothing could start for `stalled` seconds."""
         usual = _UNKNOWN_SECONDS if self._seconds is None else self._seconds
-        return max(usual, stalled, 1e-6) / self._places
+        return max(usual, stalled * (stalled > QUICK_SECONDS), 1e-6) / self._places
 
     def ahead(self, interval: float) -> int:
         is_known = self._is_small and self._seconds is not None
