@@ -44,7 +44,7 @@ bench: .venv/dev  ## Time Stagewire beside its peers; takes ARGS="--help"
 	@$(PIP) --editable '.[bench]'
 	$(BIN)/python -m bench $(ARGS)
 
-soak: .venv/dev  ## Move payloads for ten minutes under faults; takes ARGS="--help"
+soak: .venv/dev  ## Move payloads, and then requests, under faults; takes ARGS="--help"
 	$(BIN)/python -m bench.soak $(ARGS)
 
 fuzz: .venv/dev  ## Fuzz every parser for five minutes; takes ARGS="--help"

@@ -162,6 +162,11 @@ class Rig:
         self.pods.remove(pod)
         self.push()
 
+    def note_restart(self, pod: RigPod) -> None:
+        """As when the kubelet has restarted its program."""
+        pod.pod = dataclasses.replace(pod.pod, restarts=pod.pod.restarts + 1)
+        self.push()
+
     def set_edges(self, edges: Sequence[Mapping[str, Any]]) -> None:
         stages = [{"name": s.name, "template": _TEMPLATE} for s in self.pipeline.spec.stages]
         spec = {"stages": stages, "edges": edges, "networkPolicy": False}

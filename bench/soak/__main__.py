@@ -8,61 +8,104 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 
 import stagewire
 from bench import network
+from bench.soak import requests
 from bench.soak.programs import LARGEST, Program
 from bench.soak.reckoning import Reckoning
-from bench.soak.site import Place, Site
+from bench.soak.site import PAYLOADS, REQUESTS, Place, Site
 from dev.rig import wait_until
 from stagewire.units import KiB, MiB
 
 _PAYLOADS_A_MINUTE, _GB_A_MINUTE = 50_000, 10
 _MOST_GROWTH = {"MiB": 16, "descriptors": 16}
 _Sample = dict[tuple[str, str], float]  # by process and measure
+_PARTS = ["payloads", "requests"]
+_LONGEST_MINUTES = 60.0  # for the requests
 
 
 @click.command()
-@click.option("--minutes", default=10.0, type=click.FloatRange(0.5), show_default=True)
+@click.option("--part", "parts", multiple=True, type=click.Choice(_PARTS), help="Only this part.")
+@click.option(
+    "--minutes", default=10.0, type=click.FloatRange(0.5), show_default=True, help="Of payloads."
+)
+@click.option("--requests", "count", default=200_000, type=click.IntRange(1), show_default=True)
 @click.option("--seed", default=1, type=click.IntRange(0), show_default=True)
-def main(minutes: float, seed: int) -> None:
-    """Move payloads under kills, suspensions and partitions. Exits with 1 if a promise fails."""
+def main(parts: list[str], minutes: float, count: int, seed: int) -> None:
+    """Run traffic under kills, suspensions and partitions. Exits with 1 if a promise fails."""
     network.enter_namespace()
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        (pattern := folder / "pattern").write_bytes(os.urandom(LARGEST + 16 * MiB))
-        site = Site(stack, folder, pattern, seed)
-        faults, samples = _wreak(site, random.Random(seed), time.monotonic() + 60 * minutes)
-        _wind_down(site)
-        figures = _reckon(site).figures()
-        figures["bytes left in pools"] = _left_in_pools(site)
-        figures["agents' tracebacks"] = sum(p.log.count("Traceback") for p in site.rig.started)
-    growth = dict(_growth(samples))
-    for name, figure in {**figures, **faults, **growth}.items():
-        print(f"| {name.replace('_', ' ')} | {figure:,} |")
-    zero: tuple[str, ...] = "wrong", "hangs", "stalls", "doubled", "lost"
-    zero += "bytes left in pools", "agents' tracebacks"
-    failures = [name for name in zero if figures[name]]
-    failures += [name for name, grown in growth.items() if grown > _MOST_GROWTH[name.split()[0]]]
-    if figures["payloads"] < minutes * _PAYLOADS_A_MINUTE or figures["GB"] < minutes * _GB_A_MINUTE:
-        failures.append("too little traffic")
+    failures = []
+    for part in parts or _PARTS:
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+            (pattern := folder / "pattern").write_bytes(os.urandom(LARGEST + 16 * MiB))
+            site = Site(stack, PAYLOADS if part == "payloads" else REQUESTS, folder, pattern, seed)
+            rng = random.Random(seed)
+            failures += (
+                _payloads(site, rng, minutes) if part == "payloads" else _requests(site, rng, count)
+            )
     sys.exit(f"The soak failed: {', '.join(failures)}" if failures else 0)
 
 
-def _wreak(site: Site, rng: random.Random, until: float) -> tuple[Counter[str], list[_Sample]]:
+def _payloads(site: Site, rng: random.Random, minutes: float) -> list[str]:
+    until = time.monotonic() + 60 * minutes
+    faults, samples = _wreak(site, rng, lambda: time.monotonic() > until)
+    _wind_down(site)
+    figures = _reckon(site).figures()
+    failures = _judge(
+        site, figures | faults, samples, "wrong", "hangs", "stalls", "doubled", "lost"
+    )
+    if figures["payloads"] < minutes * _PAYLOADS_A_MINUTE or figures["GB"] < minutes * _GB_A_MINUTE:
+        failures.append("too little traffic")
+    return failures
+
+
+def _requests(site: Site, rng: random.Random, count: int) -> list[str]:
+    def figures() -> dict[str, float]:
+        return requests.reckon(log.lines for log in site.logs())
+
+    until = time.monotonic() + 60 * _LONGEST_MINUTES
+    faults, samples = _wreak(
+        site, rng, lambda: figures()["requests"] >= count or time.monotonic() > until
+    )
+    site.rig.wait_connected(120)
+    for place in site.places:  # the fronts come first, and end their requests
+        site.stop(place, requests.DEADLINE + 10)
+    failures = _judge(site, figures() | faults, samples, *requests.FAILURES)
+    return failures + ["too few requests"] * (figures()["requests"] < count)
+
+
+def _judge(site: Site, figures: dict[str, float], samples: list[_Sample], *zero: str) -> list[str]:
+    """Print the figures. Returns the names of those that fail, of which `zero` must be 0."""
+    own = {
+        "bytes left in pools": _left_in_pools(site),
+        "agents' tracebacks": sum(pod.log.count("Traceback") for pod in site.rig.started),
+    }
+    growth = dict(_growth(samples))
+    for name, figure in {**figures, **own, **growth}.items():
+        print(f"| {name.replace('_', ' ')} | {figure:,} |")
+    failures = [name for name in (*zero, *own) if (figures | own)[name]]
+    return failures + [name for name, by in growth.items() if by > _MOST_GROWTH[name.split()[0]]]
+
+
+def _wreak(
+    site: Site, rng: random.Random, is_over: Callable[[], bool]
+) -> tuple[Counter[str], list[_Sample]]:
     """One fault at a time. In each stage, nothing is killed in the first pod, so that growth would
-    show, and the second is never destroyed, so that nothing excuses a loss there.
+    show. Only the last is destroyed, so that nothing excuses a payload's loss in the others.
     """
     mild = [site.suspend_agent, site.suspend_program, site.partition]
     deadly = mild + [site.kill_agent, site.kill_program] * 4
-    choices = [mild, deadly, deadly + [site.destroy_pod] * 5] * 2
-    spared = site.places[::3]
+    replicas = site.layout.replicas
+    of_a_stage = [mild, *[deadly] * (replicas - 2), deadly + [site.destroy_pod] * 5]
+    choices, spared = of_a_stage * len(site.layout.roles), site.places[::replicas]
     faults, samples = Counter[str](), []
-    while time.monotonic() < until:
+    while not is_over():
         time.sleep(rng.uniform(1, 4))
         samples.append(dict(each for place in spared for each in _sample(place)))
         place, its_faults = rng.choice([*zip(site.places, choices, strict=True)])
@@ -75,7 +118,7 @@ def _wreak(site: Site, rng: random.Random, until: float) -> tuple[Counter[str], 
 
 
 def _sample(place: Place) -> Iterator[tuple[tuple[str, str], float]]:
-    role = {"a": "sender", "b": "receiver"}[place.stage]
+    role = {"a": "sender", "b": "receiver"}.get(place.stage, f"{place.stage} stage")
     for name, pid in (("agent", place.pod.process.pid), ("program", place.program.pid)):
         status = dict(
             line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines()

@@ -10,16 +10,41 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.soak.reckoning import HANG_SECONDS, LONGEST_FAULT, Log
 from dev.rig import Rig, RigPod, wait_until
 
-EDGE = {"from": "a", "to": "b", "payloadSize": "110Mi", "ttl": "1h"}
-_ROLES = {"a": "send", "b": "receive"}
+_numbers = itertools.count(2)  # of namespaces, each of which has that address
 _RECVFROM = {"x86_64": "45", "aarch64": "207"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    module: str  # of the programs
+    roles: Mapping[str, str]  # by stage
+    replicas: int
+    edges: Sequence[Mapping[str, str | int]]
+
+
+PAYLOADS = Layout(
+    "bench.soak.programs",
+    {"a": "send", "b": "receive"},
+    3,
+    [{"from": "a", "to": "b", "payloadSize": "110Mi", "ttl": "1h"}],
+)
+_RING = "front", "middle", "last", "front"
+REQUESTS = Layout(
+    "bench.soak.requests",
+    {stage: stage for stage in _RING},
+    2,
+    [
+        {"from": x, "to": y, "payloadSize": "4Mi", "inFlight": 8}
+        for x, y in itertools.pairwise(_RING)
+    ],
+)
 
 
 @dataclass
@@ -36,15 +61,20 @@ class Place:
 
 
 class Site:
-    def __init__(self, stack: contextlib.ExitStack, folder: Path, pattern: Path, seed: int) -> None:
+    def __init__(
+        self, stack: contextlib.ExitStack, layout: Layout, folder: Path, pattern: Path, seed: int
+    ) -> None:
+        self.layout = layout
         self._folder, self._pattern, self._seeds = folder, pattern, itertools.count(seed << 16)
         self._logs: dict[Path, RigPod] = {}
         self._ended: dict[Path, float] = {}
         self._destroyed: dict[Path, float] = {}  # by the pod's folder
         _ip("link set lo up", "link add soak type bridge", "address add 10.202.0.1/24 dev soak")
         _ip("link set soak up")
-        self.places = [stack.enter_context(_namespace(n, s)) for n, s in enumerate("aaabbb", 2)]
-        self.rig = stack.enter_context(contextlib.closing(Rig([EDGE])))
+        stack.callback(_ip, "link delete soak")
+        stages = (stage for stage in layout.roles for _ in range(layout.replicas))
+        self.places = [stack.enter_context(_namespace(next(_numbers), each)) for each in stages]
+        self.rig = stack.enter_context(contextlib.closing(Rig(layout.edges)))
         for place in self.places:
             place.pod = self.rig.add(place.stage, place.host, place.prefix)
         self.rig.wait_connected(120)
@@ -65,15 +95,16 @@ class Site:
 
     def start_program(self, place: Place) -> None:
         earlier, place.log = place.log, self.new_log(place.pod)
-        arguments = _ROLES[place.stage], place.log, self._pattern, next(self._seeds), earlier
-        argv = [sys.executable, "-m", "bench.soak.programs", *map(str, arguments)]
+        role = self.layout.roles[place.stage]
+        arguments = role, place.log, self._pattern, next(self._seeds), earlier
+        argv = [sys.executable, "-m", self.layout.module, *map(str, arguments)]
         place.program = subprocess.Popen(argv, env=place.pod.env)
         wait_until(lambda: b"began" in place.log.read_bytes(), "a program to begin", 120)
 
-    def stop(self, place: Place) -> None:
+    def stop(self, place: Place, seconds: float = HANG_SECONDS + 1) -> None:
         place.program.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):  # its log will show a hang
-            place.program.wait(HANG_SECONDS + 1)
+            place.program.wait(seconds)
         self.kill(place)
 
     def kill(self, place: Place) -> None:
@@ -92,6 +123,7 @@ class Site:
         if place.stage == "b":
             _stop_inside_a_call(place.program)
         self.kill(place)
+        self.rig.note_restart(place.pod)
         self.start_program(place)
 
     def destroy_pod(self, place: Place, rng: random.Random) -> None:

@@ -20,7 +20,7 @@ async def submit(text):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     if len(prompt) > MAX_PROMPT_TOKENS:
         raise HTTPException(400, f"the prompt has {len(prompt)} tokens, of {MAX_PROMPT_TOKENS}")
-    return await caller.submit(prompt, wait=10)
+    return await caller.submit(prompt, wait=10, resume=True)
 
 
 async def words(call):

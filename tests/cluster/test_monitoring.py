@@ -109,6 +109,18 @@ def test_prometheus_accepts_every_query_and_fires_the_alerts(system, tmp_path):
 
     def case(ready, step, firing):
         series = {f"stagewire_{name}_total{edge_labels}": f"0+{step}x30" for name in counters}
+        stage = 'namespace="n",pipeline="p",stage="b"'
+        for name, per_minute in {
+            "requests_total": 10,
+            "request_errors_total": step,
+            "request_retries_total": step,
+            "handler_seconds_sum": 1,
+            "queue_seconds_count": 10,
+            "queue_seconds_sum": 1 + 20 * step,
+        }.items():
+            series[f"stagewire_{name}{{{stage}}}"] = f"0+{per_minute}x30"
+        for outcome, per_minute in (("answered", 10), ("timeout", step)):
+            series[f'stagewire_calls_total{{{stage},outcome="{outcome}"}}'] = f"0+{per_minute}x30"
         series['stagewire_pipeline_condition{condition="Ready"}'] = f"{ready}+0x30"
         series['stagewire_pipeline_condition{condition="Degraded"}'] = f"{1 - ready}+0x30"
         series["stagewire_operator_leader"] = f"{ready}+0x30"

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -177,7 +179,9 @@ def test_check_prints_the_plan(cli):
 
 
 def test_a_local_run_opens_no_engine_port_that_the_manifest_wants_closed(tmp_path):
-    document = manifest(edges=[edge(engine="Mooncake")], networkPolicy=True)
+    document = manifest(
+        [stage("a", ""), stage("b", "")], [edge(engine="Mooncake")], networkPolicy=True
+    )
     (tmp_path / "p.yaml").write_text(yaml.dump(document))
     done = subprocess.run([STAGEWIRE, "run", tmp_path / "p.yaml"], capture_output=True, text=True)
     assert done.returncode == 1
@@ -226,3 +230,80 @@ sys.exit(first)
     assert process.returncode == 0
     assert sorted(line[0] for line in lines) == ["[a-0-1]", "[a-0-1]", "[a-0]"]
     assert len({line[2] for line in lines}) == 1
+
+
+SOURCES = """
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: settings}
+data: {MODEL: "$(kept)", LEVEL: "1", EMPTY: }
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: keys}
+data: {TOKEN: c2Vjw6k=}
+stringData: {PLAIN: text}
+---
+"""
+
+
+def test_run_applies_the_config_maps_and_secrets_in_its_file_and_names_the_others(tmp_path):
+    sources = [
+        {"configMapRef": {"name": "settings"}},
+        {"secretRef": {"name": "keys"}, "prefix": "K"},
+    ]
+    sources += [
+        {"configMapRef": {"name": name, "optional": name == "may"}} for name in ("may", "gone")
+    ]
+    token = {"name": "ONE", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "TOKEN"}}}
+    main = {"envFrom": sources, "env": [{"name": "LEVEL", "value": "$(LEVEL)2"}, token]}
+    show = "import os; print([*map(os.getenv, 'MODEL LEVEL EMPTY KTOKEN KPLAIN ONE'.split())])"
+    (path := tmp_path / "p.yaml").write_text(
+        SOURCES + yaml.dump(manifest([stage("a", show, main)], []))
+    )
+    output = subprocess.check_output([STAGEWIRE, "run", path], text=True)
+    assert "['$(kept)', '12', '', 'secé', 'text', 'secé']" in output
+    assert [line for line in output.splitlines() if "warning" in line] == [
+        "[stagewire] warning: stage a: envFrom names ConfigMap gone, which is not in this file"
+    ]
+
+
+def test_reload_follows_edits_to_a_program_and_to_the_manifest(cli, tmp_path):
+    def wait_for(text):
+        assert any(text in line for line in process.stdout)
+
+    (module := tmp_path / "mine.py").write_text("print('first')")
+    process, path = cli("run", [stage("a", "import mine")], "--reload"), tmp_path / "p.yaml"
+    wait_for("first")
+    module.write_text("print('again')")
+    wait_for("again")
+    valid = path.read_text()
+    path.write_text("{")
+    wait_for("p.yaml is not valid, so the last one goes on")
+    path.write_text(valid.replace("import mine", "print('edited')"))
+    wait_for("[a-0] edited")
+    process.terminate()
+    assert finish(process)[1] == 128 + signal.SIGTERM
+
+
+@pytest.mark.timeout(300)
+def test_the_batching_example_decodes_requests_together_and_answers_each_as_if_alone():
+    def ask(prompt):
+        with direct.open(url, prompt.encode(), 200) as response:
+            return response.read().decode()
+
+    prompts = [PROMPT, "What is the capital of France?", "Name three colours."]
+    expected = [f"{reference_answer(prompt)}\n" for prompt in prompts]
+    argv = [STAGEWIRE, "run", "batching.yaml"]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(
+        argv, cwd=ROOT / "examples/chat", stdout=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            url = next(line for line in run.stdout if "Uvicorn running" in line).split()[5]
+            with ThreadPoolExecutor() as threads:
+                answers = list(threads.map(ask, prompts))
+        finally:
+            run.terminate()
+        assert "decoding 3 at once" in run.stdout.read()
+    assert answers == expected

@@ -62,13 +62,16 @@ def work(world, rng, faults):
     havoc.calm_down(world)
 
 
-def attempts_and_deaths(world):
-    """For each delivery, the attempts that it told of, and the workers that had died on it."""
+def attempts_and_deaths(world, or_gave_up=False):
+    """For each delivery, the attempts that it told of, and the workers that had died on it.
+
+    If a link or a pod is lost, a sender cannot tell those from workers that began it and gave up.
+    """
     deaths = Counter()
     for holder in world.holders:
         key, _ = holder.result
         yield holder.attempts, deaths[key]
-        deaths[key] += holder.started and holder.dead and not holder.settled
+        deaths[key] += holder.started and (or_gave_up or (holder.dead and not holder.settled))
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -78,8 +81,7 @@ def test_a_held_payload_has_one_holder_at_a_time_and_is_acknowledged_once(seed):
     work(world, rng, havoc.faults(world, rng))
     assert len(world.holders) > len(world.sent) > 5
     assert Counter(world.received) == Counter(world.sent)
-    # A restart or a cut can lose a count.
-    assert all(attempts <= deaths for attempts, deaths in attempts_and_deaths(world))
+    assert all(attempts <= deaths for attempts, deaths in attempts_and_deaths(world, True))
     havoc.assert_empty(world)
 
 
@@ -108,6 +110,6 @@ def test_what_a_lost_pod_held_goes_to_another_and_counts_as_an_attempt_only_if_b
     work(world, rng, [replace_receiver])
     assert set(world.received) == set(world.sent)
     assert len(world.received) - len(world.sent) <= repeats[-1]
-    for attempts, deaths in attempts_and_deaths(world):
+    for attempts, deaths in attempts_and_deaths(world, or_gave_up=True):
         assert attempts <= deaths  # word of a start can be lost with the pod
     havoc.assert_empty(world)

@@ -32,6 +32,7 @@ from stagewire.core.driver import Driver
 from stagewire.core.events import Listener
 from stagewire.core.forks import reset_after_fork
 from stagewire.core.grace import is_own_handler, keep_grace_period
+from stagewire.core.latch import Latch
 from stagewire.core.opening import AS_ARRIVED, Delivery
 from stagewire.core.ordering import Ticket
 from stagewire.core.presence import Presence, Presences, new_token
@@ -49,6 +50,7 @@ __all__ = [
     "CompletionQueue",
     "Delivery",
     "Driver",
+    "Latch",
     "Listener",
     "Presence",
     "Presences",

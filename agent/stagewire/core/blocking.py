@@ -14,10 +14,13 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent import futures
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from stagewire.core.connection import Connection
 from stagewire.core.driver import ANSWER_GRACE, Driver, StaleConnection
+from stagewire.core.latch import Latch
 from stagewire.core.mapping import Mapping
 from stagewire.errors import ProtocolError
 from stagewire.protocol.framing import frame
@@ -26,6 +29,7 @@ from stagewire.protocol.local import FromAgent, Reply, Request
 T = TypeVar("T")
 
 MOST_CONNECTIONS = 16
+_FOR_EVER = 1e9
 _ONE_SECOND = struct.pack("ll", 1, 0)
 
 
@@ -81,6 +85,12 @@ class BlockingDriver(Driver):
     async def wait(self, future: futures.Future[Any], timeout: float) -> None:
         with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
             futures.Future.exception(future, min(max(timeout, 0.0), threading.TIMEOUT_MAX))
+
+    async def wait_until_set(self, latch: Latch, timeout: float) -> None:
+        woken = SimpleQueue[None]()
+        latch.when_set(partial(woken.put, None))
+        with contextlib.suppress(Empty):
+            woken.get(timeout=min(max(timeout, 0.0), _FOR_EVER))
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
+from stagewire.core.latch import Latch
 from stagewire.core.session import Session
 from stagewire.errors import AgentUnavailable, ProtocolError
 from stagewire.protocol.local import Failure, Reply, Request
@@ -80,6 +81,10 @@ class Driver(ABC):
     @abstractmethod
     async def wait(self, future: Future[Any], timeout: float) -> None:
         """Until it is done, or the time is up. It is not cancelled either way."""
+
+    @abstractmethod
+    async def wait_until_set(self, latch: Latch, timeout: float) -> None:
+        """Or until the time is up."""
 
     @abstractmethod
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from stagewire.core.connection import Connection
 from stagewire.core.driver import ANSWER_GRACE, LONGEST_RETRY, Driver, StaleConnection
+from stagewire.core.latch import Latch
 from stagewire.core.mapping import Mapping
 from stagewire.core.session import Session
 from stagewire.core.threads import threads
@@ -123,6 +124,12 @@ class LoopDriver(Driver):
 
     async def wait(self, future: futures.Future[Any], timeout: float) -> None:
         await wait_for(future, timeout)
+
+    async def wait_until_set(self, latch: Latch, timeout: float) -> None:
+        if not latch.is_set and timeout > 0:
+            woken: asyncio.Future[None] = self.loop.create_future()
+            latch.when_set(partial(_call_soon, self.loop, _wake, woken))
+            await _until(woken, timeout)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         future = threads().copying.submit(partial(run_on, _callers_streams(), work, *arguments))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future
 
 from stagewire.core.driver import Driver
+from stagewire.core.latch import Latch
 
 
 class Semaphore:
     def __init__(self, count: int) -> None:
         self._free = count
         self._lock = threading.Lock()
-        self._waiters: OrderedDict[Future[None], None] = OrderedDict()
+        self._waiters: OrderedDict[Latch, None] = OrderedDict()
 
     async def acquire(self, io: Driver, timeout: float) -> bool:
         """False if the time is up first."""
@@ -23,10 +23,10 @@ class Semaphore:
                 return True
             if timeout <= 0:
                 return False
-            waiter: Future[None] = Future()
+            waiter = Latch()
             self._waiters[waiter] = None
         try:
-            await io.wait(waiter, timeout)
+            await io.wait_until_set(waiter, timeout)
         except BaseException:
             if self._stop_waiting(waiter):
                 self.release()
@@ -38,9 +38,9 @@ class Semaphore:
             waiter = self._waiters.popitem(last=False)[0] if self._waiters else None
             self._free += waiter is None
         if waiter:
-            waiter.set_result(None)
+            waiter.set()
 
-    def _stop_waiting(self, waiter: Future[None]) -> bool:
+    def _stop_waiting(self, waiter: Latch) -> bool:
         """Whether its turn has come."""
         with self._lock:
             return self._waiters.pop(waiter, True) is not None

@@ -85,9 +85,10 @@ class Slot:
         """Its claimant's program is working on it."""
         self._bytes[_ATTEMPTS] |= _STARTED
 
-    def end_attempt(self, *, died: bool, pod_is_gone: bool = False) -> None:
-        """The loss of its claimant's pod counts as a death only if it was marked as started."""
-        died |= pod_is_gone and self._bytes[_ATTEMPTS] >= _STARTED
+    def end_attempt(self, *, died: bool | None) -> None:
+        """If it is not known whether its worker `died`, one that had started is taken to have."""
+        if died is None:
+            died = self._bytes[_ATTEMPTS] >= _STARTED
         self._bytes[_ATTEMPTS] = min(self.attempts + died, _STARTED - 1)
 
     def claim(self, receiver: bytes, state: State) -> None:

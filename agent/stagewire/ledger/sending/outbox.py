@@ -233,7 +233,7 @@ class Outbox:
             lost = list(self.receivers.pop(uid).claims.values())
             self.stats.counts.repeated += len(lost)
             for payload in lost:
-                payload.record.slot.end_attempt(died=False, pod_is_gone=True)
+                payload.record.slot.end_attempt(died=None)
                 self._outlast_read(payload)
             self._unclaim_all(lost)
         for uid in route.receivers:
@@ -400,7 +400,10 @@ class Outbox:
         """A new link has said which claims the receiver still holds."""
         for id_ in holding - receiver.claims.keys():
             receiver.tell(peer.Gone(id_))
-        self._unclaim_all([each for id_, each in receiver.claims.items() if id_ not in holding])
+        returned = [each for id_, each in receiver.claims.items() if id_ not in holding]
+        for payload in returned:  # word of a death may have been lost with the last link
+            payload.record.slot.end_attempt(died=None)
+        self._unclaim_all(returned)
         receiver.is_in_step = True
         self.replies.link_up(receiver.uid)
 

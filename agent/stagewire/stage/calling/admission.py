@@ -7,16 +7,15 @@ import threading
 import time
 from bisect import bisect, insort
 from collections import deque
-from concurrent.futures import Future
 from itertools import pairwise
 
-from stagewire.core import Driver
+from stagewire.core import Driver, Latch
 from stagewire.errors import Overloaded
 
 _SAMPLES = 64  # of how quickly the queue moves
 _MARGIN = 1.5  # a wait that looks this much too long is refused at once
 
-_Waiter = tuple[int, int, int, "Future[None]"]  # its negated priority, its turn, and its request
+_Waiter = tuple[int, int, int, Latch]  # its negated priority, its turn, and its request
 
 
 class Admission:
@@ -34,15 +33,15 @@ class Admission:
             if len(self._admitted) < self._max_requests:
                 self._admitted.add(request)
                 return
-            waiter: _Waiter = -priority, next(self._turns), request, Future()
+            waiter: _Waiter = -priority, next(self._turns), request, Latch()
             ahead = bisect(self._waiters, waiter)
             is_hopeless = timeout <= 0 or ahead * self._interval > _MARGIN * timeout
             if ahead >= self._max_waiting or is_hopeless:
                 raise self._refusal()
             insort(self._waiters, waiter)
             if len(self._waiters) > self._max_waiting:
-                self._waiters.pop()[3].set_result(None)
-        await io.wait(waiter[3], timeout)
+                self._waiters.pop()[3].set()
+        await io.wait_until_set(waiter[3], timeout)
         with self._lock:
             if request not in self._admitted:
                 self.leave(request)
@@ -58,8 +57,8 @@ class Admission:
             while self._waiters and len(self._admitted) < self._max_requests:
                 _, _, successor, turn = self._waiters.pop(0)
                 self._admitted.add(successor)
+                turn.set()
                 self._moved_at.append(time.monotonic())
-                turn.set_result(None)
             if not self._waiters:
                 self._moved_at.clear()
 

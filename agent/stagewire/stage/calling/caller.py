@@ -200,8 +200,9 @@ class Caller(_BaseCaller):
         if not (chunks is None or isinstance(chunks, Iterable)):
             raise TypeError(f"`chunks` must be iterable, and a {type(chunks).__name__} is not")
         options = Options(id, timeout, wait, merge, to, priority, affinity, metadata, resume)
-        in_flight, request = run(self._submit(self._wire.client.blocking, payload, chunks, options))
-        return Call(request.id, request.results, partial(in_flight.cancel, request))
+        client = self._wire.client
+        in_flight, request = run(self._submit(client.blocking, payload, chunks, options))
+        return Call(request.id, request.results, partial(in_flight.cancel, request), client)
 
     def close(self, timeout: float | None = 5.0) -> list[str]:
         """Wait for the requests in progress, and cancel and name those that do not end in time."""

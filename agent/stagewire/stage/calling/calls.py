@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import math
 import threading
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from concurrent.futures import Future
 from functools import reduce
 from typing import Any, NamedTuple
 
 from stagewire import codec
-from stagewire.core import Client
+from stagewire.core import Client, Driver, Latch, run
 from stagewire.errors import UnsupportedValue
 from stagewire.stage.notes import Timing
 from stagewire.streams.merging import Merger, combine
@@ -56,7 +56,7 @@ class Results:
         self._used_up = False  # and has then reached the end
         self._ended = False
         self._error: Exception | None = None
-        self._waiter: Future[None] | None = None
+        self._waiter: Latch | None = None
 
     @property
     def ended(self) -> bool:
@@ -93,11 +93,13 @@ class Results:
             self._wake()
         return True
 
-    def awaited(self) -> Future[None] | None:
-        """What to wait for before `take`, if anything."""
+    async def wait(self, io: Driver) -> None:
+        """Until there is something for `take`."""
         with self._lock:
-            self._waiter = None if self._unread or self._ended else Future()
-            return self._waiter
+            if self._unread or self._ended:
+                return
+            waiter = self._waiter = self._waiter or Latch()
+        await io.wait_until_set(waiter, math.inf)
 
     def next_unread(self) -> Result | None:
         """What `take` would give, where that is simply one result that has come."""
@@ -163,23 +165,23 @@ class Results:
             return entries
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter and waiter.set_running_or_notify_cancel():
-            waiter.set_result(None)
+        if self._waiter:
+            self._waiter.set()
+            self._waiter = None
 
 
 class _Call:
-    def __init__(self, id_: str, results: Results, cancel: Callable[[object], None]) -> None:
-        self.id = id_
+    def __init__(
+        self, id_: str, results: Results, cancel: Callable[[object], None], client: Client
+    ) -> None:
+        self.id, self._client = id_, client
         self._results = results
         self._cancel = cancel
+        weakref.finalize(self, results.drop).atexit = False
 
     def cancel(self, reason: object = "its caller cancelled it") -> None:
         """Stop it in every stage. Does nothing once it has ended."""
         self._cancel(reason)
-
-    def __del__(self) -> None:
-        self._results.drop()
 
 
 class Call(_Call):
@@ -219,18 +221,11 @@ class Call(_Call):
                 yield batch
 
     def _wait(self) -> None:
-        if waiter := self._results.awaited():
-            waiter.result()
+        run(self._results.wait(self._client.blocking))
 
 
 class AsyncCall(_Call):
     """The same for asyncio. Cancelling the task that reads it cancels it."""
-
-    def __init__(
-        self, id_: str, results: Results, cancel: Callable[[object], None], client: Client
-    ) -> None:
-        super().__init__(id_, results, cancel)
-        self._io = client.on_loop
 
     async def __aiter__(self) -> AsyncIterator[Result]:
         async with self:
@@ -251,7 +246,7 @@ class AsyncCall(_Call):
             while self._results.keep():
                 await self._wait()
         if self._results.has_long_merge():
-            return await self._io().offload(self._results.whole)
+            return await self._client.on_loop().offload(self._results.whole)
         return self._results.whole()
 
     async def __aenter__(self) -> AsyncCall:
@@ -263,12 +258,11 @@ class AsyncCall(_Call):
     async def _next(self, all_at_once: bool) -> list[Result]:
         await self._wait()
         if self._results.merges and self._results.has_long_merge():
-            return await self._io().offload(self._results.take, all_at_once)
+            return await self._client.on_loop().offload(self._results.take, all_at_once)
         return self._results.take(all_at_once)
 
     async def _wait(self) -> None:
-        if waiter := self._results.awaited():
-            await asyncio.wrap_future(waiter)
+        await self._results.wait(self._client.on_loop())
 
 
 def _weight(entries: list[Entry]) -> int:

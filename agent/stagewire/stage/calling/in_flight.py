@@ -9,11 +9,10 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
 
 from stagewire import core
-from stagewire.core import Driver, brief
+from stagewire.core import Driver, Latch, brief
 from stagewire.errors import (
     AgentUnavailable,
     Overloaded,
@@ -59,8 +58,8 @@ class InFlight(core.Listener):
         self._by_token: dict[int, InFlightRequest] = {}  # of its current attempt
         self._deadlines: list[tuple[float, int]] = []  # a heap, which may name ended requests
         self._wakes_at = 0.0
-        self._wake: Future[None] = Future()  # for a deadline before that
-        self._emptied: Future[None] | None = None  # once it is closing
+        self._wake = Latch()  # for a deadline before that
+        self._emptied: Latch | None = None  # once it is closing
         self._counts = RequestFigures()  # since the last report
         self._is_known = False  # to the agent
         self._losses = LossDetector(self._attempts, self._found_lost)
@@ -133,10 +132,10 @@ class InFlight(core.Listener):
     async def close(self, io: Driver, timeout: float) -> list[str]:
         """Wait for the requests, and cancel and name those that do not end in time."""
         with self._lock:
-            emptied = self._emptied = self._emptied or Future()
+            emptied = self._emptied = self._emptied or Latch()
             timeout = timeout if self._requests else 0.0
         try:
-            await io.wait(emptied, timeout)
+            await io.wait_until_set(emptied, timeout)
         finally:
             for request in (stuck := self.requests):
                 self.cancel(request, "its caller was closed")
@@ -166,8 +165,8 @@ class InFlight(core.Listener):
         with self._lock:
             self._by_token.pop(attempt.origin.token, None)
             self._requests.pop(request.key, None)
-            if self._emptied and not self._requests and not self._emptied.done():
-                self._emptied.set_result(None)
+            if self._emptied and not self._requests:
+                self._emptied.set()
 
     def _call_off(self, attempt: Attempt, reason: str | None, is_late: bool = False) -> None:
         """With a `reason`, the stages are told."""
@@ -187,8 +186,8 @@ class InFlight(core.Listener):
             self._deadlines = sorted(each for each in self._deadlines if each[1] in self._requests)
         heapq.heappush(self._deadlines, (due, key))
         if due < self._wakes_at:
+            self._wake.set()
             self._wakes_at = 0.0
-            self._wake.set_result(None)
 
     # On the progress thread
 
@@ -242,12 +241,12 @@ class InFlight(core.Listener):
 
     async def _keep_deadlines(self, io: Driver) -> None:
         while True:
-            await io.wait(*self._end_late_requests())
+            await io.wait_until_set(*self._end_late_requests())
 
-    def _end_late_requests(self) -> tuple[Future[None], float]:
+    def _end_late_requests(self) -> tuple[Latch, float]:
         """Returns what to wait for until the next deadline, and for how long."""
         with self._lock:
-            now, due, wake = time.monotonic(), list[int](), Future[None]()
+            now, due, wake = time.monotonic(), list[int](), Latch()
             while self._deadlines and self._deadlines[0][0] <= now:
                 due.append(heapq.heappop(self._deadlines)[1])
             wakes_at = self._deadlines[0][0] if self._deadlines else math.inf
