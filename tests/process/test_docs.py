@@ -142,14 +142,17 @@ def _serve_and_call(text, make_rig, monkeypatch):
     rig = make_rig([{"from": x, "to": y, "payloadSize": "64Ki"} for x, y in ("ab", "ba")])
     front, worker = rig.add("a"), rig.add("b")
     rig.wait_connected()
-    calls, _, serves = text.rpartition("# In each other stage")
+    *calls, serves = re.split("# In (?:each other stage|the stage that generates)", text)
     source = f"import stagewire; generate = prefill = str.upper\n{serves}"
     monkeypatch.setenv("STAGEWIRE_SOCKET", str(front.socket))
     with subprocess.Popen([sys.executable, "-c", source], env=worker.env) as process:
         try:
             said = []
             default = "with stagewire.Caller() as c: print(c.submit(prompt).result().value)"
-            exec(calls or default, {"stagewire": stagewire, "prompt": "hi", "print": said.append})
+            exec(
+                "".join(calls) or default,
+                {"stagewire": stagewire, "prompt": "hi", "print": said.append},
+            )
             assert "".join(said) == "HI"
         finally:
             process.kill()

@@ -81,6 +81,11 @@ def drops_a_result(batch):
     return [1 / r.payload["n"] for r in batch if r.payload["n"]]
 
 
+def sorts_its_list(batch):
+    batch.sort(key=lambda r: -r.payload["n"])
+    return returns_the_error(batch)
+
+
 def gives_what_cannot_be_sent(batch):
     return [1 / r.payload["n"] if r.payload["n"] else {0} for r in batch]
 
@@ -95,6 +100,7 @@ async def awaits_and_raises(batch):
     [
         (returns_the_error, "ZeroDivisionError: no"),
         (raises_after_changing_inputs, "ZeroDivisionError"),
+        (sorts_its_list, "ZeroDivisionError: no"),
         (drops_a_result, "gave 0 results for a batch of 1"),
         (gives_what_cannot_be_sent, "type set"),
         (awaits_and_raises, "ZeroDivisionError"),
@@ -233,6 +239,33 @@ def test_a_higher_priority_goes_first_at_a_later_stage_too(two, prefetch):
         call.result()
     assert order[:2] == ["running", (10, 5)]
     assert [priority for priority, _ in order[1:]] == [10, 5, 5, 0, 0, 0, -1]
+
+
+def test_a_join_whose_slots_wait_for_a_branch_takes_the_request_that_overtook_them_there():
+    def streams(request):
+        go.wait()
+        yield from [bytes(MiB // 4)] * 40
+
+    go = threading.Event()
+    with testing.Pipeline("front a b j front", "a c j") as p:
+        p.serve("a", lambda r: [To(stage, 1) for stage in "bc"])
+        p.serve("b", echo)
+        p.serve("c", streams)
+        p.serve("j", lambda r: len(r.payload["c"]), join=True, prefetch=1)
+        submitted = [p.submit() for _ in range(5)]
+        wait_until(lambda: figures(p, "j").fetching >= 2)
+        submitted.append(p.submit(priority=5))
+        wait_until(lambda: figures(p, "b").requests.requests == 6)
+        go.set()
+        assert [outcome(call) for call in submitted] == [10 * MiB] * 6
+
+
+def test_a_handler_that_gives_nothing_by_the_deadline_counts_as_failing(p):
+    p.serve("a", lambda r: asyncio.sleep(1000))
+    with pytest.raises(stagewire.Timeout):
+        p.submit(timeout=1).result()
+    counts = wait_until(lambda: (found := figures(p).requests).requests and found)
+    assert (counts.errors, counts.cancelled) == (1, 0)
 
 
 def test_metadata_follows_a_request_through_streams_and_joins_with_each_handlers_changes():

@@ -9,6 +9,7 @@ import threading
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 
 import stagewire
@@ -99,6 +100,66 @@ def test_a_stream_is_resumed_only_if_asked_and_never_spliced_from_two_answers(pi
             next(stream)
     with pytest.raises(StreamAborted, match="submit with resume=True"):
         next(streams[4])
+
+
+THINKS = """
+    import time
+    def handle(request):
+        yield from [stagewire.To("front", 0), stagewire.To("front", 1), stagewire.To("talker", 0)]
+        time.sleep(1000)
+"""
+
+
+@pytest.mark.parametrize("is_careful", [False, True])
+def test_an_answer_that_lagged_is_continued_by_its_own_stage_or_fails(pipeline, is_careful):
+    def think(request):
+        said = len(request.delivered_by("thinker"))
+        yield from (stagewire.To("front", n) for n in range(said, 3))
+        yield from (stagewire.To("talker", n) for n in range(0 if is_careful else said, 3))
+
+    def talk(request):
+        spoken = len(request.delivered_by("talker")) if is_careful else 0
+        yield from (n for n in request.chunks if n >= spoken)
+
+    p = pipeline("front thinker talker front", "thinker front")
+    caller, doomed = p.caller(), p.pod("thinker")
+    worker = p.process(doomed, THINKS)
+    p.serve("talker", talk)
+    stream = iter(caller.submit(resume=True, timeout=100))
+    results = [next(stream) for _ in range(3)]
+    p.serve("thinker", think)
+    destroy(p, doomed, worker)
+    if is_careful:
+        pairs = sorted((each.stage, each.value) for each in [*results, *stream])
+        assert pairs == [(stage, n) for stage in ("talker", "thinker") for n in range(3)]
+    else:
+        with pytest.raises(RequestFailed, match="stage talker could have a gap"):
+            list(stream)
+
+
+def test_results_that_outgrow_an_edge_fail_only_a_handler_that_asks_for_them(pipeline):
+    def handle(request):
+        yield from [bytes(1 << 20)] * (6 - len(request.delivered if request.payload else []))
+
+    p = pipeline("front a front")
+    caller, doomed = p.caller(), p.pod("a")
+    source = STREAMS_AND_WAITS.replace("range(3)", "[bytes(1 << 20)] * 5")
+    worker = p.process(doomed, source, concurrency=2)
+    repeats, asks = streams = [iter(caller.submit(n, resume=True, timeout=100)) for n in range(2)]
+    assert [len(next(each).value) for each in streams * 5] == [1 << 20] * 10
+    p.serve("a", handle)
+    destroy(p, doomed, worker)
+    assert len(values(repeats)) == 1
+    with pytest.raises(RequestFailed, match="more than half the budget of edge front -> a"):
+        next(asks)
+
+
+def test_an_idle_worker_has_no_timer_that_a_suspension_could_set_off(pipeline):
+    p = pipeline("front a front")
+    caller = p.caller()
+    worker = p.process(p.pod("a"), "import os; handle = lambda r: os.listdir('/proc/self/task')")
+    busy = caller.submit().result().value
+    wait_until(lambda: psutil.Process(worker.pid).num_threads() < len(busy), "its thread to end")
 
 
 def test_a_streamed_input_is_replayed_while_its_source_waits(pipeline):
@@ -315,12 +376,13 @@ def test_a_caller_that_is_interrupted_at_any_point_loses_no_place(pipeline):
         assert process.communicate(timeout=100)[0] == "[1, 1, 1, 1] []\n"
 
 
-def test_sessions_keep_their_replica_while_it_has_room_and_few_move_to_a_new_one(pipeline):
+@pytest.mark.parametrize("prefetch", [0, None])
+def test_sessions_keep_their_replica_while_it_has_room_and_few_move(pipeline, prefetch):
     p, go = pipeline("front a front"), threading.Event()
     caller = p.caller()
 
     def add_replica(name):
-        pod = p.serve("a", lambda r: (r.payload and go.wait() and name) or name, prefetch=0)
+        pod = p.serve("a", lambda r: (r.payload and go.wait() and name) or name, prefetch=prefetch)
         wait_until(lambda: pod.wire.figures().inbound["front"].waiting)
 
     def homes():

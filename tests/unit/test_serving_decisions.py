@@ -18,6 +18,7 @@ class Job:
     size: int = 1
     sent: float = 0.0
     ready_at: float = 0.0
+    came_by_affinity: bool = False
     is_suspect: bool = False
     can_be_handed_back: bool = True
 
@@ -102,12 +103,13 @@ def test_a_handler_hangs_only_well_past_its_deadline_and_its_longest_call():
 
 def test_an_async_handler_hangs_if_it_only_ever_times_out():
     watchdog, verdicts = Watchdog(None, 0.0), []
-    watchdog.took(1)
-    for now, seconds in [(0, 5), (40, 0.5), (41, 0.5), (42, 5), (43, 5)]:
+    for now, seconds in [(0, 60), (40, 5), (80, 5), (120, 60), (160, 60)]:
         watchdog.timed_out(seconds, now)
-        verdicts.append(watchdog.has_only_timeouts)
+        verdicts.append(watchdog.has_only_timeouts(oldest_began=now + 1))
+    assert verdicts == [False] * 4 + [True]
+    assert not watchdog.has_only_timeouts(oldest_began=-1)
     watchdog.progressed()
-    assert [*verdicts, watchdog.has_only_timeouts] == [False] * 4 + [True, False]
+    assert not watchdog.has_only_timeouts(oldest_began=200)
 
 
 @pytest.mark.parametrize(

@@ -93,15 +93,20 @@ class Note(msgspec.Struct, omit_defaults=True):
     # For a request that can be resumed:
     revisions: dict[str, str] | None = None  # of the stages that it has passed
     has_delivered: bool = False  # the value is a pair, and its first part what the caller has
-    continues: bool = False  # a handler has read that, and so does not repeat it
+    too_large_for: str = ""  # or else the edge that had no room for that
+    continued_by: str = ""  # the last stage whose handler has read it, and so does not repeat it
+
+
+Delivered = list[tuple[str, bytearray]]  # each result's stage, and its encoded value
 
 
 class History:
     """What a sender knows of a request so far, to pass on with its messages."""
 
-    def __init__(self, context: Context, delivered: list[bytearray]) -> None:
+    def __init__(self, context: Context, delivered: Delivered) -> None:
         self.context = context
-        self.delivered = delivered  # the results that its caller has, encoded
+        self.delivered = delivered  # what its caller has
+        self.too_large_for = ""
 
     def annotate(self, note: Note) -> None:
         """Add to the note of any message."""

@@ -14,6 +14,7 @@ from stagewire.protocol.address import Address, Header
 from stagewire.protocol.parts import Part
 from stagewire.stage import queues
 from stagewire.stage.branches import Branch
+from stagewire.stage.edges import edges_of
 from stagewire.stage.notes import History, Note, Origin, StageFailure, encode_note
 from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
@@ -158,8 +159,8 @@ class Outputs:
         history, pins = self._history, self._history.context.pins
         if address.kind != "reply":
             note.context = history.onward_context()
-        if address.kind == "offer" and history.delivered and not is_empty:
-            note.has_delivered, value = True, (history.delivered, value)
+        if address.kind == "offer" and history.context.replays and not is_empty:
+            value = self._with_delivered(stage, value, note)
         note.id = origin.id if is_skip else ""
         header = Header(
             ttl=left + _GRACE if origin.token else None,
@@ -183,6 +184,15 @@ class Outputs:
                 core.context_of("request", origin.id, self._here, stage), error
             ) from None
         self.sent_to.add(stage)
+
+    def _with_delivered(self, stage: str, value: object, note: Note) -> object:
+        """Where it would crowd the edge, it is left out: no handler may need it."""
+        delivered, welcome = self._history.delivered, self._writers.client.welcome
+        note.too_large_for = self._history.too_large_for
+        if sum(len(data) for _, data in delivered) > edges_of(welcome, "sender")[stage] // 2:
+            note.too_large_for = f"{self._here} -> {stage}"
+        note.has_delivered = bool(delivered) and not note.too_large_for
+        return (delivered, value) if note.has_delivered else value
 
     def _is_reply(self, stage: str) -> bool:
         return stage == self._origin.caller != self._here and bool(self._origin.token)

@@ -13,7 +13,7 @@ from stagewire.stage import tracing
 from stagewire.stage.calling.calls import Results
 from stagewire.stage.calling.replies import ReplyCollector
 from stagewire.stage.calling.request_input import RequestInput
-from stagewire.stage.calling.resuming import Delivered
+from stagewire.stage.calling.resuming import Resumption
 from stagewire.stage.notes import Context, History, Origin
 from stagewire.stage.outputs import Outputs
 from stagewire.streams.reader import StreamReader
@@ -59,7 +59,7 @@ class InFlightRequest:
         self.span: tracing.Span | None = None
         self.futile_replays = 0  # since its last result
         self._wire, self._context, self._gather = wire, context, gather
-        self._delivered = Delivered(origin.id) if context.is_resumable else None
+        self._resumption = Resumption(origin.id) if context.is_resumable else None
         self._deaths: dict[str, int] = {}
         self._results_before = 0  # the latest replay
         self.attempt = self._attempt(origin, History(context, []))
@@ -68,7 +68,7 @@ class InFlightRequest:
         count = self.results.count
         if not most:
             return "its Caller has replays=0"
-        if count and self._delivered is None:
+        if count and self._resumption is None:
             return "it was not replayed, as results had come; submit with resume=True to go on"
         if not self.input.is_kept:
             return "it was not replayed, as its chunks were more than a Caller keeps"
@@ -85,9 +85,9 @@ class InFlightRequest:
             self._deaths = self._deaths | {died_in: self._deaths.get(died_in, 0) + 1}
         context = replace(self._context, replays=self._context.replays + 1, deaths=self._deaths)
         results = []
-        if delivered := self._delivered:
-            delivered.replayed()
-            context, results = replace(context, pins=dict(delivered.revisions)), delivered.results
+        if resumption := self._resumption:
+            resumption.replayed()
+            context, results = replace(context, pins=dict(resumption.revisions)), resumption.results
         origin = self.attempt.origin._replace(token=core.new_token())
         self._context, self.attempt = (
             context,
@@ -95,7 +95,16 @@ class InFlightRequest:
         )
         return self.attempt
 
+    def forget(self) -> None:
+        """It has ended, and the program may keep its call."""
+        self.input.forget()
+        self._history.delivered = []
+        if self._resumption:
+            self._resumption.forget()
+
     def _attempt(self, origin: Origin, history: History) -> Attempt:
-        wire = self._wire
-        replies = ReplyCollector(origin.id, wire.stage, self.results, self._gather, self._delivered)
+        wire, self._history = self._wire, history
+        replies = ReplyCollector(
+            origin.id, wire.stage, self.results, self._gather, self._resumption
+        )
         return Attempt(origin, Outputs(wire, origin, history), replies)

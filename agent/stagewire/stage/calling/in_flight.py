@@ -160,7 +160,7 @@ class InFlight(core.Listener):
             attempt, was_admitted = request.attempt, request.key in self._requests
         if was_admitted:
             self._call_off(attempt, reason, is_late)
-        request.input.forget()
+        request.forget()
         self._admission.leave(request.key)
         with self._lock:
             self._by_token.pop(attempt.origin.token, None)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from stagewire.errors import RequestFailed
 from stagewire.protocol.parts import WHOLE
 from stagewire.stage.calling.calls import Entry, Result, Results
-from stagewire.stage.calling.resuming import Delivered
+from stagewire.stage.calling.resuming import Resumption
 from stagewire.stage.notes import Note, Timing
 
 
@@ -30,10 +30,10 @@ class ReplyCollector:
     """For one attempt."""
 
     def __init__(
-        self, id_: str, here: str, results: Results, gather: bool, delivered: Delivered | None
+        self, id_: str, here: str, results: Results, gather: bool, resumption: Resumption | None
     ) -> None:
         self.missing = WHOLE  # the share that has not come back
-        self._delivered = delivered
+        self._resumption = resumption
         self._id, self._here, self._results, self._gather = id_, here, results, gather
         self._seen: set[int] = set()
         self._open: list[Reply] = []
@@ -69,10 +69,10 @@ class ReplyCollector:
         if self._release(reply):
             while any(map(self._release, self._open)):  # each that ends may free the next lap's
                 pass
-        if self._delivered:
-            self._delivered.saw(note)
+        if self._resumption:
+            self._resumption.saw(note)
             if self.is_complete:
-                self._delivered.check_end(reply.source)
+                self._resumption.check_end(reply.source)
 
     def _release(self, reply: Reply) -> bool:
         """Hand over its results, unless an earlier lap's are to come. True if that has ended it."""
@@ -86,12 +86,12 @@ class ReplyCollector:
                 return False
         if reply.waiting:
             self._check_is_expected(reply)
-            answer, delivered = reply.answer, self._delivered
+            answer, resumption = reply.answer, self._resumption
             self._results.extend(
                 [
                     Entry(result, answer, reply.is_whole, size)
                     for result, size, note in reply.waiting
-                    if not delivered or delivered.is_new(answer, result.value, note, reply.source)
+                    if not resumption or resumption.is_new(answer, result.value, note, reply.source)
                 ]
             )
             reply.waiting.clear()

@@ -22,6 +22,7 @@ from stagewire.stage import tracing
 from stagewire.stage.serving import signals
 from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.job import Job
+from stagewire.stage.serving.request import Request
 from stagewire.stage.serving.watchdog import Watchdog
 
 log = logging.getLogger("stagewire")
@@ -38,6 +39,7 @@ class Execution:
         self.began = time.monotonic()
         self.entries: list[float] = []  # when the handler got control, for as long as it has it
         self._is_quick = is_quick
+        self._given: list[Request] = []  # to the latest call of the handler
         self._task: asyncio.Task[Any] | None = None  # that awaits the handler
         self._bridge: Bridge | None = None
 
@@ -81,6 +83,7 @@ class Execution:
         saved: list[list[Callable[[], None]] | None] = []
         try:
             saved = [job.save() for job in jobs] if len(jobs) > 1 else []
+            self._given = requests
             with _InHandler(self, jobs):
                 result = self.config.handler(requests if is_batch else requests[0])
             await self._follow(io, jobs, result, is_batch)
@@ -137,7 +140,7 @@ class Execution:
             except (StopIteration, StopAsyncIteration) as end:
                 return getattr(end, "value", None)
             self.watchdog.progressed()
-            for job, each in _pair(jobs, result) if is_batch else ((first, result),):
+            for job, each in self._pair(jobs, result) if is_batch else ((first, result),):
                 if isinstance(each, BaseException):
                     await job.fail(io, each)
                 elif job.is_open and not (is_batch and each is None):
@@ -148,7 +151,7 @@ class Execution:
 
     async def _conclude_each(self, io: Driver, jobs: list[Job], results: Any) -> None:
         """A result that is itself a generator streams to its request."""
-        pairs = _pair(jobs, [None] * len(jobs) if results is None else results)
+        pairs = self._pair(jobs, [None] * len(jobs) if results is None else results)
         deferred = []
         for job, result in pairs:
             if isinstance(result, GeneratorType) or _is_async(result):
@@ -166,6 +169,14 @@ class Execution:
             await self._follow(io, [job], result, is_batch=False)
         except Exception as error:  # noqa: BLE001  (it fails that request)
             await job.fail(io, error)
+
+    def _pair(self, jobs: list[Job], results: Any) -> list[tuple[Job, Any]]:
+        if len(jobs) > 1 and self._given != [job.request for job in jobs]:
+            raise ValueError(
+                "the handler changed its list of requests, so it is unclear whose each result is;"
+                " sort a copy, and give the results in the order of the list that it got"
+            )
+        return list(zip(jobs, _one_each(results, len(jobs)), strict=True))
 
 
 class _InHandler:
@@ -197,16 +208,16 @@ def _is_async(result: object) -> bool:
     return isinstance(result, AsyncGeneratorType) or hasattr(type(result), "__await__")
 
 
-def _pair(jobs: list[Job], results: Any) -> list[tuple[Job, Any]]:
+def _one_each(results: Any, count: int) -> list[Any]:
     is_rows = (libraries.is_tensor(results) or libraries.is_array(results)) and results.ndim
     if not (is_rows or isinstance(results, (list, tuple))):
         raise TypeError(
             "with batch_size, the handler must give a list with one result for each request, and"
             f" it gave a {type(results).__name__}"
         )
-    if len(results) != len(jobs):
+    if len(results) != count:
         raise ValueError(
-            f"the handler gave {len(results)} results for a batch of {len(jobs)}; give one for each"
+            f"the handler gave {len(results)} results for a batch of {count}; give one for each"
             " request, with None for no result and an exception for a failure"
         )
-    return list(zip(jobs, results, strict=True))
+    return list(results)

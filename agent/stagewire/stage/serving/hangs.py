@@ -33,7 +33,7 @@ def exit_hung(io: Driver, reporter: str, message: str) -> NoReturn:
 class _GilTimer:
     """For a handler that hangs with the GIL held. It runs outside the interpreter, unless renewed.
 
-    A process has only one such timer, so it takes the longest limit of the process's Stages.
+    A process has only one such timer, so it takes the longest limit of the Stages that have work.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _GilTimer:
 
     def release(self, owner: object) -> None:
         with self.lock:
-            if self._limits.pop(owner, None) is not None:
+            if self._limits.pop(owner, None) is not None and not self._limits:
                 self._cancel()
 
     def before_fork(self) -> None:

@@ -16,7 +16,7 @@ from stagewire.core import Delivery, Driver, run
 from stagewire.errors import AgentUnavailable, PayloadLost, StagewireError, StreamAborted, Timeout
 from stagewire.protocol.address import Address
 from stagewire.protocol.parts import Part
-from stagewire.stage.notes import StageFailure, decode_note, read_header
+from stagewire.stage.notes import Delivered, StageFailure, decode_note, read_header
 from stagewire.stage.serving.config import WorkerConfig
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
@@ -37,7 +37,7 @@ class Input:
         self.origin, self.note = origin, note = read_header(delivery, stage, config.wire.stage)
         self.delivery = delivery
         self._value, delivery.value = delivery.value, None
-        self.delivered: list[bytearray] = []
+        self.delivered: Delivered = []
         if note.has_delivered:
             self.delivered, self._value = self._value
         self.waited = 0.0  # for chunks, while the handler ran
@@ -217,7 +217,7 @@ class Input:
         await reader.fetch(io, timeout)
         note, latest = self.note, decode_note(reader.note)
         note.timings, note.failure, note.branch = latest.timings, latest.failure, latest.branch
-        note.revisions, note.continues = latest.revisions, latest.continues
+        note.revisions, note.continued_by = latest.revisions, latest.continued_by
         self._unread += reader.chunks
         reader.chunks.clear()
         self._batches += 1

@@ -42,6 +42,7 @@ class Job:
         self.request = Request(wire, origin, inputs, visit)
         self.priority, self.sent, self.size = origin.priority, note.sent, delivery.size
         self.ready_at = time.monotonic()
+        self.came_by_affinity = bool(origin.affinity) and not delivery.redelivered
         self.is_kept = True  # by its sender
         self.is_withdrawn = False  # from this worker, for another to run
         self.has_started = self.has_output = False
@@ -184,8 +185,10 @@ class Job:
 
     # Its end
 
-    def cancel(self, reason: str) -> None:
+    def cancel(self, reason: str, is_late: bool) -> None:
         """Abort its inputs and outputs. Any thread may call it."""
+        if is_late and self.has_started and not (self.has_output or self._has_ended):
+            self.error = "no result by the request's deadline"
         self.request.reason = reason
         self._abort_outputs(reason)
         self.inputs.abort(reason)
@@ -204,7 +207,7 @@ class Job:
         if request.cancelled and not self._has_ended:
             if request.reason is None and self._is_unawaited:
                 log.error("request %r passed its deadline here; raise `timeout`", request.id)
-            self.cancel(request.reason or "its deadline has passed")
+            self.cancel(request.reason or "its deadline has passed", request.reason is None)
         if not (self._has_ended or request.cancelled):
             self._abort_outputs(f"its worker in stage {here} has stopped")
             self._settle(consumed=False)

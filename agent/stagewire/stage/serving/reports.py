@@ -29,7 +29,7 @@ class Reporter:
                 if not (job.has_started or job.error):
                     continue
                 counts.requests += 1
-                counts.cancelled += not job.was_completed
+                counts.cancelled += not (job.was_completed or job.error)
                 counts.retries += job.request.attempt > 1
                 if job.error:
                     counts.errors, self._error = counts.errors + 1, job.error

@@ -58,7 +58,11 @@ class Request:
     @property
     def delivered(self) -> list[Any]:
         """The results that its caller already has. A handler that reads this must continue them."""
-        return self._visit.read_delivered()
+        return [value for _, value in self._visit.read_delivered()]
+
+    def delivered_by(self, stage: str) -> list[Any]:
+        """The same for a request with several answers: those results that `stage` sent."""
+        return [value for sender, value in self._visit.read_delivered() if sender == stage]
 
     @property
     def caller(self) -> str:

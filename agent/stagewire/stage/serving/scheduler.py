@@ -2,6 +2,9 @@
 
 A request is fetching its data, then ready, and then executing. Ready ones go by priority, and then
 in turn. A suspect runs alone, so that the request that kills its workers takes no other with it.
+
+One that has long been fetching gives up its slot while the handler has nothing to do. What it waits
+for may be stuck behind another request, which this worker would otherwise never claim.
 """
 
 from __future__ import annotations
@@ -20,6 +23,10 @@ from stagewire.stage.serving.pace import LARGEST_AHEAD, Pace
 ISOLATION_SECONDS = 10.0
 _NEGLIGIBLE_WAIT = 0.002
 _SURPLUS_SECONDS = 0.05
+_FETCHING_SECONDS = 1.0
+_MOST_FETCHING = 1024  # beyond the slots
+AFFINITY_SECONDS = 1.0  # how long a request that came by affinity waits here for the handler
+_YIELD_SECONDS = 0.5  # how long its slot then stays shut, so that another replica can claim it
 
 
 class Schedulable(Protocol):
@@ -27,6 +34,7 @@ class Schedulable(Protocol):
     size: int
     sent: float
     ready_at: float
+    came_by_affinity: bool
 
     @property
     def is_suspect(self) -> bool: ...
@@ -55,6 +63,7 @@ class Scheduler(Generic[J]):
         self._suspect: J | None = None  # that is executing
         self._suspect_since = 0.0
         self._was_full, self._freed_at = False, 0.0
+        self._shut_slots, self._shut_until = 0, 0.0
 
     def __len__(self) -> int:
         return len(self.fetching) + len(self._ready) + len(self.executing)
@@ -67,11 +76,11 @@ class Scheduler(Generic[J]):
         return [job for _, _, job in self._ready]
 
     def free_slots(self, now: float) -> int:
-        return self._slots(self._interval(now)) - len(self)
+        return self._free(self._interval(now), now)
 
     def capacity(self, now: float, worker: int) -> Capacity:
         interval = self._interval(now)
-        if (free := min(self._slots(interval) - len(self), MAX_AHEAD)) <= 0:
+        if (free := min(self._free(interval, now), MAX_AHEAD)) <= 0:
             self._was_full, last = True, self._displaceable()
             return Capacity(1, 0, last.priority if last else MAX_PRIORITY, interval, worker)
         if self._was_full:
@@ -112,6 +121,19 @@ class Scheduler(Generic[J]):
             and now - job.ready_at > _SURPLUS_SECONDS
         ]
 
+    def spill(self, now: float) -> list[J]:
+        """Those that have waited long enough for their session's replica. They must be removed."""
+        waiting = self.ready if self._running == self._concurrency else ()
+        overdue = [
+            job
+            for job in waiting
+            if job.came_by_affinity and job.can_be_handed_back
+            if now - job.ready_at > AFFINITY_SECONDS
+        ]
+        if overdue:
+            self._shut_slots, self._shut_until = len(overdue), now + _YIELD_SECONDS
+        return overdue
+
     def next_batch(self, now: float) -> list[J]:
         """To start now, if any is."""
         self.due = math.inf
@@ -135,7 +157,7 @@ class Scheduler(Generic[J]):
         return self._start(batch, now) if batch else []
 
     def finished(self, batch: list[J], seconds: float) -> None:
-        self._running -= 1
+        self._running, self._shut_until = self._running - 1, 0.0
         self.executing.difference_update(batch)
         self.pace.executed(seconds)
         if batch[0] is self._suspect:
@@ -158,8 +180,12 @@ class Scheduler(Generic[J]):
         is_stalled = self._running == self._concurrency
         return self.pace.interval(now - self._started_at if is_stalled else 0.0)
 
-    def _slots(self, interval: float) -> int:
+    def _free(self, interval: float, now: float) -> int:
         ahead = self._prefetch
         if ahead is None:
             ahead = max(self._batch_size, self.pace.ahead(interval))
-        return self._concurrency * self._batch_size + ahead
+        free = self._concurrency * self._batch_size + ahead - len(self)
+        if self.fetching and not self._ready and self._running < self._concurrency:
+            stalled = sum(now - job.ready_at > _FETCHING_SECONDS for job in self.fetching)
+            free += min(stalled, _MOST_FETCHING)
+        return free - self._shut_slots * (now < self._shut_until)

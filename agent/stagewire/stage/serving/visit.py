@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stagewire import codec
+from stagewire.errors import PoolFull
 from stagewire.stage.metadata import decode_metadata, encode_metadata
 from stagewire.stage.notes import MOST_TIMINGS, Context, History, Note, Timing
 from stagewire.stage.serving.inputs import Input
@@ -20,9 +21,9 @@ class Visit(History):
         """A join's `inputs` fill up as they come."""
         super().__init__(first.note.context, first.delivered)
         self.queued = self.transfer = self.computing = 0.0
-        self.trace = self.context.trace
+        self.trace, self.too_large_for = self.context.trace, first.note.too_large_for
         self.metadata: dict[str, Any] | None = None  # these two once the handler has read them
-        self.results: list[Any] | None = None
+        self.results: list[tuple[str, Any]] | None = None
         self._here, self._revision, self._inputs = here, revision, inputs
 
     @property
@@ -34,6 +35,8 @@ class Visit(History):
         """All of a join's inputs are here."""
         inputs = self._inputs.values()
         self.delivered = next((each.delivered for each in inputs if each.delivered), [])
+        causes = (each.note.too_large_for for each in inputs if not self.delivered)
+        self.too_large_for = max(causes, default="")
         if len({each.note.context.metadata for each in inputs} - {b""}) > 1:
             self.read_metadata()
 
@@ -45,9 +48,14 @@ class Visit(History):
                 self.metadata |= decode_metadata(context.metadata)
         return self.metadata
 
-    def read_delivered(self) -> list[Any]:
+    def read_delivered(self) -> list[tuple[str, Any]]:
+        if self.too_large_for:
+            raise PoolFull(
+                "it cannot be resumed, as the results that its caller has are more than half the"
+                f" budget of edge {self.too_large_for}; raise that edge's payloadSize"
+            )
         if self.results is None:
-            self.results = [codec.decode(memoryview(each)) for each in self.delivered]
+            self.results = [(by, codec.decode(memoryview(data))) for by, data in self.delivered]
         return self.results
 
     def save(self) -> Callable[[], None]:
@@ -67,10 +75,10 @@ class Visit(History):
         note.timings = (*earlier, own)[-MOST_TIMINGS:]
         if self.context.is_resumable:
             note.revisions = {self._here: self._revision}
-            note.continues = self.results is not None
+            note.continued_by = "" if self.results is None else self._here
             for each in notes:
                 note.revisions |= each.revisions or {}
-                note.continues |= each.continues
+                note.continued_by = note.continued_by or each.continued_by
 
     def onward_context(self) -> Context:
         context = self.context

@@ -21,20 +21,15 @@ class Watchdog:
         """With a `timeout`, any silence that is longer is a hang."""
         self._timeout = timeout
         self._longest = 0.0  # of the handler's silences that have ended
-        self._most_time_left = 0.0  # of any request, when it came
         self._timeouts, self._first_timeout_at, self._last_timeout_at = 0, 0.0, 0.0
         self._ticked_at, self._awake_since, self._busy_at = now, now, -math.inf
         self._cpu_seconds = math.inf
 
-    @property
-    def gil_limit(self) -> float:
+    def gil_limit(self, time_left: float) -> float:
         """How long a handler may hold the GIL, which keeps `tick` from being called."""
         if self._timeout is not None:
             return self._timeout
-        return max(self._most_time_left + BUSY_GRACE_SECONDS, _TIMES_LONGEST * self._longest)
-
-    def admitted(self, time_left: float) -> None:
-        self._most_time_left = max(self._most_time_left, time_left)
+        return max(time_left + BUSY_GRACE_SECONDS, _TIMES_LONGEST * self._longest)
 
     def took(self, seconds: float) -> None:
         if seconds > self._longest:
@@ -46,7 +41,7 @@ class Watchdog:
 
     def timed_out(self, seconds: float, now: float) -> None:
         """An async handler was cancelled at a deadline, after so long a silence."""
-        if seconds >= _TIMES_LONGEST * self._longest:
+        if seconds >= max(GRACE_SECONDS, _TIMES_LONGEST * self._longest):
             self._first_timeout_at = self._first_timeout_at if self._timeouts else now
             self._timeouts, self._last_timeout_at = self._timeouts + 1, now
 
@@ -65,10 +60,13 @@ class Watchdog:
         is_overdue = now - max(since, deadline) > self._grace
         return is_overdue and now - since > _TIMES_LONGEST * self._longest
 
-    @property
-    def has_only_timeouts(self) -> bool:
-        """Whether an async handler has long been cancelled at each deadline, with no result."""
+    def has_only_timeouts(self, oldest_began: float) -> bool:
+        """Whether an async handler has long been cancelled at each deadline, with no result.
+
+        A call that is older than those, and still running, may yet give one.
+        """
         is_lasting = self._last_timeout_at - self._first_timeout_at > self._grace
+        is_lasting &= oldest_began > self._first_timeout_at
         return self._timeout is None and self._timeouts >= _FEWEST_TIMEOUTS and is_lasting
 
     @property

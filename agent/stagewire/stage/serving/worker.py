@@ -50,6 +50,7 @@ class Worker(core.Listener):
         self._tasks: set[asyncio.Task[None]] = set()
         self._accepting: list[asyncio.Task[None]] = []
         self._watchdog = Watchdog(config.hang_timeout, time.monotonic())
+        self._time_left = 0.0  # the most of any of its requests, as of the last tick
         self._reporter = Reporter(config.joined or config.claimed_from)
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -114,7 +115,7 @@ class Worker(core.Listener):
         now, displaced = time.monotonic(), []
         for job in jobs:
             job.request.reason = self._cancelled.get(job.origin.token)
-            self._watchdog.admitted(job.origin.time_left)
+        self._time_left = max([self._time_left, *(job.origin.time_left for job in jobs)])
         self._renew_gil_timer(now)
         with self._lock:
             self._announced.pop(source, None)
@@ -211,7 +212,7 @@ class Worker(core.Listener):
         with self._lock:
             jobs = [job for job in self._scheduler if job.origin.token == notice.request]
         for job in jobs:
-            job.cancel(notice.reason)
+            job.cancel(notice.reason, notice.is_late)
         if jobs:
             self._withdraw(jobs.__contains__)
         # From every replica, as the one that passed the request on may be gone.
@@ -279,13 +280,16 @@ class Worker(core.Listener):
         now = time.monotonic()
         with self._lock:
             surplus = self._scheduler.surplus(now, len(self._config.claimed_from))
+            surplus += self._scheduler.spill(now)
+            jobs = list(self._scheduler)
             executing, executions = list(self._scheduler.executing), list(self._executions)
         self._withdraw(lambda job: self._is_stopping or job.request.cancelled or job in surplus)
         self._update(exactly=True)
         for job in executing:
             job.report_start()
         self._watchdog.tick(now, time.process_time())
-        self._renew_gil_timer(now)
+        self._time_left = max((job.origin.time_left for job in jobs), default=0.0)
+        self._renew_gil_timer(now) if jobs else gil_timer.release(self)
         if message := self._hang(executions, now):
             exit_hung(self._io, self._reporter.name, core.brief(message))
 
@@ -294,13 +298,13 @@ class Worker(core.Listener):
             if self._watchdog.is_hung(since := each.silent_since, each.deadline):
                 where = f"for {now - since:.0f}s, on request {each.jobs[0].request.id!r}"
                 return f"the handler has not returned or yielded {where}"
-        if self._watchdog.has_only_timeouts:
+        if self._watchdog.has_only_timeouts(min((each.began for each in executions), default=now)):
             return "the handler gives no results: each request passes its deadline in it"
         return ""
 
     def _renew_gil_timer(self, now: float) -> None:
         if self._config.hang_timeout != math.inf:
-            gil_timer.renew(self, self._watchdog.gil_limit, now)
+            gil_timer.renew(self, self._watchdog.gil_limit(self._time_left), now)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.ensure_future(work))
