@@ -20,6 +20,11 @@ from stagewire_operator.plan.world import Phase, Pod, PodPlan
 HOST = "127.0.0.1"
 
 
+def _as_utf8(text: str) -> str:
+    """So that a program gets the bytes that it would in a pod, whatever this process's locale."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
 class LocalPod:
     def __init__(
         self, plan: PodPlan, owner: str, secret_file: Path, changed: Callable[[], None]
@@ -70,6 +75,7 @@ class LocalPod:
         self._program, self.status = Supervisor(self.label), None
         ours = stage_environment(self.plan, self._socket, HOST) | {"STAGEWIRE_HOST": HOST}
         argv, variables = resolve(container, ours)
+        argv, variables = [*map(_as_utf8, argv)], {k: _as_utf8(v) for k, v in variables.items()}
         # So that `python` is the one that has Stagewire, whether or not its venv is active.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": path, **variables}
