@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -127,4 +127,4 @@ def _requests(pod: list[str], figures: RequestFigures) -> Iterator[Metric]:
 
 def _buckets(bounds: Sequence[float], counts: Sequence[int]) -> list[tuple[str, int]]:
     names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-    return list(zip(names, accumulate(counts or [0] * len(names)), strict=True))
+    return list(zip(names, accumulate(chain(counts, repeat(0))), strict=False))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from itertools import zip_longest
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -10,6 +10,10 @@ from stagewire.protocol import Message
 
 LATENCY_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+# Programs report these, and agents add them up. A sum stops here, so that it can always be sent.
+_MOST = 1 << 53
+Tally = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
 
 
 class EdgeFigures(msgspec.Struct, omit_defaults=True):
@@ -46,8 +50,8 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
 
 
 class Histogram(msgspec.Struct, omit_defaults=True):
-    counts: list[int] = []  # by the first bound that each value met, or none
-    sum: float = 0.0
+    counts: list[Tally] = []  # by the first bound that each value met, or none
+    sum: Annotated[float, msgspec.Meta(ge=0, le=_MOST)] = 0.0
 
     def observe(self, value: float, bounds: tuple[float, ...]) -> None:
         self.counts = self.counts or [0] * (len(bounds) + 1)
@@ -56,30 +60,30 @@ class Histogram(msgspec.Struct, omit_defaults=True):
 
     def __add__(self, other: "Histogram") -> "Histogram":
         pairs = zip_longest(self.counts, other.counts, fillvalue=0)
-        return Histogram([a + b for a, b in pairs], self.sum + other.sum)
+        return Histogram([min(a + b, _MOST) for a, b in pairs], min(self.sum + other.sum, _MOST))
 
 
 class RequestFigures(msgspec.Struct, omit_defaults=True):
     """What a pod's Stages and Callers have done."""
 
-    requests: int = 0  # that a handler has finished with, in any way
-    errors: int = 0  # those that failed in this stage
-    cancelled: int = 0  # those that nobody wanted any more
-    retries: int = 0  # those that were not on their first attempt
+    requests: Tally = 0  # that a handler has finished with, in any way
+    errors: Tally = 0  # those that failed in this stage
+    cancelled: Tally = 0  # those that nobody wanted any more
+    retries: Tally = 0  # those that were not on their first attempt
     queue_seconds: Histogram = msgspec.field(default_factory=Histogram)
     handler_seconds: Histogram = msgspec.field(default_factory=Histogram)
     batch_sizes: Histogram = msgspec.field(default_factory=Histogram)
     # The rest are Callers'. The first five count calls by how they ended.
-    answered: int = 0
-    failed: int = 0
-    timed_out: int = 0
-    withdrawn: int = 0
-    refused: int = 0
-    replays: int = 0
+    answered: Tally = 0
+    failed: Tally = 0
+    timed_out: Tally = 0
+    withdrawn: Tally = 0
+    refused: Tally = 0
+    replays: Tally = 0
 
     def __add__(self, other: "RequestFigures") -> "RequestFigures":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return RequestFigures(*(a + b for a, b in pairs))
+        return RequestFigures(*(min(a + b, _MOST) if type(a) is int else a + b for a, b in pairs))
 
 
 class Figures(Message):

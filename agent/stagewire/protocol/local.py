@@ -33,7 +33,7 @@ from stagewire import errors
 from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.address import Address, Count, Header, Key, Priority, Seconds, Token, Uid
-from stagewire.protocol.figures import Figures, RequestFigures, Sightings
+from stagewire.protocol.figures import Figures, RequestFigures, Sightings, Tally
 from stagewire.protocol.parts import MAX_LOCATED, Part
 
 MAX_REASON = 512
@@ -322,10 +322,10 @@ class Load(Message):
     """A program's load. It counts until the same reporter's next, or until its wire ends."""
 
     reporter: str
-    queued: Count
-    executing: Count
-    fetching: Count = 0  # those of the queued that wait for data
-    held: Count = 0  # offers that their senders still keep for these
+    queued: Tally
+    executing: Tally
+    fetching: Tally = 0  # those of the queued that wait for data
+    held: Tally = 0  # offers that their senders still keep for these
     requests_from: tuple[str, ...] = ()  # a Stage's sources
     results_from: tuple[str, ...] = ()  # a Caller's
     ranks: RankCount = 0  # among which it divides what it receives, for its senders to know

@@ -9,6 +9,7 @@ block the edge.
 from __future__ import annotations
 
 import itertools
+import sys
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -192,7 +193,7 @@ class Admission:
         if edge.engine:
             what = f"{format_size(size)} of it is not tensors, arrays or bytes"
             return Failure.of(PoolFull, f"{what}, and only {format_size(edge.budget)} may be")
-        counts.oversized, counts.oversize = counts.oversized + 1, size
+        counts.oversized, counts.oversize = counts.oversized + 1, min(size, sys.maxsize)
         needed = format_size(round_up(-(-size // edge.in_flight), KiB))
         fix = f"with inFlight: {edge.in_flight} it needs payloadSize: {needed} or more"
         return Failure.of(
