@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from itertools import zip_longest
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -83,7 +83,8 @@ class RequestFigures(msgspec.Struct, omit_defaults=True):
 
     def __add__(self, other: "RequestFigures") -> "RequestFigures":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return RequestFigures(*(min(a + b, _MOST) if type(a) is int else a + b for a, b in pairs))
+        sums: list[Any] = [min(a + b, _MOST) if type(a) is int else a + b for a, b in pairs]
+        return RequestFigures(*sums)
 
 
 class Figures(Message):
