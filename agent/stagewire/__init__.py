@@ -8,7 +8,7 @@ with stagewire.connect() as wire:
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stagewire.codec import Pages
+from stagewire.codec import Pages, convert, register_type
 from stagewire.core import CompletionQueue, Transfer
 from stagewire.errors import (
     AgentUnavailable,
@@ -82,6 +82,8 @@ __all__ = [
     "__version__",
     "connect",
     "connect_async",
+    "convert",
+    "register_type",
 ]
 
 

@@ -91,14 +91,21 @@ class AsyncWire:
         device: Any = None,
         into: object = None,
         sender: str | None = None,
+        type: Any = None,
     ) -> Any:
-        receive = self._operations.receive
-        return (await receive(self._io(), "get", stage, key, timeout, device, into, sender)).value
+        receive, io = self._operations.receive, self._io()
+        return (await receive(io, "get", stage, key, timeout, device, into, sender, type)).value
 
     async def take(
-        self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+        self,
+        stage: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        device: Any = None,
+        type: Any = None,
     ) -> tuple[str, Any]:
-        delivery = await self._operations.receive(self._io(), "take", stage, None, timeout, device)
+        receive = self._operations.receive
+        delivery = await receive(self._io(), "take", stage, None, timeout, device, kind=type)
         return delivery.address.key, delivery.value
 
     async def decline(self, stage: str, key: str, *, ttl: float | None = DECLINE_SECONDS) -> None:

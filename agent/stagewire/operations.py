@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from stagewire import core
+from stagewire import codec, core
 from stagewire.codec import libraries
 from stagewire.core import Delivery, Driver, Transfer, context_of, named, seconds, user_key
 from stagewire.errors import PoolFull, StagewireError, UnsupportedValue
@@ -118,9 +118,11 @@ class Operations:
         device: Any,
         into: object = None,
         sender: str | None = None,
+        kind: Any = None,
         transfer: Transfer | None = None,
     ) -> Delivery:
         """A get or a take."""
+        convert = None if kind is None else codec.converter(kind)
         pod, writer = ("", 0) if sender is None else parse_wire_id(sender)
         try:
             is_take = verb == "take"
@@ -139,6 +141,7 @@ class Operations:
                     sender=pod,
                     writer=writer,
                     transfer=transfer,
+                    convert=convert,
                 )
                 if not (delivery.header and delivery.header.is_empty):
                     return delivery
@@ -170,13 +173,18 @@ class Operations:
         device: Any,
         into: object,
         sender: str | None,
+        kind: Any,
     ) -> Transfer:
         transfer, limit = self._transfer("get", stage, key), seconds(timeout)
         if sender is not None:
             parse_wire_id(sender)
+        if kind is not None:
+            codec.converter(kind)
 
         async def get(io: Driver) -> Any:
-            receive = self.receive(io, "get", stage, key, limit, device, into, sender, transfer)
+            receive = self.receive(
+                io, "get", stage, key, limit, device, into, sender, kind, transfer
+            )
             return (await receive).value
 
         return self.client.transfers.start(get, transfer)

@@ -132,6 +132,7 @@ class Wire:
         device: Any = None,
         into: object = None,
         sender: str | None = None,
+        type: Any = None,
     ) -> Any:
         """Consume the value that any replica of `stage` put under `key`, or raise Timeout.
 
@@ -140,11 +141,14 @@ class Wire:
 
         With `sender`, the `id` of a wire, only that wire's pod is asked, and PayloadLost is raised
         as soon as the value cannot come from there.
+
+        With `type`, the value is converted to that, and validated. One that does not fit raises
+        UnsupportedValue, and stays with its sender.
         """
-        if timeout == 0 and type(key) is str and sender is None:
+        if timeout == 0 and key.__class__ is str and sender is None:
             self._check_for_miss("get", stage, key, Address("put", key))
         receive = self.operations.receive
-        return run(receive(self._io, "get", stage, key, timeout, device, into, sender)).value
+        return run(receive(self._io, "get", stage, key, timeout, device, into, sender, type)).value
 
     def start_get(
         self,
@@ -155,17 +159,25 @@ class Wire:
         device: Any = None,
         into: object = None,
         sender: str | None = None,
+        type: Any = None,
     ) -> Transfer:
         """`get`, in the background. The transfer's result is the value."""
-        return self.operations.start_get(stage, key, timeout, device, into, sender)
+        return self.operations.start_get(stage, key, timeout, device, into, sender, type)
 
     def take(
-        self, stage: str, timeout: float | None = DEFAULT_TIMEOUT, *, device: Any = None
+        self,
+        stage: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        device: Any = None,
+        type: Any = None,
     ) -> tuple[str, Any]:
         """Consume the oldest offer from `stage` and return its key and value, or raise Timeout."""
         if timeout == 0:
             self._check_for_miss("take", stage, None, None)
-        delivery = run(self.operations.receive(self._io, "take", stage, None, timeout, device))
+        delivery = run(
+            self.operations.receive(self._io, "take", stage, None, timeout, device, kind=type)
+        )
         return delivery.address.key, delivery.value
 
     def decline(self, stage: str, key: str, *, ttl: float | None = DECLINE_SECONDS) -> None:

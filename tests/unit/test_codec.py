@@ -156,9 +156,9 @@ def unsupported():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8), "quantized"
-        yield torch.eye(2).to_sparse(), "sparse"
-    yield {"a": [1, {2}]}, r"value\['a'\]\[1\] is of type set"
-    yield {10**5000: set()}, "is of type set"
+        yield torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"
+    yield {"a": [1, object()]}, r"value\['a'\]\[1\] is of type object"
+    yield {10**5000: object()}, "is of type object"
     yield loop, "contains itself"
     yield np.array([object()]), "Python objects"
     yield np.ma.array([1], mask=[True]), "masked"

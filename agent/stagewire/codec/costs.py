@@ -2,20 +2,25 @@
 
 import contextlib
 import sys
+from collections import deque
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
 from stagewire.codec import libraries
 from stagewire.codec.decoding import header_of
-from stagewire.codec.encoding import field_names
+from stagewire.codec.extensions import REGISTERED, built_in_for, registered_for
 from stagewire.codec.format import PREFIX, Tag
 from stagewire.codec.pages import Pages
+from stagewire.codec.records import as_received
 from stagewire.units import KiB
 
 _LIGHT_ITEMS, _LIGHT_BYTES = 256, 256 * KiB
+_PLAIN = frozenset({str, int, bytes, dict, list, tuple})
 _LIGHT_HEADER = 16 * KiB
+_CONTAINERS = dict, list, tuple, set, frozenset, deque
 _FIXED_SIZE = frozenset({type(None), bool, float})
 _TAGS = {"torch": [Tag.TENSOR], "numpy": [Tag.ARRAY, Tag.SCALAR]}
 # The bytes with which the encoder begins such a node: its length, its tag, and its extent's length.
@@ -24,6 +29,10 @@ _OPENINGS = {
     for tags in _TAGS.values()
     for tag in tags
 }
+_NAMED, _REGISTERED = (
+    msgspec.msgpack.encode((tag, "", 0))[:2] for tag in (Tag.NAMED, Tag.REGISTERED)
+)
+_NAMED_FROM = {"torch": b"torch.", "numpy": b"numpy.", "PIL.Image": b"PIL."}  # by module
 
 
 def is_light(value: object) -> bool:
@@ -34,6 +43,7 @@ def is_light(value: object) -> bool:
             item = pending.pop()
             if type(item) in _FIXED_SIZE:
                 continue
+            item = item if type(item) in _PLAIN else as_received(item)
             if (leaf_size := _leaf_size(item)) is not None:
                 size += leaf_size
                 continue
@@ -50,30 +60,34 @@ def is_light(value: object) -> bool:
 
 def _leaf_size(item: Any) -> int | None:
     """About how many bytes it takes. None if it holds other values."""
+    if REGISTERED and registered_for(type(item)):  # the user's function may take any time
+        return sys.maxsize
     if isinstance(item, (str, bytes, bytearray)):
         return len(item)
     if isinstance(item, int):
         return item.bit_length() // 8
-    if isinstance(item, (dict, list, tuple, Pages)):
+    if isinstance(item, (*_CONTAINERS, Pages)):
         return None
     if libraries.is_tensor(item):
         return int(item.nbytes) if item.is_cpu else sys.maxsize
     if libraries.is_array(item) or isinstance(item, memoryview):
         return int(item.nbytes)
-    if isinstance(item, Fraction) or field_names(item) is not None:
+    if isinstance(item, (Fraction, SimpleNamespace)):
         return None
+    if (extension := built_in_for(type(item))) and extension.name == "PIL.Image":
+        return sys.maxsize  # which may still have to be read from its file
     return sys.getsizeof(item)
 
 
 def _children(item: Any) -> Any:
     """What a container holds; for a dict, its keys."""
-    if isinstance(item, (dict, list, tuple)):
+    if isinstance(item, _CONTAINERS):
         return item
     if isinstance(item, Pages):
         return item.layers
     if isinstance(item, Fraction):
         return item.as_integer_ratio()
-    return [getattr(item, name) for name in field_names(item) or ()]
+    return vars(item).values()
 
 
 def _pages_size(pages: Pages, layer: Any) -> int:
@@ -90,16 +104,23 @@ def is_light_payload(payload: memoryview) -> bool:
 
 
 def needs_import(payload: memoryview) -> bool:
-    """True if decoding the payload would have to import torch or numpy. Never raises."""
-    if missing := _missing_tags():
-        with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
-            return _has_node(bytes(header_of(payload)), missing)
+    """True if decoding it may import a library, or call a user's function. Never raises."""
+    with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
+        header = bytes(header_of(payload))
+        return _has_slow_name(header) or _has_node(header, _missing_tags())
     return False
 
 
 def may_need_import(payloads: bytes | bytearray) -> bool:
     """A quick look at several payloads that lie end to end. If it is False, none of them does."""
-    return any(_OPENINGS[tag] in payloads for tag in _missing_tags())
+    return _has_slow_name(payloads) or any(_OPENINGS[tag] in payloads for tag in _missing_tags())
+
+
+def _has_slow_name(data: bytes | bytearray) -> bool:
+    if REGISTERED and _REGISTERED in data:
+        return True
+    unloaded = (prefix for name, prefix in _NAMED_FROM.items() if not libraries.is_loaded(name))
+    return _NAMED in data and any(prefix in data for prefix in unloaded)
 
 
 def _missing_tags() -> list[Tag]:
@@ -107,7 +128,7 @@ def _missing_tags() -> list[Tag]:
 
 
 def _has_node(header: bytes, tags: list[Tag]) -> bool:
-    if not any(_OPENINGS[tag] in header for tag in tags):
+    if not (tags and any(_OPENINGS[tag] in header for tag in tags)):
         return False
     pending = [msgspec.msgpack.decode(header)]
     while pending:
@@ -118,6 +139,6 @@ def _has_node(header: bytes, tags: list[Tag]) -> bool:
                 return _has_node(inner, tags)
             case [tag, [_, _], _, list()] if tag in tags:
                 return True
-            case [Tag.LIST | Tag.TUPLE | Tag.DICT, *children]:
+            case [Tag.LIST | Tag.TUPLE | Tag.DICT | Tag.SET | Tag.FROZENSET | Tag.NAMED, *children]:
                 pending += children
     return False

@@ -10,6 +10,7 @@ import msgspec
 
 from stagewire.codec import destinations, libraries
 from stagewire.codec.buffers import to_bytearray, to_bytes
+from stagewire.codec.extensions import REGISTERED, built_in_named
 from stagewire.codec.format import ARRAY_TAGS, PREFIX, Tag
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
@@ -145,8 +146,8 @@ def header_of(payload: memoryview) -> memoryview:
 
 def _undecodable(error: Exception) -> UnsupportedValue:
     if isinstance(error, ImportError):
-        name = error.name
-        return UnsupportedValue(f"the payload holds {name} values; install {name} in this stage")
+        name, package = error.name, "pillow" if error.name == "PIL" else error.name
+        return UnsupportedValue(f"the payload holds {name} values; install {package} in this stage")
     return UnsupportedValue(f"the payload cannot be decoded: {error}")
 
 
@@ -171,6 +172,17 @@ def _library_and_dtype(tag: int, description: Any, shape: Any, size: int) -> tup
     if library.size_of(dtype, shape) != size:
         raise ValueError("a tensor's shape does not match its size")
     return library, dtype
+
+
+def _rebuilt(tag: int, name: str, parts: Any) -> Any:
+    extension = built_in_named(name) if tag == Tag.NAMED else REGISTERED.get(name)
+    if extension is None:
+        fix = "upgrade Stagewire" if tag == Tag.NAMED else "call stagewire.register_type for it"
+        raise ValueError(f"it holds the type {name!r:.140}, which is unknown here; {fix}")
+    try:
+        return extension.decode(parts)
+    except Exception as error:  # a user's function, or a library's with a peer's arguments
+        raise ValueError(f"its {name!r} gave {type(error).__name__}: {error}") from error
 
 
 class _MissingBuffer(ValueError):
@@ -241,6 +253,10 @@ class _Builder:
                 return to_bytes(self._memory(extent))
             case Tag.BYTEARRAY, [extent]:
                 return to_bytearray(self._memory(extent))
+            case Tag.SET | Tag.FROZENSET, _:
+                return (set if tag == Tag.SET else frozenset)(map(self.value, parts))
+            case Tag.NAMED | Tag.REGISTERED, [str(name), node]:
+                return _rebuilt(tag, name, self.value(node))
             case Tag.REMOTE, _:
                 raise ValueError("its sender used an engine that this pod's edge does not have")
         raise ValueError(f"its header holds a malformed {Tag(tag).name}")

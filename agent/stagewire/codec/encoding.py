@@ -1,7 +1,7 @@
 """From a value to a header and a list of buffers, without copying any buffer."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
@@ -10,6 +10,7 @@ import msgspec
 
 from stagewire.codec import libraries
 from stagewire.codec.buffers import Buffer, address_of, bytes_buffer, move, slices_of
+from stagewire.codec.extensions import REGISTERED, Extension, built_in_for, registered_for
 from stagewire.codec.format import (
     MAX_BUFFERS,
     MAX_DEPTH,
@@ -21,6 +22,7 @@ from stagewire.codec.format import (
     show_path,
 )
 from stagewire.codec.pages import SKIP, Pages, Selection
+from stagewire.codec.records import as_dict, as_received, unwrapped
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -30,6 +32,7 @@ P = TypeVar("P")
 _LONG_BYTES = 256
 _TOKEN_LIMIT = 1 << 32
 _LONE_TYPES: dict[type, tuple[int, Callable[[Any], tuple[Buffer, Any, Any]]]] = {}  # once met
+_STAY = frozenset({str, int, float, bytes, bool, type(None)})
 _ZEROS = bytes(ALIGNMENT)
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -172,7 +175,9 @@ def encode_remote(descriptor: object, header: bytes) -> Encoded[Any]:
 
 def _lone_array(value: object) -> Encoded[Any] | None:
     """Encode a value that is one tensor or array without walking it. None for any other value."""
-    if (lone := _LONE_TYPES.get(type(value))) is None:
+    if (lone := _LONE_TYPES.get(type(value))) is None or (
+        REGISTERED and registered_for(type(value))
+    ):
         return None
     tag, describe = lone
     try:
@@ -207,19 +212,48 @@ class _Walk:
             return self._integer(value)
         if kind is str:
             return self._text(value)
+        if REGISTERED and (extension := registered_for(kind)):
+            return self._named(Tag.REGISTERED, extension, value, depth)
         if isinstance(value, dict):
             return self._mapping(value, depth)
         if isinstance(value, (list, tuple)):
             self._enter(len(value), depth)
             tag = Tag.LIST if isinstance(value, list) else Tag.TUPLE
             return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
-        if array := self._array(value):
+        if array := self._array(value, depth):
             return array
         if isinstance(value, Pages):
             return self._pages(value, depth)
-        if (fields := field_names(value)) is not None:
-            return self._mapping({name: getattr(value, name) for name in fields}, depth)
-        return self._scalar(value)
+        if kind is not bytes and (fields := as_dict(value)) is not None:
+            return self._mapping(fields, depth)
+        return self._other(value, depth) if (node := self._scalar(value)) is None else node
+
+    def _other(self, value: Any, depth: int) -> Any:
+        if (inner := unwrapped(value)) is not value:
+            self._enter(1, depth)
+            return self.node(inner, depth + 1)
+        if isinstance(value, (set, frozenset)):
+            self._enter(len(value), depth)
+            tag = Tag.SET if isinstance(value, set) else Tag.FROZENSET
+            node = [tag, *[self._child(item, item, depth) for item in value]]
+            _check_keys(value, "item")
+            return node
+        if extension := built_in_for(type(value)):
+            return self._named(Tag.NAMED, extension, value, depth)
+        raise _Refused(
+            f"is of type {type(value).__qualname__}; turn it into dicts, lists, strings, numbers"
+            " or tensors, or say how with stagewire.register_type"
+        )
+
+    def _named(self, tag: Tag, extension: Extension, value: object, depth: int) -> Any:
+        self._enter(1, depth)
+        try:
+            parts = extension.encode(value)
+        except Exception as error:  # noqa: BLE001  (a user's function may raise any)
+            is_explained = tag is Tag.NAMED and isinstance(error, TypeError)
+            failed = f"could not be encoded as {extension.name!r}: {type(error).__name__}: {error}"
+            raise _Refused(str(error) if is_explained else failed) from None
+        return [tag, extension.name, self.node(parts, depth + 1)]
 
     def _enter(self, items: int, depth: int) -> None:
         if depth >= MAX_DEPTH:
@@ -248,11 +282,10 @@ class _Walk:
         node: list[Any] = [Tag.DICT]
         for key, item in mapping.items():
             node += self._child(key, key, depth), self._child(key, item, depth)
-            if _becomes_dict(key):
-                raise _Refused(f"has the key {show_key(key)}, which would come back as a dict")
+        _check_keys(mapping, "key")
         return node
 
-    def _array(self, value: Any) -> list[Any] | None:
+    def _array(self, value: Any, depth: int) -> list[Any] | None:
         try:
             if libraries.is_tensor(value):
                 _LONE_TYPES[type(value)] = int(Tag.TENSOR), libraries.torch().describe
@@ -265,6 +298,9 @@ class _Walk:
                 buffer, dtype, shape = libraries.numpy().describe(value)
                 return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
         except TypeError as error:
+            library = libraries.torch() if libraries.is_tensor(value) else libraries.numpy()
+            if extension := library.extension_for(value):
+                return list(self._named(Tag.NAMED, extension, value, depth))
             raise _Refused(str(error)) from None
         return None
 
@@ -294,6 +330,7 @@ class _Walk:
         return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
 
     def _scalar(self, value: object) -> Any:
+        """None if it is none."""
         match value:
             case bytes() if len(value) < _LONG_BYTES:
                 self._count_inline(len(value))
@@ -318,10 +355,7 @@ class _Walk:
                 return [Tag.DECIMAL, self._text(str(value))]
             case Fraction():
                 return [Tag.FRACTION, *map(self._integer, value.as_integer_ratio())]
-        raise _Refused(
-            f"is of type {type(value).__qualname__}; turn it into dicts, lists, tuples, strings,"
-            " bytes, numbers, arrays or tensors"
-        )
+        return None
 
     def _buffer(self, buffer: Buffer) -> list[int]:
         extent = [0, buffer.size]
@@ -346,16 +380,25 @@ class _Walk:
         return value
 
 
-def field_names(value: object) -> Iterable[str] | None:
-    """The fields of a dataclass or a Struct, which is sent as a dict. None for any other value."""
-    if isinstance(value, msgspec.Struct):
-        return [key for key in value.__struct_fields__ if getattr(value, key) is not msgspec.UNSET]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [field.name for field in dataclasses.fields(value)]
-    return None
+def _check_keys(keys: Collection[Any], noun: str) -> None:
+    """Those of a dict or a set must still be hashable, and differ, as they come back."""
+    if all(type(key) in _STAY for key in keys):
+        return
+    seen = set()
+    for key in keys:
+        if isinstance(received := _as_key(key), (dict, list, set)):
+            kind = type(received).__name__
+            raise _Refused(f"has the {noun} {show_key(key)}, which would come back as a {kind}")
+        if received in seen:
+            raise _Refused(f"has the {noun} {show_key(key)}, which would come back as another")
+        seen.add(received)
 
 
-def _becomes_dict(key: object) -> bool:
-    if isinstance(key, tuple):
-        return any(map(_becomes_dict, key))
-    return field_names(key) is not None
+def _as_key(key: object) -> Any:
+    """As it comes back; or else the part of it that cannot be hashed."""
+    if not isinstance(key := as_received(key), (tuple, frozenset)) or registered_for(type(key)):
+        return key
+    parts = list(map(_as_key, key))
+    if unhashable := [part for part in parts if isinstance(part, (dict, list, set))]:
+        return unhashable[0]
+    return tuple(parts) if isinstance(key, tuple) else frozenset(parts)

@@ -27,6 +27,10 @@ class Tag(IntEnum):
     SCALAR = 11  # buffer, dtype, shape
     TENSOR = 12  # buffer, dtype, shape
     REMOTE = 13  # only at the top: a descriptor of where the buffers lie, and the real header
+    SET = 14  # items...
+    FROZENSET = 15  # items...
+    NAMED = 16  # the name of one of `extensions`' types, and the value that it is sent as
+    REGISTERED = 17  # the same for a user's type
 
 
 ARRAY_TAGS = frozenset({Tag.TENSOR, Tag.ARRAY, Tag.SCALAR})

@@ -1,4 +1,4 @@
-"""The modules that need torch or numpy, each imported when one of its values is first met."""
+"""The modules that need another library, each imported when one of its values is first met."""
 
 import sys
 from functools import cache
@@ -17,6 +17,20 @@ def numpy() -> Any:
     from stagewire.codec import numpy_values
 
     return numpy_values
+
+
+@cache
+def pil() -> Any:
+    from stagewire.codec import pil_values
+
+    return pil_values
+
+
+@cache
+def standard() -> Any:
+    from stagewire.codec import standard_values
+
+    return standard_values
 
 
 @cache

@@ -12,6 +12,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import DTypeLike, NDArray
 
 from stagewire.codec.buffers import Buffer
+from stagewire.codec.extensions import Extension
 
 
 def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, ...]]:
@@ -74,3 +75,37 @@ def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[
     # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
     flat = np.frombuffer(memory, dtype)
     return flat.reshape((*shape, *flat.shape[1:]))
+
+
+def extension_for(value: NDArray[Any] | np.generic) -> Extension | None:
+    """For one that `describe` refuses."""
+    return _STRINGS if value.dtype.kind == "T" and not is_masked(value) else None
+
+
+def _from_dtype(dtype: Any) -> Any:
+    if dtype.kind != "T":
+        return _describe_dtype(dtype)
+    return {name: getattr(dtype, name) for name in ("coerce", "na_object") if hasattr(dtype, name)}
+
+
+def _to_dtype(description: Any) -> np.dtype[Any]:
+    is_strings = isinstance(description, dict)
+    return np.dtypes.StringDType(**description) if is_strings else parse_dtype(description)
+
+
+def _to_strings(parts: Any) -> NDArray[Any]:
+    match parts:
+        case [dict(options), tuple(shape), list(texts)] if all(
+            type(each) in (str, float, type(None)) for each in texts
+        ):
+            return np.array(texts, _to_dtype(options)).reshape(shape)
+    raise ValueError("its parts are not those of an array of strings")
+
+
+_STRINGS = Extension(
+    "numpy.strings",
+    None,
+    lambda array: [_from_dtype(array.dtype), array.shape, array.ravel().tolist()],
+    _to_strings,
+)
+EXTENSIONS = _STRINGS, Extension("numpy.dtype", np.dtype, _from_dtype, _to_dtype)

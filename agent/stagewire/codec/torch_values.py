@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from stagewire.codec.buffers import Buffer
+from stagewire.codec.extensions import Extension
 
 _DTYPES = {
     name: dtype
@@ -16,13 +18,15 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _COMPLEX = {name for name, dtype in _DTYPES.items() if dtype.is_complex}
+_BY_ROW, _BY_COLUMN = ("sparse_csr", "sparse_bsr"), ("sparse_csc", "sparse_bsc")
+_SPARSE = {getattr(torch, name): name for name in ("sparse_coo", *_BY_ROW, *_BY_COLUMN)}
 
 
 def describe(tensor: torch.Tensor) -> tuple[Buffer, str, tuple[int, ...]]:
     """The tensor's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
     name = _NAMES.get(tensor.dtype)
     if tensor.is_nested or tensor.layout is not torch.strided:
-        raise TypeError("is a sparse or nested tensor; send its dense parts")
+        raise TypeError("is a nested or opaque tensor; send its dense parts")
     if name is None:
         raise TypeError("is a quantized tensor; send its int_repr() and its scale")
     on_cpu = tensor.is_cpu
@@ -65,3 +69,48 @@ def view(memory: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype)
     return flat if len(shape) == 1 else flat.view(tuple(shape))
+
+
+def extension_for(tensor: torch.Tensor) -> Extension | None:
+    """For one that `describe` refuses."""
+    return _SPARSE_TENSOR if tensor.layout in _SPARSE and not tensor.is_nested else None
+
+
+def _from_sparse(tensor: torch.Tensor) -> list[Any]:
+    layout, tensor = _SPARSE[tensor.layout], tensor.detach()
+    parts: list[Any]
+    if layout in _BY_ROW:
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif layout in _BY_COLUMN:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        parts = [tensor._indices(), tensor.is_coalesced(), tensor._values()]
+    return [layout, tensor.shape, *parts]
+
+
+def _to_sparse(parts: Any) -> torch.Tensor:
+    """Its indices are checked, or using it could read outside its values."""
+    match parts:
+        case ["sparse_coo", tuple(shape), torch.Tensor() as indices, bool(is_coalesced), values]:
+            return torch.sparse_coo_tensor(
+                indices, values.detach(), shape, is_coalesced=is_coalesced, check_invariants=True
+            )
+        case [str(name), tuple(shape), torch.Tensor() as outer, torch.Tensor() as inner, values]:
+            layout = {each: layout for layout, each in _SPARSE.items()}[name]
+            return torch.sparse_compressed_tensor(
+                outer, inner, values.detach(), shape, layout=layout, check_invariants=True
+            )
+    raise ValueError("its parts are not those of a sparse tensor")
+
+
+def _to_dtype(name: str) -> torch.dtype:
+    found = vars(torch).get(name)
+    return found if isinstance(found, torch.dtype) else parse_dtype(name)
+
+
+_SPARSE_TENSOR = Extension("torch.sparse", None, _from_sparse, _to_sparse)
+EXTENSIONS = (
+    _SPARSE_TENSOR,
+    Extension("torch.dtype", torch.dtype, lambda dtype: str(dtype)[len("torch.") :], _to_dtype),
+    Extension("torch.device", torch.device, str, lambda name: torch.device(str.__str__(name))),
+)

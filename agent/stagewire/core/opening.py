@@ -100,6 +100,7 @@ class Options(msgspec.Struct):
     place: Placing | None
     hold: bool
     transfer: Transfer | None
+    convert: codec.Converter | None = None
 
 
 class Retry(Exception):
@@ -196,6 +197,8 @@ async def open_lease(
                 delivery.value = codec.decode(payload, share, rest, place, into)
             else:
                 delivery.value = await io.offload(codec.decode, payload, share, rest, place, into)
+            if options.convert and not (lease.header and lease.header.is_empty):
+                delivery.value = await _converted(io, options.convert, delivery.value)
         except UnsupportedValue as error:
             if not options.hold:
                 slot.state = REFUSED
@@ -214,6 +217,12 @@ async def open_lease(
     if found:
         _log(edge, lease, delivery, read, began, found)
     return delivery
+
+
+async def _converted(io: Driver, convert: codec.Converter, value: object) -> Any:
+    return (
+        convert(value) if io.blocks or codec.is_light(value) else await io.offload(convert, value)
+    )
 
 
 def _bytes_of(

@@ -47,13 +47,15 @@ async def receive(
     sender: str = "",
     writer: int = 0,
     transfer: Transfer | None = None,
+    convert: codec.Converter | None = None,
 ) -> Delivery:
     """The payload at `address`, or with None the oldest offer.
 
     If it raises, or is cancelled, nothing was consumed. With `hold`, the sender keeps the payload
     until the delivery is acknowledged. With `prefetch`, small offers are fetched ahead for as long
     as calls come quickly. `sender` names the only pod to ask, and `writer` the wire whose death
-    ends the wait. A `transfer` is committed before `into` is written to.
+    ends the wait. A `transfer` is committed before `into` is written to. `convert` is applied
+    to the value, and may refuse it.
     """
     session, began = io.session, time.monotonic()
     edge, deadline = _edge(session, stage), began + timeout
@@ -64,7 +66,8 @@ async def receive(
     if into is not None:
         is_light = codec.is_light(into)
         _check_into(session, into) if is_light else await io.offload(_check_into, session, into)
-    options = Options(into, edge.place if device is None else edge.placing(device), hold, transfer)
+    place = edge.place if device is None else edge.placing(device)
+    options = Options(into, place, hold, transfer, convert)
     holder = sender  # or else the one from which an engine's read has failed
     while True:
         private = None

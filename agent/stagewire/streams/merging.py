@@ -19,7 +19,7 @@ from itertools import chain
 from numbers import Number
 from typing import Any
 
-from stagewire.codec import Pages, field_names, libraries, snapshot
+from stagewire.codec import Pages, as_received, libraries, snapshot
 from stagewire.errors import UnsupportedValue
 
 Path = tuple[Any, ...]
@@ -219,10 +219,8 @@ def _joined(node: Any) -> Any:
 
 
 def _as_read(value: Any) -> Any:
-    """Pages and dataclasses merge as the tensors and dicts that a reader would get."""
-    if (names := field_names(value)) is not None:
-        return {name: getattr(value, name) for name in names}
-    return snapshot(value) if isinstance(value, Pages) else value
+    """Pages and records merge as the tensors and dicts that a reader would get."""
+    return snapshot(value) if isinstance(value, Pages) else as_received(value)
 
 
 def _copy(value: Any) -> Any:

@@ -1,0 +1,420 @@
+"""What real code returns: how it comes back, with no type named and with one."""
+
+import array
+import collections
+import dataclasses
+import datetime as dt
+import enum
+import io
+import ipaddress
+import pathlib
+import sys
+import types
+import uuid
+import zoneinfo
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+
+import attrs
+import msgspec
+import numpy as np
+import numpy.typing as npt
+import pydantic
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from transformers import BatchEncoding, BatchFeature
+from transformers.modeling_outputs import BaseModelOutputWithPooling, CausalLMOutputWithPast
+
+import stagewire
+from stagewire import UnsupportedValue, codec
+from stagewire.codec import extensions
+from stagewire.codec.format import PREFIX, Tag
+
+T = TypeVar("T")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def sent(value, kind=Any):
+    return stagewire.convert(codec.snapshot(value), kind)
+
+
+def decoded(tree):
+    header = msgspec.msgpack.encode(tree)
+    return codec.decode(memoryview(bytearray(PREFIX.pack(len(header)) + header + bytes(200))))
+
+
+@pytest.fixture(autouse=True)
+def _no_registered_types():
+    yield
+    extensions.REGISTERED.clear()
+    extensions._BY_CLASS.clear()
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BOX = (1, 2)
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: float
+    y: float = 0.0
+
+
+# With no type named
+
+named_zones = st.sampled_from(sorted(zoneinfo.available_timezones())).map(zoneinfo.ZoneInfo)
+zones = st.none() | named_zones | st.just(dt.timezone(dt.timedelta(minutes=-210)))
+
+
+@given(
+    st.datetimes(timezones=zones)
+    | st.times(timezones=zones)
+    | st.dates()
+    | st.timedeltas()
+    | st.uuids()
+    | st.ip_addresses()
+    | st.slices(10)
+)
+def test_values_of_the_standard_library_come_back_as_themselves(value):
+    assert repr(sent(value)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {1, "a", (2, frozenset({3}))},
+        frozenset(),
+        pathlib.Path("/a/\udcff b"),
+        pathlib.PurePosixPath("a"),
+        pathlib.PureWindowsPath("C:/a"),
+        range(1, 1 << 70, 3),
+        collections.deque([1, {2}], maxlen=5),
+        array.array("f", range(100)),
+        types.SimpleNamespace(a=1),
+        ipaddress.ip_interface("10.0.0.1/24"),
+        ipaddress.ip_network("::/64"),
+        zoneinfo.ZoneInfo("Asia/Tokyo"),
+        {uuid.UUID(int=1): 1, dt.date.min: 2},
+        torch.bfloat16,
+        torch.qint8,
+        torch.device("cuda", 1),
+        np.dtype(">f2"),
+        np.dtype([("a", "i4")]),
+        np.dtypes.StringDType(na_object=None),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_other_values_come_back_as_themselves(value):
+    assert (type(back := sent(value)), back) == (type(value), value)
+
+
+def test_a_time_keeps_its_instant_where_its_zone_is_unknown_or_differs():
+    def noon_in(zone):
+        offset = [Tag.NAMED, "timedelta", [Tag.LIST, 0, 3600, 0]]
+        parts = [Tag.LIST, [Tag.LIST, 2020, 1, 1, 12, 0, 0, 0], 0, offset, zone]
+        return decoded([Tag.NAMED, "datetime", parts])
+
+    for zone in "Mars/Olympus", "Asia/Tokyo", "../../etc/passwd":
+        assert noon_in(zone).isoformat() == "2020-01-01T12:00:00+01:00"
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK", "I", "F", "I;16", "LA"])
+@pytest.mark.parametrize("size", [(33, 21), (0, 0)])
+def test_images_keep_their_pixels(mode, size):
+    noise = Image.frombytes("RGB", size, np.random.default_rng(0).bytes(3 * size[0] * size[1]))
+    image = noise.convert("L").convert(mode) if mode == "I;16" else noise.convert(mode)
+    assert sent(image) == image
+
+
+def test_an_image_from_a_file_keeps_its_palette_and_transparency():
+    file = io.BytesIO()
+    Image.radial_gradient("L").convert("RGB").quantize(7).save(file, "PNG", transparency=3)
+    back = sent(Image.open(file))
+    assert type(back) is Image.Image
+    assert back.convert("RGBA").tobytes() == Image.open(file).convert("RGBA").tobytes()
+    with pytest.raises(UnsupportedValue, match=r"value\[0\] is an image that cannot be read"):
+        sent([Image.open(io.BytesIO(file.getvalue()[:200]))])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_sparse_csc,
+        lambda dense: dense.to_sparse_bsr((2, 2)),
+        lambda dense: dense.to_sparse(1),
+        lambda dense: torch.zeros(3, 0).to_sparse(),
+        lambda dense: torch.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], check_invariants=True),
+    ],
+)
+def test_sparse_tensors_keep_their_layout(make):
+    back = sent(sparse := make(torch.eye(4, 6)))
+    assert (back.layout, back.to_dense().tolist()) == (sparse.layout, sparse.to_dense().tolist())
+
+
+@pytest.mark.parametrize("options", [{}, {"na_object": None}, {"na_object": np.nan}])
+def test_arrays_of_strings(options):
+    texts = [["é", ""], ["x" * 300, options.get("na_object", "b")]]
+    for value in np.array(texts, np.dtypes.StringDType(**options)).T, np.array("a", "T"):
+        assert repr(sent(value)) == repr(value)
+
+
+class Query(pydantic.BaseModel, extra="allow"):
+    text: str = pydantic.Field(alias="Text", max_length=10)
+    colour: Colour = Colour.RED
+    link: pydantic.HttpUrl | None = None
+
+
+@attrs.define
+class Private:
+    _size: int
+
+
+def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
+    query = Query(Text="a", link="https://example.com/", more=1)
+    value = [
+        query,
+        pydantic.RootModel[list[int]]([1]),
+        BatchEncoding({"input_ids": [1]}),
+        types.MappingProxyType({Colour.BOX: Access.READ | Access.WRITE}),
+        Private(3),
+    ]
+    fields = {"text": "a", "colour": "red", "link": "https://example.com/", "more": 1}
+    assert repr(sent(value)) == repr([fields, [1], {"input_ids": [1]}, {(1, 2): 3}, {"_size": 3}])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"a": {Point(1)}}, r"value\['a'\] has the item Point.*come back as a dict"),
+        ({Colour.RED: 1, "red": 2}, "come back as another"),
+        (Query(Text="a", more=[object()]), r"value\['more'\]\[0\] is of type object"),
+        (type("Stamp", (dt.datetime,), {"nanosecond": 1})(2020, 1, 1), "no exact datetime"),
+    ],
+)
+def test_what_would_not_come_back_is_refused(value, message):
+    with pytest.raises(UnsupportedValue, match=message):
+        codec.encode(value)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        [Tag.NAMED, "antigravity.fly", 1],
+        [Tag.REGISTERED, "antigravity", 1],
+        [Tag.NAMED, "ZoneInfo", "antigravity/x"],
+        [Tag.NAMED, "torch.dtype", "load"],
+        [Tag.NAMED, "numpy.dtype", "O"],
+        [Tag.NAMED, "PIL.Image", [Tag.LIST, "RGB", [Tag.TUPLE, 1 << 20, 1 << 20], b"", None, {}]],
+        [Tag.NAMED, "array", [Tag.LIST, "b", [Tag.NAMED, "range", [Tag.LIST, 0, 1 << 50, 1]]]],
+        [Tag.SET, [Tag.LIST]],
+    ],
+)
+def test_a_payload_imports_and_allocates_nothing_by_naming_it(tree):
+    with pytest.raises(UnsupportedValue, match="cannot be decoded"):
+        decoded(tree)
+    assert "antigravity" not in sys.modules
+
+
+def test_a_sparse_tensor_cannot_point_outside_itself():
+    wild = torch.sparse_coo_tensor([[1 << 40]], [1.0], (2,), check_invariants=False)
+    with pytest.raises(UnsupportedValue, match=r"torch\.sparse"):
+        sent(wild)
+
+
+# With a type
+
+
+class Renamed(msgspec.Struct, rename="camel"):
+    max_tokens: int = 1
+
+
+class Pair(NamedTuple):
+    first: Point
+    second: int = 0
+
+
+class Options(TypedDict, total=False):
+    where: Point
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    items: list[T]
+    either: torch.Tensor | Image.Image | None = None
+    count: int = dataclasses.field(init=False, default=0)
+
+
+class Strict(pydantic.BaseModel, strict=True, arbitrary_types_allowed=True):
+    colour: Colour
+    where: Point
+    query: Query
+    tokens: BatchEncoding
+    when: dt.datetime
+
+
+STRICT = Strict(
+    colour=Colour.BOX,
+    where=Point(1.0),
+    query=Query(Text="a"),
+    tokens=BatchEncoding({"a": [1]}),
+    when=dt.datetime(2020, 1, 1),
+)
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        (Point(1.0, 2.0), Point),
+        (Renamed(7), Renamed),
+        (Pair(Point(1.0)), Pair),
+        ({"where": Point(1.0)}, Options),
+        (Box([Renamed(2)], Image.new("L", (1, 1))), Box[Renamed]),
+        (Private(3), Private),
+        (Query(Text="a", link="https://example.com/a", more=1), Query),
+        (STRICT, Strict),
+        ([Query(Text="a"), None], list[Query | None]),
+        (pydantic.RootModel[list[int]]([1]), pydantic.RootModel[list[int]]),
+        (Colour.BOX, Colour),
+        (Access.READ | Access.WRITE, Access),
+        ({Colour.RED: (Point(1.0), 2)}, dict[Colour, tuple[Point, int]]),
+        (collections.deque([Point(1.0)], 3), collections.deque[Point]),
+        (collections.OrderedDict(a=Point(1.0)), collections.OrderedDict[str, Point]),
+        (collections.Counter("aab"), collections.Counter),
+        (BatchFeature({"a": [1]}), BatchFeature),
+        (pathlib.Path("a"), str | pathlib.Path),
+        ("a", pathlib.Path | str),
+        (Renamed(2), Point | Renamed),
+        (Point(1.0), Point | Renamed | dict),
+        (3, NewType("Id", int)),
+        (torch.Size([2]), torch.Size),
+        (b"x" * 300, bytes),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_named_type_comes_back_as_it_was_sent(value, kind):
+    assert (type(back := sent(value, kind)), back) == (type(value), value)
+
+
+def test_plain_values_are_made_into_the_type_that_is_named():
+    assert repr(sent({"x": np.float32(0.5), "y": 1, "z": 2}, Point)) == repr(Point(0.5, 1.0))
+    assert sent({"Text": "a"}, Query) == Query(Text="a")
+    assert sent("a", pathlib.Path) == pathlib.Path("a")
+
+
+class Embedded(pydantic.BaseModel, arbitrary_types_allowed=True):
+    hidden: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda t: BatchEncoding({"input_ids": t}), lambda value: value.input_ids),
+        (lambda t: Embedded(hidden=t), lambda value: value.hidden),
+        (lambda t: Box([], t), lambda value: value.either),
+        (lambda t: CausalLMOutputWithPast(logits=t), lambda value: value.logits),
+        (
+            lambda t: BaseModelOutputWithPooling(torch.ones(1), hidden_states=(t,)),
+            lambda value: value[1][0],
+        ),
+        (
+            lambda t: torch.sparse_coo_tensor([range(len(t))], t, check_invariants=True),
+            lambda value: value._values(),
+        ),
+    ],
+)
+def test_tensors_are_not_copied_at_either_end(make, read):
+    value = make(tensor := torch.ones(4096, dtype=torch.bfloat16))
+    plan = codec.encode(value)
+    assert tensor.data_ptr() in [buffer.address for _, buffer in plan.copies]
+    payload = plan.snapshot()
+    back = stagewire.convert(codec.decode(memoryview(payload), True), type(value))
+    assert (type(back), read(back).sum()) == (type(value), 4096)
+    payload[:] = bytes(len(payload))
+    assert read(back).sum() == 0
+
+
+@dataclasses.dataclass
+class Twin:
+    x: float
+    y: float
+
+    def __post_init__(self):
+        assert self.x >= 0, "x is negative"
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "message"),
+    [
+        ({"a": [{"x": "1"}]}, dict[str, list[Point]], r"value\['a'\]\[0\]\['x'\] should be float"),
+        ({}, Point, "value lacks the field 'x' of Point"),
+        ([{"text": "a" * 11}], list[Query], r"value\[0\]\['text'\] is not valid: .* at most 10"),
+        ({"items": [], "either": 1}, Box, r"value\['either'\] should be Tensor or Image or None"),
+        ({"max_tokens": None}, Renamed, r"value\['max_tokens'\] should be int, and is None"),
+        ("green", Colour, "'green' is not a valid Colour"),
+        ("c", Literal["a", "b"], "should be one of"),
+        (True, int, "should be int, and is bool"),
+        ("YQ==", bytes, "should be bytes, and is str"),
+        (-1, Annotated[int, msgspec.Meta(ge=0)], "out of bounds"),
+        ((1, 2, 3), tuple[int, int], "should have 2 items"),
+        (np.ones(1), torch.Tensor, "should be Tensor, and is ndarray"),
+        (np.ones(1), npt.NDArray[np.int32], "array of int32, and is one of float64"),
+        (Point(1.0), Point | Twin, "could be Point or Twin"),
+        (Point(-1.0), Twin, "x is negative"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_refused_by_its_place(value, kind, message):
+    with pytest.raises(UnsupportedValue, match=message):
+        sent(value, kind)
+
+
+@pytest.mark.parametrize("kind", ["Point", 3, list["Point"], Point(1.0)])
+def test_what_is_no_type_is_refused_before_any_value_is_read(kind):
+    with pytest.raises(TypeError, match="is not a type"):
+        codec.converter(kind)
+
+
+# Registered types
+
+
+@dataclasses.dataclass
+class Mesh:
+    points: np.ndarray
+
+
+def test_a_registered_type_comes_back_as_itself():
+    stagewire.register_type(Mesh, "mesh", lambda mesh: [mesh.points], lambda parts: Mesh(*parts))
+    value = {"a": Mesh(np.arange(3))}
+    for back in sent(value), sent(value, dict[str, Mesh]):
+        assert (type(back["a"]), back["a"].points.tolist()) == (Mesh, [0, 1, 2])
+    assert not codec.is_light(value)
+
+
+def test_a_registered_types_errors_name_it():
+    stagewire.register_type(Mesh, "mesh", lambda mesh: 1 / mesh.points, lambda parts: parts[0])
+    with pytest.raises(UnsupportedValue, match=r"value\[0\] could not be .* 'mesh': ZeroDivision"):
+        sent([Mesh(0)])
+    with pytest.raises(UnsupportedValue, match="its 'mesh' gave TypeError"):
+        sent(Mesh(1))
+    payload = codec.encode(Mesh(1)).snapshot()
+    extensions.REGISTERED.clear()
+    with pytest.raises(UnsupportedValue, match=r"'mesh', which is unknown here; .*register_type"):
+        codec.decode(memoryview(payload))
+
+
+def test_what_cannot_be_registered():
+    stagewire.register_type(Mesh, "mesh", vars, dict)
+    with pytest.raises(ValueError, match="registered for Mesh already"):
+        stagewire.register_type(Point, "mesh", vars, dict)
+    for cls in dict, torch.Tensor:
+        with pytest.raises(ValueError, match="is sent as it is"):
+            stagewire.register_type(cls, "other", vars, dict)
