@@ -19,18 +19,29 @@ from msgspec.structs import replace
 
 import stagewire
 from stagewire.protocol.control import Heartbeat, Report, Routes
-from stagewire.protocol.local import SOCKET_NAME, EdgeRoles
+from stagewire.protocol.local import SOCKET_NAME, EdgeRoles, Replicas
 from stagewire_operator.api.parse import parse_pipeline
+from stagewire_operator.api.spec import Stage
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.local.runner import PortsInUse, write_secret
 from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
+from stagewire_operator.plan.fan_out import asked_replicas, with_replicas
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.roles import observed_roles, with_declared
 from stagewire_operator.plan.rosters import with_rosters
 from stagewire_operator.plan.routes import routes_for, with_revisions, with_roles
 from stagewire_operator.plan.sizing import stage_hash
-from stagewire_operator.plan.world import PORT_RANGE, Phase, Pod, PodPlan, Scale, SharedHost, World
+from stagewire_operator.plan.world import (
+    FIRST_SET,
+    PORT_RANGE,
+    Phase,
+    Pod,
+    PodPlan,
+    Scale,
+    SharedHost,
+    World,
+)
 
 T = TypeVar("T")
 
@@ -200,7 +211,7 @@ class Rig:
 
         def connected(pod: RigPod, routes: Routes, report: Report) -> bool:
             held = report.assignment
-            if not (held and replace(held.routes, roster=routes.roster) == routes):
+            if not (held and replace(held.routes, roster=routes.roster, cancels=()) == routes):
                 return False
             figures = pod.wire.figures()
             return all(
@@ -267,7 +278,18 @@ class Rig:
     def _routes(self) -> dict[str, Routes]:
         pods = [pod.pod for pod in self.pods]
         routes = with_revisions(routes_for(self.pipeline.spec.edges, pods), pods)
+        routes = with_replicas(
+            routes, pods, [(pods, list(map(self._asked, self.pipeline.spec.stages)))]
+        )
         return {uid: self.reroute(each) for uid, each in routes.items()}
+
+    def _asked(self, stage: Stage) -> Replicas:
+        """It desires its `replicas`, or as many as were ever added, though some were removed."""
+        plans = [pod.pod.plan for pod in self.started if pod.pod.plan.stage == stage.name]
+        count = max([stage.replicas, *(each.replica + 1 for each in plans)])
+        latest = plans[-1].revision if plans else f"{FIRST_SET}/{stage_hash(self.pipeline, stage)}"
+        pods = (pod.pod for pod in self.pods if pod.pod.plan.stage == stage.name)
+        return asked_replicas(stage.name, count, latest, pods)
 
     def _on_loop(self, work: Callable[[], T]) -> T:
         async def call() -> T:

@@ -15,6 +15,9 @@ RUN hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet \
  && hf download openai/whisper-tiny --quiet \
       config.json generation_config.json model.safetensors preprocessor_config.json \
       tokenizer.json tokenizer_config.json \
+ && for model in sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2; do \
+      hf download $model --quiet config.json model.safetensors tokenizer.json tokenizer_config.json \
+      || exit; done \
  && chmod -R a+rX /opt/models
 ENV HF_HUB_OFFLINE=1 USER=stage
 

@@ -30,3 +30,32 @@ def reference_transcript():
     transcript = example["load_tokenizer"]().decode(tokens[0], skip_special_tokens=True)
     assert "quick brown fox" in transcript
     return transcript
+
+
+QUERIES = ["Which planet is the biggest?", "Why does bread rise?", "What is the largest animal?"]
+
+
+@functools.cache
+def _retrieval_models():
+    example = runpy.run_path(str(ROOT / "examples/retrieval/model.py"))
+    return example["load_embedder"](), example["load_reranker"]()
+
+
+@functools.cache
+def reference_hits(query, shards):
+    """From one index of those shards' passages."""
+    embed, score = _retrieval_models()
+    parts = (ROOT / "examples/retrieval/corpus.txt").read_text().split("\n\n")
+    texts = [text for number in shards for text in parts[number].splitlines()]
+    nearest = [texts[at] for at in (embed(texts) @ embed([query])[0]).argsort()[::-1][:5]]
+    ranked = sorted(zip(score([query] * 5, nearest), nearest, strict=True), reverse=True)
+    return [text for _, text in ranked]
+
+
+def check_hits(query, answer):
+    """It must lack just the shards that it says, and have the others from one revision."""
+    indexes = answer["indexes"]
+    assert answer["missing"] == [number for number, index in enumerate(indexes) if not index]
+    assert len(set(filter(None, indexes))) == 1
+    shards = tuple(number for number, index in enumerate(indexes) if index)
+    assert answer["hits"] == reference_hits(query, shards)

@@ -29,8 +29,8 @@ from stagewire.errors import (
 from stagewire.ranks.queue import RankQueue
 from stagewire.ranks.signals import Signal
 from stagewire.stage.notes import Timing
-from stagewire.stage.serving.addressing import To
 from stagewire.stage.serving.request import Request
+from stagewire.stage.to import To
 from stagewire.streams.merging import Merger
 from stagewire.streams.reader import StreamReader
 from stagewire.streams.tickets import Ticket

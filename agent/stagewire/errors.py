@@ -12,6 +12,11 @@ class StagewireError(Exception):
 class Timeout(StagewireError, TimeoutError):
     """No payload arrived in time. Nothing was consumed, so the call can be repeated."""
 
+    def __init__(self, message: str = "", stage: str = "") -> None:
+        """`stage` had the request, or is the one that the call waited for."""
+        super().__init__(message)
+        self.stage = stage
+
 
 class Overloaded(Timeout):
     """A Caller has as many requests in progress as it may, and did not admit this one."""
@@ -30,11 +35,18 @@ class StreamAborted(StagewireError):
 
 
 class RequestFailed(StreamAborted):
-    """A stage could not handle the request."""
+    """A stage could not handle the request.
 
-    def __init__(self, message: str, stage: str = "") -> None:
+    A handler raises it to give its caller `details`, which may be any small value. At the caller,
+    `type` is the name of the class that the handler raised, whichever that was.
+    """
+
+    def __init__(
+        self, message: str, stage: str = "", *, details: Any = None, type: str = ""
+    ) -> None:
         super().__init__(message)
-        self.stage = stage
+        self.stage, self.details = stage, {} if details is None else details
+        self.type = type or self.__class__.__name__
 
 
 class RankLost(StagewireError):

@@ -147,7 +147,7 @@ class Operations:
                     return delivery
                 limit = max(0.0, deadline - time.monotonic())
         except StagewireError as error:
-            raise named(context_of(verb, key, stage, self.stage), error) from None
+            raise named(context_of(verb, key, stage, self.stage), error, stage) from None
 
     def start_put(
         self,

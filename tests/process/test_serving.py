@@ -87,7 +87,7 @@ def sorts_its_list(batch):
 
 
 def gives_what_cannot_be_sent(batch):
-    return [1 / r.payload["n"] if r.payload["n"] else {0} for r in batch]
+    return [1 / r.payload["n"] if r.payload["n"] else object() for r in batch]
 
 
 async def awaits_and_raises(batch):
@@ -102,7 +102,7 @@ async def awaits_and_raises(batch):
         (raises_after_changing_inputs, "ZeroDivisionError"),
         (sorts_its_list, "ZeroDivisionError: no"),
         (drops_a_result, "gave 0 results for a batch of 1"),
-        (gives_what_cannot_be_sent, "type set"),
+        (gives_what_cannot_be_sent, "type object"),
         (awaits_and_raises, "ZeroDivisionError"),
     ],
 )
@@ -289,7 +289,7 @@ def test_metadata_follows_a_request_through_streams_and_joins_with_each_handlers
         ({"priority": 1 << 40}, ValueError, "priority can be"),
         ({"affinity": ["a"]}, TypeError, "affinity names a session"),
         ({"metadata": "tenant"}, TypeError, "metadata is a dict"),
-        ({"metadata": {"a": {1}}}, stagewire.UnsupportedValue, "metadata: .* type set"),
+        ({"metadata": {"a": object()}}, stagewire.UnsupportedValue, "metadata: .* type object"),
         ({"metadata": {"a": bytes(MiB)}}, stagewire.UnsupportedValue, "the rest in the payload"),
     ],
 )

@@ -100,7 +100,7 @@ def test_an_exception_fails_its_request_alone_after_its_earlier_results(pipeline
 
     caller = p.caller()
     p.serve("a", first)
-    p.serve("b", lambda r: ({n} if r.id == "odd" else n for n in r.chunks))
+    p.serve("b", lambda r: (object() if r.id == "odd" else n for n in r.chunks))
     for count in (0, 3):
         seen = []
         with pytest.raises(
@@ -108,7 +108,7 @@ def test_an_exception_fails_its_request_alone_after_its_earlier_results(pipeline
         ) as caught:
             seen += (result.value for result in caller.submit(count, id="bad"))
         assert (seen, caught.value.stage) == ([*range(count)], "a")
-    with pytest.raises(RequestFailed, match=r"in stage b: UnsupportedValue: .* type set"):
+    with pytest.raises(RequestFailed, match=r"in stage b: UnsupportedValue: .* type object"):
         caller.submit(1, id="odd").result()
     assert values(caller.submit(2)) == [0, 1]
     wait_empty(*p.rig.pods)
@@ -120,7 +120,10 @@ def test_a_payload_that_a_worker_cannot_decode_is_reported(pipeline):
     source = "sys.stderr, sys.modules['numpy'] = sys.stdout, None\nhandle = lambda r: r.payload"
     worker = p.process(p.pod("a"), source)
     p.front.wire.offer("a", "plain", np.zeros(1))
-    assert "'plain' failed: the payload holds numpy values; install" in worker.stdout.readline()
+    assert (
+        "'plain' failed: UnsupportedValue: the payload holds numpy values; install"
+        in worker.stdout.readline()
+    )
     with pytest.raises(RequestFailed, match="install numpy"):
         caller.submit(np.zeros(3)).result()
     assert caller.submit(5).result().value == 5
@@ -324,8 +327,8 @@ def test_mistakes_in_setting_up_are_named(pipeline):
         caller.submit(1).result()
     with pytest.raises(stagewire.UnknownEdge, match=r"receives from \['front'\]"):
         Stage(echo, sources=["b"], wire=pod.wire)
-    with pytest.raises(stagewire.UnsupportedValue, match="type set"):
-        caller.submit({1})
+    with pytest.raises(stagewire.UnsupportedValue, match="type object"):
+        caller.submit(object())
     assert caller.close() == []
 
 

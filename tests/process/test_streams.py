@@ -246,9 +246,9 @@ def test_bad_chunks_and_edges_are_named(edge):
     _, a, b = edge(payloadSize="1Mi")
     with a.wire.open_stream("b", "k") as stream:
         with pytest.raises(
-            stagewire.UnsupportedValue, match="stream 'k' on edge a -> b: value is of type set"
+            stagewire.UnsupportedValue, match="stream 'k' on edge a -> b: value is of type object"
         ):
-            stream.send({1})
+            stream.send(object())
         stream.send(1)
     assert list(b.wire.read_stream("a", "k")) == [1]
     with pytest.raises(stagewire.PoolFull, match="payloadSize"):

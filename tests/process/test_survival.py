@@ -220,6 +220,7 @@ def test_attempts_are_counted_through_a_restart_of_the_senders_agent(pipeline):
     caller, pod = p.caller(), p.pod("a")
     call, dies = caller.submit(), "import os; handle = lambda r: os._exit(r.attempt)"
     assert [p.process(pod, dies).wait() for _ in range(2)] == [1, 2]
+    wait_until(lambda: not outbound(p.front, "a").claimed)
     p.front.restart()
     p.serve("a", lambda r: r.attempt)
     assert values(call) == [3]

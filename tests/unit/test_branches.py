@@ -10,7 +10,8 @@ import pytest
 
 from stagewire.protocol.local import Topology
 from stagewire.protocol.parts import WHOLE
-from stagewire.stage.branches import Branch, Fork, first_branch, joined
+from stagewire.stage.branches import Branch, joined
+from stagewire.stage.forks import Fork, first_branches
 from stagewire.stage.graph import Graph
 
 
@@ -32,7 +33,7 @@ def travel(rng, fronts):
     edges = tuple(sorted({*edges, *(("front", each) for each in entries)}))
     graph, inbox = Graph(Topology(edges), "front"), defaultdict(list)
     entry = rng.choice([each for each in entries if graph.distance(each, "front")])
-    inbox[entry].append(("front", first_branch(graph, tuple(entries), entry)))
+    inbox[entry].append(("front", first_branches(graph, tuple(entries), (entry,), ())[entry]))
     for here in workers:
         sources = [a for a, b in edges if b == here and a != "admin"]
         outbound = [b for a, b in edges if a == here]

@@ -14,10 +14,12 @@ _MOST_REASONS = 16
 class Programs:
     def __init__(self, leases: Leases, changed: Callable[[], None]) -> None:
         self.connections: set[object] = set()
-        self.asking_since = 0.0  # these seven as in a Report
+        self.asking_since = 0.0  # these nine as in a Report
         self.refused_protocol = 0
         self.requests_from: set[str] = set()
         self.results_from: set[str] = set()
+        self.joins_from: set[str] = set()
+        self.quorums_from: set[str] = set()
         self.has_reported_load = False
         self.warnings: dict[str, Warnings] = {}
         self.using: tuple[str, ...] | None = None
@@ -48,10 +50,14 @@ class Programs:
     def reported(self, load: Load) -> None:
         requests, results = set(load.requests_from), set(load.results_from)
         is_known = requests <= self.requests_from and results <= self.results_from
+        joins, quorums = (requests if each else set() for each in (load.is_join, load.has_quorum))
+        is_known &= joins <= self.joins_from and quorums <= self.quorums_from
         if not (is_known and self.has_reported_load):
             self.has_reported_load = True
             self.requests_from |= requests
             self.results_from |= results
+            self.joins_from |= joins
+            self.quorums_from |= quorums
             self._changed()
 
     def warn(self, warning: Warn) -> None:

@@ -149,8 +149,12 @@ class Agent:
     async def _keep_time(self) -> None:
         """Tick until it is time to stop."""
         reported, next_report = (self._ledger.losses(), self._programs.warnings), 0.0
+        told: object = (), ()
         while not self._may_stop():
             await asyncio.sleep(TICK_SECONDS)
+            if (urgent := (self._ledger.asks_all, self._ledger.relay.pending_cancels)) != told:
+                told = urgent
+                self._control.report_soon()
             self._doorbell.catch_up()
             self._programs.tick()
             for stage, keys in self._ledger.tick().items():
@@ -222,6 +226,10 @@ class Agent:
             refused_protocol=self._programs.refused_protocol,
             requests_from=tuple(sorted(self._programs.requests_from & ledger.inboxes.keys())),
             results_from=tuple(sorted(self._programs.results_from & ledger.inboxes.keys())),
+            joins_from=tuple(sorted(self._programs.joins_from & ledger.inboxes.keys())),
+            quorums_from=tuple(sorted(self._programs.quorums_from & ledger.inboxes.keys())),
+            asks_all=ledger.asks_all,
+            cancels=ledger.relay.pending_cancels,
             has_reported_load=self._programs.has_reported_load,
             warnings=self._programs.warnings,
             using=self._programs.using,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from stagewire.errors import StagewireError, UnknownEdge, UnsupportedValue
+from stagewire.errors import StagewireError, Timeout, UnknownEdge, UnsupportedValue
 from stagewire.protocol import MAX_KEY_BYTES
-from stagewire.protocol.local import MAX_REASON
+from stagewire.protocol.notices import MAX_REASON
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -42,10 +42,16 @@ def context_of(verb: str, key: object, sender: object, receiver: object) -> str:
     return f"{what} on edge {sender!s:.80} -> {receiver!s:.80}"
 
 
-def named(context: str, error: StagewireError) -> StagewireError:
-    """The error to raise in its place. It lets go of its frames, which may refer to a payload."""
+def named(context: str, error: StagewireError, stage: str = "") -> StagewireError:
+    """The error to raise in its place. It lets go of its frames, which may refer to a payload.
+
+    `stage` is the one that a Timeout has waited for.
+    """
     error.__traceback__ = error.__context__ = error.__cause__ = None
-    return type(error)(f"{context}: {error}")
+    renamed = type(error)(f"{context}: {error}")
+    if isinstance(renamed, Timeout):
+        renamed.stage = stage
+    return renamed
 
 
 def brief(reason: object, limit: int = MAX_REASON) -> str:

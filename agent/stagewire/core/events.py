@@ -27,6 +27,8 @@ _MOST_UNTOLD = 1 << 14
 _RETRY_SECONDS = 0.25
 _TOPOLOGY_SECONDS = 5.0
 
+_Told = AbortStream | Notify | local.Relay | local.Load
+
 
 class Listener:
     """Its methods run on the progress thread, and must neither block nor wait."""
@@ -48,7 +50,7 @@ class Events:
         self.has_topology: Future[None] = Future()
         self._listeners: list[weakref.ref[Listener]] = []
         self._starting = threading.Lock()  # acquired once, by whoever starts it
-        self._untold: deque[AbortStream | Notify | local.Load] = deque(maxlen=_MOST_UNTOLD)
+        self._untold: deque[_Told] = deque(maxlen=_MOST_UNTOLD)
         self._aborts: deque[AbortStream] = deque(maxlen=256)  # the latest, for the next agent
         self._io: Driver | None = None
 
@@ -80,7 +82,7 @@ class Events:
             await io.wait(self.has_topology, _TOPOLOGY_SECONDS)
         return self.topology
 
-    def tell(self, request: AbortStream | Notify | local.Load) -> None:
+    def tell(self, request: _Told) -> None:
         """Send a notice without waiting. If the agent is away, it is sent on its return."""
         if isinstance(request, AbortStream):
             self._aborts.append(replace(request, unwritten=False))

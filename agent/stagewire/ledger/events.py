@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from stagewire.ledger.interfaces import Call, Program
-from stagewire.protocol.local import Events, Notice, PollEvents, Progress, Topology
+from stagewire.protocol.framing import LARGEST_BATCH
+from stagewire.protocol.local import Events, PollEvents, Progress, Topology
+from stagewire.protocol.notices import Notice, RequestProgress
 
+_MOST_UPDATES, _UPDATE_BYTES = 1024, 2048  # the second is the most beside its data
 _MOST_KEPT = 1 << 14  # notices for a program that is not polling just now
 _NOTICES_AT_ONCE, _STREAMS_AT_ONCE = 512, 16384  # so that an answer fits in a frame
 
@@ -16,13 +19,19 @@ class _Subscriber:
     program: Program
     progress: dict[int, Progress] = field(default_factory=dict)
     notices: deque[Notice] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    updates: dict[int, RequestProgress] = field(default_factory=dict)  # each handler's latest
     topology: Topology | None = None  # if it has changed
     call: Call[PollEvents] | None = None
 
     def flush(self) -> None:
-        if (call := self.call) and (self.progress or self.notices or self.topology is not None):
+        has_news = self.progress or self.notices or self.updates or self.topology is not None
+        if (call := self.call) and has_news:
             count = min(len(self.notices), _NOTICES_AT_ONCE)
             notices = [self.notices.popleft() for _ in range(count)]
+            room = LARGEST_BATCH
+            while self.updates and room > 0:
+                notices.append(latest := self.updates.pop(next(iter(self.updates))))
+                room -= len(latest.update.data) + _UPDATE_BYTES
             streams = list(islice(self.progress, _STREAMS_AT_ONCE))
             progress = {stream: self.progress.pop(stream) for stream in streams}
             topology, self.topology, self.call = self.topology, None, None
@@ -67,6 +76,15 @@ class EventQueues:
     def progress(self, writer: int, stream: int, progress: Progress) -> None:
         if subscriber := self._subscribers.get(writer):
             subscriber.progress[stream] = progress
+            subscriber.flush()
+
+    def request_progress(self, progress: RequestProgress) -> None:
+        if subscriber := self._subscribers.get(progress.wire):
+            updates, update = subscriber.updates, progress.update
+            if update.number >= updates.get(update.run, progress).update.number:
+                updates[update.run] = progress
+            if len(updates) > _MOST_UPDATES:
+                del updates[next(iter(updates))]
             subscriber.flush()
 
     def announce(self, notice: Notice) -> None:

@@ -11,12 +11,14 @@ from stagewire.ledger.interfaces import Call, Time
 from stagewire.ledger.leases import Leases, OpenLease
 from stagewire.ledger.loads import Loads
 from stagewire.ledger.locating import Locator
+from stagewire.ledger.peers import Peer
 from stagewire.ledger.receiving.inbox import Inbox
+from stagewire.ledger.relay import Relay
 from stagewire.ledger.sending.outbox import Outbox
 from stagewire.pool.layout import EdgeEnd, lay_out
 from stagewire.pool.region import Region
 from stagewire.pool.watches import Watches
-from stagewire.protocol import local
+from stagewire.protocol import local, notices
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Losses, Routes
 from stagewire.protocol.figures import Figures, Sightings
@@ -46,6 +48,7 @@ class Ledger:
         self.draining = False
         self.loads = Loads(self.leases.is_alive, time.now)
         self.locator = Locator(self, stage, uid)
+        self.relay = Relay(self, stage, uid)
         self._awaiting_change: set[Call[Any]] = set()
         regions = [Region(pool, layout) for layout in lay_out(edges)]
         self.outboxes = {r.edge.stage: Outbox(self, r) for r in regions if r.edge.role == "sender"}
@@ -79,15 +82,12 @@ class Ledger:
             self._awaiting_change.add(call)
         elif isinstance(request, local.Locate):
             self.locator.locate(call)
+        elif isinstance(request, local.CancelById):
+            self.relay.cancel_by_id(call)
         elif isinstance(request, local.Trace):
             call.answer(self.trace(request.key))
         else:
-            if isinstance(request, local.Notify):
-                self._notify(request)
-            elif isinstance(request, local.Load):
-                self.loads.report(call.program.wire, request)
-                for inbox in self.inboxes.values() if request.ranks else ():
-                    inbox.set_ranks(request.ranks)
+            self._hear(call.program.wire, request)
             call.answer(local.Done())
 
     def expire(self, call: Call[Any]) -> None:
@@ -110,6 +110,8 @@ class Ledger:
             self.events.withdraw(call)
         elif isinstance(request, local.Locate):
             self.locator.cancel(call)
+        elif isinstance(request, local.CancelById):
+            self.relay.give_up(call)
         else:
             self._awaiting_change.remove(call)
             call.answer(local.Done())
@@ -149,26 +151,28 @@ class Ledger:
 
     # From peers and the operator
 
-    def cancel_request(self, notice: local.RequestCancel, stage: str) -> None:
+    def cancel_request(self, notice: notices.RequestCancel, stage: str) -> None:
         """A request is off on every edge, whether or not its program still runs."""
         for outbox in self.outboxes.values():
-            outbox.cancel_request(notice)
+            outbox.requests.cancel(notice)
         self.events.announce(replace(notice, stage=stage))
 
     def assign(self, routes: Routes) -> None:
         for stage in self._receivers:
             if stage not in routes.outbound:
                 for request in (0, *self.outboxes[stage].payloads.requests):
-                    self.events.announce(local.EdgeRemoval(stage, _REMOVED.reason, request))
+                    self.events.announce(notices.EdgeRemoval(stage, _REMOVED.reason, request))
         running = tuple(stage for stage, route in routes.outbound.items() if route.receivers)
         self.events.set_topology(
-            local.Topology(routes.edges, routes.roles, running, routes.revision)
+            local.Topology(routes.edges, routes.roles, running, routes.revision, routes.replicas)
         )
         self.locator.assign(routes.roster)
+        self.relay.assign(routes)
         self._senders = [stage for stage in self.inboxes if stage in routes.inbound]
         self._receivers = [stage for stage in self.outboxes if stage in routes.outbound]
         for stage, outbox in self.outboxes.items():
             if stage in routes.outbound:
+                outbox.offers.asked = next((r for r in routes.replicas if r.stage == stage), None)
                 outbox.assign(routes.outbound[stage])
             else:
                 outbox.remove_edge(_REMOVED)
@@ -180,6 +184,7 @@ class Ledger:
     def tick(self) -> dict[str, list[str]]:
         """Let time pass. Returns the keys that expired, by receiving stage."""
         self.leases.sweep()
+        self.relay.tick()
         for inbox in self.inboxes.values():
             inbox.tick()
         expired = {stage: outbox.tick() for stage, outbox in self.outboxes.items()}
@@ -191,7 +196,25 @@ class Ledger:
         for inbox in self.inboxes.values():
             inbox.drain()
 
-    # Its state, for reports and figures
+    # Its state, for relaying, reports and figures
+
+    @property
+    def neighbours(self) -> list[str]:
+        """The stages with which it has an edge, in either direction."""
+        return [stage for stage in self.inboxes | self.outboxes if stage != REPLICA_EDGE]
+
+    def linked_in(self, stage: str) -> list[Peer[Any]]:
+        """The pods of that stage to which it has a link, each once."""
+        peers: list[Peer[Any]] = []
+        if inbox := self.inboxes.get(stage):
+            peers += inbox.senders.values()
+        if outbox := self.outboxes.get(stage):
+            peers += outbox.receivers.values()
+        return list({each.uid: each for each in peers if each.link}.values())
+
+    @property
+    def asks_all(self) -> tuple[str, ...]:
+        return tuple(stage for stage, box in self.outboxes.items() if box.requests.has_asked_all)
 
     @property
     def drained(self) -> bool:
@@ -231,18 +254,28 @@ class Ledger:
             for stage, outbox in self.outboxes.items():
                 outbox.streams.add_to_snapshot(events, call.program.wire)
                 if stage not in self._receivers:
-                    events.notices.append(local.EdgeRemoval(stage, _REMOVED.reason))
+                    events.notices.append(notices.EdgeRemoval(stage, _REMOVED.reason))
             call.answer(events)
         else:
             self.events.poll(call)
+
+    def _hear(self, wire: int, request: local.PodRequest) -> None:
+        if isinstance(request, local.Notify):
+            self._notify(request)
+        elif isinstance(request, local.Relay):
+            self.relay.send(request.notice)
+        elif isinstance(request, local.Load):
+            self.loads.report(wire, request)
+            for inbox in self.inboxes.values() if request.ranks else ():
+                inbox.set_ranks(request.ranks)
 
     def _notify(self, request: local.Notify) -> None:
         notice = request.notice
         if request.upstream and request.stage in self.inboxes:
             self.inboxes[request.stage].notify(notice, request.sender)
-        elif request.stage in self.outboxes and isinstance(notice, local.RequestCancel):
+        elif request.stage in self.outboxes and isinstance(notice, notices.RequestCancel):
             outbox = self.outboxes[request.stage]
-            outbox.cancel_request(notice)
+            outbox.requests.cancel(notice)
             for receiver in outbox.receivers.values():
                 receiver.notify(notice)
 

@@ -144,7 +144,7 @@ class Record:
     offset: int
     size: int  # with the envelope
     stamp: float  # on the monotonic clock, which outlives a process
-    envelope_size: int = 0
+    envelope_size: int = 0  # for one of several readers, which of them it is
 
     @property
     def is_freed(self) -> bool:

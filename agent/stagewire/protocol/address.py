@@ -8,6 +8,7 @@ from stagewire.protocol import MAX_KEY_BYTES
 
 REPLICA_EDGE = "~replica"  # in place of a stage's name: between the pods of one replica
 MAX_READERS = 256
+MAX_REPLICAS = 1000
 MAX_NOTE = 1 << 20
 MAX_PRIORITY = 1 << 31
 
@@ -33,7 +34,7 @@ class Address(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, 
     request: Token = 0  # of the Caller's request that it is part of, as two can share a key
     # For a batch. The first has neither if its reader is to find it by the key alone.
     stream: Token = 0
-    number: Count = 0
+    number: Count = 0  # or for an offer to all replicas, that of the one whose copy it is
 
 
 SKIP_QUEUES = Address("skip", number=0), Address("skip", number=1)
@@ -68,7 +69,7 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     reply_to: ReplyTo | None = None
     deadline: float | None = None  # of its request, on the sending pod's monotonic clock
     note: Annotated[bytes, msgspec.Meta(max_length=MAX_NOTE)] = b""  # only programs read it
-    readers: Annotated[int, msgspec.Meta(ge=1, le=MAX_READERS)] = 1
+    readers: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPLICAS)] = 1
     evictable: bool = False  # it is dropped if another payload needs its room
     yields_to_streams: bool = False  # it must leave room for streams, as their own batches do
     request: Token = 0  # for a skip, whose address cannot name its request
@@ -76,3 +77,5 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     priority: Priority = 0  # a higher one gets room, and a receiver, first
     affinity: Token = 0  # offers that share one go to the same worker, while that has room
     revision: Key = ""  # only a receiver of this revision may claim it, while there is one
+    all_replicas: bool = False  # its `readers` are the replicas of `revision`, each by its number
+    is_for_join: bool = False  # its request's other offers should go to the same worker

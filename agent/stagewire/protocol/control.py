@@ -9,7 +9,7 @@ import msgspec
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.figures import Figures
-from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position, Server
+from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position, Replicas, Server
 
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
@@ -75,6 +75,8 @@ class Outbound(msgspec.Struct, frozen=True):
     evict_after: float = 0.0  # unasked for this long, a payload yields its room; 0 is never
     # The receivers that may get work, by revision. It is empty if all have the same.
     revisions: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+    # By revision, the replica number of each of `receivers`; -1 unless it has that, and gets work.
+    numbers: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)
 
 
 class Roster(msgspec.Struct, frozen=True):
@@ -82,6 +84,18 @@ class Roster(msgspec.Struct, frozen=True):
 
     pods: tuple[str, ...] = ()  # the UIDs of those whose agents answer the operator
     checksum: int = 0  # of their restarts and links, so that a change to those is one to this
+    replicas: tuple[str, ...] = ()  # the UIDs of its own stage's that run a Caller, in every set
+
+
+class PendingCancel(msgspec.Struct, frozen=True):
+    """A cancellation by id that has not reached some pods by the edges' links."""
+
+    id: int
+    key: str
+    reason: str
+    pods: tuple[str, ...]  # their UIDs
+    made_at: float  # Unix time
+    age: float  # at least
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -99,6 +113,8 @@ class Routes(msgspec.Struct, frozen=True):
     in_use: bool = False  # for a server: a router may still send it a request
     revision: str = ""  # this pod's
     roster: Roster = Roster()
+    replicas: tuple[Replicas, ...] = ()  # of the stages with which it has an edge
+    cancels: tuple[PendingCancel, ...] = ()
 
 
 class Assignment(Message, tag="Assignment"):
@@ -175,6 +191,10 @@ class Report(Message, tag="Report"):
     refused_protocol: int = 0  # that of its program, if that differs from its own
     requests_from: tuple[str, ...] = ()  # the sources of every Stage that the pod has run
     results_from: tuple[str, ...] = ()  # and of every Caller
+    joins_from: tuple[str, ...] = ()  # and of every Stage with `join`
+    quorums_from: tuple[str, ...] = ()  # and of those with a quorum
+    asks_all: tuple[str, ...] = ()  # the stages to all of whose replicas it has sent a request
+    cancels: tuple[PendingCancel, ...] = ()
     has_reported_load: bool = False  # any of its programs, since the agent's process started
     warnings: dict[str, Warnings] = msgspec.field(default_factory=dict)  # by reason
     using: tuple[str, ...] | None = None  # the servers that its router may call; None if unknown

@@ -34,10 +34,17 @@ from stagewire.pool.layout import ALIGNMENT, SMALL, EdgeEnd
 from stagewire.protocol import Message
 from stagewire.protocol.address import Address, Count, Header, Key, Priority, Seconds, Token, Uid
 from stagewire.protocol.figures import Figures, RequestFigures, Sightings, Tally
-from stagewire.protocol.parts import MAX_LOCATED, Part
+from stagewire.protocol.notices import (
+    LateWork,
+    Notice,
+    OfferStarted,
+    Reason,
+    RequestCancel,
+    RequestProgress,
+    StreamAbort,
+)
+from stagewire.protocol.parts import MAX_LOCATED, Part, Place
 
-MAX_REASON = 512
-Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 RankCount = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 Extent = tuple[Count, Count]  # an offset in a pool, and a size
 Edges = tuple[tuple[str, str], ...]  # of a whole pipeline, each as its sender and its receiver
@@ -93,6 +100,17 @@ class EdgeRoles(msgspec.Struct, frozen=True, omit_defaults=True):
 
     requests: Edges = ()  # a Stage
     results: Edges = ()  # a Caller, and no Stage
+    joins: Edges = ()  # a Stage with `join`
+    quorums: Edges = ()  # one with a quorum too
+    all_replicas: Edges = ()  # those that have carried a request to every replica
+
+
+class Replicas(msgspec.Struct, array_like=True, frozen=True):
+    """Whom a request for all of a stage's replicas is for: the numbers from 0 up to `count`."""
+
+    stage: str
+    count: int  # that are desired
+    revision: str
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -109,6 +127,7 @@ class Topology(msgspec.Struct, frozen=True, cache_hash=True):
     roles: EdgeRoles = EdgeRoles()
     running: tuple[str, ...] = ()  # the stages that this pod sends to, and that have a pod
     revision: str = ""  # this pod's
+    replicas: tuple[Replicas, ...] = ()  # of the stages with which this pod has an edge
 
 
 class Capacity(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -124,47 +143,6 @@ class Capacity(msgspec.Struct, array_like=True, frozen=True, gc=False):
 def differ_twofold(told: float, now: float) -> bool:
     """Whether a change to a figure of a Capacity is worth a message."""
     return told != now and (2 * told <= now or 2 * now <= told)
-
-
-# Notices. Agents pass them to each other and to programs. One may be lost, and a timeout then has
-# the same effect. In a program's events, `stage` is the other end of the edge.
-
-
-class StreamAbort(Message):
-    first: Address  # of its first batch
-    stream: Token  # 0 from a reader that has had no batch, for all that have not begun
-    reason: Reason
-    stage: str = ""
-    writer: Token = 0  # in an event: the wire that is to confirm it, with an AbortStream
-
-
-class RequestCancel(Message):
-    key: Key
-    request: Token
-    reason: Reason
-    stage: str = ""
-    is_late: bool = False  # its deadline has passed
-
-
-class OfferStarted(Message):
-    """A handler has begun on this held offer, so the loss of its pod counts against it."""
-
-    address: Address
-
-
-class Disruption(Message):
-    """Something has happened in which a request may have been lost."""
-
-
-class EdgeRemoval(Message):
-    """An outbound edge is gone, and with it its streams and this request, if one is named."""
-
-    stage: str
-    reason: Reason
-    request: Token = 0
-
-
-Notice = StreamAbort | RequestCancel | EdgeRemoval | Disruption
 
 
 # Opening a connection
@@ -297,6 +275,20 @@ class Notify(Message):
     sender: str = ""
 
 
+class Relay(Message):
+    """Passes a notice to the pods that it is for, however far they are."""
+
+    notice: LateWork | RequestProgress
+
+
+class CancelById(Message):
+    """Has each Caller of this stage, in any pod, cancel its requests with this id."""
+
+    key: Key
+    reason: Reason
+    timeout: Seconds = 0.0  # for the other pods to hear; then the operator passes it on
+
+
 class PollEvents(Message):
     """Again is the answer if this has begun a subscription. Then ask for a snapshot."""
 
@@ -328,6 +320,8 @@ class Load(Message):
     held: Tally = 0  # offers that their senders still keep for these
     requests_from: tuple[str, ...] = ()  # a Stage's sources
     results_from: tuple[str, ...] = ()  # a Caller's
+    is_join: bool = False  # that Stage
+    has_quorum: bool = False
     ranks: RankCount = 0  # among which it divides what it receives, for its senders to know
     parts: tuple[Part, ...] | None = None  # all that a Stage has of requests
     counts: RequestFigures | None = None  # since its last report
@@ -339,6 +333,7 @@ class Locate(Message):
     """Asks every pod what it has of these requests."""
 
     requests: Annotated[list[Token], msgspec.Meta(max_length=MAX_LOCATED)]
+    only_places: bool = False
     timeout: Seconds = 0.0
 
 
@@ -451,6 +446,7 @@ class Events(Message):
 class Located(Message):
     parts: list[Part]
     is_complete: bool  # every pod that is thought to be alive has answered
+    places: list[Place] = msgspec.field(default_factory=list)
 
 
 class Servers(Message):
@@ -482,7 +478,7 @@ class Failure(Message):
 
 OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
 InboundRequest = Receive | Adjust | NextPiece | Decline
-PodRequest = Notify | PollEvents | AwaitChange | Load | Locate | Trace
+PodRequest = Notify | Relay | CancelById | PollEvents | AwaitChange | Load | Locate | Trace
 LedgerRequest = OutboundRequest | InboundRequest | PodRequest
 AgentRequest = Ping | AddSender | Inspect | Drain | Warn | ListServers
 Request = LedgerRequest | AgentRequest

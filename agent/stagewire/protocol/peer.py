@@ -34,17 +34,19 @@ import msgspec
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
 from stagewire.protocol.address import Address, Count, Header, Priority, Seconds, Token, Uid
-from stagewire.protocol.local import (
-    MAX_AHEAD,
+from stagewire.protocol.local import MAX_AHEAD, Extent, RankCount
+from stagewire.protocol.notices import (
     Disruption,
-    Extent,
+    IdCancel,
+    JoinedElsewhere,
+    LateWork,
     OfferStarted,
-    RankCount,
     Reason,
     RequestCancel,
+    RequestProgress,
     StreamAbort,
 )
-from stagewire.protocol.parts import MAX_LOCATED, Part
+from stagewire.protocol.parts import MAX_LOCATED, Part, Place
 
 REPLY_CREDITS = 64
 
@@ -83,6 +85,8 @@ class Search(Message):
     id: Token
     requests: Annotated[list[Token], msgspec.Meta(max_length=MAX_LOCATED)]
     asked: tuple[str, ...]  # the stages to whose pods it has been sent
+    only_places: bool = False  # and a pod that knows of none need not answer
+    is_last_hop: bool = False  # other pods of this stage pass it on
 
 
 class Found(Message):
@@ -92,6 +96,22 @@ class Found(Message):
     pod: Uid
     parts: list[Part]
     is_current: bool  # or else one of its Stages has not reported lately
+    places: list[Place] = msgspec.field(default_factory=list)
+
+
+class Broadcast(Message):
+    """A notice for every pod of some stages. Each passes it on to those that it has links to."""
+
+    id: Token
+    notice: LateWork | IdCancel
+    stages: tuple[str, ...]  # that it has not been sent to
+
+
+class Heard(Message):
+    """One pod's answer to an IdCancel. It goes back the way that the Broadcast came."""
+
+    id: Token
+    pod: Uid
 
 
 # From a receiver
@@ -248,6 +268,7 @@ class Shared(Message):
     extents: list[Extent]  # none, and no descriptor, if the payload has to be fetched instead
 
 
+Relayed = Broadcast | Heard | RequestProgress
 Announcement = Announcing | Has | HasNot
 FromReceiver = (
     Holding
@@ -263,6 +284,7 @@ FromReceiver = (
     | Ranks
     | StreamAbort
     | RequestCancel
+    | Relayed
     | Search
     | Found
     | Ping
@@ -280,6 +302,8 @@ FromSender = (
     | Settled
     | RequestCancel
     | Disruption
+    | JoinedElsewhere
+    | Relayed
     | Search
     | Found
     | Ping

@@ -8,5 +8,6 @@ failure travels onward in place of the output, until it reaches the Caller. Only
 and only it replays a request that is lost.
 
 `calling` is the Caller, and `serving` the Stage. Both send through `outputs`, with `notes`.
-`branches` says how the Caller and the joins account for a request that takes several edges.
+`branches` says how the Caller and the joins account for a request that takes several edges,
+and `forks` decides which it takes.
 """

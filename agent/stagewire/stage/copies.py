@@ -20,6 +20,11 @@ async def encoded_copy(io: Driver, value: object) -> bytearray:
     )
 
 
+async def snapshot(io: Driver, value: object) -> object:
+    is_quick = io.blocks or codec.is_light(value)
+    return codec.snapshot(value) if is_quick else await io.offload(codec.snapshot, value)
+
+
 def snapshot_chunks(chunks: Iterable[Any]) -> Iterable[Any]:
     """A copy of a list or the like, for a thread to send. An iterator is read as it is sent."""
     is_rows = libraries.is_tensor(chunks) or libraries.is_array(chunks)

@@ -57,6 +57,21 @@ class Graph:
                 ahead += self.next_workers(stage)
         return found
 
+    def reach(self, start: str, path: Collection[str]) -> set[str]:
+        """The same, with the stages at which it comes round."""
+        workers = self.workers_from(start, path) | ({start} - {self.caller})
+        returns = (self._receivers.get(stage, ()) for stage in workers if stage not in path)
+        return workers.union(*({*each} & {*path} for each in returns))
+
+    def copied_to(self, stage: str) -> set[str]:
+        """The stages that each copy for `stage` can pass, before a join gathers them."""
+        joins = {receiver for _, receiver in self._roles.joins}
+        return self.workers_from(stage, joins - {stage})
+
+    def leads_to_quorum(self, here: str, stage: str, path: Collection[str]) -> bool:
+        workers = self.workers_from(stage, path)
+        return any(edge == (here, stage) or edge[0] in workers for edge in self._roles.quorums)
+
     def next_workers(self, stage: str) -> list[str]:
         return sorted(to for to in self._receivers.get(stage, ()) if not self.may_call(to))
 

@@ -8,12 +8,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from stagewire.core import Delivery
+from stagewire.core import Delivery, brief
 from stagewire.errors import RequestFailed, UnsupportedValue
 from stagewire.protocol.address import ReplyTo, Token
+from stagewire.protocol.notices import ProgressUpdate
 from stagewire.stage.branches import Branch
+from stagewire.stage.metadata import decode_small, encode_small
 
 MOST_TIMINGS = 4096  # a request on a long loop keeps the latest
+_LONGEST_MESSAGE = 2000
+
+Missing = tuple[str, int | None]  # a join's source, and the replica if it was asked on all
 
 
 class Timing(NamedTuple):
@@ -29,11 +34,27 @@ class StageFailure(NamedTuple):
     stage: str
     message: str
     is_lost: bool = False  # what that stage was sending is gone, so a replay may succeed
+    type: str = ""
+    details: bytes = b""  # encoded
+
+    @classmethod
+    def of(cls, stage: str, error: BaseException, is_lost: bool = False) -> StageFailure:
+        message, kind, details = brief(error, _LONGEST_MESSAGE), type(error).__name__, b""
+        if isinstance(error, RequestFailed):
+            kind = getattr(error, "type", kind)  # a subclass may not have called its __init__
+            try:
+                details = encode_small(getattr(error, "details", {}), "its details")
+            except UnsupportedValue as refusal:
+                message += f" ({brief(str(refusal))})"
+        return cls(stage, message, is_lost, brief(kind, 200), details)
 
     def error(self, id_: str) -> RequestFailed:
-        return RequestFailed(
-            f"request {id_!r} failed in stage {self.stage}: {self.message}", self.stage
-        )
+        message, details = f"request {id_!r} failed in stage {self.stage}: {self.message}", None
+        try:
+            details = decode_small(self.details) if self.details else None
+        except UnsupportedValue as refusal:
+            message += f" (its details are lost, as {refusal})"
+        return RequestFailed(message, self.stage, details=details, type=self.type)
 
 
 class Origin(NamedTuple):
@@ -45,7 +66,7 @@ class Origin(NamedTuple):
     reply_to: ReplyTo | None = None
     deadline: float | None = None  # on this pod's monotonic clock
     unread: tuple[str, ...] = ()  # the stages whose edge to the caller is not among its `sources`
-    # For a plain offer, as many can share a key: a token from each stage where it could divide.
+    # For a plain offer, as many can share a key: a token from each Stage that it has passed.
     forks: tuple[tuple[str, Token], ...] = ()
     priority: int = 0
     affinity: int = 0
@@ -69,6 +90,7 @@ class Context(msgspec.Struct, frozen=True, omit_defaults=True):
     replays: int = 0
     deaths: dict[str, int] | None = None  # by stage, in the attempts since its last result
     pins: dict[str, str] | None = None  # by stage, the revision that began the answer
+    progress_to: Token = 0  # the wire of a Caller that listens for progress
 
 
 NO_CONTEXT = Context()
@@ -90,6 +112,9 @@ class Note(msgspec.Struct, omit_defaults=True):
     is_sent_twice: bool = False  # as an offer, and in the queue of empty messages
     forks: tuple[tuple[str, Token], ...] = ()
     context: Context = NO_CONTEXT
+    missing: tuple[Missing, ...] = ()  # that joins on its way have gone on without
+    progress: ProgressUpdate | None = None  # the latest on its way, as a notice can be overtaken
+    is_chunks: bool = False  # the value is a list of them, as all replicas cannot read one stream
     # For a request that can be resumed:
     revisions: dict[str, str] | None = None  # of the stages that it has passed
     has_delivered: bool = False  # the value is a pair, and its first part what the caller has
@@ -135,6 +160,8 @@ def read_header(delivery: Delivery, sender: str, here: str) -> tuple[Origin, Not
     if header and header.note:
         note = decode_note(header.note)
         note.sent += delivery.clock_offset
+        if header.all_replicas and note.branch.copy:
+            note.branch = note.branch.of_replica(address.number)
         origin = Origin(
             note.id or address.key,
             note.caller,
@@ -150,5 +177,5 @@ def read_header(delivery: Delivery, sender: str, here: str) -> tuple[Origin, Not
         origin = Origin(address.key, sender)
         note = Note(sender, time.monotonic(), branch=Branch(share=0))
     if delivery.error:
-        note.failure, note.has_delivered = StageFailure(here, str(delivery.error)), False
+        note.failure, note.has_delivered = StageFailure.of(here, delivery.error), False
     return origin, note

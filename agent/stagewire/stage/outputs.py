@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from typing import Any
 
-from stagewire import core
+from msgspec.structs import replace
+
+from stagewire import codec, core
 from stagewire.core import Driver
-from stagewire.errors import StagewireError
+from stagewire.errors import StagewireError, StreamAborted, UnsupportedValue
+from stagewire.protocol import reasons
 from stagewire.protocol.address import Address, Header
 from stagewire.protocol.parts import Part
 from stagewire.stage import queues
-from stagewire.stage.branches import Branch
-from stagewire.stage.edges import edges_of
+from stagewire.stage.branches import Branch, Copy
+from stagewire.stage.edges import asked_in, edges_of
 from stagewire.stage.notes import History, Note, Origin, StageFailure, encode_note
 from stagewire.streams.writer import StreamWriter
 from stagewire.wire import Wire
@@ -35,10 +38,12 @@ class Outputs:
         self._only_values = only_values
         self.sent_to: set[str] = set()
         self._here, self._writers = wire.stage, wire.operations.writers
+        self._events = wire.client.events
         self._origin = origin
         self._history = history
         self._streams: dict[str, StreamWriter] = {}  # that are open
         self._chunk_notes: dict[str, tuple[float, bytes]] = {}  # by stage, the latest and its time
+        self._unwanted: set[str] = set()  # the stages that a join has gone on without
         self._led: dict[str, set[str]] = {}  # by stage, the sources that its leads have named
 
     @property
@@ -59,6 +64,10 @@ class Outputs:
         """The whole output for `stage`, or else the last chunk of its stream."""
         await self._finish(io, stage, value, self._note(branch), timeout)
 
+    async def send_chunks(self, io: Driver, stage: str, chunks: list[Any], branch: Branch) -> None:
+        """All the chunks for a stage that is asked on all its replicas."""
+        await self._finish(io, stage, chunks, self._note(branch, is_chunks=True), math.inf)
+
     async def send_empty(
         self, io: Driver, stage: str, branch: Branch, failure: StageFailure | None = None
     ) -> None:
@@ -67,19 +76,26 @@ class Outputs:
         await self._finish(io, stage, None, note, math.inf)
 
     async def send_chunk(self, io: Driver, stage: str, value: object, branch: Branch) -> None:
+        if stage in self._unwanted:
+            return
         stream = self._streams.get(stage) or await self._open_stream(io, stage, branch)
         noted_at, note = self._chunk_notes.get(stage, (0.0, b""))
         if (
             now := time.monotonic()
         ) > noted_at + _NOTE_SECONDS or self._history.context.is_resumable:
             self._chunk_notes[stage] = now, (note := encode_note(self._note(branch)))
-        await stream.write(io, value, note=note)
+        try:
+            await stream.write(io, value, note=note)
+        except StreamAborted as error:
+            self._drop_if_late(stage, error)
 
     async def send_lead(self, io: Driver, stage: str, branch: Branch, is_last: bool) -> None:
         """Tell `stage` of its skipped sources, once for each, in case it joins from one of them.
 
         A last message that is still undecided is a failure. Its lead stands for any source.
         """
+        if branch.copy and branch.copy.replica:  # the first replica's will do
+            return
         skipped = branch.skipped(stage)
         if is_last and stage in branch.undecided:
             skipped.add(queues.ANY_SOURCE)
@@ -89,8 +105,8 @@ class Outputs:
             await self._send(io, stage, queues.LEADS, None, self._note(lead, empty=True))
 
     async def end_stream(self, io: Driver, stage: str) -> None:
-        await self._streams[stage].write_end(io)
-        del self._streams[stage]
+        if stream := self._streams.get(stage):
+            await self._end_with(stage, stream.write_end(io))
 
     def abort(self, reason: object) -> None:
         """Any thread may call it."""
@@ -102,13 +118,17 @@ class Outputs:
     ) -> None:
         branch, has_value = note.branch, not (note.empty or note.failure)
         may_lead = branch.skips or branch.undecided
-        if stream := self._streams.get(stage):
+        if stage in self._unwanted:
+            pass
+        elif stream := self._streams.get(stage):
             await self.send_lead(io, stage, branch, is_last=True)
-            if has_value:
-                await stream.write(io, value, last=True, note=encode_note(note))
-            else:
-                await stream.write_end(io, encode_note(note))
-            del self._streams[stage]
+            data = encode_note(note)
+            last = (
+                stream.write(io, value, last=True, note=data)
+                if has_value
+                else stream.write_end(io, data)
+            )
+            await self._end_with(stage, last)
         elif self._is_reply(stage):
             await self._send(io, stage, self._address("reply"), value, note)
         else:
@@ -122,6 +142,20 @@ class Outputs:
                     await self.send_lead(io, stage, branch, is_last=True)
             if is_queued:
                 await self._send(io, stage, queues.EMPTY, None, note)
+
+    async def _end_with(self, stage: str, last_write: Awaitable[object]) -> None:
+        try:
+            await last_write
+        except StreamAborted as error:
+            self._drop_if_late(stage, error)
+        self._streams.pop(stage, None)
+
+    def _drop_if_late(self, stage: str, error: StreamAborted) -> None:
+        """Raises it, unless the request goes on without that stage."""
+        if reasons.LATE_WORK not in str(error):
+            raise error
+        self._unwanted.add(stage)
+        self._streams.pop(stage, None)
 
     async def _open_stream(self, io: Driver, stage: str, branch: Branch) -> StreamWriter:
         """A reply's first batch finds its Caller. Any other stream is named by an offer."""
@@ -156,12 +190,12 @@ class Outputs:
         is_empty = note.empty or note.failure is not None
         if is_empty and stage in self._only_values:
             return
-        history, pins = self._history, self._history.context.pins
+        history, pins, own_value = self._history, self._history.context.pins, value
         if address.kind != "reply":
             note.context = history.onward_context()
         if address.kind == "offer" and history.context.replays and not is_empty:
             value = self._with_delivered(stage, value, note)
-        note.id = origin.id if is_skip else ""
+        note.id, copy = origin.id if is_skip else "", note.branch.copy
         header = Header(
             ttl=left + _GRACE if origin.token else None,
             reply_to=origin.reply_to,
@@ -174,16 +208,29 @@ class Outputs:
             affinity=origin.affinity,
             revision=pins.get(stage, "") if pins else "",
         )
+        if copy or note.branch.may_meet:
+            header = self._for_branch(header, stage, copy)
         timeout = min(left, timeout)
         try:
             await core.send(
                 io, stage, address, value, timeout, header, by_credit=not yields_to_streams
             )
         except StagewireError as error:
+            if note.has_delivered and isinstance(error, UnsupportedValue):
+                codec.encode(own_value)  # which names the place in that, and not in the pair
             raise core.named(
                 core.context_of("request", origin.id, self._here, stage), error
             ) from None
         self.sent_to.add(stage)
+
+    def _for_branch(self, header: Header, stage: str, copy: Copy | None) -> Header:
+        """Address it to all replicas, or to the one that joins its request's other branches."""
+        topology, edge = self._events.topology, (self._here, stage)
+        if copy and (copy.sender, copy.stage) == edge:
+            revision = asked_in(topology, stage).revision
+            return replace(header, all_replicas=True, readers=copy.count, revision=revision)
+        joins = topology.roles.joins if copy else topology.roles.quorums
+        return replace(header, is_for_join=edge in joins)
 
     def _with_delivered(self, stage: str, value: object, note: Note) -> object:
         """Where it would crowd the edge, it is left out: no handler may need it."""

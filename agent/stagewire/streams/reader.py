@@ -13,7 +13,8 @@ from stagewire import core
 from stagewire.core import Delivery, Driver, brief
 from stagewire.errors import PayloadLost, StagewireError, StreamAborted, UnsupportedValue
 from stagewire.protocol.address import Address
-from stagewire.protocol.local import Notify, StreamAbort
+from stagewire.protocol.local import Notify
+from stagewire.protocol.notices import StreamAbort
 from stagewire.streams.batches import SEGMENT_END, Batch
 from stagewire.streams.merging import Merger
 
@@ -198,7 +199,9 @@ class StreamReader:
 
     def _named(self, error: StagewireError) -> StagewireError:
         here = self._client.welcome.stage
-        return core.named(core.context_of("stream", self._first.key, self._stage, here), error)
+        return core.named(
+            core.context_of("stream", self._first.key, self._stage, here), error, self._stage
+        )
 
 
 def _tell_dropped(client: core.Client, pid: int, refusal: Notify) -> None:

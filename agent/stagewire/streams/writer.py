@@ -26,7 +26,8 @@ from stagewire.errors import (
     UnsupportedValue,
 )
 from stagewire.protocol.address import Address, BatchInfo, Header, ReplyTo
-from stagewire.protocol.local import AbortStream, Progress, StreamAbort
+from stagewire.protocol.local import AbortStream, Progress
+from stagewire.protocol.notices import StreamAbort
 from stagewire.streams.batches import FULL, LARGE, MOST_CHUNKS, Entry, next_batch
 from stagewire.streams.merging import Merger
 from stagewire.streams.tickets import Outcome, State, Ticket

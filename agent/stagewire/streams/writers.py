@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from stagewire import core
 from stagewire.protocol.address import Address
-from stagewire.protocol.local import AbortStream, EdgeRemoval, Events, Progress, StreamAbort
+from stagewire.protocol.local import AbortStream, Events, Progress
+from stagewire.protocol.notices import EdgeRemoval, StreamAbort
 
 if TYPE_CHECKING:
     from stagewire.streams.writer import StreamWriter

@@ -6,15 +6,15 @@ import itertools
 import math
 import tempfile
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stagewire.errors import UnknownEdge
 from stagewire.pool.layout import EdgeEnd
-from stagewire.protocol.control import Outbound, Routes, Sender
-from stagewire.protocol.local import EdgeRoles
+from stagewire.protocol.control import Outbound, Roster, Routes, Sender
+from stagewire.protocol.local import EdgeRoles, Edges, Replicas
 from stagewire.stage.calling.caller import Caller
 from stagewire.stage.calling.calls import Call
 from stagewire.stage.serving.config import Handler
@@ -44,19 +44,25 @@ def call(handler: Handler, payload: Any = None, **options: Any) -> Any:
 class Pipeline:
     """Each path, such as "front a b front", names stages that have an edge from one to the next.
 
-    Each stage has one replica, and each edge has `budget` bytes.
+    Each stage has one replica, unless `replicas` gives it more. Each edge has `budget` bytes.
     """
 
-    def __init__(self, *paths: str, budget: int = 16 * MiB) -> None:
+    def __init__(
+        self, *paths: str, budget: int = 16 * MiB, replicas: Mapping[str, int] | None = None
+    ) -> None:
         pairs = (pair for path in paths for pair in itertools.pairwise(path.split()))
         self._edges = tuple(dict.fromkeys(pairs))
         if not self._edges or any(sender == receiver for sender, receiver in self._edges):
             raise ValueError(
                 f'a path names different stages in turn, as "front a front"; got {paths}'
             )
+        self._counts = dict.fromkeys(itertools.chain(*self._edges), 1)
+        if not all(name in self._counts and count > 0 for name, count in (replicas or {}).items()):
+            raise ValueError(f"replicas gives 1 or more to stages of the paths; got {replicas}")
+        self._counts |= replicas or {}
         self._budget = budget
-        self._pods: dict[str, Pod] = {}
-        self._wires: dict[str, Wire] = {}
+        self._pods: dict[str, list[Pod]] = {}
+        self._wires: dict[Pod, Wire] = {}
         self._workers: dict[Stage, Future[None]] = {}
         self._caller: Caller | None = None
         self._loop = asyncio.SelectorEventLoop()
@@ -70,21 +76,25 @@ class Pipeline:
             self._on_loop(self._start_pods(folder))
             self._cleanup = stack.pop_all()
 
-    def wire(self, stage: str) -> Wire:
+    def wire(self, stage: str, replica: int = 0) -> Wire:
         """That stage's, for a Caller of your own, or for `put` and `get`."""
         if stage not in self._pods:
             raise UnknownEdge(f"there is no stage {stage!r}; the paths name {list(self._pods)}")
-        if stage not in self._wires:
-            self._wires[stage] = self._cleanup.enter_context(
-                connect(socket=self._pods[stage].socket)
-            )
-        return self._wires[stage]
+        if replica not in range(count := self._counts[stage]):
+            raise ValueError(f"stage {stage} has the replicas 0 to {count - 1}, and no {replica!r}")
+        if (pod := self._pods[stage][replica]) not in self._wires:
+            self._wires[pod] = self._cleanup.enter_context(connect(socket=pod.socket))
+        return self._wires[pod]
 
-    def serve(self, stage: str, handler: Handler, **options: Any) -> None:
-        """Run a Stage there, with these options, until the pipeline is closed."""
-        worker = Stage(handler, wire=self.wire(stage), **{"hang_timeout": math.inf, **options})
-        ended = self._workers[worker] = Future[None]()
-        threading.Thread(target=_run, args=(worker, ended), daemon=True).start()
+    def serve(
+        self, stage: str, handler: Handler, *, replica: int | None = None, **options: Any
+    ) -> None:
+        """Run a Stage in each replica, or in one, with these options until the pipeline closes."""
+        for number in range(self._counts.get(stage, 1)) if replica is None else [replica]:
+            wire = self.wire(stage, number)
+            worker = Stage(handler, wire=wire, **{"hang_timeout": math.inf, **options})
+            ended = self._workers[worker] = Future[None]()
+            threading.Thread(target=_run, args=(worker, ended), daemon=True).start()
 
     def submit(self, payload: Any = None, **options: Any) -> Call:
         """As `Caller.submit`, from the first stage of the first path. `timeout` defaults to 30."""
@@ -112,7 +122,7 @@ class Pipeline:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start_pods(self, folder: Path) -> None:
-        for index, stage in enumerate(dict.fromkeys(itertools.chain(*self._edges))):
+        for index, (stage, count) in enumerate(self._counts.items()):
             ends = (
                 *(EdgeEnd("sender", to, self._budget, 1) for by, to in self._edges if by == stage),
                 *(
@@ -121,35 +131,63 @@ class Pipeline:
                     if to == stage
                 ),
             )
-            pod = Pod(stage, ends, folder / str(index), lambda: self._loop.call_soon(self._assign))
-            await pod.listen()
-            self._pods[stage] = pod
+            self._pods[stage] = []
+            for number in range(count):
+                pod = Pod(stage, ends, folder / f"{index}-{number}", self._assign_soon)
+                await pod.listen()
+                self._pods[stage].append(pod)
         self._assign()
         for sender, receiver in self._edges:
-            Link(self._pods[sender], self._pods[receiver])
+            for pair in itertools.product(self._pods[sender], self._pods[receiver]):
+                Link(*pair)
         self._tick()
 
     async def _close_pods(self) -> None:
-        for pod in self._pods.values():
+        for pod in itertools.chain(*self._pods.values()):
             pod.close()
         await asyncio.sleep(0)  # for their sockets to close
+
+    def _assign_soon(self) -> None:
+        self._loop.call_soon(self._assign)
 
     def _assign(self) -> None:
         """What the operator would."""
         pods, edges = self._pods, self._edges
-        served = tuple((by, to) for by, to in edges if by in pods[to].programs.requests_from)
-        results = ((by, to) for by, to in edges if by in pods[to].programs.results_from)
-        roles = EdgeRoles(served, tuple(edge for edge in results if edge not in served))
+
+        def read_by(kind: str) -> Edges:
+            return tuple(
+                (by, to)
+                for by, to in edges
+                if any(by in getattr(p.programs, kind) for p in pods[to])
+            )
+
+        served = read_by("requests_from")
+        results = tuple(edge for edge in read_by("results_from") if edge not in served)
+        roles = EdgeRoles(served, results, read_by("joins_from"), read_by("quorums_from"))
         largest = EdgeEnd("sender", "", self._budget, 1).capacity
-        for stage, pod in pods.items():
-            inbound = {
-                by: (Sender(pods[by].uid, by, "", 0, largest),) for by, to in edges if to == stage
-            }
-            outbound = {to: Outbound(_TTL, (pods[to].uid,)) for by, to in edges if by == stage}
-            pod.ledger.assign(Routes(dict(inbound), outbound, tuple(sorted(edges)), roles=roles))
+        uids = {stage: tuple(pod.uid for pod in pods[stage]) for stage in pods}
+        for stage in pods:
+            routes = Routes(
+                {
+                    by: tuple(Sender(uid, by, "", 0, largest) for uid in uids[by])
+                    for by, to in edges
+                    if to == stage
+                },
+                {
+                    to: Outbound(_TTL, uids[to], numbers={"": tuple(range(len(uids[to])))})
+                    for by, to in edges
+                    if by == stage
+                },
+                tuple(sorted(edges)),
+                roles=roles,
+                roster=Roster(replicas=uids[stage]),
+                replicas=tuple(Replicas(name, count, "") for name, count in self._counts.items()),
+            )
+            for pod in pods[stage]:
+                pod.ledger.assign(routes)
 
     def _tick(self) -> None:
-        for pod in self._pods.values():
+        for pod in itertools.chain(*self._pods.values()):
             pod.tick()
         self._loop.call_later(_TICK_SECONDS, self._tick)
 

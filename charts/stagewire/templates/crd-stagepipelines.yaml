@@ -638,6 +638,11 @@ spec:
                 type: array
                 items:
                   type: string
+              allReplicaEdges:
+                description: Those that have carried a request to all replicas, which now switch whole.
+                type: array
+                items:
+                  type: string
               stages:
                 description: What each stage was assigned.
                 type: array

@@ -91,6 +91,9 @@ class PipelineStatus(ApiType, kw_only=True, frozen=True):
     result_edges: Annotated[list[str], doc("Those that only a `Caller` was last seen to read.")] = (
         field(default_factory=list)
     )
+    all_replica_edges: Annotated[
+        list[str], doc("Those that have carried a request to all replicas, which now switch whole.")
+    ] = field(default_factory=list)
     stages: Annotated[list[StageStatus], doc("What each stage was assigned.")] = field(
         default_factory=list
     )

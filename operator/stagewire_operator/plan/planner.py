@@ -10,17 +10,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stagewire.protocol.control import Routes
+from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Pipeline, Rollout, Stage
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.flush import FLUSH_SECONDS
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
 from stagewire_operator.plan.readiness import unsupported, with_readiness
-from stagewire_operator.plan.replicas import Target, last_proven_hash, live_heads, wanted_replicas
+from stagewire_operator.plan.replicas import (
+    Target,
+    last_proven_hash,
+    live_heads,
+    numbers_of,
+    outgoing_hash,
+    wanted_replicas,
+)
 from stagewire_operator.plan.retirement import SWITCH_SECONDS, Retirement
 from stagewire_operator.plan.revisions import obsolete, revision_for
-from stagewire_operator.plan.roles import roles_in, with_declared
-from stagewire_operator.plan.rolling import Steps, steps_toward
+from stagewire_operator.plan.roles import asked_on_all, roles_in, with_declared
+from stagewire_operator.plan.rolling import Steps, steps_as_a_whole, steps_toward
 from stagewire_operator.plan.rollout import Sets, roll_out
 from stagewire_operator.plan.rosters import with_rosters
 from stagewire_operator.plan.routers import with_servers
@@ -51,6 +59,7 @@ class Plan:
     gates: list[tuple[Pod, bool]] = field(default_factory=list)  # whether its replica is ready
     obstacles: dict[str, Problem] = field(default_factory=dict)  # by stage
     retry_at: list[float] = field(default_factory=list)  # to plan again, though nothing changes
+    asked_on_all: set[str] = field(default_factory=set)  # the stages that switch whole
 
 
 def plan(pipeline: Pipeline, world: World) -> Plan:
@@ -60,10 +69,11 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     revisions = [*(each for each in world.revisions if each.number < revision.number), revision]
     sets = roll_out(pipeline, live_sets(revisions, world), wanted, world)
     roles = with_declared(pipeline, roles_in(pipeline, world))
-    routes = with_roles(routes_by_set(pipeline.spec, sets), roles)
+    routes = with_roles(routes_by_set(pipeline.spec, sets, wanted), roles)
     routes = with_servers(routes, sets.all, world.reports)
     routes = with_rosters(routes, (each.pods for each in sets.all), world.reports)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
+    result.asked_on_all = asked_on_all(roles)
 
     rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE
     _advance(sets.current, revision, sets.counts[sets.current], rollout, world, result)
@@ -132,8 +142,15 @@ def _advance(
             owner = world.stages[stage.name].uid
             target = Target(owner, counts[stage.name], revision.hashes[stage.name])
             replicas = pod_set.replicas.get(stage.name, [])
-            proven = None if head_stage else _last_proven(stage.name, target, pod_set, world)
-            steps = steps_toward(target, rollout, replicas, world, can_restore=proven is not None)
+            if stage.name in result.asked_on_all:
+                proven = _revision_with(stage.name, outgoing_hash(target, replicas), pod_set, world)
+                old = (each for each in replicas if not target.is_current(each.first))
+                count = numbers_of(stage.name, old, proven) if proven else 0
+                drain = parse_duration(revision.pipeline.spec.drain_timeout)
+                steps = steps_as_a_whole(target, rollout, replicas, world, count, drain)
+            else:
+                proven = None if head_stage else _last_proven(stage.name, target, pod_set, world)
+                steps = steps_toward(target, rollout, replicas, world, proven is not None)
             if proven and steps.restore:
                 restores.append((proven, stage.name, owner, Steps(start=steps.restore)))
             if head_stage and not (head or stage.name == head_stage):
@@ -149,6 +166,10 @@ def _advance(
 def _last_proven(stage: str, target: Target, pod_set: PodSet, world: World) -> Revision | None:
     """The revision from which to replace a lost pod, if the rollout of `stage` stalls."""
     wanted = last_proven_hash(stage, target, pod_set.replicas.get(stage, []), world)
+    return _revision_with(stage, wanted, pod_set, world)
+
+
+def _revision_with(stage: str, wanted: str, pod_set: PodSet, world: World) -> Revision | None:
     found = (each for each in reversed(pod_set.revisions) if each.hashes.get(stage) == wanted)
     return next((each for each in found if world.has_secret(each.secret.fingerprint)), None)
 

@@ -1,13 +1,13 @@
 """A stage's pods seen as replicas, and what those should be."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.integrations import integration_of
-from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
+from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision, World
 
 PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
 
@@ -133,6 +133,21 @@ def last_proven_hash(stage: str, target: Target, replicas: list[Replica], world:
         return max(proven, key=lambda each: each.plan.revision_number).plan.stage_hash
     remembered = (each.proven_revision for each in world.previous.stages if each.name == stage)
     return next((each for each in remembered if each != target.stage_hash), "")
+
+
+def outgoing_hash(target: Target, replicas: Iterable[Replica]) -> str:
+    """Of the outdated revisions, the one with the most ready replicas; the oldest, if several."""
+    ready = [each for each in replicas if each.phase is Phase.READY and not each.stopping]
+    old = sorted((each.plan for each in ready), key=lambda plan: plan.revision_number)
+    hashes = Counter(plan.stage_hash for plan in old if plan.stage_hash != target.stage_hash)
+    return max(hashes, key=hashes.__getitem__, default="")
+
+
+def numbers_of(stage: str, replicas: Iterable[Replica], revision: Revision | None) -> int:
+    """How many numbers an old revision of a stage was made for, though it may have lost some."""
+    declared = revision.pipeline.spec.stages if revision else ()
+    counts = [each.replicas for each in declared if each.name == stage]
+    return max([*counts, *(each.number + 1 for each in replicas)], default=0)
 
 
 def live_heads(world: World) -> list[Pod]:

@@ -17,10 +17,11 @@ from itertools import count, islice
 from stagewire.protocol.control import Heartbeat
 from stagewire_operator.api.quantities import parse_amount
 from stagewire_operator.api.spec import Rollout
-from stagewire_operator.plan.replicas import Replica, Target
+from stagewire_operator.plan.replicas import Replica, Target, outgoing_hash
 from stagewire_operator.plan.world import Phase, World
 
 _LONGEST_BACKOFF = 60.0
+_BUSY_SECONDS = 1.0  # between two looks at whether outdated replicas still have requests
 
 
 @dataclass
@@ -50,13 +51,7 @@ def steps_toward(
 ) -> Steps:
     """Decide one stage's starts and stops. With no `rollout`, outdated replicas are kept."""
     steps = Steps()
-    by_number: dict[int, list[Replica]] = defaultdict(list)
-    for replica in replicas:
-        if replica.stopping:
-            steps.stop.append((replica, replica.stopping))
-        else:
-            by_number[replica.number].append(replica)
-
+    by_number = _live_by_number(replicas, steps)
     kept = sorted(
         by_number, key=lambda n: (_removal_cost(by_number[n], world.heartbeats), -n), reverse=True
     )
@@ -77,14 +72,78 @@ def steps_toward(
     ]
     if rollout and stalled and can_restore:
         slots = _restore(slots, rollout, steps)
-    for slot in slots:
-        if slot.current:
-            _repair(slot.current, world.now, steps)
-        elif not slot.outdated:
-            steps.start.append(slot.number)
+    _fill(slots, world.now, steps)
     if rollout and not stalled:
         _roll(slots, rollout, world.now, steps)
     return steps
+
+
+def steps_as_a_whole(
+    target: Target,
+    rollout: Rollout | None,
+    replicas: list[Replica],
+    world: World,
+    restorable: int,
+    drain_timeout: float,
+) -> Steps:
+    """The same for a stage that is asked on all its replicas, which must be of one revision.
+
+    Its numbers have no gap. All successors start together, and the outdated replicas stop together,
+    once all of those are proven and they have finished their requests. Until the successors are
+    ready, a lost replica with a number below `restorable` is restored.
+    """
+    steps, now = Steps(), world.now
+    by_number = _live_by_number(replicas, steps)
+    for number in [number for number in by_number if number >= target.replicas]:
+        steps.stop += [(each, "the stage was scaled down") for each in by_number.pop(number)]
+    if outgoing := outgoing_hash(target, replicas):  # no other can be asked
+        for found in by_number.values():
+            kept = [r for r in found if r.plan.stage_hash in (outgoing, target.stage_hash)]
+            steps.stop += [(each, "it is replaced") for each in found if each not in kept]
+            found[:] = kept
+    slots = [  # as at a time when none is proven
+        _choose(target, number, by_number.get(number, []), -math.inf, True, steps)
+        for number in range(target.replicas)
+    ]
+    _fill(slots, now, steps)
+    old = [slot.outdated for slot in slots if slot.outdated]
+    if not (rollout and old):
+        return steps
+    currents = [slot.current for slot in slots if slot.current]
+    proven_at = max(slot.current.proven_at if slot.current else math.inf for slot in slots)
+    surge, unavailable = bounds(rollout, len(slots))
+    must_make_room = unavailable >= len(slots) and any(each.is_unschedulable for each in currents)
+    heartbeats = (world.heartbeats.get(pod.uid) for each in old for pod in each.pods)
+    is_busy = now < proven_at + drain_timeout and any(
+        each and each.figures.load for each in heartbeats
+    )
+    if not surge or must_make_room or (now >= proven_at and not is_busy):
+        steps.stop += [(each, "it is replaced") for each in old]
+    elif proven_at < math.inf:
+        steps.retry_at.append(max(proven_at, now + _BUSY_SECONDS))
+    else:
+        steps.restore += [slot.number for slot in slots[:restorable] if not slot.outdated]
+        if not any(each.is_broken for each in currents):
+            steps.start += [slot.number for slot in slots if slot.outdated and not slot.current]
+    return steps
+
+
+def _live_by_number(replicas: list[Replica], steps: Steps) -> dict[int, list[Replica]]:
+    by_number: dict[int, list[Replica]] = defaultdict(list)
+    for replica in replicas:
+        if replica.stopping:
+            steps.stop.append((replica, replica.stopping))
+        else:
+            by_number[replica.number].append(replica)
+    return by_number
+
+
+def _fill(slots: list[_Slot], now: float, steps: Steps) -> None:
+    for slot in slots:
+        if slot.current:
+            _repair(slot.current, now, steps)
+        elif not slot.outdated:
+            steps.start.append(slot.number)
 
 
 def bounds(rollout: Rollout, replicas: int) -> tuple[int, int]:

@@ -3,7 +3,8 @@
 Progress is the least share, over the stages, of the current set's replicas that are proven. The
 current set grows a surge ahead of it, and the older sets shrink behind it, down to one replica of
 each stage. When it is complete they retire. Rolling takes these steps a few replicas at a time,
-and switches the Services at halfway. Lockstep takes one step.
+and switches the Services at halfway. Lockstep takes one step, and so does a set with a stage that
+is asked on all its replicas.
 """
 
 import math
@@ -18,6 +19,8 @@ from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.readiness import awaited_call
+from stagewire_operator.plan.replicas import numbers_of
+from stagewire_operator.plan.roles import asked_on_all, roles_in
 from stagewire_operator.plan.rolling import bounds
 from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import World
@@ -51,13 +54,15 @@ def roll_out(
     return _Rollout(pipeline, live, wanted, world).decide()
 
 
-def has_outages(pipeline: Pipeline) -> bool:
+def has_outages(pipeline: Pipeline, is_asked_on_all: bool = False) -> bool:
     """Whether an edit can leave a stage with no replica that serves."""
     stages = pipeline.spec.stages
     single = any(
         (stage.autoscale.min if stage.autoscale else stage.replicas) == 1 for stage in stages
     )
-    return not _surges(pipeline) and (single or pipeline.rollout.strategy == "Lockstep")
+    return not _surges(pipeline) and (
+        single or is_asked_on_all or pipeline.rollout.strategy == "Lockstep"
+    )
 
 
 def _surges(pipeline: Pipeline) -> bool:
@@ -75,9 +80,11 @@ class _Rollout:
             for stage in wanted
             if not any(self._current.shares(stage, old) for old in self._older)
         ]
+        self._whole = asked_on_all(roles_in(pipeline, world)) if self._older else set()
         # A head waits for all its workers. Agents whose secret is lost hear of no change.
         self._in_one_step = (
             pipeline.rollout.strategy == "Lockstep"
+            or not self._whole.isdisjoint(self._moving)
             or integration_of(pipeline.spec).head is not None
             or not all(world.has_secret(p.plan.secret) for old in self._older for p in old.pods)
         )
@@ -208,6 +215,8 @@ class _Rollout:
 
     def _old_count(self, old: PodSet, stage: str, needed: int) -> int:
         count, most = self._wanted[stage], len(old.live(stage))
+        if stage in self._whole:
+            return min(count, max(1, numbers_of(stage, old.live(stage), old.proven_revision)))
         if self._stalled:  # it grows back, as the current set cannot take its place
             most = max(most, count + self._bounds(stage)[0] - len(self._current.live(stage)))
         return min(count, max(1, min(needed, most)))

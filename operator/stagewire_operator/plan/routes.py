@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
-from stagewire.protocol.local import EdgeRoles
+from stagewire.protocol.local import EdgeRoles, Replicas
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge, PipelineSpec
 from stagewire_operator.integrations import integration_of
+from stagewire_operator.plan.fan_out import asked_replicas, with_replicas
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sets import PodSet
 from stagewire_operator.plan.world import Phase, Pod
@@ -25,7 +26,7 @@ from stagewire_operator.plan.world import Phase, Pod
 _FEWEST_ANNOUNCING = 4  # with fewer senders, asking them all is quicker
 
 
-def routes_by_set(spec: PipelineSpec, sets: Sets) -> dict[str, Routes]:
+def routes_by_set(spec: PipelineSpec, sets: Sets, wanted: Mapping[str, int]) -> dict[str, Routes]:
     """By pod UID. A shared pod has its peers in each of its sets."""
     routes: dict[str, Routes] = {}
     takers: dict[str, Pod] = {}  # by UID, the pods that may get new work
@@ -38,12 +39,24 @@ def routes_by_set(spec: PipelineSpec, sets: Sets) -> dict[str, Routes]:
             routes[uid] = _merged(routes[uid], part) if uid in routes else part
         if pod_set in sets.working or not paused:
             takers |= {pod.uid: pod for pod in running if not pod.terminating}
-    return with_revisions(routes, takers.values())
+    by_preference = dict.fromkeys([sets.serving, *sets.all])
+    asked = ((each.pods, _asked_in(each, wanted)) for each in by_preference)
+    return with_replicas(with_revisions(routes, takers.values()), takers.values(), asked)
+
+
+def _asked_in(pod_set: PodSet, wanted: Mapping[str, int]) -> list[Replicas]:
+    hashes, found = pod_set.revisions[-1].hashes if pod_set.revisions else {}, []
+    for stage in sorted(pod_set.stages):
+        pods = [pod for each in pod_set.replicas.get(stage, ()) for pod in each.pods]
+        count = wanted.get(stage, 1 + max((pod.plan.replica for pod in pods), default=0))
+        latest = f"{pod_set.label(stage)}/{hashes.get(stage, '')}"
+        found.append(asked_replicas(stage, count, latest, pods))
+    return found
 
 
 def with_revisions(routes: dict[str, Routes], takers: Iterable[Pod]) -> dict[str, Routes]:
     """Say which receivers have which revision, where they differ, for resumed requests."""
-    revisions = {pod.uid: _revision(pod) for pod in takers}
+    revisions = {pod.uid: pod.plan.revision for pod in takers}
 
     @cache
     def grouped(receivers: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
@@ -56,10 +69,6 @@ def with_revisions(routes: dict[str, Routes], takers: Iterable[Pod]) -> dict[str
             if groups := grouped(outbound.receivers):
                 each.outbound[stage] = replace(outbound, revisions=groups)
     return routes
-
-
-def _revision(pod: Pod) -> str:
-    return f"{pod.plan.pod_set}/{pod.plan.stage_hash}"
 
 
 def with_roles(routes: Mapping[str, Routes], roles: EdgeRoles) -> dict[str, Routes]:
@@ -122,7 +131,7 @@ def routes_for(
     for pod in pods:
         sources = (end.stage for end in pod.plan.ends if end.role == "receiver")
         held = tuple(s for s in sources if s in paused or pod.plan.replica_id in unready)
-        routes[pod.uid] = Routes(edges=graph, paused=held, revision=_revision(pod))
+        routes[pod.uid] = Routes(edges=graph, paused=held, revision=pod.plan.revision)
         replicas[pod.plan.leader].append(pod)
         for end in pod.plan.ends:
             ends[pod.plan.stage, end.role, end.stage].append((pod, end))

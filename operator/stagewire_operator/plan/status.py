@@ -58,13 +58,15 @@ def describe(
         flushing_since=timestamp(flush.since) if flush.since else "",
         request_edges=edge_names(roles.requests),
         result_edges=edge_names(roles.results),
+        all_replica_edges=edge_names(roles.all_replicas),
         stages=stages,
         edges=edges,
     )
     found = list(problems(status).values())
     removed = sorted({pod.plan.stage for pod in world.pods} - views.keys())
     outage = sets.outage or (
-        has_outages(pipeline) and any(view.is_down_for_rollout for view in views.values())
+        has_outages(pipeline, bool(roles.all_replicas))
+        and any(view.is_down_for_rollout for view in views.values())
     )
     verdicts = {
         "Ready": _ready(list(views.values()), status, found),
@@ -98,6 +100,7 @@ def blocked(
         flushing_since=previous.flushing_since,
         request_edges=previous.request_edges,
         result_edges=previous.result_edges,
+        all_replica_edges=previous.all_replica_edges,
     )
 
 

@@ -116,6 +116,11 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.agent.stage
 
     @property
+    def revision(self) -> str:
+        """As agents name it. It is the same for the pods of a stage that were built alike."""
+        return f"{self.pod_set}/{self.stage_hash}"
+
+    @property
     def all_ports(self) -> list[tuple[str, int]]:
         head = self.registration
         return [

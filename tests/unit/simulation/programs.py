@@ -6,7 +6,7 @@ from stagewire.errors import PayloadLost
 from stagewire.pool.layout import ALIGNMENT, SMALL, SMALLEST_KEPT
 from stagewire.pool.states import ARRIVING, CONSUMED, CORRUPT, HELD, READY, REFUSED, STARTED
 from stagewire.pool.tokens import VIEW
-from stagewire.protocol import local
+from stagewire.protocol import local, notices
 from stagewire.protocol.address import ReplyTo
 from stagewire.protocol.envelope import Envelope, body_start, pack
 from stagewire.units import MiB, round_up
@@ -206,7 +206,7 @@ class Holder(Client):
     def start(self):
         """From now on, its death counts against the payload."""
         self.started, self.slot.state = True, STARTED
-        notice = local.OfferStarted(self.lease.address)
+        notice = notices.OfferStarted(self.lease.address)
         self.pod.tell(local.Notify(SENDER, notice, upstream=True, sender=self.lease.sender))
 
     def acknowledge(self):

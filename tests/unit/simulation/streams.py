@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stagewire.protocol import local
+from stagewire.protocol import local, notices
 from stagewire.protocol.address import Address, BatchInfo, Header
 from tests.unit.simulation.clients import Client, Connection
 from tests.unit.simulation.pods import RECEIVER, SENDER
@@ -45,7 +45,7 @@ class Writer(Client):
         if self.result is None:
             self.result, self.reason = "StreamAborted", reason
             if tell:
-                notice = local.StreamAbort(_address(self.key, 0, 0), self._id, reason)
+                notice = notices.StreamAbort(_address(self.key, 0, 0), self._id, reason)
                 self._tell(local.AbortStream(RECEIVER, notice, unwritten=not self.written))
 
     def killed(self):
@@ -143,7 +143,7 @@ class Reader(Client):
     def abort(self, reason):
         if self.result is None:
             self.result, self.reason = "StreamAborted", reason
-            notice = local.StreamAbort(_address(self.key, 0, 0), self._stream, reason)
+            notice = notices.StreamAbort(_address(self.key, 0, 0), self._stream, reason)
             self.pod.tell(local.Notify(SENDER, notice, upstream=True, sender=self._sender))
             self.cancel()
 

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from stagewire.pool.layout import EdgeEnd
-from stagewire.protocol import local
+from stagewire.protocol import local, notices
 from stagewire.protocol.address import SKIP_QUEUES, Address, Header
 from stagewire.protocol.control import Outbound, Routes, Sender
 from tests.unit.simulation.network import Link
@@ -93,7 +93,7 @@ class World:
 
     def cancel_request(self, pod, request):
         """From either end of the edge."""
-        notice = local.RequestCancel("", request, "it was cancelled")
+        notice = notices.RequestCancel("", request, "it was cancelled")
         pod.tell(local.Notify(pod.edge.stage, notice, upstream=pod.edge.role == "receiver"))
 
     def drop_view(self, view):

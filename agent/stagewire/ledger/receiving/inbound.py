@@ -121,6 +121,7 @@ class Pending:
     declines: list[float] = field(default_factory=list)  # when each lapses, in order
     resumed: "Resumed | None" = None
     spare: int | None = None  # the slots that a Stage's last call left free, until its next
+    expects_more: bool = False  # a join's last call had fewer of a request's offers than it wants
 
     @property
     def has_whole(self) -> bool:

@@ -16,7 +16,7 @@ from stagewire.ledger.receiving.prefetch import Prefetch
 from stagewire.ledger.receiving.workers import Workers
 from stagewire.pool.layout import SMALLEST_KEPT
 from stagewire.pool.region import Region
-from stagewire.protocol import control, local, peer
+from stagewire.protocol import control, local, notices, peer
 from stagewire.protocol.address import Address
 from stagewire.protocol.figures import EdgeFigures
 
@@ -85,13 +85,13 @@ class Inbox:
             self.matching.cancel(call)
 
     def notify(
-        self, notice: local.StreamAbort | local.RequestCancel | local.OfferStarted, uid: str
+        self, notice: notices.StreamAbort | notices.RequestCancel | notices.OfferStarted, uid: str
     ) -> None:
         """For one sender, or with no UID for all."""
         for sender in self.senders.values():
             if uid in ("", sender.uid):
                 sender.notify(notice)
-        if isinstance(notice, local.StreamAbort) and not notice.stream:
+        if isinstance(notice, notices.StreamAbort) and not notice.stream:
             self.matching.abort(notice.first, notice.reason)  # no sender knows of this reader
 
     def set_ranks(self, count: int) -> None:
@@ -193,12 +193,14 @@ class Inbox:
             case peer.Ping(clock, unix_time):
                 time = self.ledger.time
                 sender.read_clock(time.now() - clock, unix_time - time.unix_offset - clock)
-            case local.RequestCancel():
+            case notices.RequestCancel():
                 self.ledger.cancel_request(notice, self.stage)
-            case local.Disruption():
+            case notices.Disruption() | notices.JoinedElsewhere():
                 self.ledger.events.announce(notice)
             case peer.Search() | peer.Found():
                 self.ledger.locator.receive(sender, notice)
+            case peer.Broadcast() | peer.Heard() | notices.RequestProgress():
+                self.ledger.relay.receive(sender, notice)
 
     def fetch_ended(self, fetch: Fetch, outcome: Outcome) -> None:
         if fetch in self.bounce.running:

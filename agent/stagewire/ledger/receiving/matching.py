@@ -145,7 +145,9 @@ class Matching:
                 pending.watch = watches.choose()
             failure.watch = pending.watch, watches.counters[pending.watch]
         call.answer(failure)
-        if call.request.capacity:
+        if call.request.capacity and _is_for_join(pending.address) and not pending.calls:
+            self._close(pending)  # at once, as another replica may be waiting for them
+        elif call.request.capacity:
             self.close_idle_worker()
 
     def abort(self, address: Address, reason: str) -> None:
@@ -179,7 +181,7 @@ class Matching:
             pending.failures, pending.failed_by = (), None
         is_only = len(pending.calls) == 1 and not pending.payloads and not pending.declines
         if is_only and self._hand_over(payload, pending):
-            self._close(pending)
+            self._renew(pending) if pending.expects_more else self._close(pending)
             return
         if not payload.record:  # or it is a preview, which is there already
             for preview in [each for each in pending.payloads if each.is_preview]:
@@ -330,7 +332,7 @@ class Matching:
         if pending.failures and calls:
             self._answer_failure(pending)
         if was_awaited and not calls:
-            if not (pending.declines or is_for_stage):
+            if not (pending.declines or is_for_stage or pending.expects_more):
                 self._close(pending)
                 return
             self._renew(pending)
@@ -376,6 +378,7 @@ class Matching:
         elif payload.phase == "claimed" and payload.sender.link:
             # A small one for a Caller or a Stage can wait as it is, as credits bound their number.
             is_credited = pending.spare is not None or _is_for_replies(pending.address)
+            is_credited |= pending.expects_more
             if not (payload.claim.data and is_credited and not pending.calls):
                 self._find_room(payload, pending)
 
@@ -424,6 +427,8 @@ class Matching:
         if capacity and pending.address is None:
             pending.spare = capacity.slots - 1 - len(lease.prefetched)
             put_freest_first(pending)
+        elif capacity and _is_for_join(pending.address):
+            pending.expects_more = capacity.slots > 1 + len(lease.prefetched)
         elif call.request.prefetch and not (pending.address or pending.calls or pending.payloads):
             lease.prefetched = tuple(self._lease_prefetched(call.request.prefetch))
         shared, payload.shared = payload.shared, None
@@ -553,6 +558,10 @@ class Matching:
 
 def _is_for_replies(address: Address | None) -> bool:
     return address is not None and address.kind == "reply"
+
+
+def _is_for_join(address: Address | None) -> bool:
+    return address is not None and address.kind == "offer"
 
 
 def _names_wire(request: Receive | None) -> bool:

@@ -1,8 +1,8 @@
 """Getting each of a sender's offers to a receiver.
 
 An offer goes at once to a worker that has a credit, if there is one. Otherwise it waits in a queue:
-the one for all, one revision's, or one receiver's own. Receivers are told the rank of the first
-offer that they may have, and ask for it when a call is waiting.
+the one for all, one revision's, one replica number's, or one receiver's own. Receivers are told the
+rank of the first offer that they may have, and ask for it when a call is waiting.
 
 Telling everyone of every offer would make all idle receivers ask for it. So those who think that
 there is none are told in turn, until one asks. The others are brought up to date a little later:
@@ -23,12 +23,14 @@ from stagewire.ledger.sending.policies import (
     Policy,
     Pull,
     affinity_wait,
+    join_key,
     policy_for,
     preferred,
 )
 from stagewire.protocol import peer
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.framing import LARGEST_BATCH
+from stagewire.protocol.local import Replicas
 
 if TYPE_CHECKING:
     from stagewire.ledger.sending.outbox import Outbox
@@ -37,17 +39,21 @@ _REFRESH_SECONDS = 0.001  # for each receiver
 TOLD_AT_ONCE = 1  # of the receivers that think there is no offer
 _ALL = ""
 
-Audience = Receiver | str  # who may claim an offer: one receiver, a revision's, or _ALL
+Replica = tuple[str, int]  # a revision, and a number
+Audience = Receiver | Replica | str  # who may claim an offer; a str is a revision, or _ALL
 
 _by_rank, _by_idle_slots = attrgetter("rank"), attrgetter("idle")
 
 
 class Dispatcher:
     def __init__(self, outbox: Outbox) -> None:
+        self.asked: Replicas | None = None  # whom new offers to all replicas are for
         self._outbox = outbox
         self._time = outbox.ledger.time
         self._policy: Policy = Pull()
         self._revisions: set[str] = set()
+        self._numbers: dict[str, tuple[int, ...]] = {}  # as in the route
+        self._by_replica: dict[Replica, list[Receiver]] = {}  # two, while a pod is being replaced
         self._queues: dict[Audience, OfferQueue] = defaultdict(OfferQueue)
         self._audiences: dict[Payload, Audience] = {}
         self._told: dict[Receiver, peer.Rank | None] = {}  # has every linked receiver
@@ -88,6 +94,17 @@ class Dispatcher:
             self._refresh_due = True
             self._time.later(_REFRESH_SECONDS * len(self._told), self._refresh)
 
+    def stranded(self) -> list[Payload]:
+        """The copies that no receiver will ever claim."""
+        if (asked := self.asked) is None:
+            return []
+        revisions, count = {asked.revision, *self._numbers}, max(asked.count, 1)
+        replicas = (each for each in self._queues if isinstance(each, tuple))
+        gone = {each for each in replicas if each[0] not in revisions or each[1] >= count}
+        if not any(self._queues[each].first for each in gone):
+            return []
+        return [payload for payload, audience in self._audiences.items() if audience in gone]
+
     # Receivers
 
     def link_up(self, receiver: Receiver) -> None:
@@ -104,6 +121,7 @@ class Dispatcher:
         revisions = {uid: name for name, uids in route.revisions.items() for uid in uids}
         for receiver in linked:
             receiver.revision = revisions.get(receiver.uid, "")
+        self._number(linked, route)
         must_deal = self._revisions != route.revisions.keys()
         self._revisions = set(route.revisions)
         if type(self._policy) is not (kind := policy_for(route)):
@@ -140,12 +158,30 @@ class Dispatcher:
 
     # Deciding
 
+    def _number(self, linked: Sequence[Receiver], route: Outbound) -> None:
+        replicas = {
+            uid: (revision, number)
+            for revision, numbers in route.numbers.items()
+            for uid, number in zip(route.receivers, numbers, strict=False)
+            if number >= 0
+        }
+        self._numbers, self._by_replica = route.numbers, {}
+        for receiver in linked:
+            earlier, receiver.replica = receiver.replica, replicas.get(receiver.uid)
+            if receiver.replica:
+                self._by_replica.setdefault(receiver.replica, []).append(receiver)
+            if receiver.replica != earlier and self._audiences:
+                self.changed()
+
     def _audience_of(self, payload: Payload, by: Receiver | None) -> Audience:
         if header := payload.header:
+            if header.all_replicas:
+                return header.revision, payload.address.number
             revision = header.revision if header.revision in self._revisions else _ALL
-            if header.affinity and not (payload.has_spilled or payload.asked):
+            affinity = header.affinity or (header.is_for_join and join_key(payload.address))
+            if affinity and not (payload.has_spilled or payload.asked):
                 workers = (r for r in self._told if r.interval and revision in (_ALL, r.revision))
-                if worker := preferred(header.affinity, workers):
+                if worker := preferred(affinity, workers):
                     return worker
             payload.has_spilled = True
             if revision:
@@ -157,23 +193,28 @@ class Dispatcher:
         if isinstance(audience, Receiver):
             return audience if audience in self._credited else None
         workers: Iterable[Receiver] = self._credited
-        if audience:
+        if isinstance(audience, tuple):
+            workers = filter(self._credited.__contains__, self._by_replica.get(audience, ()))
+        elif audience:
             workers = (each for each in workers if each.revision == audience)
         return max(workers, key=_by_idle_slots, default=None)
 
     def _first_for(self, receiver: Receiver) -> Payload | None:
         if not self._audiences:
             return None
-        audiences: list[Audience] = [_ALL, receiver.revision, receiver]
+        audiences: list[Audience] = [_ALL, receiver.revision, receiver.replica or _ALL, receiver]
         queues = filter(None, map(self._queues.get, audiences))
         return min((each.first for each in queues if each.first), key=_by_rank, default=None)
 
     def _queued(self, payload: Payload, audience: Audience) -> None:
         if isinstance(audience, Receiver) and audience is not NOBODY:
             if payload.header and not payload.has_spilled:
-                self._time.later(affinity_wait(audience), self._spill, payload)
+                self._time.later(affinity_wait(payload, audience), self._spill, payload)
             if audience in self._unaware:
                 self._tell(audience)
+        elif isinstance(audience, tuple):
+            for receiver in filter(self._unaware.__contains__, self._by_replica.get(audience, ())):
+                self._tell(receiver)
         self.changed()
 
     def _spill(self, payload: Payload) -> None:

@@ -15,6 +15,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from stagewire.ledger.interfaces import Call, ReceiverLink
 from stagewire.ledger.sending.admission import Admission
 from stagewire.ledger.sending.dispatch import Dispatcher
@@ -23,6 +25,7 @@ from stagewire.ledger.sending.payloads import LARGEST_INLINE, Body, Payload, Pay
 from stagewire.ledger.sending.previews import Previews
 from stagewire.ledger.sending.remotes import READ_SECONDS, Remotes
 from stagewire.ledger.sending.replies import Replies
+from stagewire.ledger.sending.requests import Requests
 from stagewire.ledger.sending.sharing import Sharing
 from stagewire.ledger.sending.stats import Stats
 from stagewire.ledger.sending.storage import Storage
@@ -30,7 +33,7 @@ from stagewire.ledger.sending.streams import Streams
 from stagewire.ledger.sending.subscriptions import Subscriptions
 from stagewire.pool.region import Region
 from stagewire.pool.states import CLAIMED, READY, WITHDRAWN
-from stagewire.protocol import local, peer, reasons
+from stagewire.protocol import local, notices, peer, reasons
 from stagewire.protocol.address import Address, ReplyTo
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.figures import Fate
@@ -62,6 +65,7 @@ class Outbox:
         self.subscriptions = Subscriptions(self)
         self.offers = Dispatcher(self)
         self.replies = Replies(self)
+        self.requests = Requests(self)
         self.streams = Streams(self, region)
         self.previews = Previews(self)
         self.sharing = Sharing(self, region.edge)
@@ -126,6 +130,10 @@ class Outbox:
             is_written = self._replace_earlier(body)
         for record in (body.record,) if body.reader_records is None else body.reader_records:
             payload = Payload(record, body, envelope.address, envelope.header, record.stamp)
+            if envelope.header and envelope.header.all_replicas:
+                number = 0 if record is body.record else record.envelope_size
+                payload.address = replace(envelope.address, number=number)
+                self.requests.has_asked_all = True
             body.users += 1
             own_state = state if record is body.record else record.slot.state
             if own_state is CLAIMED:
@@ -135,15 +143,6 @@ class Outbox:
                     self._outlast_read(payload)
                 self._finish(payload)
         self.storage.release(body)
-
-    def cancel_request(self, notice: local.RequestCancel) -> None:
-        """Drop all that is held for a request."""
-        found = self.payloads.of_request(notice.request)
-        self.streams.abort_all_of(found, notice.reason, by_reader=False)
-        for payload in found:
-            self.withdraw(
-                payload, "late" if notice.is_late and _is_queued(payload) else "discarded"
-            )
 
     # From receivers
 
@@ -193,7 +192,7 @@ class Outbox:
 
     def _hear(self, receiver: Receiver, notice: peer.FromReceiver) -> None:
         match notice:
-            case local.OfferStarted(address):
+            case notices.OfferStarted(address):
                 for payload in self.payloads.at(address):
                     if payload.claimant is receiver:
                         payload.record.slot.mark_started()
@@ -201,12 +200,14 @@ class Outbox:
                 receiver.ranks = count
             case peer.CallerGone(caller):
                 self.replies.caller_gone(ReplyTo(receiver.uid, caller))
-            case local.StreamAbort():
+            case notices.StreamAbort():
                 self.streams.refuse(notice)
-            case local.RequestCancel():
+            case notices.RequestCancel():
                 self.ledger.cancel_request(notice, self.stage)
             case peer.Search() | peer.Found():
                 self.ledger.locator.receive(receiver, notice)
+            case peer.Broadcast() | peer.Heard() | notices.RequestProgress():
+                self.ledger.relay.receive(receiver, notice)
 
     def claim_of(self, uid: str, id_: int) -> Payload | None:
         return self.receivers[uid].claims.get(id_) if uid in self.receivers else None
@@ -260,6 +261,7 @@ class Outbox:
         self.admission.tick()
         self.streams.tick()
         self.replies.tick()
+        self.requests.drop_stranded()
         self.subscriptions.tick()
         self.stats.tick()
         self.eviction.evict_for_drain()
@@ -268,7 +270,7 @@ class Outbox:
             if payload.is_evictable:  # it can be computed again, so this is no loss to report
                 self.eviction.evict(payload.address, reasons.EXPIRED)
             elif payload.address.request:  # it has its request's deadline, and not the edge's ttl
-                self.withdraw(payload, "late" if _is_queued(payload) else "discarded")
+                self.withdraw(payload, "late" if payload.awaits_worker else "discarded")
             else:
                 self.withdraw(payload, "expired")
                 expired.append(payload)
@@ -327,6 +329,8 @@ class Outbox:
             self.previews.show(address, receiver)
         if address.kind == "stream":
             self.streams.wanted(receiver, want)
+        elif address.kind == "offer":
+            self.requests.choose_join(address)
         if want.prompt:
             receiver.tell(peer.NotHere(address))
 
@@ -519,12 +523,6 @@ class Outbox:
     def _update_policy(self) -> None:
         linked = [receiver for receiver in self.receivers.values() if receiver.link]
         self.offers.set_receivers(linked, self.route or _NO_ROUTE)
-
-
-def _is_queued(payload: Payload) -> bool:
-    """Whether it is a request that waits for a worker."""
-    is_empty = payload.header is not None and payload.header.is_empty
-    return payload.address.kind == "offer" and payload.claimant is None and not is_empty
 
 
 def _between(parts: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:

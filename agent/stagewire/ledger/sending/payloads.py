@@ -50,6 +50,12 @@ class Payload:
         return -self.header.priority if self.header else 0, self.queued
 
     @property
+    def awaits_worker(self) -> bool:
+        """Whether it is a request that no worker has claimed."""
+        is_empty = self.header is not None and self.header.is_empty
+        return self.address.kind == "offer" and self.claimant is None and not is_empty
+
+    @property
     def is_evictable(self) -> bool:
         return self.header is not None and self.header.evictable and self.address.kind == "put"
 
@@ -61,6 +67,7 @@ class Receiver(Peer[ReceiverLink]):
     is_in_step: bool = False  # it has said, on this link, which claims it holds
     unlinked_at: float = 0.0  # when its link last ended
     revision: str = ""  # if the edge's receivers have several
+    replica: tuple[str, int] | None = None  # its revision and its number, while it may get work
     offers_sent: int = 0  # on this link
     # These four as it last said, less any offers that it has been sent since.
     ranks: int = 0

@@ -10,11 +10,14 @@ from hashlib import blake2b
 from typing import Protocol
 
 from stagewire.ledger.sending.payloads import Payload, Receiver
+from stagewire.protocol.address import Address
 from stagewire.protocol.control import Outbound
+from stagewire.protocol.lineage import derived
 
 # How long an offer waits for the worker that it has affinity with: a few of that worker's
 # intervals, within these limits.
 _INTERVALS, _SHORTEST_WAIT, _LONGEST_WAIT = 4, 0.1, 2.0
+_JOIN_WAIT = 0.02  # any other replica of a join will do, at the risk of two starting on one request
 
 
 class Policy(Protocol):
@@ -73,5 +76,12 @@ def preferred(affinity: int, workers: Iterable[Receiver]) -> Receiver | None:
     )
 
 
-def affinity_wait(worker: Receiver) -> float:
+def join_key(address: Address) -> int:
+    """The affinity of a request's offers for a join, so that their senders choose one worker."""
+    return address.request or derived(address.key)
+
+
+def affinity_wait(payload: Payload, worker: Receiver) -> float:
+    if not (payload.header and payload.header.affinity):
+        return _JOIN_WAIT
     return min(max(_INTERVALS * worker.interval, _SHORTEST_WAIT), _LONGEST_WAIT)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.protocol.address import ReplyTo
-from stagewire.protocol.local import Disruption
+from stagewire.protocol.notices import Disruption
 from stagewire.protocol.peer import REPLY_CREDITS
 
 if TYPE_CHECKING:

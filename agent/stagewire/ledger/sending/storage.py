@@ -86,7 +86,7 @@ class Storage:
             part.slot.write(part, BUFFER, part.id)
             self._buffers[part.id] = _Buffer(part)
         if readers > 1:
-            body.reader_records = [self._open_reader_record(record) for _ in range(readers)]
+            body.reader_records = [self._open_reader_record(record, n) for n in range(readers)]
         region.view(record)[: len(packed)], record.envelope_size = packed, len(packed)
         record.slot.write(record, WRITING, record.id)
         self._begin_write(body)
@@ -311,9 +311,9 @@ class Storage:
             region.close(parts.pop())
         return parts
 
-    def _open_reader_record(self, body: Record) -> Record:
+    def _open_reader_record(self, body: Record, number: int) -> Record:
         record = self._region.open(next(self._leases.tokens), 0, body.stamp)
         assert record is not None  # the caller has counted the free ones
-        record.offset = body.id
+        record.offset, record.envelope_size = body.id, number
         record.slot.write(record, READY)
         return record

@@ -32,7 +32,8 @@ from stagewire.pool.tokens import TOKEN_LIMIT
 from stagewire.protocol import peer
 from stagewire.protocol.address import Address, BatchInfo, ReplyTo
 from stagewire.protocol.figures import Fate
-from stagewire.protocol.local import Events, Failure, Progress, Reserve, StreamAbort
+from stagewire.protocol.local import Events, Failure, Progress, Reserve
+from stagewire.protocol.notices import StreamAbort
 
 if TYPE_CHECKING:
     from stagewire.ledger.sending.outbox import Outbox

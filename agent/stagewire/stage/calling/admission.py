@@ -53,7 +53,9 @@ class Admission:
             if request in self._admitted:
                 self._admitted.remove(request)
             else:
-                self._waiters = [each for each in self._waiters if each[2] != request]
+                for waiter in [each for each in self._waiters if each[2] == request]:
+                    self._waiters.remove(waiter)
+                    waiter[3].set()
             while self._waiters and len(self._admitted) < self._max_requests:
                 _, _, successor, turn = self._waiters.pop(0)
                 self._admitted.add(successor)

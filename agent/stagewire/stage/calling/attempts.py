@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 from msgspec.structs import replace
 
 from stagewire import core
-from stagewire.protocol.parts import Part
+from stagewire.protocol.parts import Part, Place
 from stagewire.stage import tracing
+from stagewire.stage.branches import Branch
 from stagewire.stage.calling.calls import Results
 from stagewire.stage.calling.replies import ReplyCollector
 from stagewire.stage.calling.request_input import RequestInput
@@ -30,7 +32,12 @@ class Attempt:
         self.tasks: list[Future[None]] = []
         self.chunks_sent = 0
         self.is_sent = False  # its offer is in the pool
-        self.wants_no_chunks = False  # its stream of them has been ended, or aborted
+        self.branches: Mapping[str, Branch] = {}  # by stage, once it begins to be sent
+        self.streaming_to: list[str] = []  # the stages whose streams are not ended or aborted
+
+    @property
+    def wants_no_chunks(self) -> bool:
+        return bool(self.branches) and not self.streaming_to
 
     def parts(self) -> list[Part]:
         """What its Caller has of it."""
@@ -57,6 +64,8 @@ class InFlightRequest:
         self.input = input_
         self.results = Results(merge)
         self.span: tracing.Span | None = None
+        self.places: list[Place] = []  # where it was last found, near its deadline
+        self.submitted_at = time.monotonic()
         self.futile_replays = 0  # since its last result
         self._wire, self._context, self._gather = wire, context, gather
         self._resumption = Resumption(origin.id) if context.is_resumable else None

@@ -8,7 +8,7 @@ import math
 import operator
 import threading
 import time
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,22 +17,29 @@ from msgspec.structs import replace
 from stagewire import core
 from stagewire.core import DEFAULT_TIMEOUT, Driver, run, seconds
 from stagewire.errors import AgentUnavailable, StagewireError, UnknownEdge
+from stagewire.protocol.local import CancelById, Done
 from stagewire.stage import tracing
-from stagewire.stage.branches import first_branch
+from stagewire.stage.branches import Branch
 from stagewire.stage.calling.admission import Admission
 from stagewire.stage.calling.attempts import InFlightRequest
 from stagewire.stage.calling.calls import AsyncCall, Call
 from stagewire.stage.calling.feeding import start_feeding
 from stagewire.stage.calling.in_flight import InFlight
 from stagewire.stage.calling.options import Options
+from stagewire.stage.calling.progress import ProgressReceiver
 from stagewire.stage.calling.request_input import RequestInput
 from stagewire.stage.copies import snapshot_chunks
-from stagewire.stage.edges import edges_of
+from stagewire.stage.edges import asked_in, edges_of
+from stagewire.stage.forks import first_branches
 from stagewire.stage.graph import graph_of
 from stagewire.stage.notes import Origin
+from stagewire.stage.to import To, named_outputs
 from stagewire.wire import Wire
 
 DEFAULT_DEADLINE = 300.0
+_CANCEL_SECONDS = 1.0  # for the other replicas to hear of a cancellation over the edges' links
+_CANCELLED = "its caller cancelled it"
+_ONLY_BRANCH = Branch()
 
 
 class _BaseCaller:
@@ -41,7 +48,7 @@ class _BaseCaller:
     def __init__(
         self,
         *,
-        to: str | None = None,
+        to: str | Sequence[str] | None = None,
         sources: Sequence[str] | None = None,
         gather: bool = True,
         max_requests: int = 256,
@@ -111,25 +118,37 @@ class _BaseCaller:
     ) -> tuple[InFlight, InFlightRequest]:
         _check_input(payload, chunks)
         in_flight = self._in_flight or await self._connect(io)
-        request = self._request(in_flight, options, is_stream=chunks is not None)
+        outputs = self._outputs(payload, options.to)
+        request = self._request(in_flight, outputs, options, is_stream=chunks is not None)
+        if options.on_progress is not None:
+            request.results.progress = ProgressReceiver(self._wire.client, io, options.on_progress)
         try:
             give_up = request.attempt.began + min(request.timeout, seconds(options.wait))
             if isinstance(chunks, Iterable):
                 chunks = await io.offload(snapshot_chunks, chunks)
             await in_flight.admit(io, request, give_up - time.monotonic())
-            if len(self._outbound) > 1:
-                topology = await self._wire.client.events.current_topology(io)
-                graph = graph_of(topology, self._wire.stage, self._unread)
-                request.input.branch = first_branch(graph, self._outbound, request.input.stage)
             if chunks is None:
-                left = max(0.0, give_up - time.monotonic())
-                await request.input.send_whole(io, request.attempt, payload, left)
+                values = [each.value for each in outputs]
+                await request.input.send_whole(io, request.attempt, values, give_up)
             else:
                 start_feeding(self._wire.client, in_flight, request, chunks)
         except BaseException as error:
             in_flight.cancel(request, error)
             raise
         return in_flight, request
+
+    async def _cancel(self, io: Driver, id_: str, reason: object) -> None:
+        if self._in_flight is None:
+            await self._connect(io)
+        request = CancelById(core.user_key(id_), core.brief(reason))
+        await io.call(request, _CANCEL_SECONDS, Done)
+
+    def _cancel_own(self, id_: str, reason: object) -> None:
+        if self._is_closed:
+            raise AgentUnavailable("the caller is closed")
+        key = core.user_key(id_)
+        if self._in_flight:
+            self._in_flight.cancel_by_id(key, reason, math.inf)
 
     async def _close(self, io: Driver, timeout: float | None) -> list[str]:
         with self._starting:
@@ -139,16 +158,39 @@ class _BaseCaller:
             await self._wire.operations.close(io, 0)
         return stuck
 
-    def _destination(self, to: str | None) -> str:
-        stages = [named] if (named := to or self._to) else self._outbound
-        if len(stages) != 1 or stages[0] not in self._outbound:
-            outbound = list(self._outbound)
-            raise UnknownEdge(f"stage {self._wire.stage} sends to {outbound}; name one as `to`")
-        return stages[0]
+    def _outputs(self, payload: Any, to: str | Sequence[str] | None) -> list[To]:
+        if (outputs := named_outputs(payload)) is None:
+            named = self._to if to is None or to == "" else to
+            only = self._outbound if len(self._outbound) == 1 else ()
+            stages = only if named in (None, "") else [named] if isinstance(named, str) else named
+            outputs = [To(stage, payload) for stage in stages or ()]
+        elif to is not None:
+            raise ValueError("the payload names its stages with To; leave out `to`")
+        stages = [each.stage for each in outputs]
+        if not stages or not all(map(self._outbound.__contains__, stages)):
+            outbound, asked = list(self._outbound), f", and not to {stages}" * bool(stages)
+            raise UnknownEdge(
+                f"stage {self._wire.stage} sends to {outbound}{asked}; name one as `to`, or several"
+            )
+        if len(stages) > 1 and len({*stages}) < len(stages):
+            raise ValueError(f"a request goes to a stage once, and this one names {stages}")
+        return outputs
 
-    def _request(self, in_flight: InFlight, options: Options, is_stream: bool) -> InFlightRequest:
-        input_ = RequestInput(self._destination(options.to), is_stream, is_kept=self._replays > 0)
-        timeout, context = seconds(options.timeout), options.context()
+    async def _plan(
+        self, io: Driver, stages: tuple[str, ...], on_all: tuple[str, ...]
+    ) -> Mapping[str, Branch]:
+        if len(self._outbound) == 1 and not on_all:
+            return {stages[0]: _ONLY_BRANCH}
+        topology = await self._wire.client.events.current_topology(io)
+        counts = tuple((stage, asked_in(topology, stage).count) for stage in on_all)
+        graph = graph_of(topology, self._wire.stage, self._unread)
+        return first_branches(graph, self._outbound, stages, counts)
+
+    def _request(
+        self, in_flight: InFlight, outputs: list[To], options: Options, is_stream: bool
+    ) -> InFlightRequest:
+        input_ = RequestInput(outputs, self._plan, is_stream, is_kept=self._replays > 0)
+        timeout, context = seconds(options.timeout), options.context(self._wire.client.token)
         origin = Origin(
             id=options.request_id(),
             caller=self._wire.stage,
@@ -161,7 +203,9 @@ class _BaseCaller:
         )
         span = None
         if tracing.is_active():
-            span = tracing.Span(f"call {input_.stage}", "CLIENT", {"request.id": origin.id})
+            span = tracing.Span(
+                f"call {', '.join(input_.stages)}", "CLIENT", {"request.id": origin.id}
+            )
             context = replace(context, trace=span.carrier)
         request = InFlightRequest(
             self._wire, origin, context, input_, timeout, options.merge, self._gather
@@ -182,11 +226,12 @@ class Caller(_BaseCaller):
         timeout: float | None = DEFAULT_DEADLINE,
         wait: float | None = None,
         merge: bool = False,
-        to: str | None = None,
+        to: str | Sequence[str] | None = None,
         priority: int = 0,
         affinity: str | bytes | int | None = None,
         metadata: Mapping[str, Any] | None = None,
         resume: bool = False,
+        on_progress: Callable[[Any], object] | None = None,
     ) -> Call:
         """Send `payload`, or stream `chunks` from a thread. `timeout` bounds the whole request.
 
@@ -196,13 +241,26 @@ class Caller(_BaseCaller):
         At every stage, a higher `priority` goes first, requests with the same `affinity` go to the
         same replica while that has room, and the handler can read `metadata`. With `resume`, a
         request that is lost is replayed even after results have come.
+
+        `to` may name several stages. A payload that is a `To`, or a list of them, names its own.
+        `on_progress` gets what handlers pass to `request.progress`, on a thread of its own.
         """
         if not (chunks is None or isinstance(chunks, Iterable)):
             raise TypeError(f"`chunks` must be iterable, and a {type(chunks).__name__} is not")
-        options = Options(id, timeout, wait, merge, to, priority, affinity, metadata, resume)
+        options = Options(
+            id, timeout, wait, merge, to, priority, affinity, metadata, resume, on_progress
+        )
         client = self._wire.client
         in_flight, request = run(self._submit(client.blocking, payload, chunks, options))
         return Call(request.id, request.results, partial(in_flight.cancel, request), client)
+
+    def cancel(self, id: str, reason: object = _CANCELLED) -> None:
+        """Cancel every request that has this id, whichever replica of this stage submitted it.
+
+        A request that is submitted after it has returned is left alone.
+        """
+        self._cancel_own(id, reason)
+        run(self._cancel(self._wire.client.blocking, id, reason))
 
     def close(self, timeout: float | None = 5.0) -> list[str]:
         """Wait for the requests in progress, and cancel and name those that do not end in time."""
@@ -227,16 +285,28 @@ class AsyncCaller(_BaseCaller):
         timeout: float | None = DEFAULT_DEADLINE,
         wait: float | None = None,
         merge: bool = False,
-        to: str | None = None,
+        to: str | Sequence[str] | None = None,
         priority: int = 0,
         affinity: str | bytes | int | None = None,
         metadata: Mapping[str, Any] | None = None,
         resume: bool = False,
+        on_progress: Callable[[Any], object] | None = None,
     ) -> AsyncCall:
-        options = Options(id, timeout, wait, merge, to, priority, affinity, metadata, resume)
+        options = Options(
+            id, timeout, wait, merge, to, priority, affinity, metadata, resume, on_progress
+        )
         client = self._wire.client
         in_flight, request = await self._submit(client.on_loop(), payload, chunks, options)
         return AsyncCall(request.id, request.results, partial(in_flight.cancel, request), client)
+
+    def cancel(self, id: str, reason: object = _CANCELLED) -> Awaitable[None]:
+        """It begins at once. Await it to wait until the other replicas have heard."""
+        self._cancel_own(id, reason)
+        self._cancelling.add(
+            task := asyncio.ensure_future(self._cancel(self._wire.client.on_loop(), id, reason))
+        )
+        task.add_done_callback(self._cancelling.discard)
+        return asyncio.shield(task)
 
     async def close(self, timeout: float | None = 5.0) -> list[str]:
         return await self._close(self._wire.client.on_loop(), timeout)
@@ -249,6 +319,7 @@ class AsyncCaller(_BaseCaller):
         await self.close()
 
     def _connect_at_once(self) -> None:
+        self._cancelling: set[asyncio.Task[None]] = set()
         if not core.is_on_event_loop():
             super()._connect_at_once()
         elif self._wire.stage:

@@ -8,14 +8,16 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 from stagewire import codec
 from stagewire.core import Client, Driver, Latch, run
 from stagewire.errors import UnsupportedValue
-from stagewire.stage.notes import Timing
+from stagewire.protocol.notices import ProgressUpdate
+from stagewire.stage.calling.progress import ProgressReceiver
+from stagewire.stage.notes import Missing, Timing
 from stagewire.streams.merging import Merger, combine
 from stagewire.units import MiB
 
@@ -32,6 +34,25 @@ class Result(NamedTuple):
         """The one that sent it to the caller."""
         return self.timings[-2].stage if self.timings else ""
 
+    @property
+    def missing(self) -> list[Missing]:
+        """The (stage, replica) pairs that joins have gone on without."""
+        return list(getattr(self, "_missing", ()))
+
+
+class _PartialResult(Result):
+    """It is a pair all the same, so that it can be unpacked."""
+
+    _missing: Sequence[Missing]
+
+
+def result_of(value: Any, timings: tuple[Timing, ...], missing: Sequence[Missing]) -> Result:
+    if not missing:
+        return Result(value, timings)
+    result = _PartialResult(value, timings)
+    result._missing = missing
+    return result
+
 
 class Entry(NamedTuple):
     result: Result
@@ -47,6 +68,8 @@ class Results:
         self.merges = merge
         self.count = 0  # that have come
         self.dropped_at = 0.0  # when the program let go of its call, if it has
+        self.missing: dict[Missing, None] = {}  # for any of its answers
+        self.progress: ProgressReceiver | None = None
         self._unread_bytes = 0
         self._mergers: dict[int, Merger] | None = defaultdict(Merger) if merge else None
         self._lock = threading.Lock()
@@ -63,6 +86,10 @@ class Results:
         return self._ended
 
     @property
+    def error(self) -> Exception | None:
+        return self._error
+
+    @property
     def is_full(self) -> bool:
         return self._unread_bytes > _MOST_UNREAD and not (self._ended or self.dropped_at)
 
@@ -73,6 +100,10 @@ class Results:
                 self._unread += entries
                 self._unread_bytes += _weight(entries)
                 self._wake()
+
+    def progressed(self, update: ProgressUpdate) -> None:
+        if (progress := self.progress) and not self._ended:
+            progress.add(update)
 
     def drop(self) -> None:
         """Nobody can read them any more. It takes no lock, as a finalizer calls it."""
@@ -96,10 +127,14 @@ class Results:
     async def wait(self, io: Driver) -> None:
         """Until there is something for `take`."""
         with self._lock:
-            if self._unread or self._ended:
-                return
-            waiter = self._waiter = self._waiter or Latch()
-        await io.wait_until_set(waiter, math.inf)
+            waiter = None
+            if not (self._unread or self._ended):
+                waiter = self._waiter = self._waiter or Latch()
+        if waiter:
+            await io.wait_until_set(waiter, math.inf)
+        if self._ended and (progress := self.progress):
+            self.progress = None
+            await progress.settle(io)
 
     def next_unread(self) -> Result | None:
         """What `take` would give, where that is simply one result that has come."""
@@ -136,24 +171,23 @@ class Results:
         self._kept += (entries := self._take(all_at_once=True))
         return bool(entries)
 
-    def whole(self) -> Result:
+    def whole(self, convert: codec.Converter | None = None) -> Result:
         if self._used_up:
             raise ValueError(
                 "iteration has used up the call's results; either iterate or call result(),"
                 " or add each value to a stagewire.Merger"
             )
         answers = [_merged(entries, Merger()) for entries in _by_answer(self._kept).values()]
-        if not answers:
-            return Result(None, ())
         try:
-            value = reduce(combine, (answer.value for answer in answers))
+            value = reduce(combine, (answer.value for answer in answers)) if answers else None
         except UnsupportedValue as error:
             stages = " and ".join(answer.stage for answer in answers)
             raise UnsupportedValue(
                 f"cannot merge the answers of {stages}, as {error}; iterate over the call, or"
                 " answer with dicts that have different keys"
             ) from None
-        return Result(value, self._kept[-1].result.timings)
+        timings = self._kept[-1].result.timings if answers else ()
+        return result_of(convert(value) if convert else value, timings, [*self.missing])
 
     def _take(self, all_at_once: bool) -> list[Entry]:
         with self._lock:
@@ -198,13 +232,14 @@ class Call(_Call):
         """Each time, all the results that have come."""
         return self._read(all_at_once=True)
 
-    def result(self) -> Result:
-        """All its results, merged. The value is None if there were none."""
+    def result(self, *, type: Any = None) -> Result:
+        """All its results, merged; and with `type`, validated as that. None if there were none."""
+        convert = None if type is None else codec.converter(type, "result")
         with self:
             self._wait()
             while self._results.keep():
                 self._wait()
-        return self._results.whole()
+        return self._results.whole(convert)
 
     def __enter__(self) -> Call:
         return self
@@ -240,14 +275,15 @@ class AsyncCall(_Call):
             while batch := await self._next(all_at_once=True):
                 yield batch
 
-    async def result(self) -> Result:
+    async def result(self, *, type: Any = None) -> Result:
+        convert = None if type is None else codec.converter(type, "result")
         async with self:
             await self._wait()
             while self._results.keep():
                 await self._wait()
         if self._results.has_long_merge():
-            return await self._client.on_loop().offload(self._results.whole)
-        return self._results.whole()
+            return await self._client.on_loop().offload(self._results.whole, convert)
+        return self._results.whole(convert)
 
     async def __aenter__(self) -> AsyncCall:
         return self
@@ -281,4 +317,4 @@ def _merged(entries: list[Entry], merger: Merger) -> Result:
         return entries[0].result
     for entry in entries:
         merger.add(entry.result.value)
-    return Result(merger.take(), entries[-1].result.timings)
+    return result_of(merger.take(), entries[-1].result.timings, entries[-1].result.missing)

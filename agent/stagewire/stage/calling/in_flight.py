@@ -19,16 +19,17 @@ from stagewire.errors import (
     PayloadLost,
     StagewireError,
     StreamAborted,
-    Timeout,
     UnknownEdge,
 )
-from stagewire.protocol import local
+from stagewire.protocol import local, notices
 from stagewire.protocol.address import ReplyTo
 from stagewire.protocol.figures import RequestFigures
 from stagewire.stage.calling.admission import Admission
 from stagewire.stage.calling.attempts import Attempt, InFlightRequest
 from stagewire.stage.calling.losses import LossDetector
 from stagewire.stage.calling.receiving import ReplyReceiver
+from stagewire.stage.calling.whereabouts import Whereabouts, lead_time, timeout_of
+from stagewire.stage.graph import graph_of
 from stagewire.wire import Wire
 
 log = logging.getLogger("stagewire")
@@ -55,17 +56,20 @@ class InFlight(core.Listener):
         self._admission, self._most_replays = admission, most_replays
         self._lock = threading.RLock()
         self._requests: dict[int, InFlightRequest] = {}  # by key
+        self._waiting: dict[int, InFlightRequest] = {}  # the same, for those not yet admitted
         self._by_token: dict[int, InFlightRequest] = {}  # of its current attempt
-        self._deadlines: list[tuple[float, int]] = []  # a heap, which may name ended requests
+        self._deadlines: list[tuple[float, int]] = []  # a heap; each is first there a little early
         self._wakes_at = 0.0
         self._wake = Latch()  # for a deadline before that
         self._emptied: Latch | None = None  # once it is closing
         self._counts = RequestFigures()  # since the last report
         self._is_known = False  # to the agent
         self._losses = LossDetector(self._attempts, self._found_lost)
+        self._whereabouts = Whereabouts()
         client.events.subscribe(self)
         receivers = [ReplyReceiver(client, self, each).run for each in sources] * _RECEIVES
         loops = [self._keep_reporting, self._keep_deadlines, self._losses.run, *receivers]
+        loops.append(self._whereabouts.run)
         self._tasks = [client.spawn(each) for each in loops]
 
     @property
@@ -78,17 +82,21 @@ class InFlight(core.Listener):
     async def admit(self, io: Driver, request: InFlightRequest, timeout: float) -> None:
         """However it ends, `end` must follow at some time."""
         origin = request.attempt.origin
+        self._waiting[request.key] = request
         try:
             await self._admission.enter(io, request.key, origin.priority, timeout)
         except Overloaded as error:
-            raise core.named(f"request {request.id!r}", error) from None
+            refusal = core.named(f"request {request.id!r} in stage {self._here}", error, self._here)
+            raise request.results.error or refusal from None
         with self._lock:
-            if self._emptied:
-                raise AgentUnavailable("the caller is closed")
+            self._waiting.pop(request.key, None)
+            if self._emptied or request.results.error:
+                self._admission.leave(request.key)
+                raise request.results.error or AgentUnavailable("the caller is closed")
             self._requests[request.key] = self._by_token[origin.token] = request
             request.attempt.began = time.monotonic()
             if origin.deadline is not None:
-                self._add_deadline(origin.deadline, request.key)
+                self._add_deadline(origin.deadline - lead_time(request.timeout), request.key)
 
     def cancel(self, request: InFlightRequest, reason: object) -> None:
         if not request.results.ended:
@@ -97,6 +105,13 @@ class InFlight(core.Listener):
             if isinstance(reason, StagewireError):  # that `submit` raises
                 outcome = "refused" if isinstance(reason, Overloaded) else "failed"
             self.end(request, StreamAborted(cancelled), outcome)
+
+    def cancel_by_id(self, id_: str, reason: object, before: float) -> None:
+        with self._lock:
+            requests = [*self._waiting.copy().values(), *self._requests.values()]
+        for request in requests:
+            if request.id == id_ and request.submitted_at <= before:
+                self.cancel(request, str(reason))
 
     def end(self, request: InFlightRequest, error: Exception | None, outcome: str = "") -> None:
         """With an error, it is cancelled in every stage. Any thread may call it."""
@@ -165,6 +180,7 @@ class InFlight(core.Listener):
         with self._lock:
             self._by_token.pop(attempt.origin.token, None)
             self._requests.pop(request.key, None)
+            self._waiting.pop(request.key, None)
             if self._emptied and not self._requests:
                 self._emptied.set()
 
@@ -173,7 +189,7 @@ class InFlight(core.Listener):
         attempt.outputs.abort("the request has ended")
         if reason is not None:
             origin, events = attempt.origin, self._client.events
-            notice = local.RequestCancel(origin.id, origin.token, reason, is_late=is_late)
+            notice = notices.RequestCancel(origin.id, origin.token, reason, is_late=is_late)
             for stage in self._outbound:
                 events.tell(local.Notify(stage, notice))
             for stage in self._sources:
@@ -196,9 +212,15 @@ class InFlight(core.Listener):
             self._is_known = False
             self._losses.disrupted()
         for notice in events.notices:
-            if isinstance(notice, local.Disruption):
+            if isinstance(notice, notices.Disruption):
                 self._losses.disrupted()
-            elif isinstance(notice, local.EdgeRemoval) and (lost := self.find(notice.request)):
+            elif isinstance(notice, notices.RequestProgress) and (
+                request := self.find(notice.request)
+            ):
+                request.results.progressed(notice.update)
+            elif isinstance(notice, notices.IdCancel):
+                self.cancel_by_id(notice.key, notice.reason, notice.before)
+            elif isinstance(notice, notices.EdgeRemoval) and (lost := self.find(notice.request)):
                 context = core.context_of("request", lost.id, self._here, notice.stage)
                 self.end(lost, core.named(context, UnknownEdge(notice.reason)))
 
@@ -246,12 +268,18 @@ class InFlight(core.Listener):
     def _end_late_requests(self) -> tuple[Latch, float]:
         """Returns what to wait for until the next deadline, and for how long."""
         with self._lock:
-            now, due, wake = time.monotonic(), list[int](), Latch()
+            now, due, wake = time.monotonic(), list[InFlightRequest](), Latch()
             while self._deadlines and self._deadlines[0][0] <= now:
-                due.append(heapq.heappop(self._deadlines)[1])
+                if (request := self._requests.get(heapq.heappop(self._deadlines)[1])) is None:
+                    continue
+                if (deadline := request.attempt.origin.deadline or now) > now:
+                    heapq.heappush(self._deadlines, (deadline, request.key))
+                    self._whereabouts.watch(request)
+                else:
+                    due.append(request)
             wakes_at = self._deadlines[0][0] if self._deadlines else math.inf
             self._wake, self._wakes_at = wake, wakes_at
-        for late in filter(None, map(self._requests.get, due)):
-            error = Timeout(f"request {late.id!r} did not end within {late.timeout:g}s")
-            self.end(late, error, "timed_out")
+        for late in due:
+            graph = graph_of(self._client.events.topology, self._here, late.attempt.origin.unread)
+            self.end(late, timeout_of(late, graph), "timed_out")
         return wake, wakes_at - now

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -20,11 +20,12 @@ class Options(NamedTuple):
     timeout: float | None
     wait: float | None
     merge: bool
-    to: str | None
+    to: str | Sequence[str] | None
     priority: Any
     affinity: Any
     metadata: Mapping[str, Any] | None
     resume: bool
+    on_progress: Callable[[Any], object] | None
 
     def request_id(self) -> str:
         return core.user_key(self.id) if self.id else os.urandom(8).hex()
@@ -48,8 +49,9 @@ class Options(NamedTuple):
         data = name.encode(errors="surrogatepass") if isinstance(name, str) else name
         return 1 + int.from_bytes(blake2b(data, digest_size=7).digest(), "big")
 
-    def context(self) -> Context:
-        if self.metadata is None and not self.resume:
+    def context(self, wire: int) -> Context:
+        if self.metadata is None and not self.resume and self.on_progress is None:
             return NO_CONTEXT
         metadata = b"" if self.metadata is None else encode_metadata(self.metadata)
-        return Context(metadata, is_resumable=bool(self.resume))
+        progress_to = 0 if self.on_progress is None else wire
+        return Context(metadata, is_resumable=bool(self.resume), progress_to=progress_to)

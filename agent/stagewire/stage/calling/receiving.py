@@ -21,7 +21,7 @@ from stagewire.errors import (
     StreamAborted,
     UnknownEdge,
 )
-from stagewire.protocol import local
+from stagewire.protocol import local, notices, reasons
 from stagewire.stage.calling.attempts import Attempt, InFlightRequest
 from stagewire.stage.notes import Note, decode_note
 from stagewire.streams.reader import StreamReader
@@ -117,7 +117,9 @@ class ReplyReceiver:
                     await io.sleep(_POLL_SECONDS)
                 await reader.fetch(io, math.inf)
         except Exception as error:  # noqa: BLE001  (the call raises it)
-            if _is_loss(error):
+            if reasons.LATE_WORK in str(error):  # the reply of its join says so too
+                pass
+            elif _is_loss(error):
                 self._in_flight.lose(attempt.origin.token, error, died_in=self._source)
             elif request.attempt is attempt:
                 self._in_flight.end(request, error)
@@ -126,7 +128,11 @@ class ReplyReceiver:
 
     def _after_reply(self, request: InFlightRequest, attempt: Attempt, note: Note) -> None:
         in_flight, failure, dropped_at = self._in_flight, note.failure, request.results.dropped_at
-        if failure and failure.is_lost:
+        if failure and (
+            reasons.LATE_WORK in failure.message or attempt.replies.is_late(note.branch)
+        ):
+            pass
+        elif failure and failure.is_lost:
             in_flight.lose(attempt.origin.token, failure.error(request.id), died_in=failure.stage)
         elif failure:
             in_flight.end(request, failure.error(request.id))
@@ -143,7 +149,7 @@ class ReplyReceiver:
         if address is None:
             raise error
         if (request := in_flight.find(address.request)) is None:  # or it would be sent for ever
-            notice = local.RequestCancel(address.key, address.request, _ENDED)
+            notice = notices.RequestCancel(address.key, address.request, _ENDED)
             self._client.events.tell(local.Notify(self._source, notice, upstream=True))
         elif _is_loss(error):
             in_flight.lose(address.request, self._named(request, error))

@@ -9,8 +9,10 @@ import time
 from collections.abc import Sequence
 
 from stagewire.errors import RequestFailed
+from stagewire.protocol.lineage import Cutoff
 from stagewire.protocol.parts import WHOLE
-from stagewire.stage.calling.calls import Entry, Result, Results
+from stagewire.stage.branches import Branch
+from stagewire.stage.calling.calls import Entry, Result, Results, result_of
 from stagewire.stage.calling.resuming import Resumption
 from stagewire.stage.notes import Note, Timing
 
@@ -21,6 +23,7 @@ class Reply:
     def __init__(self, source: str, note: Note, is_whole: bool) -> None:
         self.source, self.id, self.is_whole = source, note.branch.id, is_whole
         self.follows = dict(note.branch.replies).get(source)  # its reply on an earlier lap
+        self.branch = note.branch
         self.answer: int | None = None  # set once that has ended
         self.waiting: list[tuple[Result, int, Note]] = []  # each with its size
         self.share: int | None = None  # set at its end
@@ -38,6 +41,8 @@ class ReplyCollector:
         self._seen: set[int] = set()
         self._open: list[Reply] = []
         self._ended: dict[int, int | None] = {}  # by id; its answer, until another continues that
+        self._counted: list[Reply] = []  # the ended ones that a join could yet call late
+        self._cutoffs: set[Cutoff] = set()
         self._first: Reply | None = None  # to give a result
 
     @property
@@ -49,9 +54,17 @@ class ReplyCollector:
         """Of the replies that have come whole, and wait for an earlier lap's."""
         return [reply.share for reply in self._open if reply.share]
 
+    @property
+    def open_sources(self) -> list[str]:
+        return [reply.source for reply in self._open]
+
+    def is_late(self, branch: Branch) -> bool:
+        """Whether a join has gone on without it, and taken over its share."""
+        return any(map(branch.is_late_for, self._cutoffs))
+
     def begin(self, source: str, note: Note, is_whole: bool) -> Reply | None:
         """None if it repeats an earlier one, as a worker died and another ran the request again."""
-        if note.branch.id in self._seen:
+        if note.branch.id in self._seen or (self._cutoffs and self.is_late(note.branch)):
             return None
         self._seen.add(note.branch.id)
         self._open.append(reply := Reply(source, note, is_whole))
@@ -61,9 +74,18 @@ class ReplyCollector:
         self, reply: Reply, values: Sequence[object], size: int, note: Note, is_last: bool
     ) -> None:
         """`size` is that of all the values. Raises RequestFailed if one of them is not expected."""
+        if note.branch.cutoffs or self._cutoffs:
+            self._apply(note.branch.cutoffs)
+            self._results.missing |= dict.fromkeys(note.missing)
+            if reply not in self._open:
+                return
+        if note.progress:
+            self._results.progressed(note.progress)
         back = Timing(self._here, 0.0, max(0.0, time.monotonic() - note.sent), 0.0)
         timings = *note.timings, back
-        reply.waiting += [(Result(value, timings), size // len(values), note) for value in values]
+        reply.waiting += [
+            (result_of(value, timings, note.missing), size // len(values), note) for value in values
+        ]
         if is_last and not note.failure:
             reply.share = note.branch.share or 0
         if self._release(reply):
@@ -73,6 +95,15 @@ class ReplyCollector:
             self._resumption.saw(note)
             if self.is_complete:
                 self._resumption.check_end(reply.source)
+
+    def _apply(self, cutoffs: Sequence[Cutoff]) -> None:
+        """Stop waiting for the late replies, and take back the shares of those that had come."""
+        if not self._cutoffs.issuperset(cutoffs):
+            self._cutoffs.update(cutoffs)
+            self._open = [reply for reply in self._open if not self.is_late(reply.branch)]
+            for reply in [each for each in self._counted if self.is_late(each.branch)]:
+                self._counted.remove(reply)
+                self.missing ^= reply.share or 0
 
     def _release(self, reply: Reply) -> bool:
         """Hand over its results, unless an earlier lap's are to come. True if that has ended it."""
@@ -100,6 +131,8 @@ class ReplyCollector:
         self._open.remove(reply)
         self._ended[reply.id] = reply.answer
         self.missing ^= reply.share
+        if reply.branch.lineage:
+            self._counted.append(reply)
         return True
 
     def _check_is_expected(self, reply: Reply) -> None:

@@ -2,8 +2,9 @@
 
     stage ─► worker                       the options; and one run, from its start to its stop
     acceptors ─► job ─► gathering ─► inputs    claim a request, and get its data
+    gathering ─► claims, tally; joins     in a join, ask for the other inputs, and count them
     scheduler ─► runners ─► execution     choose a batch, and call the handler
-    job ─► addressing ─► forwarding       send its results
+    job ─► addressing ─► forwarding       send its results, and with `progress` its progress
 
 `pace` decides how many requests to claim ahead, and `watchdog` when a handler has hung.
 """

@@ -16,8 +16,8 @@ from stagewire.protocol.address import Address
 from stagewire.stage import queues
 from stagewire.stage.notes import Origin, read_header
 from stagewire.stage.serving import loops
+from stagewire.stage.serving.claims import address_of
 from stagewire.stage.serving.config import WorkerConfig
-from stagewire.stage.serving.gathering import claim_offer
 from stagewire.stage.serving.job import Job
 
 if TYPE_CHECKING:
@@ -85,13 +85,17 @@ class Acceptors:
         return self._config.to is None and loops.may_mistake_a_loop(topology, self._here)
 
     async def _accept_leads(self, stage: str) -> None:
-        """Take the requests of a join whose first source was skipped.
+        """Take the requests of a join whose first source was skipped, or with a quorum all.
 
         One that finds no slot is left to other replicas once, and then taken beyond the slots.
         """
-        first = {*self._config.joined[:1], queues.ANY_SOURCE} if self._config.joined else set()
+        config = self._config
         async for job in self._read(stage, queues.LEADS):
-            if first.isdisjoint(job.note.branch.skipped(self._here)):
+            skipped = job.note.branch.skipped(self._here)
+            is_any = queues.ANY_SOURCE in skipped and not (
+                config.quorum and stage in config.sources
+            )
+            if not (config.joined and (is_any or skipped.issuperset(config.claimed_from))):
                 job.dismiss()
             elif self._worker.free_slots + job.inputs.first.delivery.redelivered > 0:
                 self._worker.admit([job])
@@ -112,7 +116,9 @@ class Acceptors:
     async def _drop_copy(self, stage: str, origin: Origin) -> None:
         """Nothing else takes an empty message's offer from an edge that is not served."""
         with contextlib.suppress(StagewireError):
-            found = await claim_offer(self._io, stage, origin, _COPY_SECONDS)
+            found = await core.receive(
+                self._io, stage, address_of(origin), _COPY_SECONDS, hold=True
+            )
             _, note = read_header(found, stage, self._here)
             found.ack() if note.is_sent_twice else found.nack()
 

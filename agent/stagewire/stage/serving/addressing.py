@@ -5,20 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stagewire.errors import UnknownEdge
-from stagewire.stage.branches import Fork
-
-
-class To:
-    """Return or yield this, or a list of these, to send `value` to a named stage."""
-
-    # No tuple and no dataclass, so that one inside a value is refused, and not sent as data.
-    __slots__ = ("stage", "value")
-
-    def __init__(self, stage: str, value: Any) -> None:
-        self.stage, self.value = stage, value
-
-    def __repr__(self) -> str:
-        return f"To({self.stage!r}, {self.value!r})"
+from stagewire.stage.forks import Fork
+from stagewire.stage.to import To, named_outputs
 
 
 class Addresser:
@@ -29,12 +17,13 @@ class Addresser:
         self._default: str | None = None  # chosen at the first result that needs it
         self._checked = ""  # where the last result went, if it named no stage
         self._named: set[str] = set()
+        self._on_all: dict[str, bool] = {}
 
     def address(self, result: Any) -> list[To]:
         """Raises UnknownEdge if a stage would not get its output, or it is unclear which should."""
         if self._checked and not isinstance(result, (To, list, tuple, dict)):
             return [To(self._checked, result)]
-        if (named := _named_outputs(result)) is not None:
+        if (named := named_outputs(result)) is not None:
             outputs = named
             self._named.update(output.stage for output in outputs)
         elif self._to:
@@ -44,6 +33,13 @@ class Addresser:
             outputs = [To(self._default, result)]
         for output in outputs:
             self._fork.check_is_open(output.stage)
+            if output.all_replicas:
+                self._fork.check_can_ask_all(output.stage)
+            if self._on_all.setdefault(output.stage, output.all_replicas) != output.all_replicas:
+                raise UnknownEdge(
+                    f"the handler gave results for all replicas of {output.stage}, and for one;"
+                    " set all_replicas alike in each To for a stage"
+                )
         if self._default in self._named:
             self._check_default_was_meant()
         self._checked = outputs[0].stage if named is None else ""
@@ -55,16 +51,3 @@ class Addresser:
                 f"the handler names {self._default} for some results, so the others could be for"
                 f" {other}; name a stage for each with To, or Stage(to=)"
             )
-
-
-def _named_outputs(result: Any) -> list[To] | None:
-    """The outputs that `result` names. None if it is a plain value."""
-    if isinstance(result, To):
-        return [result]
-    if isinstance(result, (list, tuple, dict)):
-        items = list(result.values() if isinstance(result, dict) else result)
-        if count := sum(isinstance(item, To) for item in items):
-            if count < len(items) or isinstance(result, dict):
-                raise TypeError("To cannot be part of a value; give one To, or a list of only To")
-            return items
-    return None

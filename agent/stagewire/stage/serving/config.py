@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stagewire.codec import Converter
 from stagewire.stage.notes import Note
 from stagewire.wire import Wire
 
@@ -23,6 +24,9 @@ class WorkerConfig:
     budgets: Mapping[str, int]  # of the inbound edges
     sources: tuple[str, ...]
     is_join: bool
+    quorum: int | None
+    join_timeout: float
+    convert: Converter | None  # to the type that the handler's annotation names
     outbound: tuple[str, ...]
     to: str | None
     concurrency: int
@@ -34,13 +38,19 @@ class WorkerConfig:
 
     @cached_property
     def joined(self) -> tuple[str, ...]:
-        """A join's sources."""
-        return self.sources if self.is_join and len(self.sources) > 1 else ()
+        """A join's sources. With only one, it has nothing to join but the copies of a request."""
+        return self.sources if self.is_join and (len(self.sources) > 1 or self.quorum) else ()
+
+    def joined_for(self, note: Note, is_own_copy: bool = False) -> tuple[str, ...]:
+        """The same for one message's request."""
+        return (
+            self.sources if self.is_join and note.branch.copy and not is_own_copy else self.joined
+        )
 
     @cached_property
     def claimed_from(self) -> tuple[str, ...]:
-        """A join claims requests from its first source, and asks the others for the same ones."""
-        return self.sources[:1] if self.is_join else self.sources
+        """A join that needs all its sources claims requests from the first."""
+        return self.sources[:1] if self.is_join and not self.quorum else self.sources
 
     @cached_property
     def unserved(self) -> tuple[str, ...]:
@@ -64,8 +74,9 @@ class WorkerConfig:
 
     def joins(self, stage: str, note: Note) -> bool:
         """Whether a join here will ask `stage` for this empty message, by its offer."""
-        brings_skips = not note.branch.skipped(self.wire.stage).isdisjoint(self.joined)
-        return note.is_sent_twice and (stage in self.joined or brings_skips)
+        joined = self.joined_for(note)
+        brings_skips = not note.branch.skipped(self.wire.stage).isdisjoint(joined)
+        return note.is_sent_twice and (stage in joined or brings_skips)
 
     def _handler_is(self, *tests: Callable[[Any], bool]) -> bool:
         functions = self.handler, type(self.handler).__call__

@@ -18,6 +18,7 @@ from typing import Any
 
 from stagewire.codec import libraries
 from stagewire.core import Driver, brief
+from stagewire.errors import UnsupportedValue
 from stagewire.stage import tracing
 from stagewire.stage.serving import signals
 from stagewire.stage.serving.config import WorkerConfig
@@ -39,7 +40,7 @@ class Execution:
         self.began = time.monotonic()
         self.entries: list[float] = []  # when the handler got control, for as long as it has it
         self._is_quick = is_quick
-        self._given: list[Request] = []  # to the latest call of the handler
+        self._given: list[Request[Any]] = []  # to the latest call of the handler
         self._task: asyncio.Task[Any] | None = None  # that awaits the handler
         self._bridge: Bridge | None = None
 
@@ -47,7 +48,11 @@ class Execution:
     def silent_since(self) -> float:
         """When the handler last did anything that we see. Infinite unless it has control."""
         inputs = (each for job in self.jobs for each in job.inputs)
-        return max(min(self.entries.copy(), default=math.inf), *(each.polled_at for each in inputs))
+        return max(
+            min(self.entries.copy(), default=math.inf),
+            *(each.polled_at for each in inputs),
+            *(job.visit.progressed_at for job in self.jobs),
+        )
 
     @property
     def deadline(self) -> float:
@@ -79,11 +84,13 @@ class Execution:
             task.cancel()
 
     async def _call(self, io: Driver, jobs: list[Job]) -> None:
-        is_batch, requests = self.config.batch_size is not None, [job.request for job in jobs]
+        is_batch = self.config.batch_size is not None
         saved: list[list[Callable[[], None]] | None] = []
         try:
             saved = [job.save() for job in jobs] if len(jobs) > 1 else []
-            self._given = requests
+            if self.config.convert and not (jobs := await _valid(io, jobs)):
+                return
+            self._given = requests = [job.request for job in jobs]
             with _InHandler(self, jobs):
                 result = self.config.handler(requests if is_batch else requests[0])
             await self._follow(io, jobs, result, is_batch)
@@ -202,6 +209,16 @@ class _InHandler:
             execution.watchdog.took(now - self._began)
         elif now >= execution.deadline - 1.0:  # its caller's clock may be a little ahead
             execution.watchdog.timed_out(now - self._began, now)
+
+
+async def _valid(io: Driver, jobs: list[Job]) -> list[Job]:
+    """Those whose input has the type that the handler names. Each of the others fails alone."""
+    for job in jobs:
+        try:
+            job.request.validate()
+        except UnsupportedValue as error:
+            await job.fail(io, error)
+    return [job for job in jobs if not job.was_completed]
 
 
 def _is_async(result: object) -> bool:

@@ -10,26 +10,34 @@ from typing import Protocol
 
 from stagewire.core import Client, Driver
 from stagewire.errors import StagewireError
-from stagewire.stage.branches import Branch, Fork
+from stagewire.stage.branches import Branch
+from stagewire.stage.copies import snapshot
+from stagewire.stage.edges import asked_in
+from stagewire.stage.forks import Fork
 from stagewire.stage.notes import StageFailure
 from stagewire.stage.outputs import Outputs
 from stagewire.stage.serving.spool import Spool
+from stagewire.stage.to import To
 from stagewire.streams.merging import Merger
 
 
 class Forwarder(Protocol):
     """The calls are any number of `chunk`, and then `finish`, or `fail` at any point."""
 
-    async def chunk(self, io: Driver, stage: str, value: object) -> None: ...
+    @property
+    def has_sent(self) -> bool:
+        """Whether any chunk has left, so that the handler cannot be run again."""
 
-    async def finish(self, io: Driver, values: Mapping[str, object], came: Branch) -> None:
+    async def chunk(self, io: Driver, output: To) -> None: ...
+
+    async def finish(self, io: Driver, last: Mapping[str, To], came: Branch) -> None:
         """With the last value for some stages, and the input's branch as it stood at its end."""
 
     async def fail(self, io: Driver, failure: StageFailure, came: Branch) -> None: ...
 
 
 class RequestForwarder:
-    """Chunks go as streams."""
+    """Chunks go as streams. Those for all of a stage's replicas go together, at the end."""
 
     def __init__(
         self, client: Client, outputs: Outputs, fork: Fork, spooled: Collection[str]
@@ -39,8 +47,17 @@ class RequestForwarder:
         self._opened: dict[str, Branch] = {}
         self._spools: dict[str, Spool] = {}
         self._owes_skips = False
+        self._for_all: dict[str, list[object]] = {}
 
-    async def chunk(self, io: Driver, stage: str, value: object) -> None:
+    @property
+    def has_sent(self) -> bool:
+        return bool(self._opened)
+
+    async def chunk(self, io: Driver, output: To) -> None:
+        stage, value = output.stage, output.value
+        if output.all_replicas:
+            self._for_all.setdefault(stage, []).append(await snapshot(io, value))
+            return
         if stage not in self._opened:
             self._opened[stage] = self._fork.open(stage)
             self._owes_skips = self._fork.owes_skips
@@ -54,13 +71,18 @@ class RequestForwarder:
             await self._close_spool(io, stage, self._opened[stage])
         await self._outputs.send_chunk(io, stage, value, self._opened[stage])
 
-    async def finish(self, io: Driver, values: Mapping[str, object], came: Branch) -> None:
-        outputs = self._outputs
-        for stage, branch in self._spooled_last(self._fork.close(values, came)):
+    async def finish(self, io: Driver, last: Mapping[str, To], came: Branch) -> None:
+        outputs, for_all, topology = self._outputs, self._for_all, self._client.events.topology
+        on_all = for_all.keys() | [stage for stage in last if last[stage].all_replicas]
+        counts = tuple((stage, asked_in(topology, stage).count) for stage in sorted(on_all))
+        for stage, branch in self._spooled_last(self._fork.close([*last, *for_all], came, counts)):
             if self._spools:
                 await self._close_spool(io, stage, branch)
-            if stage in values:
-                await outputs.send_last(io, stage, values[stage], branch)
+            if stage in for_all:
+                chunks = for_all[stage] + ([last[stage].value] if stage in last else [])
+                await outputs.send_chunks(io, stage, chunks, branch)
+            elif stage in last:
+                await outputs.send_last(io, stage, last[stage].value, branch)
             elif stage in self._opened and self._opened[stage].share is not None:
                 await outputs.end_stream(io, stage)
             else:
@@ -96,18 +118,25 @@ async def _send_chunk(
 class OfferForwarder:
     """For a plain offer. Each output is a plain offer too, which `take` or a Stage can read."""
 
+    has_sent = False
+
     def __init__(self, whole: RequestForwarder) -> None:
         self._whole = whole
         self._chunks: dict[str, Merger] = defaultdict(lambda: Merger(copy=True))
+        self._on_all: dict[str, bool] = {}
 
-    async def chunk(self, io: Driver, stage: str, value: object) -> None:
-        self._chunks[stage].add(value)
+    async def chunk(self, io: Driver, output: To) -> None:
+        self._chunks[output.stage].add(output.value)
+        self._on_all[output.stage] = output.all_replicas
 
-    async def finish(self, io: Driver, values: Mapping[str, object], came: Branch) -> None:
-        for stage in self._chunks.keys() & values.keys():
-            self._chunks[stage].add(values[stage])
-        merged = {stage: merger.take() for stage, merger in self._chunks.items()}
-        await self._whole.finish(io, {**values, **merged}, came)
+    async def finish(self, io: Driver, last: Mapping[str, To], came: Branch) -> None:
+        for stage in self._chunks.keys() & last.keys():
+            self._chunks[stage].add(last[stage].value)
+        merged = {
+            stage: To(stage, merger.take(), all_replicas=self._on_all[stage])
+            for stage, merger in self._chunks.items()
+        }
+        await self._whole.finish(io, {**last, **merged}, came)
 
     async def fail(self, io: Driver, failure: StageFailure, came: Branch) -> None:
         """There is no caller to tell, but a join may be waiting."""

@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 from stagewire import core
+from stagewire.codec import Converter
 from stagewire.core import Delivery, Driver, run
 from stagewire.errors import AgentUnavailable, PayloadLost, StagewireError, StreamAborted, Timeout
 from stagewire.protocol.address import Address
@@ -35,7 +36,8 @@ class Input:
     def __init__(self, config: WorkerConfig, stage: str, delivery: Delivery) -> None:
         """`delivery` is held. Raises UnsupportedValue if its header cannot be read."""
         self.origin, self.note = origin, note = read_header(delivery, stage, config.wire.stage)
-        self.delivery = delivery
+        self.delivery, self.stage, self.came_at = delivery, stage, time.monotonic()
+        self.is_copy = bool(delivery.header and delivery.header.all_replicas)  # for this replica
         self._value, delivery.value = delivery.value, None
         self.delivered: Delivered = []
         if note.has_delivered:
@@ -43,11 +45,14 @@ class Input:
         self.waited = 0.0  # for chunks, while the handler ran
         self.polled_at = 0.0  # when the handler last waited for one
         self.peers: Iterable[Input] = ()  # all the inputs of a join
-        self._config, self._stage, self._client = config, stage, config.wire.client
+        self._config, self._client = config, config.wire.client
         self._share_comes_last = note.branch.share is None
         self._unread: deque[Any] = deque(() if note.stream or note.empty else [self._value])
+        self._is_chunks = bool(note.stream) or (note.is_chunks and not note.failure)
+        if self._is_chunks and not note.stream:
+            self._unread, self._value = deque(self._value), None
         self._merger: Merger | None = None  # once `payload` has been asked for
-        self._has_value = not note.stream
+        self._has_value = not self._is_chunks
         self._is_iterated = False  # to its end
         self._batches = 0
         self._reader: StreamReader | None = None
@@ -57,6 +62,7 @@ class Input:
                 self._client, stage, first, math.inf, sender=delivery.sender, writer=note.writer
             )
             self._reader.held = []
+        if self._is_chunks:
             self._fetching, self._merging = core.Semaphore(1), core.Semaphore(1)
 
     @classmethod
@@ -95,6 +101,11 @@ class Input:
         return self._reader is not None and self._reader.is_open and self.note.failure is None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether `payload` has no chunks to merge."""
+        return self._has_value
+
+    @property
     def is_only_failure(self) -> bool:
         return self.note.failure is not None and not (self._reader and self._unread)
 
@@ -125,6 +136,10 @@ class Input:
             if not (self.is_open and await self.fetch(io, TURN_SECONDS)):
                 return
 
+    async def fetch_all(self, io: Driver) -> None:
+        while self.is_open:
+            await self.fetch(io, _POLL_SECONDS)
+
     async def fetch(self, io: Driver, timeout: float) -> bool:
         """One more batch. False if none came in time."""
         reader, batches = self._reader, self._batches
@@ -138,11 +153,11 @@ class Input:
         except (Timeout, AgentUnavailable) as error:
             if not self._client.is_closed:
                 return False
-            self.note.failure = StageFailure(self._config.wire.stage, str(error))
+            self.note.failure = StageFailure.of(self._config.wire.stage, error)
         except (StreamAborted, PayloadLost) as error:
-            self.note.failure = StageFailure(self._stage, str(error), is_lost=True)
+            self.note.failure = StageFailure.of(self.stage, error, is_lost=True)
         except StagewireError as error:
-            self.note.failure = StageFailure(self._config.wire.stage, str(error))
+            self.note.failure = StageFailure.of(self._config.wire.stage, error)
         finally:
             self._fetching.release()
         return True
@@ -156,7 +171,7 @@ class Input:
                 self._is_iterated = True
                 return _END
             if not self.origin.time_left:
-                raise Timeout(f"request {self.origin.id!r} has passed its deadline")
+                raise self._timeout()
             self.polled_at = began = time.monotonic()
             await self.has_data(io, min(_POLL_SECONDS, self.origin.time_left))
             self.waited += time.monotonic() - began
@@ -187,7 +202,7 @@ class Input:
 
     async def _read(self, io: Driver) -> Any:
         if not await self._merging.acquire(io, self.origin.time_left):
-            raise Timeout(f"request {self.origin.id!r} has passed its deadline")
+            raise self._timeout()
         try:
             if self._merger is None:
                 if self._is_iterated:
@@ -209,7 +224,7 @@ class Input:
         """Batches stay with their sender, for another try, until there are too many."""
         held, config = reader.held or [], self._config
         if len(held) >= config.most_kept or (
-            sum(batch.size for batch in held) >= config.budgets[self._stage] // 8
+            sum(batch.size for batch in held) >= config.budgets[self.stage] // 8
         ):
             reader.held = None
             for batch in held:
@@ -218,17 +233,23 @@ class Input:
         note, latest = self.note, decode_note(reader.note)
         note.timings, note.failure, note.branch = latest.timings, latest.failure, latest.branch
         note.revisions, note.continued_by = latest.revisions, latest.continued_by
+        note.missing, note.progress = latest.missing, latest.progress or note.progress
         self._unread += reader.chunks
         reader.chunks.clear()
         self._batches += 1
 
+    def _timeout(self) -> Timeout:
+        message = f"request {self.origin.id!r} passed its deadline in stage {self.stage}"
+        return Timeout(message, self.stage)
+
     def _restore(self, value: object, unread: deque[Any]) -> None:
         self._value, self._unread, self._merger = value, unread, None
-        self._has_value, self._is_iterated = self._reader is None, False
+        self._has_value, self._is_iterated = not self._is_chunks, False
 
 
 class Chunks:
     def __init__(self, source: Input, client: core.Client) -> None:
+        self.convert: Converter | None = None  # for each
         self._source, self._client = source, client
 
     def __iter__(self) -> Chunks:
@@ -239,7 +260,7 @@ class Chunks:
     def __next__(self) -> Any:
         if (chunk := run(self._source.next_chunk(self._client.blocking))) is _END:
             raise StopIteration
-        return chunk
+        return self.convert(chunk) if self.convert else chunk
 
     def __aiter__(self) -> Chunks:
         return self
@@ -247,7 +268,7 @@ class Chunks:
     async def __anext__(self) -> Any:
         if (chunk := await self._source.next_chunk(self._client.on_loop())) is _END:
             raise StopAsyncIteration
-        return chunk
+        return self.convert(chunk) if self.convert else chunk
 
 
 @cache

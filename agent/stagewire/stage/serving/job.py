@@ -9,27 +9,30 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
 
 from stagewire import core
 from stagewire.core import Delivery, Driver, brief
 from stagewire.errors import RequestFailed, StagewireError, StreamAborted
-from stagewire.protocol.local import Notify, OfferStarted
+from stagewire.protocol import reasons
+from stagewire.protocol.local import Notify
+from stagewire.protocol.notices import LateWork, OfferStarted
 from stagewire.protocol.parts import Part
 from stagewire.stage import tracing
-from stagewire.stage.branches import Branch, Fork
+from stagewire.stage.branches import Branch
+from stagewire.stage.forks import Fork
 from stagewire.stage.graph import graph_of, meetings_after
 from stagewire.stage.notes import Origin, StageFailure
 from stagewire.stage.outputs import Outputs
-from stagewire.stage.serving.addressing import Addresser, To
+from stagewire.stage.serving.addressing import Addresser
 from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.forwarding import Forwarder, OfferForwarder, RequestForwarder
 from stagewire.stage.serving.gathering import Inputs
 from stagewire.stage.serving.request import Request
 from stagewire.stage.serving.visit import Visit
+from stagewire.stage.to import To
 
 log = logging.getLogger("stagewire")
-
-_LONGEST_MESSAGE = 2000
 
 
 class Job:
@@ -38,8 +41,8 @@ class Job:
         wire, topology = config.wire, config.wire.client.events.topology
         self.inputs = inputs = Inputs(config, stage, delivery)
         self.origin, self.note = origin, note = inputs.first.origin, inputs.first.note
-        self.visit = visit = Visit(wire.stage, topology.revision, inputs.first, inputs.by_stage)
-        self.request = Request(wire, origin, inputs, visit)
+        self.visit = visit = Visit(wire, topology.revision, inputs)
+        self.request = Request[Any](config, origin, inputs, visit)
         self.priority, self.sent, self.size = origin.priority, note.sent, delivery.size
         self.ready_at = time.monotonic()
         self.came_by_affinity = bool(origin.affinity) and not delivery.redelivered
@@ -49,6 +52,7 @@ class Job:
         self.error = ""  # if it has failed in this stage
         self.span: tracing.Span | None = None
         self._config, self._stage, self._topology = config, stage, topology
+        self._here = wire.stage
         self._deaths = delivery.attempts + (note.context.deaths or {}).get(wire.stage, 0)
         self._has_ended = self._is_start_reported = False
         self._outputs: Outputs | None = None
@@ -89,20 +93,39 @@ class Job:
     def parts(self) -> list[Part]:
         """What this pod has of its request. Any thread may call it."""
         outputs = self._outputs.parts() if self._outputs else []
+        if cut := self.inputs.cut:
+            outputs.append(Part(self.origin.token, cut.absorbed))
         return [*(each.part() for each in self.inputs), *outputs] if self.origin.token else []
+
+    def heed(self, notice: LateWork) -> None:
+        """Cancel it if it is work that a join has gone on without."""
+        inputs, is_that_join = self.inputs, notice.cutoff.join == self._here
+        branches = [each.note.branch for each in inputs.received.values()]
+        if inputs.cut and inputs.cut.cutoff.id == notice.cutoff.id:
+            return
+        if branches and all(each.is_late_for(notice.cutoff) for each in branches):
+            self.cancel(reasons.LATE_WORK, is_late=False)
+        elif is_that_join and inputs.is_new and {*self.note.branch.lineage} & {*notice.passed_over}:
+            inputs.pass_over()
 
     # Before the handler
 
-    async def prepare(self, io: Driver) -> bool:
-        """Wait for its data. False if it has been dealt with, or is not for this worker now."""
+    async def prepare(self, io: Driver, went_on: Callable[[LateWork], None]) -> bool:
+        """Wait for its data. False if it has been dealt with, or is not for this worker now.
+
+        `went_on` is called if it is a join's, and does not wait for all its inputs.
+        """
         inputs = self.inputs
         try:
             if refusal := self._refusal:
                 await self._send_failure(io, refusal)
-            elif not await inputs.gather(io, self._is_wanted):
-                pass
-            elif inputs.has_failed:
-                await self._send_failure(io, "")
+                return False
+            if not await inputs.gather(io, self._is_wanted):
+                return False
+            if notice := inputs.late_work:
+                went_on(notice)
+            if inputs.has_failed:
+                await self._send_failure(io, None)
             elif inputs.is_empty:
                 self.visit.gathered()
                 await self.conclude(io, None)
@@ -114,7 +137,7 @@ class Job:
                 self.ready_at = now
                 return True
         except StagewireError as error:
-            await self._send_failure(io, brief(error))
+            await self._send_failure(io, StageFailure.of(self._here, error))
         return False
 
     def start(self, is_quick: bool) -> bool:
@@ -141,7 +164,7 @@ class Job:
 
     def save(self) -> list[Callable[[], None]] | None:
         """What undoes a handler's changes to it. None if its input is still coming."""
-        inputs = self.request.inputs.values()
+        inputs = self.inputs.received.values()
         if any(each.is_open for each in inputs):
             return None
         return [self.visit.save(), *(each.save() for each in inputs)]
@@ -163,12 +186,11 @@ class Job:
             for index, output in enumerate(outputs if len(last) < len(outputs) else ()):
                 if any(later.stage == output.stage for later in outputs[index + 1 :]):
                     await self._send_chunk(io, output)
-            for each in self.request.inputs.values():
+            for each in self.inputs.received.values():
                 await each.await_share(io)
                 if (failure := each.note.failure) and failure.is_lost:  # the handler hid that
                     raise failure.error(self.request.id)
-            values = {stage: output.value for stage, output in last.items()}
-            await forwarder.finish(io, values, self.inputs.branch)
+            await forwarder.finish(io, last, self.inputs.branch)
             self._has_ended = True
         except Exception as error:  # noqa: BLE001
             await self.fail(io, error)
@@ -179,7 +201,8 @@ class Job:
         if self.is_open and not is_passed_on:
             trace = None if isinstance(error, StreamAborted) else error
             log.error("request %r failed: %s", self.request.id, brief(error), exc_info=trace)
-        await self._send_failure(io, brief(error, _LONGEST_MESSAGE), is_logged=not is_passed_on)
+        failure = StageFailure.of(self._here, error)
+        await self._send_failure(io, failure, is_logged=not is_passed_on)
         if is_aborted and self.has_output:  # its reader has had enough, or is gone
             self.error = ""
 
@@ -203,7 +226,7 @@ class Job:
         self.is_withdrawn, self._has_ended = True, False
 
     def finish(self) -> None:
-        request, here = self.request, self._config.wire.stage
+        request, here = self.request, self._here
         if request.cancelled and not self._has_ended:
             if request.reason is None and self._is_unawaited:
                 log.error("request %r passed its deadline here; raise `timeout`", request.id)
@@ -215,6 +238,7 @@ class Job:
             self._settle(consumed=True)
             self.inputs.abort(f"stage {here} needs no more of it")
         self.inputs.unlink()
+        self.visit.end()
         if self.span:
             self.span.end(self.error)
 
@@ -224,20 +248,24 @@ class Job:
         return self._has_ended
 
     @property
-    def _refusal(self) -> str:
+    def _refusal(self) -> StageFailure | None:
         """Why it may not run here at all."""
+        here, pins, revision = self._here, self.note.context.pins, self._topology.revision
         if self._deaths >= self._config.attempts:
-            return f"a worker died on it each of the {self._deaths} times that it was tried"
-        pins, revision = self.note.context.pins, self._topology.revision
-        if pins and pins.get(self._config.wire.stage, revision) != revision:
-            return "it cannot be resumed, as the revision that began its answer has been replaced"
-        return ""
+            message = f"a worker died on it each of the {self._deaths} times that it was tried"
+            return StageFailure(here, message, type="WorkerDied")
+        if pins and pins.get(here, revision) != revision:
+            message = (
+                "it cannot be resumed, as the revision that began its answer has been replaced"
+            )
+            return StageFailure(here, message, type="RevisionReplaced")
+        return None
 
     @property
     def _is_unawaited(self) -> bool:
         """Whether it is on a branch with no way to the caller, whose call ends without it."""
         graph = graph_of(self._topology, self.origin.caller, self.origin.unread)
-        way_back = graph.distance(self._config.wire.stage, self.note.caller)
+        way_back = graph.distance(self._here, self.note.caller)
         return way_back is None and not self.inputs.branch.is_skip
 
     @property
@@ -266,8 +294,8 @@ class Job:
 
     def _origin_of_offers(self) -> Origin:
         forks = dict(fork for each in self.inputs.received.values() for fork in each.origin.forks)
-        if len(self._config.outbound) > 1:
-            forks.setdefault(self._config.wire.stage, core.new_token())
+        if not self.inputs.branch.copy:  # each replica's would differ
+            forks.setdefault(self._here, core.new_token())
         return self.origin._replace(forks=tuple(forks.items()))
 
     def _is_wanted(self) -> bool:
@@ -289,16 +317,17 @@ class Job:
 
     async def _send_chunk(self, io: Driver, output: To) -> None:
         self.has_output = True
-        await self._route[1].chunk(io, output.stage, output.value)
-        if self.is_kept and self.origin.token:  # a plain offer's chunks are sent only at the end
+        await (forwarder := self._route[1]).chunk(io, output)
+        if self.is_kept and forwarder.has_sent:
             self._settle(consumed=True)
 
-    async def _send_failure(self, io: Driver, message: str, is_logged: bool = False) -> None:
+    async def _send_failure(
+        self, io: Driver, own: StageFailure | None, is_logged: bool = False
+    ) -> None:
         """Send one onward: an input's own if one has failed, and else this one."""
-        if not self.is_open:
+        if not self.is_open or (failure := self.inputs.failure or own) is None:
             return
-        here, self._has_ended = self._config.wire.stage, True
-        failure = self.inputs.failure or StageFailure(here, message)
+        here, self._has_ended = self._here, True
         if failure.stage == here:
             self.error = "" if failure.is_lost else failure.message
             if not is_logged:  # it may have no way to a caller

@@ -11,13 +11,14 @@ from stagewire.core import Driver, brief
 from stagewire.errors import StagewireError
 from stagewire.protocol.figures import BATCH_BOUNDS, LATENCY_BOUNDS, RequestFigures
 from stagewire.protocol.local import Load
+from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.job import Job
 
 
 class Reporter:
-    def __init__(self, sources: tuple[str, ...]) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         self.name = os.urandom(8).hex()
-        self._sources = sources
+        self._config = config
         self._lock = threading.Lock()
         self._counts, self._error = RequestFigures(), ""  # since the last report
 
@@ -43,7 +44,11 @@ class Reporter:
     def load(self, jobs: Collection[Job], executing: int, fetching: int) -> Load:
         """With no parts, it ends the worker's entry at the agent."""
         kept = sum(job.is_kept for job in jobs)
-        return Load(self.name, len(jobs) - executing, executing, fetching, kept, self._sources)
+        load = Load(
+            self.name, len(jobs) - executing, executing, fetching, kept, self._config.sources
+        )
+        load.is_join, load.has_quorum = self._config.is_join, bool(self._config.quorum)
+        return load
 
     async def send(self, io: Driver, load: Load) -> None:
         """Counts that the agent does not get go with the next."""

@@ -2,53 +2,97 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from stagewire.stage.notes import Origin
+from stagewire.stage.notes import Missing, Origin
+from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.gathering import Inputs
-from stagewire.stage.serving.inputs import Chunks, Input
+from stagewire.stage.serving.inputs import Chunks
+from stagewire.stage.serving.signature import Typed
 from stagewire.stage.serving.visit import Visit
-from stagewire.wire import Wire
+
+if TYPE_CHECKING:  # so that a bare `Request` is one of any type
+    from typing_extensions import TypeVar as TypeVarWithDefault
+
+    T = TypeVarWithDefault("T", default=Any)
+else:
+    T = TypeVar("T")
+
+_UNREAD: Any = object()
 
 
-class Request:
-    def __init__(self, wire: Wire, origin: Origin, inputs: Inputs, visit: Visit) -> None:
+class Request(Typed[T]):
+    """A handler that annotates it as `Request[T]` gets a `payload` of that type, validated."""
+
+    def __init__(self, config: WorkerConfig, origin: Origin, inputs: Inputs, visit: Visit) -> None:
         self.id = origin.id
-        self.wire = wire
-        self.inputs: dict[str, Input] = inputs.by_stage  # by the stage that sent each
+        self.wire = config.wire
+        # By the stage that sent each. For one that was asked on all replicas, it is a list.
+        self.inputs: dict[str, Any] = inputs.by_stage
         # 1, unless a worker has died on it, or its caller has replayed it
         self.attempt = 1 + inputs.first.delivery.attempts + visit.context.replays
         self.priority = origin.priority
         self.reason: str | None = None  # why it was cancelled
-        self._joined = bool(inputs.joined)
-        self._origin, self._visit = origin, visit
+        self._origin, self._inputs, self._visit = origin, inputs, visit
+        self._convert = config.convert
+        self._converted: T = _UNREAD
 
     @property
-    def _first(self) -> Input:
-        return next(iter(self.inputs.values()))
-
-    @property
-    def payload(self) -> Any:
+    def payload(self) -> T:
         """Its input, whole. In a join, a dict of them by stage."""
-        if self._joined:
-            return {stage: each.payload for stage, each in self.inputs.items()}
-        return self._first.payload
+        if self._converted is not _UNREAD:
+            return self._converted
+        value: Any = (
+            self._inputs.first.payload
+            if not self._inputs.joined
+            else {
+                stage: [each.payload for each in came] if isinstance(came, list) else came.payload
+                for stage, came in self.inputs.items()
+            }
+        )
+        if self._convert:
+            value = self._converted = self._convert(value)
+        return cast(T, value)
 
-    async def read(self) -> Any:
+    async def read(self) -> T:
         """The same, without blocking the event loop while a streamed input comes."""
-        if self._joined:
-            return {stage: await each.read() for stage, each in self.inputs.items()}
-        return await self._first.read()
+        for each in self._inputs.received.values():
+            await each.read()
+        return self.payload
 
     @property
     def chunks(self) -> Chunks:
         """Its input as it comes, for `for` or `async for`."""
-        if self._joined:
+        if self._inputs.joined:
             raise ValueError(
                 f"a join has an input from each of {list(self.inputs)};"
                 " read request.inputs[stage].chunks"
             )
-        return self._first.chunks
+        chunks = self._inputs.first.chunks
+        chunks.convert = self._convert
+        return chunks
+
+    @property
+    def missing(self) -> list[Missing]:
+        """The (stage, replica) pairs that this join, or an earlier one, has gone on without.
+
+        The replica is None for a stage that was not asked on all.
+        """
+        sources, own = self._inputs.joined, self._inputs.missing
+        return [each for each in self._visit.missing if each in own or each[0] not in sources]
+
+    def progress(self, value: object) -> None:
+        """Tell the caller's `on_progress`. Any thread may call it, and it never waits.
+
+        Only the latest value is sure to arrive. It is no part of the result.
+        """
+        self._visit.progress.report(value)
+
+    def validate(self) -> None:
+        """Convert an input that is here whole, before the handler runs. Raises UnsupportedValue."""
+        self._converted = _UNREAD
+        if all(each.is_whole for each in self._inputs.received.values()):
+            self._converted = self.payload
 
     @property
     def metadata(self) -> dict[str, Any]:

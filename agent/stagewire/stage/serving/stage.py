@@ -9,13 +9,16 @@ import operator
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from stagewire import core
+from stagewire.codec import converter
 from stagewire.errors import UnknownEdge
 from stagewire.stage.edges import edges_of
 from stagewire.stage.serving import signals
 from stagewire.stage.serving.config import Handler, WorkerConfig
 from stagewire.stage.serving.runners import LoopRunner, Runner, ThreadRunner
+from stagewire.stage.serving.signature import payload_type
 from stagewire.stage.serving.worker import Worker
 from stagewire.wire import Wire, connect
 
@@ -32,9 +35,12 @@ class Stage:
     With `batch_size`, it gets a list of up to that many requests, and gives a list with a result or
     an exception for each. A batch that is not full waits up to `batch_wait` seconds for more.
 
-    With `join`, a request runs once its input from every edge is here. A request on which
-    `attempts` workers have died fails. If the handler neither returns nor yields for `hang_timeout`
-    seconds, or by default until well after its request's deadline, the process exits.
+    With `join`, a request runs once its input from every edge is here. Once it has `quorum`
+    answers, it waits for the rest only until `join_timeout` seconds after the first came.
+
+    A request on which `attempts` workers have died fails. If the handler neither returns, yields
+    nor reports progress for `hang_timeout` seconds, or by default until well after its request's
+    deadline, the process exits.
     """
 
     def __init__(
@@ -47,6 +53,8 @@ class Stage:
         prefetch: int | None = None,
         sources: Sequence[str] | None = None,
         join: bool = False,
+        quorum: int | None = None,
+        join_timeout: float | None = None,
         to: str | None = None,
         attempts: int = 3,
         hang_timeout: float | None = None,
@@ -54,12 +62,20 @@ class Stage:
     ) -> None:
         if not callable(handler):
             raise TypeError(f"the handler must be a function, not {handler!r}")
-        _check_counts(1, concurrency=concurrency, batch_size=batch_size, attempts=attempts)
+        _check_counts(
+            1, concurrency=concurrency, batch_size=batch_size, attempts=attempts, quorum=quorum
+        )
         _check_counts(0, prefetch=prefetch)
         if not 0 <= batch_wait < math.inf or (batch_wait and batch_size is None):
             raise ValueError(f"batch_wait is in seconds, and needs batch_size; got {batch_wait!r}")
         if hang_timeout is not None and not hang_timeout > 0:
             raise ValueError(f"hang_timeout is in seconds, or math.inf; got {hang_timeout!r}")
+        if not join and (quorum, join_timeout) != (None, None):
+            raise ValueError("quorum and join_timeout are for a join; pass join=True as well")
+        if join_timeout is not None and not join_timeout >= 0:
+            raise ValueError(f"join_timeout is in seconds; got {join_timeout!r}")
+        kind = payload_type(handler)
+        convert = None if kind is Any else converter(kind, "payload")
         self._owns_wire, wire = wire is None, wire or connect()
         budgets = edges_of(wire.client.welcome, "receiver")
         outbound = tuple(edges_of(wire.client.welcome, "sender"))
@@ -75,6 +91,9 @@ class Stage:
             budgets=budgets,
             sources=tuple(sources),
             is_join=join,
+            quorum=quorum if join_timeout is None else quorum or 1,
+            join_timeout=join_timeout or 0.0,
+            convert=convert,
             outbound=outbound,
             to=to,
             concurrency=concurrency,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -11,29 +12,64 @@ from msgspec.structs import replace
 
 from stagewire import codec
 from stagewire.errors import PoolFull
+from stagewire.stage.branches import union
 from stagewire.stage.metadata import decode_metadata, encode_metadata
-from stagewire.stage.notes import MOST_TIMINGS, Context, History, Note, Timing
+from stagewire.stage.notes import MOST_TIMINGS, Context, History, Missing, Note, Timing
+from stagewire.stage.serving.gathering import Inputs
 from stagewire.stage.serving.inputs import Input
+from stagewire.stage.serving.progress import ProgressSender
+from stagewire.units import KiB
+from stagewire.wire import Wire
+
+_LARGEST_PROGRESS = 4 * KiB  # that also travels with the handler's outputs
+
+_making_sender = threading.RLock()
 
 
 class Visit(History):
-    def __init__(self, here: str, revision: str, first: Input, inputs: Mapping[str, Input]) -> None:
-        """A join's `inputs` fill up as they come."""
+    def __init__(self, wire: Wire, revision: str, inputs: Inputs) -> None:
+        first = inputs.first
         super().__init__(first.note.context, first.delivered)
         self.queued = self.transfer = self.computing = 0.0
         self.trace, self.too_large_for = self.context.trace, first.note.too_large_for
         self.metadata: dict[str, Any] | None = None  # these two once the handler has read them
         self.results: list[tuple[str, Any]] | None = None
-        self._here, self._revision, self._inputs = here, revision, inputs
+        self._wire, self._here, self._revision, self._all = wire, wire.stage, revision, inputs
+        self._sender: ProgressSender | None = None
+
+    @property
+    def _inputs(self) -> Collection[Input]:
+        return self._all.received.values()
+
+    @property
+    def progress(self) -> ProgressSender:
+        """Any thread may ask for it."""
+        with _making_sender:
+            if self._sender is None:
+                origin, wire = self._all.first.origin, self.context.progress_to
+                self._sender = ProgressSender(self._wire.client, origin, wire)
+            return self._sender
+
+    @property
+    def progressed_at(self) -> float:
+        return self._sender.reported_at if self._sender else 0.0
+
+    @property
+    def missing(self) -> tuple[Missing, ...]:
+        return union(*(each.note.missing for each in self._inputs), self._all.missing)
+
+    def end(self) -> None:
+        if self.context.progress_to:
+            self.progress.end()
 
     @property
     def handler_seconds(self) -> float:
         """Less its waits for input."""
-        return max(0.0, self.computing - sum(each.waited for each in self._inputs.values()))
+        return max(0.0, self.computing - sum(each.waited for each in self._inputs))
 
     def gathered(self) -> None:
         """All of a join's inputs are here."""
-        inputs = self._inputs.values()
+        inputs = self._inputs
         self.delivered = next((each.delivered for each in inputs if each.delivered), [])
         causes = (each.note.too_large_for for each in inputs if not self.delivered)
         self.too_large_for = max(causes, default="")
@@ -42,7 +78,7 @@ class Visit(History):
 
     def read_metadata(self) -> dict[str, Any]:
         if self.metadata is None:
-            contexts = self.context, *(each.note.context for each in self._inputs.values())
+            contexts = self.context, *(each.note.context for each in self._inputs)
             self.metadata = {}
             for context in contexts:
                 self.metadata |= decode_metadata(context.metadata)
@@ -66,13 +102,18 @@ class Visit(History):
         self.metadata, self.results = metadata, None
 
     def annotate(self, note: Note) -> None:
-        notes = [each.note for each in self._inputs.values()]
-        if len(notes) == 1:
-            earlier = notes[0].timings
+        notes = [each.note for each in self._inputs]
+        if len(notes) == 1 and not self._all.missing:
+            earlier, note.missing = notes[0].timings, notes[0].missing
         else:
+            note.missing = self.missing
             earlier = tuple(dict.fromkeys(timing for each in notes for timing in each.timings))
         own = Timing(self._here, self.queued, self.transfer, self.handler_seconds)
         note.timings = (*earlier, own)[-MOST_TIMINGS:]
+        if self.context.progress_to:
+            updates = self._sender and self._sender.latest, *(each.progress for each in notes)
+            latest = next(filter(None, updates), None)
+            note.progress = latest if latest and len(latest.data) <= _LARGEST_PROGRESS else None
         if self.context.is_resumable:
             note.revisions = {self._here: self._revision}
             note.continued_by = "" if self.results is None else self._here

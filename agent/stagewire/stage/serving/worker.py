@@ -12,16 +12,19 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from stagewire import core
 from stagewire.core import Driver
-from stagewire.protocol.local import Capacity, Events, Load, Notify, RequestCancel, differ_twofold
+from stagewire.protocol.local import Capacity, Events, Load, Notify, Relay, differ_twofold
+from stagewire.protocol.notices import JoinedElsewhere, LateWork, RequestCancel
 from stagewire.stage.serving.acceptors import Acceptors
 from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.execution import Execution
 from stagewire.stage.serving.hangs import exit_hung, gil_timer
 from stagewire.stage.serving.job import Job
+from stagewire.stage.serving.joins import Joins
 from stagewire.stage.serving.reports import Reporter
 from stagewire.stage.serving.runners import Runner
 from stagewire.stage.serving.scheduler import Scheduler
@@ -47,11 +50,12 @@ class Worker(core.Listener):
         self._is_update_due = self._is_stopping = False
         self._passing: set[Job] = set()  # empty messages, which take no slot
         self._cancelled: OrderedDict[int, str] = OrderedDict()  # by token, why
+        self._joins = Joins()
         self._tasks: set[asyncio.Task[None]] = set()
         self._accepting: list[asyncio.Task[None]] = []
         self._watchdog = Watchdog(config.hang_timeout, time.monotonic())
         self._time_left = 0.0  # the most of any of its requests, as of the last tick
-        self._reporter = Reporter(config.joined or config.claimed_from)
+        self._reporter = Reporter(config)
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def serve(self, io: Driver) -> None:
@@ -95,6 +99,10 @@ class Worker(core.Listener):
         for notice in events.notices:
             if isinstance(notice, RequestCancel):
                 self._cancel(notice)
+            elif isinstance(notice, LateWork):
+                self._drop_late(notice)
+            elif isinstance(notice, JoinedElsewhere):
+                self._joins.give_way(notice)
 
     # For the acceptors
 
@@ -115,6 +123,7 @@ class Worker(core.Listener):
         now, displaced = time.monotonic(), []
         for job in jobs:
             job.request.reason = self._cancelled.get(job.origin.token)
+        jobs = list(filter(self._joins.arrived, jobs))
         self._time_left = max([self._time_left, *(job.origin.time_left for job in jobs)])
         self._renew_gil_timer(now)
         with self._lock:
@@ -131,6 +140,7 @@ class Worker(core.Listener):
     def pass_on(self, job: Job) -> asyncio.Task[None]:
         """An empty message."""
         job.request.reason = self._cancelled.get(job.origin.token)
+        self._joins.arrived(job)
         self._passing.add(job)
         return self._spawn(self._prepare(job))
 
@@ -139,11 +149,12 @@ class Worker(core.Listener):
     async def _prepare(self, job: Job) -> None:
         is_ready = False
         try:
-            is_ready = await job.prepare(self._io)
+            is_ready = await job.prepare(self._io, partial(self._went_on, job))
         except Exception as error:
             await job.fail(self._io, error)
             raise
         finally:
+            self._joins.gathered(job)
             if not is_ready:
                 job.finish()
                 self._reporter.count([job])
@@ -153,6 +164,20 @@ class Worker(core.Listener):
                 if is_ready:
                     self._scheduler.make_ready(job)
         self._advance()
+
+    def _went_on(self, job: Job, notice: LateWork) -> None:
+        self._joins.went_on(notice, job)
+        if notice.request:
+            self._client.events.tell(Relay(notice))
+
+    def _drop_late(self, notice: LateWork) -> None:
+        self._joins.went_on(notice)
+        with self._lock:
+            jobs = [job for job in self._scheduler if job.origin.token == notice.request]
+        for job in jobs:
+            job.heed(notice)
+        if cancelled := [job for job in jobs if job.request.cancelled]:
+            self._withdraw(cancelled.__contains__)
 
     def _advance(self) -> None:
         """Start what can start, and see to it that senders hear of free slots."""
