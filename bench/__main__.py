@@ -24,6 +24,7 @@ from bench import (
     transfers,
 )
 from bench.control import failover, fleet, propagation
+from bench.graphs import measuring as graphs
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.requests import measuring as requests
@@ -34,10 +35,11 @@ from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-_VLLM, _REQUESTS = "vllm", "requests"
+_VLLM, _REQUESTS, _GRAPHS = "vllm", "requests", "graphs"
 # The parts whose figures are on a page of their own, each with its module.
 _APART: dict[str, tuple[Any, Path]] = {
     _REQUESTS: (requests, ROOT / "docs/request-performance.md"),
+    _GRAPHS: (graphs, ROOT / "docs/graph-performance.md"),
     _VLLM: (handover, ROOT / "docs/vllm-connector.md"),
 }
 PARTS = [

@@ -66,7 +66,7 @@ class Draws:
         """Anything that msgpack can hold."""
         match self.below(8 if depth < 6 else 5):
             case 5 | 6:
-                return [self.below(15), *(self.tree(depth + 1) for _ in range(self.below(5)))]
+                return [self.below(19), *(self.tree(depth + 1) for _ in range(self.below(5)))]
             case 7:
                 return {self.one_of(_TEXTS): self.tree(depth + 1) for _ in range(self.below(3))}
         return self.of(self.one_of([int, float, str, bytes, list[int], None]))

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import sys
+import zoneinfo
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from dev.fuzz.draws import Draws
+from dev.fuzz.values import TYPES, VALUES, spoilt_value
 from stagewire import codec
 from stagewire.codec.format import PREFIX, Tag
 from stagewire.errors import UnsupportedValue
@@ -28,7 +30,7 @@ _DTYPES = {
 }
 _FORBIDDEN = ("import", "exec", "open", "os.", "subprocess.", "socket.", "ctypes.dlopen", "pickle.")
 _deeds: list[str] | None = None  # while a header is being decoded
-reached = Counter[str]()  # the types of the arrays that have been decoded
+reached = Counter[str]()  # the types of the values that have been decoded
 
 
 def payload_headers(data: bytes) -> None:
@@ -45,6 +47,7 @@ def payload_headers(data: bytes) -> None:
             content = b"".join(_contents(value))
             assert _FENCE not in content
             assert len(content) <= len(payload)
+            reached[type(codec.convert(value, draws.one_of(TYPES))).__name__] += 1
         assert not _deeds, _deeds
     finally:
         _deeds = None
@@ -54,9 +57,11 @@ def _payload(draws: Draws) -> memoryview:
     array, other = _array(draws), _array(draws)
     remote = [Tag.REMOTE, draws.of(Descriptor), msgspec.msgpack.encode(array)]
     tree = draws.one_of([draws.tree(), array, [Tag.LIST, array, other], remote])
+    tree, buffers = spoilt_value(draws) if draws.below(2) else (tree, b"")
     header = msgspec.msgpack.encode(tree)
     head = draws.spoilt(PREFIX.pack(len(header)) + header).replace(_FENCE, b"\xed")
-    whole = head + bytes(-len(head) % ALIGNMENT + draws.one_of([0, 64, 4096, 8192, 8192]))
+    whole = head + bytes(-len(head) % ALIGNMENT) + buffers.replace(_FENCE, b"\xed")
+    whole += bytes(draws.one_of([0, 64, 4096, 8192, 8192]))
     fence = _FENCE * _MARGIN
     return memoryview(bytearray(fence + whole + fence))[_MARGIN:-_MARGIN]
 
@@ -79,6 +84,11 @@ def _contents(value: Any) -> Iterator[bytes]:
             yield from _contents(item)
     elif isinstance(value, bytes | bytearray | np.generic):
         yield value.tobytes() if isinstance(value, np.generic) else bytes(value)
+    elif isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        if value.numel() < 1 << 16:
+            value.to_dense()  # which reads wherever its indices point
+    elif isinstance(value, np.ndarray) and value.dtype.kind == "T":
+        value.tolist()
     elif isinstance(value, np.ndarray | torch.Tensor) and value.nbytes:
         reached[type(value).__name__] += 1
         start = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
@@ -86,11 +96,14 @@ def _contents(value: Any) -> Iterator[bytes]:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _deeds is not None and event.startswith(_FORBIDDEN):
+    is_time_zone = event == "open" and str(arguments[0]).startswith(zoneinfo.TZPATH)
+    if _deeds is not None and event.startswith(_FORBIDDEN) and not is_time_zone:
         _deeds.append(f"{event} {arguments!r:.80}")
 
 
 # What the codec loads on first meeting these is its own, and no header's doing.
-for _first in (np.zeros(1, [("a", "<f4")]), torch.zeros(1)):
-    codec.decode(memoryview(codec.encode(_first).snapshot()))
+for _first in (np.zeros(1, [("a", "<f4")]), torch.zeros(1), *VALUES):
+    for _kind in TYPES:
+        with contextlib.suppress(UnsupportedValue):
+            codec.convert(codec.snapshot(_first), _kind)
 sys.addaudithook(_audit)

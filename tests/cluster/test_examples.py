@@ -1,6 +1,11 @@
 """The examples, end to end: real models' tensors cross two nodes."""
 
+import collections
+import contextlib
+import itertools
+import json
 import shlex
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +13,9 @@ import pytest
 import yaml
 
 from dev import ROOT, images
-from tests.cluster.helpers import Refused, eventually
+from tests.cluster.helpers import Refused, eventually, name_of
 from tests.docs import TUTORIAL, files_in, snippets
-from tests.examples import PROMPT, reference_answer, reference_transcript
+from tests.examples import PROMPT, QUERIES, check_hits, reference_answer, reference_transcript
 
 MANIFEST = ROOT / "examples/chat/pipeline.yaml"
 
@@ -88,6 +93,65 @@ def test_the_chat_pipeline(kubectl):
     broken["spec"]["edges"][1]["to"] = "decoder"
     with pytest.raises(Refused, match='an edge leads to unknown stage "decoder"'):
         kubectl.apply(broken)
+
+
+@pytest.mark.timeout(900)
+def test_retrieval_answers_in_time_while_shards_are_killed_added_and_rolled_out(kubectl, machine):
+    document = yaml.safe_load((ROOT / "examples/retrieval/pipeline.yaml").read_text())
+    kubectl.apply(document)
+    kubectl.wait_settled("retrieval", 400)
+    address = kubectl.get("service", "retrieval-front")["spec"]["clusterIP"]
+    answers, done = [], threading.Event()
+
+    def ask(query):
+        """The front answers 504 at its time limit, on which curl fails."""
+        options = (
+            f"-sSf --noproxy '*' -m 60 -w ' %{{time_total}}' --url-query q={shlex.quote(query)}"
+        )
+        body, _, seconds = machine("node1", f"curl {options} {address}:8000/search").rpartition(" ")
+        return query, json.loads(body), float(seconds)
+
+    def keep_asking():
+        for query in itertools.takewhile(lambda _: not done.is_set(), itertools.cycle(QUERIES)):
+            answers.append(ask(query))
+
+    def wait_for(indexes):
+        def has_come():
+            return asking.done() or indexes in [each["indexes"] for _, each, _ in answers[count:]]
+
+        count = len(answers)
+        eventually(has_come, f"an answer from {indexes}", 400)
+
+    def has_answered():
+        with contextlib.suppress(subprocess.CalledProcessError):
+            return ask(QUERIES[0])
+
+    eventually(has_answered, "the Service's first answer")
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(keep_asking)
+        try:
+            wait_for(["v1"] * 3)
+            others = kubectl.uids() - kubectl.uids("shard")
+            kubectl("delete", "pod", name_of(kubectl.pods("shard")[1]), "--force", "--wait=false")
+            wait_for(["v1", None, "v1"])
+            wait_for(["v1"] * 3)
+            (shard,) = (each for each in document["spec"]["stages"] if each["name"] == "shard")
+            shard["replicas"] = 4
+            kubectl.apply(document)
+            wait_for(["v1", "v1", "v1", None])
+            wait_for(["v1"] * 4)
+            shard["template"]["spec"]["containers"][0]["env"][0]["value"] = "v2"
+            kubectl.apply(document)
+            wait_for(["v2"] * 4)
+            kubectl.wait_settled("retrieval")
+        finally:
+            done.set()
+    asking.result()
+    assert kubectl.uids() - kubectl.uids("shard") == others
+    for query, answer, _ in answers:
+        check_hits(query, answer)
+    kinds = collections.Counter(str(answer["indexes"]) for _, answer, _ in answers)
+    print(kinds, "the slowest took", max(seconds for *_, seconds in answers))
 
 
 def test_the_tutorial(namespaces):

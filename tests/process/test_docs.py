@@ -109,8 +109,10 @@ def pods():
 @each("python")
 def test_python(page, text, pods, make_rig, monkeypatch):
     if page.stem == "examples":  # these run in the tests of the examples
-        sources = "".join(path.read_text() for path in ROOT.glob("examples/chat/*.py"))
+        sources = "".join(path.read_text() for path in ROOT.glob("examples/*/*.py"))
         assert [line for line in text.splitlines() if line.strip() not in sources] == []
+    elif "import testing" in text or "To, testing" in text:
+        subprocess.run([sys.executable, "-c", text], check=True)
     elif "Stage(" in text:
         _serve_and_call(text, make_rig, monkeypatch)
     else:

@@ -40,13 +40,16 @@ def serving(example, fronts=1):
     argv = [Path(sys.executable).with_name("stagewire"), "run", "pipeline.yaml"]
     folder = ROOT / "examples" / example
     with subprocess.Popen(argv, cwd=folder, stdout=subprocess.PIPE, text=True) as run:
+        printer = threading.Thread(target=lambda: print(*run.stdout))
         try:
             urls = (line.split()[5] for line in run.stdout if "Uvicorn running" in line)
             urls = list(itertools.islice(urls, fronts))
-            threading.Thread(target=lambda: print(*run.stdout), daemon=True).start()
+            printer.start()
             yield urls
         finally:
             run.terminate()
+            if printer.ident:
+                printer.join()
 
 
 def call(url, method="GET", body=None):

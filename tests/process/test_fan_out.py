@@ -278,6 +278,16 @@ def test_a_source_that_raises_is_missing_until_the_quorum_cannot_be_reached(loca
     assert (caught.value.stage, caught.value.details) == ("shard", {"shard": 1})
 
 
+def test_requests_wait_out_their_join_timeouts_side_by_side(local):
+    p, slow = local(SHARDED, shard=2), Slow()
+    serve_shards(p, echo, slow)
+    p.serve("merge", echo, join=True, join_timeout=60, prefetch=0)
+    calls = [p.submit(ask_all(n)) for n in range(40)]
+    wait_until(lambda: p.wire("merge").figures().fetching == 40)
+    slow.released.set()
+    assert [values(call) for call in calls] == [[{"shard": [n, "slow"]}] for n in range(40)]
+
+
 def test_an_empty_answer_still_says_who_was_missing(local):
     p = local(SHARDED, shard=2)
     serve_shards(p, lambda request: None)
@@ -334,6 +344,19 @@ def test_a_join_that_needs_all_gets_the_answer_of_a_replicas_successor(pipeline)
     p.rig.remove(doomed)
     p.process(p.rig.add("shard", like=doomed), "handle = lambda r: 'successor'")
     assert call.result().value == ["0 q", "successor"]
+
+
+def test_deaths_of_a_joins_workers_are_counted_whichever_copy_comes_first(pipeline):
+    p = pipeline(SHARDED)
+    caller, pod = p.caller(), p.pod("merge")
+    for _ in range(4):
+        p.serve("shard", echo)
+    call, dies = caller.submit(ask_all(0)), "import os; handle = lambda r: os._exit(r.attempt)"
+    assert [p.process(pod, dies, join=True).wait() for _ in range(3)] == [1, 2, 3]
+    p.serve("merge", echo, join=True)
+    with pytest.raises(RequestFailed) as caught:
+        call.result()
+    assert caught.value.type == "WorkerDied"
 
 
 def test_a_copy_for_a_replica_that_is_scaled_away_has_its_request_replayed(pipeline):

@@ -14,7 +14,7 @@ for name, target in TARGETS.items():
         target(random.Random(seed).randbytes(3 * seed))
     print(name)
 from dev.fuzz.headers import reached
-assert reached["ndarray"] and reached["Tensor"], reached
+assert reached["ndarray"] and reached["Tensor"] and len(reached) > 5, reached
 """
 
 

@@ -159,7 +159,8 @@ class _BaseCaller:
         return stuck
 
     def _outputs(self, payload: Any, to: str | Sequence[str] | None) -> list[To]:
-        if (outputs := named_outputs(payload)) is None:
+        first = payload[0] if isinstance(payload, (list, tuple)) and payload else payload
+        if (outputs := named_outputs(payload) if isinstance(first, To) else None) is None:
             named = self._to if to is None or to == "" else to
             only = self._outbound if len(self._outbound) == 1 else ()
             stages = only if named in (None, "") else [named] if isinstance(named, str) else named

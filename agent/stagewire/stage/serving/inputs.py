@@ -25,6 +25,7 @@ from stagewire.streams.reader import StreamReader
 log = logging.getLogger("stagewire")
 
 TURN_SECONDS = 0.02  # in a join, how long one input is waited for before the others are read
+LOOK_SECONDS = 0.25  # how often a wait for data looks at whether it is still wanted
 _POLL_SECONDS = 1.0
 _MOST_READ_AHEAD = 64  # batches, in one turn
 _END = object()

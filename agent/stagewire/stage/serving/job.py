@@ -66,15 +66,13 @@ class Job:
     def is_spare_copy(self) -> bool:
         """Only a join reads an empty message's offer."""
         is_offer = self.inputs.first.delivery.address.kind == "offer"
-        return self.note.is_sent_twice and is_offer and not self.inputs.joined
+        return self.note.is_sent_twice and is_offer and not self.inputs.join
 
     @property
     def is_plain(self) -> bool:
         """Whether it can go straight to the handler, with no `prepare`."""
         note = self.note
-        return not (
-            note.stream or note.failure or note.empty or self.inputs.joined or self._refusal
-        )
+        return not (note.stream or note.failure or note.empty or self.inputs.join or self._refusal)
 
     @property
     def is_suspect(self) -> bool:
@@ -105,7 +103,7 @@ class Job:
             return
         if branches and all(each.is_late_for(notice.cutoff) for each in branches):
             self.cancel(reasons.LATE_WORK, is_late=False)
-        elif is_that_join and inputs.is_new and {*self.note.branch.lineage} & {*notice.passed_over}:
+        elif is_that_join and {*self.note.branch.lineage} & {*notice.passed_over}:
             inputs.pass_over()
 
     # Before the handler
@@ -122,7 +120,7 @@ class Job:
                 return False
             if not await inputs.gather(io, self._is_wanted):
                 return False
-            if notice := inputs.late_work:
+            if notice := inputs.join and inputs.join.late_work:
                 went_on(notice)
             if inputs.has_failed:
                 await self._send_failure(io, None)
@@ -146,9 +144,9 @@ class Job:
             return False
         self.has_started = True
         self.visit.queued += time.monotonic() - self.ready_at
-        delivery = self.inputs.first.delivery
-        delivery.start()
-        if delivery.redelivered or not is_quick:
+        for each in self.inputs:  # any of a join's can be the first on its next attempt
+            each.delivery.start()
+        if self.inputs.first.delivery.redelivered or not is_quick:
             self.report_start()
         if tracing.is_active():
             self._start_span()
@@ -222,7 +220,8 @@ class Job:
 
     def abandon(self) -> None:
         """End it as the death of this process would."""
-        self.inputs.first.delivery.abandon()
+        for each in self.inputs:
+            each.delivery.abandon()
         self.is_withdrawn, self._has_ended = True, False
 
     def finish(self) -> None:
@@ -278,9 +277,7 @@ class Job:
     def _plan(self) -> tuple[Addresser, Forwarder]:
         config, wire, origin = self._config, self._config.wire, self.origin
         graph = graph_of(self._topology, origin.caller, origin.unread)
-        fork = Fork(
-            graph, wire.stage, config.outbound, self.inputs.branch, bool(self.inputs.joined)
-        )
+        fork = Fork(graph, wire.stage, config.outbound, self.inputs.branch, bool(self.inputs.join))
         if not origin.token:
             unknown = [to for to in config.outbound if not graph.is_served(wire.stage, to)]
             self._outputs = Outputs(wire, self._origin_of_offers(), self.visit, only_values=unknown)

@@ -1,4 +1,4 @@
-"""What a worker knows of joins: those that it is gathering, and those that have gone on."""
+"""What a worker knows of joins: those that it is collecting, and those that have gone on."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from stagewire.protocol.notices import JoinedElsewhere, LateWork
-from stagewire.stage.serving.gathering import Inputs
 from stagewire.stage.serving.job import Job
+from stagewire.stage.serving.joining import Join
 
 _MOST_REMEMBERED = 16384  # requests
 _MOST_EACH = 64  # joins of one request
@@ -17,32 +17,35 @@ class Joins:
     """All of it runs on the progress thread."""
 
     def __init__(self) -> None:
-        self._gathering: dict[tuple[str, int], list[Inputs]] = {}  # that any input can start
+        self._collecting: dict[tuple[str, int], list[Join]] = {}  # that any input can start
         self._late: OrderedDict[Hashable, list[LateWork]] = OrderedDict()  # by request
 
     def arrived(self, job: Job) -> bool:
         """False if another job of its request has taken its input."""
         for notice in self._late.get(_identity(job), ()) if self._late else ():
             job.heed(notice)
-        if (inputs := job.inputs).starts_anywhere and job.is_open:
-            others = self._gathering.setdefault((job.origin.id, job.origin.token), [])
-            if any(other.take(inputs.first) for other in others):
+        if (join := job.inputs.join) and join.starts_anywhere and job.is_open:
+            others = self._collecting.setdefault((job.origin.id, job.origin.token), [])
+            if any(other.take(job.inputs.first) for other in others):
                 return False
-            others.append(inputs)
-            inputs.namesakes = others
+            others.append(join)
+            join.namesakes = others
         return True
 
-    def gathered(self, job: Job) -> None:
+    def prepared(self, job: Job) -> None:
         """Or it has ended."""
-        if job.inputs.namesakes:
-            (others := self._gathering[key := (job.origin.id, job.origin.token)]).remove(job.inputs)
-            job.inputs.namesakes = ()
+        if others := self._collecting.get(key := (job.origin.id, job.origin.token)):
+            for join in [
+                each for each in others if each is job.inputs.join or not each.is_collecting
+            ]:
+                others.remove(join)
+                join.namesakes = ()
             if not others:
-                del self._gathering[key]
+                del self._collecting[key]
 
     def give_way(self, notice: JoinedElsewhere) -> None:
-        for inputs in self._gathering.get((notice.key, notice.request), ()):
-            inputs.give_way()
+        for join in self._collecting.get((notice.key, notice.request), ()):
+            join.give_way()
 
     def went_on(self, notice: LateWork, own: Job | None = None) -> None:
         """Remember it, for what comes later. A plain offer has no token, so it needs its job."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from stagewire.stage.notes import Missing, Origin
 from stagewire.stage.serving.config import WorkerConfig
 from stagewire.stage.serving.gathering import Inputs
-from stagewire.stage.serving.inputs import Chunks
+from stagewire.stage.serving.inputs import Chunks, Input
 from stagewire.stage.serving.signature import Typed
 from stagewire.stage.serving.visit import Visit
 
@@ -42,14 +42,7 @@ class Request(Typed[T]):
         """Its input, whole. In a join, a dict of them by stage."""
         if self._converted is not _UNREAD:
             return self._converted
-        value: Any = (
-            self._inputs.first.payload
-            if not self._inputs.joined
-            else {
-                stage: [each.payload for each in came] if isinstance(came, list) else came.payload
-                for stage, came in self.inputs.items()
-            }
-        )
+        value = _payloads(self.inputs) if self._inputs.join else self._inputs.first.payload
         if self._convert:
             value = self._converted = self._convert(value)
         return cast(T, value)
@@ -63,7 +56,7 @@ class Request(Typed[T]):
     @property
     def chunks(self) -> Chunks:
         """Its input as it comes, for `for` or `async for`."""
-        if self._inputs.joined:
+        if self._inputs.join:
             raise ValueError(
                 f"a join has an input from each of {list(self.inputs)};"
                 " read request.inputs[stage].chunks"
@@ -78,7 +71,7 @@ class Request(Typed[T]):
 
         The replica is None for a stage that was not asked on all.
         """
-        sources, own = self._inputs.joined, self._inputs.missing
+        sources, own = self.inputs if self._inputs.join else (), self._inputs.missing
         return [each for each in self._visit.missing if each in own or each[0] not in sources]
 
     def progress(self, value: object) -> None:
@@ -122,3 +115,10 @@ class Request(Typed[T]):
     def cancelled(self) -> bool:
         """Whether nobody wants the result any more. A generator is closed at its next yield."""
         return self.reason is not None or not self.time_left
+
+
+def _payloads(inputs: dict[str, Input | list[Input]]) -> dict[str, Any]:
+    return {
+        stage: [each.payload for each in came] if isinstance(came, list) else came.payload
+        for stage, came in inputs.items()
+    }

@@ -4,7 +4,8 @@ A request is fetching its data, then ready, and then executing. Ready ones go by
 in turn. A suspect runs alone, so that the request that kills its workers takes no other with it.
 
 One that has long been fetching gives up its slot while the handler has nothing to do. What it waits
-for may be stuck behind another request, which this worker would otherwise never claim.
+for may be stuck behind another request, which this worker would otherwise never claim. In a join
+with a quorum that is at once: while a source is down, every request waits out `join_timeout`.
 """
 
 from __future__ import annotations
@@ -48,7 +49,12 @@ J = TypeVar("J", bound=Schedulable)
 
 class Scheduler(Generic[J]):
     def __init__(
-        self, concurrency: int, batch_size: int, batch_wait: float, prefetch: int | None
+        self,
+        concurrency: int,
+        batch_size: int,
+        batch_wait: float,
+        prefetch: int | None,
+        has_quorum: bool = False,
     ) -> None:
         self.fetching: set[J] = set()
         self.executing: set[J] = set()
@@ -56,6 +62,7 @@ class Scheduler(Generic[J]):
         self.due = math.inf  # when a batch that is not full is to start
         self._concurrency, self._batch_size, self._batch_wait = concurrency, batch_size, batch_wait
         self._prefetch = prefetch
+        self._fetching_seconds = 0.0 if has_quorum else _FETCHING_SECONDS
         self._ready: list[tuple[int, int, J]] = []  # in order
         self._turns = itertools.count()
         self._running = 0  # batches
@@ -186,6 +193,6 @@ class Scheduler(Generic[J]):
             ahead = max(self._batch_size, self.pace.ahead(interval))
         free = self._concurrency * self._batch_size + ahead - len(self)
         if self.fetching and not self._ready and self._running < self._concurrency:
-            stalled = sum(now - job.ready_at > _FETCHING_SECONDS for job in self.fetching)
+            stalled = sum(now - job.ready_at >= self._fetching_seconds for job in self.fetching)
             free += min(stalled, _MOST_FETCHING)
         return free - self._shut_slots * (now < self._shut_until)

@@ -42,7 +42,11 @@ class Worker(core.Listener):
         self._token = core.new_token()
         self._lock = threading.Lock()  # for the next five
         self._scheduler = Scheduler[Job](
-            config.concurrency, config.batch_size or 1, config.batch_wait, config.prefetch
+            config.concurrency,
+            config.batch_size or 1,
+            config.batch_wait,
+            config.prefetch,
+            bool(config.quorum),
         )
         self._executions: set[Execution] = set()
         self._announced: dict[str, Capacity] = {}  # by source, while a call waits for its offers
@@ -154,7 +158,7 @@ class Worker(core.Listener):
             await job.fail(self._io, error)
             raise
         finally:
-            self._joins.gathered(job)
+            self._joins.prepared(job)
             if not is_ready:
                 job.finish()
                 self._reporter.count([job])

@@ -1,0 +1,1 @@
+"""Asking all of a stage's replicas, and naming a type."""
