@@ -12,10 +12,11 @@ class StagewireError(Exception):
 class Timeout(StagewireError, TimeoutError):
     """No payload arrived in time. Nothing was consumed, so the call can be repeated."""
 
-    def __init__(self, message: str = "", stage: str = "") -> None:
-        """`stage` had the request, or is the one that the call waited for."""
-        super().__init__(message)
+    stage = ""  # that had the request, or that the call waited for
+
+    def at(self, stage: str) -> "Timeout":
         self.stage = stage
+        return self
 
 
 class Overloaded(Timeout):

@@ -291,7 +291,7 @@ class Wire:
     ) -> None:
         """The core does this too, but a repeated poll takes half the time if it ends here."""
         if reason := core.known_miss(self._io, stage, address):
-            raise Timeout(_miss_message(verb, key, stage, self.operations.stage, reason), stage)
+            raise Timeout(_miss_message(verb, key, stage, self.operations.stage, reason)).at(stage)
 
 
 @functools.lru_cache(maxsize=1024)

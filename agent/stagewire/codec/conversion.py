@@ -41,8 +41,7 @@ class _Mismatch(Exception):
 
 def converter(kind: Any, root: str = "value") -> Converter:
     """Raises TypeError if `kind` is no type. The function raises UnsupportedValue."""
-    _suits_msgspec(kind)
-    return partial(_convert_whole, kind, root)
+    return partial(_convert_whole, _plan_for(kind), kind, root)
 
 
 def convert(value: Any, type: Any) -> Any:
@@ -50,37 +49,54 @@ def convert(value: Any, type: Any) -> Any:
     return converter(type)(value)
 
 
-def _convert_whole(kind: Any, root: str, value: Any) -> Any:
+def _convert_whole(plan: Converter, kind: Any, root: str, value: Any) -> Any:
     try:
-        return _convert(value, kind)
+        return _apply(plan, kind, value)
     except _Mismatch as error:
         place = show_path(root, error.path)
         raise UnsupportedValue(f"{place} {error} (the type named is {_name(kind)})") from None
 
 
-def _suits_msgspec(kind: Any) -> bool:
-    is_hashable = False
-    with contextlib.suppress(TypeError):
-        is_hashable = hash(kind) is not None
-    return (_remembered if is_hashable else hints.suits_msgspec)(kind)
-
-
-_remembered = lru_cache(maxsize=1024)(hints.suits_msgspec)
-
-
 def _convert(value: Any, kind: Any) -> Any:
-    complaint = ""
+    return _apply(_plan_for(kind), kind, value)
+
+
+def _apply(plan: Converter, kind: Any, value: Any) -> Any:
     try:
-        if _suits_msgspec(kind):
-            try:
-                return _by_msgspec(value, kind)
-            except msgspec.ValidationError as error:
-                complaint = str(error)
-        return _take_apart(value, hints.resolved(kind), complaint)
+        return plan(value)
     except _Mismatch:
         raise
     except Exception as error:  # noqa: BLE001  (from the type's own constructor or validator)
         raise _Mismatch(f"was refused by {_name(kind)}: {error}") from None
+
+
+def _plan_for(kind: Any) -> Converter:
+    try:
+        return _remembered_plan(kind)
+    except TypeError:  # it cannot be hashed, or else this raises too
+        return _plan(kind)
+
+
+def _plan(kind: Any) -> Converter:
+    plain = hints.resolved(kind)
+    if hints.suits_msgspec(kind):
+        return partial(_at_once, kind, plain)
+    if hints.is_pydantic(get_origin(plain) or plain):
+        fields = (fields_of(plain) or {}).items()
+        rebuilt = [(name, each.kind) for name, each in fields if hints.is_rebuilt(each.kind)]
+        return partial(_model, sys.modules["pydantic"].TypeAdapter(plain), rebuilt)
+    return partial(_take_apart, kind=plain, complaint="")
+
+
+_remembered_plan = lru_cache(maxsize=1024)(_plan)
+
+
+def _at_once(kind: Any, plain: Any, value: Any) -> Any:
+    try:
+        return _by_msgspec(value, kind)
+    except msgspec.ValidationError as error:
+        complaint = str(error)
+    return _take_apart(value, plain, complaint)
 
 
 def _child(step: object, value: Any, kind: Any) -> Any:
@@ -103,8 +119,6 @@ def _take_apart(value: Any, kind: Any, complaint: str) -> Any:
         if complaint or not any(value == getattr(each, "value", each) for each in arguments):
             raise _Mismatch(f"should be one of {list(arguments)}, and is {show_key(value)}")
         return next(each for each in arguments if value == getattr(each, "value", each))
-    if hints.is_pydantic(cls):
-        return _model(value, kind)
     if (fields := fields_of(kind)) is not None:
         return _record(value, cls, fields)
     if issubclass(cls, Enum):
@@ -205,30 +219,18 @@ def _record(value: Any, cls: Any, fields: dict[str, Field]) -> Any:
     return record
 
 
-def _model(value: Any, kind: Any) -> Any:
-    """pydantic validates it. Fields that it could not rebuild by itself are rebuilt first."""
-    pydantic = sys.modules["pydantic"]
-    if isinstance(value, dict):
+def _model(adapter: Any, rebuilt: list[tuple[str, Any]], value: Any) -> Any:
+    """pydantic validates it. The fields that it could not rebuild by itself are rebuilt first."""
+    if rebuilt and isinstance(value, dict):
         value = dict(value)
-        for name, field in _rebuilt_fields(kind):
+        for name, kind in rebuilt:
             with contextlib.suppress(_Mismatch, KeyError):
-                value[name] = _convert(value[name], field)
+                value[name] = _convert(value[name], kind)
     try:
-        return _adapter(kind).validate_python(value, by_name=True)
-    except pydantic.ValidationError as error:
+        return adapter.validator.validate_python(value, by_name=True)
+    except sys.modules["pydantic"].ValidationError as error:
         first = error.errors()[0]
         raise _Mismatch(f"is not valid: {first['msg']}", *first["loc"]) from None
-
-
-@lru_cache(maxsize=1024)
-def _adapter(kind: Any) -> Any:
-    return sys.modules["pydantic"].TypeAdapter(kind)
-
-
-@lru_cache(maxsize=1024)
-def _rebuilt_fields(model: Any) -> list[tuple[str, Any]]:
-    fields = (fields_of(model) or {}).items()
-    return [(name, field.kind) for name, field in fields if hints.is_rebuilt(field.kind)]
 
 
 def _one_of(value: Any, members: tuple[Any, ...]) -> Any:

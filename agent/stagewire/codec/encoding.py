@@ -22,7 +22,7 @@ from stagewire.codec.format import (
     show_path,
 )
 from stagewire.codec.pages import SKIP, Pages, Selection
-from stagewire.codec.records import as_dict, as_received, unwrapped
+from stagewire.codec.records import READERS, as_dict, as_received, unwrapped
 from stagewire.errors import UnsupportedValue
 from stagewire.pool.layout import ALIGNMENT
 from stagewire.units import round_up
@@ -220,6 +220,8 @@ class _Walk:
             self._enter(len(value), depth)
             tag = Tag.LIST if isinstance(value, list) else Tag.TUPLE
             return [tag, *[self._child(index, item, depth) for index, item in enumerate(value)]]
+        if read := READERS.get(kind):
+            return self._mapping(read(value), depth)
         if array := self._array(value, depth):
             return array
         if isinstance(value, Pages):
@@ -296,7 +298,8 @@ class _Walk:
                 if is_array:
                     _LONE_TYPES[type(value)] = int(tag), libraries.numpy().describe
                 buffer, dtype, shape = libraries.numpy().describe(value)
-                return [tag, self._buffer(buffer), self.node(dtype, 0), shape]
+                description = dtype if type(dtype) is str else self.node(dtype, 0)
+                return [tag, self._buffer(buffer), description, shape]
         except TypeError as error:
             library = libraries.torch() if libraries.is_tensor(value) else libraries.numpy()
             if extension := library.extension_for(value):

@@ -49,9 +49,7 @@ def named(context: str, error: StagewireError, stage: str = "") -> StagewireErro
     """
     error.__traceback__ = error.__context__ = error.__cause__ = None
     renamed = type(error)(f"{context}: {error}")
-    if isinstance(renamed, Timeout):
-        renamed.stage = stage
-    return renamed
+    return renamed.at(stage) if isinstance(renamed, Timeout) else renamed
 
 
 def brief(reason: object, limit: int = MAX_REASON) -> str:

@@ -38,7 +38,8 @@ def timeout_of(request: InFlightRequest, graph: Graph) -> Timeout:
     late = f"request {request.id!r} did not end within {request.timeout:g}s"
     if not by_stage:
         first = request.input.stages[0]
-        return Timeout(f"{late}; it was sent to stage {first}, and no pod says where it is", first)
+        unknown = f"it was sent to stage {first}, and no pod says where it is"
+        return Timeout(f"{late}; {unknown}").at(first)
 
     def others_before(stage: str) -> int:
         return sum(graph.distance(other, stage) is not None for other in by_stage)
@@ -46,7 +47,7 @@ def timeout_of(request: InFlightRequest, graph: Graph) -> Timeout:
     stage = min(sorted(by_stage), key=others_before)
     beside = [each for each in sorted(by_stage) if graph.distance(stage, each) is None]
     described = (_describe(each, by_stage[each]) for each in (stage, *beside))
-    return Timeout(f"{late}; it was {', and '.join(described)}", stage)
+    return Timeout(f"{late}; it was {', and '.join(described)}").at(stage)
 
 
 def _describe(stage: str, places: Collection[Place]) -> str:

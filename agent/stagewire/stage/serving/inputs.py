@@ -241,7 +241,7 @@ class Input:
 
     def _timeout(self) -> Timeout:
         message = f"request {self.origin.id!r} passed its deadline in stage {self.stage}"
-        return Timeout(message, self.stage)
+        return Timeout(message).at(self.stage)
 
     def _restore(self, value: object, unread: deque[Any]) -> None:
         self._value, self._unread, self._merger = value, unread, None

@@ -201,9 +201,8 @@ class Join:
         if self._is_plain_offer and tally.absent and waited > _JOIN_SECONDS:
             raise Timeout(
                 f"{', '.join(tally.awaited)} offered nothing under its key in {_JOIN_SECONDS:g}s;"
-                " offer something on each edge of a join, or submit requests with a Caller",
-                tally.absent[0][0],
-            )
+                " offer something on each edge of a join, or submit requests with a Caller"
+            ).at(tally.absent[0][0])
 
     def _fail(self, cause: StageFailure, is_alone: bool) -> None:
         result = f"; so {self._here} cannot reach its quorum of {self._config.quorum}"

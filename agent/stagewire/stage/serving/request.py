@@ -84,8 +84,10 @@ class Request(Typed[T]):
     def validate(self) -> None:
         """Convert an input that is here whole, before the handler runs. Raises UnsupportedValue."""
         self._converted = _UNREAD
-        if all(each.is_whole for each in self._inputs.received.values()):
-            self._converted = self.payload
+        for each in self._inputs.received.values():
+            if not each.is_whole:
+                return
+        self._converted = self.payload
 
     @property
     def metadata(self) -> dict[str, Any]:
