@@ -12,7 +12,18 @@ import sys
 import types
 import uuid
 import zoneinfo
-from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    LiteralString,
+    NamedTuple,
+    NewType,
+    TypedDict,
+    TypeVar,
+)
 
 import attrs
 import msgspec
@@ -21,6 +32,7 @@ import numpy.typing as npt
 import pydantic
 import pytest
 import torch
+import typing_extensions
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -107,6 +119,8 @@ def test_values_of_the_standard_library_come_back_as_themselves(value):
         torch.qint8,
         torch.device("cuda", 1),
         np.dtype(">f2"),
+        np.float32,
+        np.bool_,
         np.dtype([("a", "i4")]),
         np.dtypes.StringDType(na_object=None),
     ],
@@ -196,6 +210,8 @@ def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
     ("value", "message"),
     [
         ({"a": {Point(1)}}, r"value\['a'\] has the item Point.*come back as a dict"),
+        (collections.deque([1, object()]), r"value\[1\] is of type object"),
+        (np.floating, "names no dtype"),
         ({Colour.RED: 1, "red": 2}, "come back as another"),
         (Query(Text="a", more=[object()]), r"value\['more'\]\[0\] is of type object"),
         (type("Stamp", (dt.datetime,), {"nanosecond": 1})(2020, 1, 1), "no exact datetime"),
@@ -214,6 +230,7 @@ def test_what_would_not_come_back_is_refused(value, message):
         [Tag.NAMED, "ZoneInfo", "antigravity/x"],
         [Tag.NAMED, "torch.dtype", "load"],
         [Tag.NAMED, "numpy.dtype", "O"],
+        [Tag.NAMED, "numpy.type", "O"],
         [Tag.NAMED, "PIL.Image", [Tag.LIST, "RGB", [Tag.TUPLE, 1 << 20, 1 << 20], b"", None, {}]],
         [Tag.NAMED, "array", [Tag.LIST, "b", [Tag.NAMED, "range", [Tag.LIST, 0, 1 << 50, 1]]]],
         [Tag.SET, [Tag.LIST]],
@@ -262,6 +279,60 @@ class Strict(pydantic.BaseModel, strict=True, arbitrary_types_allowed=True):
     when: dt.datetime
 
 
+Tree = Point | list["Tree"]
+
+
+@dataclasses.dataclass
+class Forest:
+    trees: Tree
+    name: LiteralString = "a"
+    size: pydantic.PositiveInt = 1
+    link: pydantic.HttpUrl | None = None
+    more: pydantic.JsonValue = None
+
+
+class Tagged(msgspec.Struct, tag=True, forbid_unknown_fields=True, rename="camel"):
+    max_tokens: int
+
+
+class Blob(typing_extensions.TypedDict):
+    data: pydantic.Base64Bytes
+
+
+class Parsed(pydantic.BaseModel):
+    """Its fields hold something other than what they are validated from."""
+
+    data: pydantic.Base64Bytes
+    texts: dict[Colour, pydantic.Base64Str]
+    blob: Blob
+    where: pydantic.Json[Point]
+    words: list[str]
+    more: pydantic.JsonValue = None
+    child: "Parsed | None" = None
+
+    @pydantic.field_validator("words", mode="before")
+    @classmethod
+    def split(cls, text):
+        return text.split()
+
+    @pydantic.field_serializer("words")
+    def join(self, words):
+        return " ".join(words)
+
+
+@pydantic.dataclasses.dataclass
+class Upload:
+    data: pydantic.Base64Bytes
+
+
+class Swapped(pydantic.BaseModel):
+    a: int = pydantic.Field(alias="b")
+    b: int = pydantic.Field(alias="a")
+
+
+TWICE = b"YUdrPQ=="  # base64 that holds base64, so that decoding it again would not fail
+FORM = {"data": TWICE, "texts": {"red": "YUdrPQ=="}, "blob": {"data": TWICE}, "where": '{"x": 1}'}
+PARSED = Parsed(**FORM, words="a b", more={"a": [1]}, child=FORM | {"words": "c"})
 STRICT = Strict(
     colour=Colour.BOX,
     where=Point(1.0),
@@ -282,6 +353,15 @@ STRICT = Strict(
         (Private(3), Private),
         (Query(Text="a", link="https://example.com/a", more=1), Query),
         (STRICT, Strict),
+        (PARSED, Parsed),
+        (Upload(TWICE), Upload),
+        (pydantic.RootModel[pydantic.Base64Bytes](TWICE), pydantic.RootModel[pydantic.Base64Bytes]),
+        (Swapped(a=1, b=2), Swapped),
+        (Forest([[[Point(1.0)]]], link=pydantic.HttpUrl("https://a.test/"), more=[{}]), Forest),
+        ([Colour.BOX], Annotated[list[Colour], pydantic.Field(min_length=1)]),
+        (Tagged(1), Tagged),
+        ((), tuple[()]),
+        (range(1 << 60), Sequence[int]),
         ([Query(Text="a"), None], list[Query | None]),
         (pydantic.RootModel[list[int]]([1]), pydantic.RootModel[list[int]]),
         (Colour.BOX, Colour),
@@ -308,11 +388,26 @@ def test_a_named_type_comes_back_as_it_was_sent(value, kind):
 def test_plain_values_are_made_into_the_type_that_is_named():
     assert repr(sent({"x": np.float32(0.5), "y": 1, "z": 2}, Point)) == repr(Point(0.5, 1.0))
     assert sent({"Text": "a"}, Query) == Query(Text="a")
+    assert sent({"type": "Tagged", "max_tokens": 1}, Tagged) == Tagged(1)
+    assert sent(np.ones(1), npt.NDArray[np.float32 | np.float64]).tolist() == [1]
     assert sent("a", pathlib.Path) == pathlib.Path("a")
 
 
 class Embedded(pydantic.BaseModel, arbitrary_types_allowed=True):
-    hidden: torch.Tensor
+    hidden: Annotated[
+        torch.Tensor,
+        pydantic.BeforeValidator(torch.as_tensor),
+        pydantic.PlainSerializer(torch.Tensor.tolist),
+    ]
+
+
+def test_a_field_that_is_not_set_is_left_out():
+    field = dataclasses.field(init=False)
+    assert sent(dataclasses.make_dataclass("Lazy", [("a", int), ("b", int, field)])(1)) == {"a": 1}
+
+
+class Either(pydantic.BaseModel):
+    one: int | list[Swapped]
 
 
 @pytest.mark.parametrize(
@@ -365,6 +460,15 @@ class Twin:
         (True, int, "should be int, and is bool"),
         ("YQ==", bytes, "should be bytes, and is str"),
         (-1, Annotated[int, msgspec.Meta(ge=0)], "out of bounds"),
+        ({"trees": [], "size": 0}, Forest, r"value\['size'\] is not valid: .* greater than 0"),
+        ({"trees": [[1]]}, Forest, r"value\['trees'\]\[0\]\[0\] should be Point or list"),
+        ({"one": [{"a": 1, "b": "x"}]}, Either, r"value\['one'\]\[0\]\['.'\] is not valid"),
+        ({"type": "Other", "max_tokens": 1}, Tagged, r"value\['type'\] should be 'Tagged'"),
+        ("ab", Sequence[str], "and is str"),
+        (b"ab", Sequence[int], "and is bytes"),
+        (range(2), Sequence[str], r"value\[0\] should be str"),
+        ({"a": 1}, Iterable[int], r"value\[0\] should be int"),
+        ((1,), tuple[()], "should have 0 items"),
         ((1, 2, 3), tuple[int, int], "should have 2 items"),
         (np.ones(1), torch.Tensor, "should be Tensor, and is ndarray"),
         (np.ones(1), npt.NDArray[np.int32], "array of int32, and is one of float64"),

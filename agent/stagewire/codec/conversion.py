@@ -9,19 +9,22 @@ Tensors and arrays pass through as they are.
 
 from __future__ import annotations
 
+import array
 import contextlib
 import inspect
+import operator
 import sys
 from collections import UserList, UserString, abc, defaultdict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import PurePath
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from stagewire.codec import hints, libraries
+from stagewire.codec import hints, libraries, models
 from stagewire.codec.format import show_key, show_path
 from stagewire.codec.hints import Field, fields_of
 from stagewire.errors import UnsupportedValue
@@ -66,6 +69,8 @@ def _apply(plan: Converter, kind: Any, value: Any) -> Any:
         return plan(value)
     except _Mismatch:
         raise
+    except models.Invalid as error:
+        raise _Mismatch(str(error), *error.path) from None
     except Exception as error:  # noqa: BLE001  (from the type's own constructor or validator)
         raise _Mismatch(f"was refused by {_name(kind)}: {error}") from None
 
@@ -81,10 +86,15 @@ def _plan(kind: Any) -> Converter:
     plain = hints.resolved(kind)
     if hints.suits_msgspec(kind):
         return partial(_at_once, kind, plain)
-    if hints.is_pydantic(get_origin(plain) or plain):
+    if models.is_pydantic_annotation(plain):
+        is_rebuilt = get_origin(plain) is Annotated and hints.is_rebuilt_for_pydantic(
+            inner := get_args(plain)[0]
+        )
+        return partial(_annotated, models.Validator(plain), inner if is_rebuilt else Any)
+    if hints.is_for_pydantic(plain):
         fields = (fields_of(plain) or {}).items()
-        rebuilt = [(name, each.kind) for name, each in fields if hints.is_rebuilt(each.kind)]
-        return partial(_model, sys.modules["pydantic"].TypeAdapter(plain), rebuilt)
+        rebuilt = [(name, f.kind) for name, f in fields if hints.is_rebuilt_for_pydantic(f.kind)]
+        return partial(_model, models.Validator(plain), rebuilt)
     return partial(_take_apart, kind=plain, complaint="")
 
 
@@ -126,7 +136,9 @@ def _take_apart(value: Any, kind: Any, complaint: str) -> Any:
     if issubclass(cls, Mapping) and isinstance(value, Mapping):
         return _mapping(value, cls, arguments)
     if isinstance(value, _COLLECTIONS) and _is_collection(cls):
-        return _collection(value, cls, arguments)
+        return _collection(value, kind, arguments)
+    if arguments and _is_collection(cls) and isinstance(value, cls):
+        return _other_collection(value, kind)
     return _leaf(value, kind, complaint)
 
 
@@ -158,13 +170,16 @@ def _leaf(value: Any, kind: Any, complaint: str) -> Any:
     raise _Mismatch(f"{reason}: {complaint}" if complaint.startswith("Invalid") else reason)
 
 
-def _with_dtype(array: Any, arguments: tuple[Any, ...]) -> Any:
+def _with_dtype(value: Any, arguments: tuple[Any, ...]) -> Any:
     """As NDArray[np.float32] names it."""
     named = next(iter(get_args(arguments[1])), Any) if len(arguments) == 2 else Any
-    scalar = get_origin(named) or named
-    if isinstance(scalar, type) and scalar is not Any and not issubclass(array.dtype.type, scalar):
-        raise _Mismatch(f"should be an array of {scalar.__name__}, and is one of {array.dtype}")
-    return array
+    members = get_args(named) if get_origin(named) in hints.UNIONS else [named]
+    scalars = tuple(get_origin(each) or each for each in members)
+    is_named = all(isinstance(each, type) and each is not Any for each in scalars)
+    if is_named and not issubclass(value.dtype.type, scalars):
+        names = " or ".join(map(_name, scalars))
+        raise _Mismatch(f"should be an array of {names}, and is one of {value.dtype}")
+    return value
 
 
 def _constrained(value: Any, metadata: tuple[Any, ...]) -> Any:
@@ -176,9 +191,9 @@ def _constrained(value: Any, metadata: tuple[Any, ...]) -> Any:
     return value
 
 
-def _collection(value: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
-    kinds = [arguments[0] if arguments else Any] * len(value)
-    if issubclass(cls, tuple) and arguments and arguments[-1] is not ...:
+def _collection(value: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
+    cls, kinds = get_origin(kind) or kind, [arguments[0] if arguments else Any] * len(value)
+    if issubclass(cls, tuple) and hasattr(kind, "__args__") and ... not in arguments:
         kinds = list(arguments)
     if len(kinds) != len(value):
         raise _Mismatch(f"should have {len(kinds)} items, and has {len(value)}")
@@ -188,6 +203,16 @@ def _collection(value: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
     if cls.__module__ != "collections.abc":
         return cls(items)
     return set(items) if issubclass(cls, abc.Set) else items
+
+
+def _other_collection(value: Any, kind: Any) -> Any:
+    """Such as a range or an array, for a Sequence or an Iterable. Text is taken for a mistake."""
+    if isinstance(value, (str, bytes, bytearray)):
+        raise _Mismatch(f"should be {_name(kind)}, and is {_name(type(value))}")
+    is_alike = isinstance(value, (range, array.array)) or libraries.is_array(value)
+    items = list(islice(value, 1 if is_alike else None))
+    found = [_child(at, item, get_args(kind)[0]) for at, item in enumerate(items)]
+    return value if is_alike or all(map(operator.is_, found, items)) else found
 
 
 def _mapping(value: Mapping[Any, Any], cls: Any, arguments: tuple[Any, ...]) -> Any:
@@ -207,11 +232,10 @@ def _record(value: Any, cls: Any, fields: dict[str, Field]) -> Any:
         value = dict(zip(fields, value, strict=False))
     if not isinstance(value, dict):
         raise _Mismatch(f"should be {_name(cls)}, and is {_name(type(value))}")
+    if config := getattr(cls, "__struct_config__", None):
+        _check_struct(value, cls, config)
     if absent := [name for name, each in fields.items() if each.is_required and name not in value]:
         raise _Mismatch(f"lacks the field {absent[0]!r} of {_name(cls)}")
-    config = getattr(cls, "__struct_config__", None)
-    if config and config.forbid_unknown_fields and (unknown := value.keys() - fields.keys()):
-        raise _Mismatch(f"is no field of {_name(cls)}", unknown.pop())
     found = {name: _child(name, value[name], fields[name].kind) for name in fields if name in value}
     record = cls(**{by: item for name, item in found.items() if (by := fields[name].argument)})
     for name in (name for name in found if not fields[name].argument):
@@ -219,18 +243,29 @@ def _record(value: Any, cls: Any, fields: dict[str, Field]) -> Any:
     return record
 
 
-def _model(adapter: Any, rebuilt: list[tuple[str, Any]], value: Any) -> Any:
+def _check_struct(value: dict[Any, Any], cls: Any, config: Any) -> None:
+    """A Struct is sent without its tag, but a dict may have one."""
+    if config.tag_field and (tag := value.get(config.tag_field, config.tag)) != config.tag:
+        raise _Mismatch(f"should be {config.tag!r}, and is {show_key(tag)}", config.tag_field)
+    unknown = value.keys() - {*cls.__struct_fields__, config.tag_field}
+    if config.forbid_unknown_fields and unknown:
+        raise _Mismatch(f"is no field of {_name(cls)}", unknown.pop())
+
+
+def _annotated(validate: Converter, rebuilt: Any, value: Any) -> Any:
+    with contextlib.suppress(_Mismatch):
+        value = _convert(value, rebuilt)
+    return validate(value)
+
+
+def _model(validate: Converter, rebuilt: list[tuple[str, Any]], value: Any) -> Any:
     """pydantic validates it. The fields that it could not rebuild by itself are rebuilt first."""
     if rebuilt and isinstance(value, dict):
         value = dict(value)
         for name, kind in rebuilt:
             with contextlib.suppress(_Mismatch, KeyError):
                 value[name] = _convert(value[name], kind)
-    try:
-        return adapter.validator.validate_python(value, by_name=True)
-    except sys.modules["pydantic"].ValidationError as error:
-        first = error.errors()[0]
-        raise _Mismatch(f"is not valid: {first['msg']}", *first["loc"]) from None
+    return validate(value)
 
 
 def _one_of(value: Any, members: tuple[Any, ...]) -> Any:

@@ -242,6 +242,8 @@ class _Walk:
             return node
         if extension := built_in_for(type(value)):
             return self._named(Tag.NAMED, extension, value, depth)
+        if libraries.is_numpy_scalar_type(value):
+            return self._named(Tag.NAMED, libraries.numpy().SCALAR_TYPE, value, depth)
         raise _Refused(
             f"is of type {type(value).__qualname__}; turn it into dicts, lists, strings, numbers"
             " or tensors, or say how with stagewire.register_type"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import sys
 import types
 import typing
@@ -10,11 +11,11 @@ from collections import abc
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Any, ForwardRef, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from stagewire.codec.records import is_model
+from stagewire.codec.models import is_model, is_pydantic_annotation, validates_itself
 
 UNIONS = Union, types.UnionType
 _MSGSPEC_GENERICS = {list, tuple, set, frozenset, dict, abc.Sequence, abc.Mapping, abc.Set}
@@ -29,6 +30,12 @@ class Field(NamedTuple):
 
 def resolved(kind: Any) -> Any:
     """What an alias, a NewType or a TypeVar stands for."""
+    if is_pydantic_annotation(kind):
+        return kind
+    if isinstance(kind, ForwardRef) and (module := kind.__forward_module__):
+        return resolved(_named_in(module, kind.__forward_arg__))
+    if kind is typing.LiteralString:
+        return str
     if isinstance(kind, TypeVar):
         return resolved(kind.__bound__ or Any)
     origin = get_origin(kind)
@@ -36,12 +43,27 @@ def resolved(kind: Any) -> Any:
         return resolved(get_args(kind)[0])
     if type(origin or kind).__name__ == "TypeAliasType":
         alias = origin or kind
-        return resolved(_filled(alias.__value__, alias.__type_params__, get_args(kind)))
+        value = with_module(alias.__value__, alias.__module__)
+        return resolved(_filled(value, alias.__type_params__, get_args(kind)))
     if isinstance(kind, typing.NewType):
         return resolved(kind.__supertype__)
     if type(kind).__name__ == "tensortype":  # as libraries use torch.FloatTensor for any tensor
         return sys.modules["torch"].Tensor
     return type(None) if kind is None else kind
+
+
+def with_module(kind: Any, module: str) -> Any:
+    """Notes where to look up the names that are left in it as text, as in a recursive alias."""
+    if isinstance(kind, (str, ForwardRef)):
+        return ForwardRef(kind if isinstance(kind, str) else kind.__forward_arg__, module=module)
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (None, typing.Literal, abc.Callable):
+        return kind
+    count = 1 if origin is typing.Annotated else len(arguments)
+    noted = (*(with_module(each, module) for each in arguments[:count]), *arguments[count:])
+    if all(map(operator.is_, noted, arguments)):
+        return kind
+    return (Union if origin in UNIONS else origin)[noted if noted[1:] else noted[0]]
 
 
 def fields_of(kind: Any) -> dict[str, Field] | None:
@@ -55,13 +77,22 @@ def fields_of(kind: Any) -> dict[str, Field] | None:
     return {k: v._replace(kind=_filled(v.kind, parameters, arguments)) for k, v in fields.items()}
 
 
-def is_pydantic(cls: Any) -> bool:
-    return is_model(cls) or hasattr(cls, "__pydantic_validator__")
+def is_for_pydantic(kind: Any) -> bool:
+    return validates_itself(get_origin(kind) or kind) or is_pydantic_annotation(kind)
 
 
 def is_rebuilt(kind: Any) -> bool:
     """Whether it holds a type that arrives as something plainer."""
-    return any(map(_arrives_plainer, _types_in(kind)))
+    return any(_arrives_plainer(resolved(each)) for each in _types_in(kind))
+
+
+def is_rebuilt_for_pydantic(kind: Any) -> bool:
+    """Whether to rebuild it before pydantic validates it, as no validator then runs twice."""
+    try:
+        found = list(map(resolved, _types_in(kind)))
+    except TypeError:  # pydantic has its own ways to read an annotation
+        return False
+    return any(map(_arrives_plainer, found)) and not any(map(is_pydantic_annotation, found))
 
 
 def suits_msgspec(kind: Any) -> bool:
@@ -76,16 +107,18 @@ def suits_msgspec(kind: Any) -> bool:
 
 
 def _types_in(kind: Any) -> Iterator[Any]:
-    """Itself, and all that it is made of. Raises TypeError if one of those is no type."""
+    """Itself and its parts, as they are written. Raises TypeError if one of those is no type."""
     seen, pending = list[Any](), [kind]
     while pending:
-        if (each := resolved(pending.pop())) in seen:
+        if (written := pending.pop()) in seen:
             continue
-        seen.append(each)
+        seen.append(written)
+        yield written
+        if is_for_pydantic(each := resolved(written)):
+            continue
         origin, arguments = get_origin(each), get_args(each)
         if not (origin or each is Any or isinstance(each, type)):
             raise TypeError(f"{each!r:.80} is not a type")
-        yield each
         if origin is typing.Annotated:
             pending.append(arguments[0])
         elif origin not in (typing.Literal, abc.Callable):
@@ -100,11 +133,13 @@ def _arrives_plainer(kind: Any) -> bool:
     return issubclass(cls, (Enum, Mapping)) or fields_of(cls) is not None
 
 
-def _is_right_by_msgspec(kind: Any) -> bool:
-    cls = get_origin(kind) or kind
+def _is_right_by_msgspec(written: Any) -> bool:
+    cls = get_origin(kind := resolved(written)) or kind
+    if isinstance(written, ForwardRef) or written is typing.LiteralString or is_for_pydantic(kind):
+        return False
     if cls in (*UNIONS, typing.Annotated, typing.Literal, Any) or cls in _MSGSPEC_GENERICS:
         return True
-    if is_pydantic(cls) or _is_model_output(cls):
+    if _is_model_output(cls):
         return False
     if isinstance(cls, type) and issubclass(cls, msgspec.Struct):
         is_renamed = cls.__struct_fields__ != cls.__struct_encode_fields__
@@ -158,7 +193,7 @@ def _is_model_output(cls: Any) -> bool:
 
 def _hints(cls: type) -> dict[str, Any]:
     try:
-        return typing.get_type_hints(cls, include_extras=True)
+        hints = typing.get_type_hints(cls, include_extras=True)
     except NameError as error:
         if _is_model_output(cls):  # which may name types that its library has not imported
             return {}
@@ -166,6 +201,17 @@ def _hints(cls: type) -> dict[str, Any]:
             f"the annotations of {cls.__qualname__} cannot be read, as {error}; define or import"
             " that at the top of its module"
         ) from None
+    return {name: with_module(kind, cls.__module__) for name, kind in hints.items()}
+
+
+@lru_cache(maxsize=1024)
+def _named_in(module: str, name: str) -> Any:
+    holder = types.SimpleNamespace(__annotations__={name: name})
+    try:
+        hints = typing.get_type_hints(holder, vars(sys.modules[module]), include_extras=True)
+    except (KeyError, NameError):
+        raise TypeError(f"the type {name!r} is not at the top of module {module}") from None
+    return with_module(hints[name], module)
 
 
 def _filled(kind: Any, parameters: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:

@@ -74,5 +74,10 @@ def is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
+def is_numpy_scalar_type(value: object) -> bool:
+    base = getattr(sys.modules.get("numpy"), "generic", ())
+    return isinstance(value, type) and issubclass(value, base)
+
+
 def is_numpy_scalar(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))

@@ -93,6 +93,14 @@ def _to_dtype(description: Any) -> np.dtype[Any]:
     return np.dtypes.StringDType(**description) if is_strings else parse_dtype(description)
 
 
+def _from_scalar_type(kind: type) -> str:
+    """Such as np.float32, which programs pass for a dtype."""
+    codes = (code for code in np.typecodes["All"] if code != "O" and np.dtype(code).type is kind)
+    if (code := next(codes, None)) is None:
+        raise TypeError(f"is the class {kind.__name__}, which names no dtype that can be sent")
+    return code
+
+
 def _to_strings(parts: Any) -> NDArray[Any]:
     match parts:
         case [dict(options), tuple(shape), list(texts)] if all(
@@ -108,4 +116,7 @@ _STRINGS = Extension(
     lambda array: [_from_dtype(array.dtype), array.shape, array.ravel().tolist()],
     _to_strings,
 )
-EXTENSIONS = _STRINGS, Extension("numpy.dtype", np.dtype, _from_dtype, _to_dtype)
+SCALAR_TYPE = Extension(
+    "numpy.type", None, _from_scalar_type, lambda code: plain_dtype(str.__str__(code)).type
+)
+EXTENSIONS = _STRINGS, SCALAR_TYPE, Extension("numpy.dtype", np.dtype, _from_dtype, _to_dtype)

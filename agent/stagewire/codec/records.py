@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections import UserList, UserString
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
@@ -11,8 +10,11 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
+from stagewire.codec import libraries, models
 from stagewire.codec.extensions import registered_for
+from stagewire.codec.models import is_model
 
 Reader = Callable[[Any], dict[Any, Any]]
 
@@ -31,25 +33,23 @@ def as_dict(value: Any) -> dict[Any, Any] | None:
 
 def _reader_for(kind: Any) -> Reader | None:
     if issubclass(kind, msgspec.Struct):
-        return _struct_fields
+        return partial(_attributes, kind.__struct_fields__)
     if dataclasses.is_dataclass(kind):
-        return partial(_attributes, [field.name for field in dataclasses.fields(kind)])
+        return _for_validation(
+            kind, partial(_attributes, [field.name for field in dataclasses.fields(kind)])
+        )
     if issubclass(kind, Mapping):
         return lambda mapping: dict(mapping.items())
     if is_model(kind) and not kind.__pydantic_root_model__:
-        return partial(_model_fields, frozenset(kind.model_fields))
+        return _for_validation(kind, partial(_model_fields, frozenset(kind.model_fields)))
     if hasattr(kind, "__attrs_attrs__"):
         return partial(_attributes, [field.name for field in kind.__attrs_attrs__])
     return None
 
 
 def _attributes(names: Iterable[str], value: object) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in names}
-
-
-def _struct_fields(value: msgspec.Struct) -> dict[str, Any]:
-    fields = _attributes(value.__struct_fields__, value)
-    return {name: item for name, item in fields.items() if item is not msgspec.UNSET}
+    """Those that are set."""
+    return {name: item for name in names if (item := getattr(value, name, UNSET)) is not UNSET}
 
 
 def _model_fields(names: frozenset[str], model: Any) -> dict[str, Any]:
@@ -60,14 +60,32 @@ def _model_fields(names: frozenset[str], model: Any) -> dict[str, Any]:
     return fields | (model.__pydantic_extra__ or {})
 
 
+def _for_validation(kind: Any, read: Reader) -> Reader:
+    parsed = models.validates_itself(kind) and models.parsed_fields(kind)
+    return partial(_with_serialized, parsed, read) if parsed else read
+
+
+def _with_serialized(parsed: frozenset[str], read: Reader, model: Any) -> dict[str, Any]:
+    """A tensor is left as it is, whatever its field's serializer would make of it."""
+    fields = read(model)
+    names = {name for name in parsed & fields.keys() if not _is_tensor_or_array(fields[name])}
+    found = fields | (dumped := models.serialized(model, names))
+    return {name: found[name] for name in fields if name in dumped or name not in names}
+
+
+def _is_tensor_or_array(value: object) -> bool:
+    return libraries.is_tensor(value) or libraries.is_array(value)
+
+
 def unwrapped(value: Any) -> Any:
     """What an enum or a like wrapper holds. Any other value is returned itself."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, (UserList, UserString)):
         return value.data
-    if is_model(type(value)) and value.__pydantic_root_model__:
-        return value.root
+    if is_model(kind := value.__class__) and kind.__pydantic_root_model__:
+        is_parsed = models.parsed_fields(kind) and not _is_tensor_or_array(value.root)
+        return models.serialized(value) if is_parsed else value.root
     is_url = type(value).__module__.startswith("pydantic") and hasattr(value, "unicode_string")
     return str(value) if is_url else value
 
@@ -79,9 +97,3 @@ def as_received(value: Any) -> Any:
     if (fields := as_dict(value)) is not None:
         return fields
     return value if (inner := unwrapped(value)) is value else as_received(inner)
-
-
-def is_model(kind: Any) -> bool:
-    """Whether it is one of pydantic's."""
-    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", ())
-    return isinstance(kind, type) and issubclass(kind, base)

@@ -78,7 +78,7 @@ EXTENSIONS = (
     Extension("timezone", timezone, lambda zone: zone.utcoffset(None), timezone),
     Extension("ZoneInfo", zoneinfo.ZoneInfo, lambda zone: zone.key, _to_zone),
     Extension("UUID", UUID, lambda value: value.bytes, lambda data: UUID(bytes=data)),
-    Extension("deque", deque, lambda v: [[*v], v.maxlen], lambda v: deque(list.copy(v[0]), v[1])),
+    Extension("deque", deque, lambda v: [*v, v.maxlen], lambda v: deque(list.copy(v)[:-1], v[-1])),
     Extension(
         "array",
         array.array,

@@ -8,6 +8,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
+from stagewire.codec.hints import with_module
+
 T = TypeVar("T")
 
 
@@ -21,9 +23,10 @@ def payload_type(handler: Callable[[Any], Any]) -> Any:
         first = next(iter(inspect.signature(handler).parameters.values())).annotation
     except (StopIteration, ValueError):  # it takes no argument, or is built in
         return Any
+    namespace = _namespace(handler)
     try:
         holder = SimpleNamespace(__annotations__={"request": first})
-        hint = get_type_hints(holder, _namespace(handler), include_extras=True)["request"]
+        hint = get_type_hints(holder, namespace, include_extras=True)["request"]
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
         if "Request[" not in str(first):
             return Any
@@ -33,7 +36,7 @@ def payload_type(handler: Callable[[Any], Any]) -> Any:
         ) from None
     for each in (hint, *get_args(hint)[:1]):
         if isinstance(origin := get_origin(each), type) and issubclass(origin, Typed):
-            return get_args(each)[0]
+            return with_module(get_args(each)[0], namespace.get("__name__", ""))
     return Any
 
 
