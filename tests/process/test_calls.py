@@ -1,6 +1,7 @@
 """What a caller learns and can do beside results: progress, cancelling by id, errors and types."""
 
 import asyncio
+import contextlib
 import dataclasses
 import queue
 import threading
@@ -53,6 +54,28 @@ def test_updates_come_in_order_and_the_last_before_the_result():
             assert p.submit(on_progress=seen.append).result().value == "done"
             assert (seen, seen[-1]) == (sorted(set(seen)), 1999)
             assert len(seen) < 1000
+
+
+@pytest.mark.parametrize("size", [1, 500_000])
+@pytest.mark.parametrize("ending", [echo, lambda request: 1 / 0], ids=["result", "error"])
+def test_each_stages_last_update_comes_before_the_next_stages_and_the_end(size, ending):
+    def reporting(name, then):
+        def handle(request):
+            for step in range(3):
+                request.progress((name, step, bytes(size)))
+            return then(request)
+
+        return handle
+
+    with testing.Pipeline("front a b c d front") as p:
+        p.serve("a", reporting("a", echo)), p.serve("b", echo)
+        p.serve("c", reporting("c", echo)), p.serve("d", reporting("d", ending))
+        for _ in range(20):
+            seen = []
+            with contextlib.suppress(RequestFailed):
+                p.submit(1, on_progress=lambda value, to=seen: to.append(value[:2])).result()
+            assert seen == sorted(set(seen))
+            assert {("a", 2), ("c", 2), ("d", 2)} <= {*seen}
 
 
 def test_progress_finds_a_way_round_a_stage_with_no_pod(pipeline):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import queue
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -108,6 +109,13 @@ def test_with_no_join_the_caller_gets_each_replicas_answer(local):
     p = local("front shard front", shard=3)
     serve_shards(p, *map(answering, range(3)))
     assert sorted(values(p.submit(ask_all("q")))) == ["0 q", "1 q", "2 q"]
+
+
+def test_answers_of_replicas_that_cannot_be_merged_call_for_a_join(local):
+    p = local("front shard front", shard=2)
+    serve_shards(p, lambda request: [1], lambda request: {"a": 1})
+    with pytest.raises(stagewire.UnsupportedValue, match=r"answers of shard, .*join=True"):
+        p.submit(ask_all("q")).result()
 
 
 def test_chunks_for_all_replicas_arrive_as_chunks(local):
@@ -219,17 +227,73 @@ def test_a_late_source_that_also_answers_the_caller_does_not_hold_the_call(local
     assert (result.value["sparse"], result.missing) == ("s", [("dense", None)])
 
 
-def test_a_late_source_with_a_way_of_its_own_runs_on_and_the_call_ends(local):
-    def dense(request):
-        return [To("merge", slow(request)), To("speech", "audio")]
+def test_a_late_source_is_cancelled_though_it_has_another_way_to_the_caller(local):
+    p, slow = local(SHARDED, "shard speech front", shard=2), Slow()
+    serve_shards(p, lambda request: slow.began.wait() and To("merge", "quick"), slow)
+    p.serve("speech", echo), p.serve("merge", echo, join=True, quorum=1)
+    assert p.submit(ask_all(0)).result().value == {"shard": ["quick", None]}
+    slow.cancelled.get(timeout=30)
 
-    p, slow = local(*TWO_WAYS, "dense speech front"), Slow()
-    p.serve("dense", dense), p.serve("speech", echo), p.serve("sparse", echo)
+
+def test_a_branch_that_parted_before_the_late_source_runs_on_and_the_call_ends(local):
+    paths = "front split dense merge front", "front sparse merge", "split speech front"
+    p, slow = local(*paths), Slow()
+    p.serve("split", lambda request: [To("dense", 1), To("speech", "audio")])
+    p.serve("dense", slow), p.serve("speech", slow), p.serve("sparse", echo)
     p.serve("merge", echo, join=True, quorum=1)
-    results = iter(p.submit("q", to=["dense", "sparse"]))
+    results = iter(p.submit("q", to=["split", "sparse"]))
     assert next(results).value == {"dense": None, "sparse": "q"}
     slow.released.set()
-    assert values(results) == ["audio"]
+    assert values(results) == ["slow"]
+
+
+@pytest.mark.parametrize("options", [{"quorum": 1}, {}])
+def test_a_source_of_two_joins_is_cancelled_once_neither_waits_for_it(local, options):
+    both = [To("merge", 1), To("count", 1)]
+    p, slow = local(SHARDED, "shard count front", shard=2), Slow(both)
+    serve_shards(p, lambda request: slow.began.wait() and both, slow)
+    p.serve("merge", lambda request: {"merged": request.payload["shard"]}, join=True, quorum=1)
+    p.serve("count", lambda request: {"counted": request.payload["shard"]}, join=True, **options)
+    for stage in "merge", "count":
+        wait_until(lambda s=stage: len(p.wire(s).client.events.topology.roles.joins) == 2)
+    results = iter(p.submit(ask_all(0)))
+    if options:
+        assert sorted(values(results), key=str) == [{"counted": [1, None]}, {"merged": [1, None]}]
+        slow.cancelled.get(timeout=30)
+    else:
+        assert next(results).value == {"merged": [1, None]}
+        slow.released.set()
+        assert values(results) == [{"counted": [1, 1]}]
+
+
+def test_copies_that_are_made_behind_another_stage_count_toward_the_quorum(local):
+    p = local("front embed shard score merge front", "front sparse merge", shard=3)
+    slow = Slow(ask_all(0))
+    p.serve("embed", slow), p.serve("shard", echo), p.serve("score", echo)
+    p.serve("sparse", lambda request: (echo if request.payload else raising)(request))
+    p.serve("merge", report, join=True, quorum=2, join_timeout=60)
+    wait_until(lambda: p.wire("sparse").client.events.topology.roles.quorums)
+    call = p.submit(0, to=["embed", "sparse"])
+    wait_until(lambda: p.wire("merge").figures().fetching)
+    slow.released.set()
+    assert call.result().value == ({"score": [0] * 3, "sparse": None}, [("sparse", None)])
+
+
+def test_replicas_are_named_as_missing_when_none_of_their_copies_has_been_made(local):
+    p = local("front embed shard score merge front", "front sparse merge", shard=2)
+    p.serve("embed", lambda r: Slow()(r) if r.payload else ask_all(0))
+    p.serve("shard", echo), p.serve("score", echo), p.serve("sparse", echo)
+    p.serve("merge", echo, join=True, quorum=1)
+    p.submit(0, to="embed").result()
+    wait_until(lambda: p.wire("merge").client.events.topology.roles.all_replicas)
+    assert p.submit(1, to=["embed", "sparse"]).result().missing == [("score", 0), ("score", 1)]
+
+
+def test_a_join_that_would_wait_for_its_own_output_says_so(local):
+    p = local("front coord shard coord front", shard=2)
+    p.serve("shard", echo), p.serve("coord", lambda request: ask_all(0), join=True)
+    with pytest.raises(RequestFailed, match="shard, which gets the request only from coord"):
+        p.submit(0).result()
 
 
 def test_a_stream_that_stalls_counts_as_missing_and_a_generator_can_feed_the_sources(local):
@@ -286,6 +350,33 @@ def test_requests_wait_out_their_join_timeouts_side_by_side(local):
     wait_until(lambda: p.wire("merge").figures().fetching == 40)
     slow.released.set()
     assert [values(call) for call in calls] == [[{"shard": [n, "slow"]}] for n in range(40)]
+
+
+def test_busy_replicas_of_a_join_with_a_quorum_do_not_both_run_a_request(local):
+    def merge(request):
+        runs.update([request.id])
+        time.sleep(0.01)
+
+    p, runs = local(SHARDED, shard=3, merge=3), collections.Counter()
+    p.serve("shard", echo)
+    p.serve("merge", merge, join=True, quorum=1)
+    calls = [p.submit(ask_all(n)) for n in range(200)]
+    for call in calls:
+        call.result()
+    # A few may, while the senders learn of the workers, or if this machine stalls.
+    assert sum(runs[call.id] > 1 for call in calls) <= 10
+
+
+def test_inputs_leave_a_replica_of_the_join_that_is_stuck(local):
+    p, stuck = local(SHARDED, shard=2, merge=2), Slow()
+    p.serve("shard", echo)
+    p.serve("merge", stuck, replica=0, join=True, join_timeout=60, prefetch=0)
+    held = p.submit(ask_all(0))
+    stuck.began.wait()
+    p.serve("merge", echo, replica=1, join=True, join_timeout=60)
+    for n, call in enumerate([p.submit(ask_all(n)) for n in range(20)]):
+        assert call.result().value == {"shard": [n, n]}
+    held.cancel()
 
 
 def test_an_empty_answer_still_says_who_was_missing(local):

@@ -27,7 +27,13 @@ class Journey:
         edges |= {(w, "front") for w in workers if w == workers[-1] or rng.random() < 0.2}
         self.edges = tuple(sorted(edges))
         self.joins = {w for w in workers if len(self.sources(w)) > 1 or rng.random() < 0.3}
-        roles = EdgeRoles(joins=tuple(edge for edge in self.edges if edge[1] in self.joins))
+        # Late work that a later join awaits would be cancelled, so only the last have a quorum.
+        leads_on = Graph(Topology(self.edges), "front").workers_from
+        self.quorums = {w for w in self.joins if leads_on(w, ()) & self.joins == {w}}
+        roles = EdgeRoles(
+            joins=tuple(edge for edge in self.edges if edge[1] in self.joins),
+            quorums=tuple(edge for edge in self.edges if edge[1] in self.quorums),
+        )
         self.topology = Topology(self.edges, roles)
         self.graph = Graph(self.topology, "front")
         self.inbox, self.cutoffs, self.partial_joins = defaultdict(list), [], 0
@@ -50,6 +56,11 @@ class Journey:
             copies = [branch.of_replica(n) for n in range(copy.count)] if is_fresh else [branch]
             self.inbox[stage] += [(here, each) for each in copies]
 
+    def is_late(self, branch):
+        passed = [(part, each.join) for each in self.cutoffs for part in each.shared]
+        unwanted = {p.mark for p, _ in passed if all((p, join) in passed for join in p.joins)}
+        return any(map(branch.is_late_for, self.cutoffs)) or bool(unwanted & {*branch.lineage})
+
     def gather(self, here, has_quorum):
         came = {slot_of(source, branch): branch for source, branch in self.inbox[here]}
         assert len(came) == len(self.inbox[here])
@@ -58,14 +69,16 @@ class Journey:
         if not has_quorum:
             return joined(list(came.values()), here)
         kept = dict(self.rng.sample(list(came.items()), self.rng.randint(1, len(came))))
+        if all(each.is_skip for each in kept.values()):  # which make no quorum
+            kept = came
         cut = Tally(self.graph, self.topology, here, sources, kept).cut(kept)
         whole = Tally(self.graph, self.topology, here, sources, came).cut(came)
         assert cut.branch.id == whole.branch.id  # so that a second run is dropped as a repeat
         for branch in (came[slot] for slot in came.keys() - kept.keys()):
             self.partial_joins += 1
             if not branch.is_late_for(cut.cutoff):
-                assert {*branch.lineage} & {*cut.passed_over}
-                self.inbox["front"].append((here, branch))
+                assert {*branch.lineage} & {*cut.late.passed_over}
+                self.inbox["front"] += [(here, branch.passed_over())] * bool(branch.share)
         assert not cut.branch.is_late_for(cut.cutoff)
         self.cutoffs.append(cut.cutoff)
         return cut.branch
@@ -75,11 +88,10 @@ class Journey:
         if not any(self.graph.distance(stage, "front") for stage in used):
             return []
         self.send("front", first_branches(self.graph, self.outbound("front"), tuple(used), counts))
-        # Late work that another join awaits would be cancelled, so only the last has a quorum.
         for here in filter(self.inbox.get, self.workers):
             inputs, is_join = [branch for _, branch in self.inbox[here]], here in self.joins
             if is_join:
-                inputs = [self.gather(here, has_quorum=here == max(self.joins))]
+                inputs = [self.gather(here, has_quorum=here in self.quorums)]
             for came in inputs:
                 used, counts = ([], ()) if came.is_skip else self.choose(here, not came.copy)
                 fork = Fork(self.graph, here, self.outbound(here), came, is_join)
@@ -94,7 +106,7 @@ def test_the_caller_knows_when_it_has_all_that_a_join_has_not_gone_on_without(la
         replies = (journey := Journey(seed)).run()
         journey.rng.shuffle(replies)
         partial_joins += journey.partial_joins
-        due = [each for each in replies if not any(map(each[1].is_late_for, journey.cutoffs))]
+        due = [each for each in replies if not journey.is_late(each[1])]
         collector = ReplyCollector("id", "front", Results(merge=False), True, None)
         for source, branch in replies if late_replies_come else due:
             note = Note("front", 0.0, branch=branch)

@@ -9,7 +9,7 @@ from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Events, PollEvents, Progress, Topology
 from stagewire.protocol.notices import Notice, RequestProgress
 
-_MOST_UPDATES, _UPDATE_BYTES = 1024, 2048  # the second is the most beside its data
+_MOST_UPDATES, _UPDATE_BYTES = 1024, 4096  # the second is the most beside its data
 _MOST_KEPT = 1 << 14  # notices for a program that is not polling just now
 _NOTICES_AT_ONCE, _STREAMS_AT_ONCE = 512, 16384  # so that an answer fits in a frame
 
@@ -31,7 +31,7 @@ class _Subscriber:
             room = LARGEST_BATCH
             while self.updates and room > 0:
                 notices.append(latest := self.updates.pop(next(iter(self.updates))))
-                room -= len(latest.update.data) + _UPDATE_BYTES
+                room -= sum(each.size for each in (latest.update, *latest.earlier)) + _UPDATE_BYTES
             streams = list(islice(self.progress, _STREAMS_AT_ONCE))
             progress = {stream: self.progress.pop(stream) for stream in streams}
             topology, self.topology, self.call = self.topology, None, None

@@ -79,3 +79,4 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     revision: Key = ""  # only a receiver of this revision may claim it, while there is one
     all_replicas: bool = False  # its `readers` are the replicas of `revision`, each by its number
     is_for_join: bool = False  # its request's other offers should go to the same worker
+    is_for_quorum: bool = False  # and that join may run on this one alone

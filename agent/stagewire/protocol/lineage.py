@@ -18,12 +18,21 @@ from stagewire.protocol.address import MAX_REPLICAS, Count
 _PART_BITS = MAX_REPLICAS.bit_length()
 
 
+class Shared(msgspec.Struct, array_like=True, frozen=True):
+    """A part for several joins with a quorum. It is late once they have all gone on without it."""
+
+    mark: Count
+    share: Count
+    joins: tuple[str, ...]
+
+
 class Cutoff(msgspec.Struct, array_like=True, frozen=True):
     """One run of a join with a quorum, and the parts that it did not wait for."""
 
     join: str
     id: Count  # the same if it runs again, whichever inputs it then has; not so on a later lap
     late: tuple[Count, ...]
+    shared: tuple[Shared, ...] = ()
 
     def covers(self, lineage: Iterable[int], passed: Collection[Cutoff]) -> bool:
         """Whether a message is late work. What has passed that join is not."""

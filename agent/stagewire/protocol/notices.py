@@ -14,7 +14,7 @@ from stagewire.protocol.lineage import Cutoff
 from stagewire.units import MiB
 
 MAX_REASON = 512
-MAX_PROGRESS = 1 * MiB
+MAX_PROGRESS, MAX_EARLIER = 1 * MiB, 64
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 
 
@@ -63,7 +63,12 @@ class JoinedElsewhere(Message):
 class ProgressUpdate(msgspec.Struct, array_like=True, frozen=True):
     run: Token  # of a handler
     number: Count
-    data: Annotated[bytes, msgspec.Meta(max_length=MAX_PROGRESS)]  # the encoded value
+    # The encoded value. None only says that a notice with it is on its way.
+    data: Annotated[bytes, msgspec.Meta(max_length=MAX_PROGRESS)] | None
+
+    @property
+    def size(self) -> int:
+        return len(self.data or b"")
 
 
 class RequestProgress(Message):
@@ -74,6 +79,8 @@ class RequestProgress(Message):
     wire: Token
     request: Token
     update: ProgressUpdate
+    # The latest of each handler before this one, which the caller is to get first.
+    earlier: Annotated[tuple[ProgressUpdate, ...], msgspec.Meta(max_length=MAX_EARLIER)] = ()
     visited: tuple[str, ...] = ()  # stages
     trail: tuple[str, ...] = ()  # those of them by which it would go back
 

@@ -99,6 +99,10 @@ class Branch(msgspec.Struct, frozen=True, omit_defaults=True):
             copy=replace(self.copy, replica=replica),
         )
 
+    def passed_over(self) -> Branch:
+        """As it leaves a join that has run without it, to bring its share to the caller."""
+        return Branch(self.id, self.share, self.hops, self.path, lineage=self.lineage)
+
     def is_late_for(self, cutoff: Cutoff) -> bool:
         return cutoff.covers(self.lineage, self.cutoffs)
 

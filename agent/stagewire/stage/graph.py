@@ -121,3 +121,16 @@ def meetings_after(topology: Topology, stage: str, sender: str) -> tuple[str, ..
     reached = graph_of(topology, sender).workers_from(stage, ())
     meetings = {to for source, to in topology.edges if to in reached and source not in reached}
     return tuple(sorted(meetings - {stage}))
+
+
+@lru_cache(maxsize=64)
+def reached_only_by(topology: Topology, caller: str, stage: str) -> frozenset[str]:
+    """The sources of `stage` that a request of `caller` can come to only by way of `stage`."""
+    graph = graph_of(topology, caller)
+    firsts = [to for sender, to in topology.edges if sender == caller]
+    return frozenset(
+        source
+        for source, to in topology.edges
+        if to == stage and source != caller and graph.distance(stage, source)
+        if all(graph.distance(first, source, avoiding=[stage]) is None for first in firsts)
+    )

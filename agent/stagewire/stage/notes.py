@@ -113,7 +113,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     forks: tuple[tuple[str, Token], ...] = ()
     context: Context = NO_CONTEXT
     missing: tuple[Missing, ...] = ()  # that joins on its way have gone on without
-    progress: ProgressUpdate | None = None  # the latest on its way, as a notice can be overtaken
+    progress: tuple[ProgressUpdate, ...] = ()  # each handler's latest, as a notice can be overtaken
     is_chunks: bool = False  # the value is a list of them, as all replicas cannot read one stream
     # For a request that can be resumed:
     revisions: dict[str, str] | None = None  # of the stages that it has passed

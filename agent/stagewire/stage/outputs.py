@@ -229,8 +229,9 @@ class Outputs:
         if copy and (copy.sender, copy.stage) == edge:
             revision = asked_in(topology, stage).revision
             return replace(header, all_replicas=True, readers=copy.count, revision=revision)
-        joins = topology.roles.joins if copy else topology.roles.quorums
-        return replace(header, is_for_join=edge in joins)
+        has_quorum = edge in topology.roles.quorums
+        is_for_join = has_quorum or (copy is not None and edge in topology.roles.joins)
+        return replace(header, is_for_join=is_for_join, is_for_quorum=has_quorum)
 
     def _with_delivered(self, stage: str, value: object, note: Note) -> object:
         """Where it would crowd the edge, it is left out: no handler may need it."""

@@ -61,6 +61,7 @@ class Pipeline:
             raise ValueError(f"replicas gives 1 or more to stages of the paths; got {replicas}")
         self._counts |= replicas or {}
         self._budget = budget
+        self._copied: Edges = ()  # as last assigned
         self._pods: dict[str, list[Pod]] = {}
         self._wires: dict[Pod, Wire] = {}
         self._workers: dict[Stage, Future[None]] = {}
@@ -163,7 +164,9 @@ class Pipeline:
 
         served = read_by("requests_from")
         results = tuple(edge for edge in read_by("results_from") if edge not in served)
-        roles = EdgeRoles(served, results, read_by("joins_from"), read_by("quorums_from"))
+        joins, quorums = read_by("joins_from"), read_by("quorums_from")
+        self._copied = self._copied_edges()
+        roles = EdgeRoles(served, results, joins, quorums, self._copied)
         largest = EdgeEnd("sender", "", self._budget, 1).capacity
         uids = {stage: tuple(pod.uid for pod in pods[stage]) for stage in pods}
         for stage in pods:
@@ -186,7 +189,13 @@ class Pipeline:
             for pod in pods[stage]:
                 pod.ledger.assign(routes)
 
+    def _copied_edges(self) -> Edges:
+        pods = self._pods
+        return tuple(e for e in self._edges if any(e[1] in p.ledger.asks_all for p in pods[e[0]]))
+
     def _tick(self) -> None:
+        if self._copied_edges() != self._copied:
+            self._assign()
         for pod in itertools.chain(*self._pods.values()):
             pod.tick()
         self._loop.call_later(_TICK_SECONDS, self._tick)

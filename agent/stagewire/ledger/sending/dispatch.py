@@ -11,6 +11,7 @@ the more receivers, the later, which keeps the cost the same for any number.
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -22,12 +23,14 @@ from stagewire.ledger.sending.policies import (
     NOBODY,
     Policy,
     Pull,
+    affinity_of,
     affinity_wait,
-    join_key,
     policy_for,
     preferred,
+    relievers,
 )
 from stagewire.protocol import peer
+from stagewire.protocol.address import Header
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Replicas
@@ -63,8 +66,8 @@ class Dispatcher:
 
     # Offers
 
-    def add(self, payload: Payload) -> None:
-        audience = self._audience_of(payload, None)
+    def add(self, payload: Payload, to: Receiver | None = None) -> None:
+        audience = to or self._audience_of(payload, None)
         if (worker := self._credited and self._worker_for(audience)) and not self._first_for(
             worker
         ):
@@ -84,6 +87,11 @@ class Dispatcher:
         """`changed` follows, once for all that are removed together."""
         if (audience := self._audiences.pop(payload, None)) is not None:
             self._queues[audience].remove(payload)
+
+    def joined(self, payload: Payload) -> None:
+        """Its join has gone on without it, so the worker that it waits for has not stalled."""
+        if isinstance(worker := self._audiences.get(payload), Receiver):
+            worker.awaited_since = math.inf
 
     def changed(self) -> None:
         """Tell the receivers."""
@@ -177,16 +185,20 @@ class Dispatcher:
         if header := payload.header:
             if header.all_replicas:
                 return header.revision, payload.address.number
-            revision = header.revision if header.revision in self._revisions else _ALL
-            affinity = header.affinity or (header.is_for_join and join_key(payload.address))
-            if affinity and not (payload.has_spilled or payload.asked):
-                workers = (r for r in self._told if r.interval and revision in (_ALL, r.revision))
-                if worker := preferred(affinity, workers):
-                    return worker
+            affinity = affinity_of(payload.address, header)
+            may_wait = header.is_for_quorum or not (payload.has_spilled or payload.asked)
+            workers = self._workers_for(header) if affinity and may_wait else ()
+            if worker := preferred(affinity, workers):
+                payload.has_spilled = False
+                return worker
             payload.has_spilled = True
-            if revision:
-                return revision
+            if header.revision in self._revisions and header.revision:
+                return header.revision
         return self._policy.deal(payload, by) or _ALL
+
+    def _workers_for(self, header: Header) -> Iterator[Receiver]:
+        revision = header.revision if header.revision in self._revisions else _ALL
+        return (r for r in self._told if r.interval and revision in (_ALL, r.revision))
 
     def _worker_for(self, audience: Audience) -> Receiver | None:
         """Of those with a credit, the one that can start the most requests at once."""
@@ -209,7 +221,7 @@ class Dispatcher:
     def _queued(self, payload: Payload, audience: Audience) -> None:
         if isinstance(audience, Receiver) and audience is not NOBODY:
             if payload.header and not payload.has_spilled:
-                self._time.later(affinity_wait(payload, audience), self._spill, payload)
+                self._time.later(affinity_wait(payload, audience), self._spill, payload, audience)
             if audience in self._unaware:
                 self._tell(audience)
         elif isinstance(audience, tuple):
@@ -217,11 +229,24 @@ class Dispatcher:
                 self._tell(receiver)
         self.changed()
 
-    def _spill(self, payload: Payload) -> None:
-        """Its preferred worker has had no room for it, so any other may have it."""
-        if payload in self._audiences and not payload.has_spilled:
+    def _spill(self, payload: Payload, worker: Receiver) -> None:
+        """Its preferred worker has had no room for it, so another may have it."""
+        if self._audiences.get(payload) is not worker or payload.has_spilled:
+            return
+        if not ((header := payload.header) and header.is_for_quorum):
             payload.has_spilled = True
             self._deal_again([payload])
+            return
+        now, others = self._time.now(), (r for r in self._workers_for(header) if r is not worker)
+        worker.awaited_since = min(worker.awaited_since, now)
+        are_busy = {each: self._queues[each].first is not None for each in others}
+        candidates = relievers(worker, now - payload.queued, are_busy, now)
+        if reliever := preferred(affinity_of(payload.address, header), candidates):
+            self.remove(payload)
+            self.add(payload, reliever)
+            self.changed()
+        else:
+            self._time.later(affinity_wait(payload, worker), self._spill, payload, worker)
 
     def _deal_again(self, payloads: list[Payload]) -> None:
         for payload in payloads:

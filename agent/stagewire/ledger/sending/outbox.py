@@ -12,6 +12,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -352,6 +353,8 @@ class Outbox:
             payload.orphaned = self.remotes.is_orphan(body)
         if header:
             self._update_evictable(payload)
+            if header.is_for_quorum:
+                receiver.awaited_since = math.inf
             if header.batch:
                 self.streams.advanced(payload, header.batch, delivered=False)
         last_try = payload.orphaned or payload.mismatches == MAX_TRIES - 1

@@ -5,18 +5,19 @@ its edge's policy.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Protocol
 
 from stagewire.ledger.sending.payloads import Payload, Receiver
-from stagewire.protocol.address import Address
+from stagewire.protocol.address import Address, Header
 from stagewire.protocol.control import Outbound
 from stagewire.protocol.lineage import derived
 
 # How long an offer waits for the worker that it has affinity with: a few of that worker's
 # intervals, within these limits.
 _INTERVALS, _SHORTEST_WAIT, _LONGEST_WAIT = 4, 0.1, 2.0
+_SHORTEST_STALL = 0.5
 _JOIN_WAIT = 0.02  # any other replica of a join will do, at the risk of two starting on one request
 
 
@@ -81,7 +82,31 @@ def join_key(address: Address) -> int:
     return address.request or derived(address.key)
 
 
+def affinity_of(address: Address, header: Header) -> int:
+    return header.affinity or (join_key(address) if header.is_for_join else 0)
+
+
 def affinity_wait(payload: Payload, worker: Receiver) -> float:
-    if not (payload.header and payload.header.affinity):
-        return _JOIN_WAIT
+    header = payload.header
+    return _patience(worker) if header and (header.affinity or header.is_for_quorum) else _JOIN_WAIT
+
+
+def relievers(
+    worker: Receiver, waited: float, others: Mapping[Receiver, bool], now: float
+) -> list[Receiver]:
+    """Who may take over an offer for a quorum. `others` says of each whether offers wait for it.
+
+    Two replicas that each got some of a request's inputs would both run it, each without the
+    rest. So an offer leaves its worker only if that has stalled, or has long been the busier.
+    """
+    if _has_stalled(worker, now):
+        return [each for each in others if not _has_stalled(each, now)]
+    return [each for each, is_busy in others.items() if not is_busy and waited >= _LONGEST_WAIT]
+
+
+def _has_stalled(worker: Receiver, now: float) -> bool:
+    return now - worker.awaited_since >= max(_patience(worker), _SHORTEST_STALL)
+
+
+def _patience(worker: Receiver) -> float:
     return min(max(_INTERVALS * worker.interval, _SHORTEST_WAIT), _LONGEST_WAIT)

@@ -30,6 +30,8 @@ class Requests:
         held = self._outbox.payloads.of_request(notice.request)
         found = (each for each in held if each.address.kind != "reply")
         late = [p for p in found if p.header and is_covered(notice.cutoff, p.address, p.header)]
+        for payload in late:
+            self._outbox.offers.joined(payload)
         self._drop(late, reasons.LATE_WORK, is_overdue=False)
 
     def drop_stranded(self) -> None:

@@ -101,9 +101,9 @@ class Results:
                 self._unread_bytes += _weight(entries)
                 self._wake()
 
-    def progressed(self, update: ProgressUpdate) -> None:
+    def progressed(self, updates: Sequence[ProgressUpdate]) -> None:
         if (progress := self.progress) and not self._ended:
-            progress.add(update)
+            progress.add(updates)
 
     def drop(self) -> None:
         """Nobody can read them any more. It takes no lock, as a finalizer calls it."""
@@ -181,10 +181,13 @@ class Results:
         try:
             value = reduce(combine, (answer.value for answer in answers)) if answers else None
         except UnsupportedValue as error:
-            stages = " and ".join(answer.stage for answer in answers)
+            stages = dict.fromkeys(answer.stage for answer in answers)
+            advice = "answer with dicts that have different keys"
+            if len(stages) < len(answers):
+                advice = "gather its replicas' answers in a later stage, with Stage(join=True)"
             raise UnsupportedValue(
-                f"cannot merge the answers of {stages}, as {error}; iterate over the call, or"
-                " answer with dicts that have different keys"
+                f"cannot merge the answers of {' and '.join(stages)}, as {error}; iterate over the"
+                f" call, or {advice}"
             ) from None
         timings = self._kept[-1].result.timings if answers else ()
         return result_of(convert(value) if convert else value, timings, [*self.missing])

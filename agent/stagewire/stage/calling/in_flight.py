@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
@@ -27,6 +28,7 @@ from stagewire.protocol.figures import RequestFigures
 from stagewire.stage.calling.admission import Admission
 from stagewire.stage.calling.attempts import Attempt, InFlightRequest
 from stagewire.stage.calling.losses import LossDetector
+from stagewire.stage.calling.progress import ProgressReceiver
 from stagewire.stage.calling.receiving import ReplyReceiver
 from stagewire.stage.calling.whereabouts import Whereabouts, lead_time, timeout_of
 from stagewire.stage.graph import graph_of
@@ -58,6 +60,8 @@ class InFlight(core.Listener):
         self._requests: dict[int, InFlightRequest] = {}  # by key
         self._waiting: dict[int, InFlightRequest] = {}  # the same, for those not yet admitted
         self._by_token: dict[int, InFlightRequest] = {}  # of its current attempt
+        # The same for ended ones, whose last progress may have been overtaken by their result.
+        self._ending = weakref.WeakValueDictionary[int, ProgressReceiver]()
         self._deadlines: list[tuple[float, int]] = []  # a heap; each is first there a little early
         self._wakes_at = 0.0
         self._wake = Latch()  # for a deadline before that
@@ -115,6 +119,8 @@ class InFlight(core.Listener):
 
     def end(self, request: InFlightRequest, error: Exception | None, outcome: str = "") -> None:
         """With an error, it is cancelled in every stage. Any thread may call it."""
+        if progress := request.results.progress:
+            self._ending[request.attempt.origin.token] = progress
         if not request.results.end(error):
             return
         outcome = outcome or ("failed" if error else "answered")
@@ -214,10 +220,11 @@ class InFlight(core.Listener):
         for notice in events.notices:
             if isinstance(notice, notices.Disruption):
                 self._losses.disrupted()
-            elif isinstance(notice, notices.RequestProgress) and (
-                request := self.find(notice.request)
-            ):
-                request.results.progressed(notice.update)
+            elif isinstance(notice, notices.RequestProgress):
+                if request := self.find(notice.request):
+                    request.results.progressed((*notice.earlier, notice.update))
+                elif progress := self._ending.get(notice.request):
+                    progress.add_if_awaited(notice.update)
             elif isinstance(notice, notices.IdCancel):
                 self.cancel_by_id(notice.key, notice.reason, notice.before)
             elif isinstance(notice, notices.EdgeRemoval) and (lost := self.find(notice.request)):

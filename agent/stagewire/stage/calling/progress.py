@@ -6,7 +6,8 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stagewire import codec
@@ -17,6 +18,7 @@ from stagewire.stage.metadata import decode_small
 log = logging.getLogger("stagewire")
 
 _SETTLE_SECONDS = 0.1  # how long a request's end waits for the last update to be handled
+_AWAIT_SECONDS = 0.5  # for a large update that something later has overtaken
 
 
 class ProgressReceiver:
@@ -30,16 +32,19 @@ class ProgressReceiver:
         self._client, self._callback = client, callback
         self._loop = None if io.blocks else asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._numbers: dict[int, int] = {}  # these two by a handler's run, of its latest update
-        self._unread: dict[int, bytes] = {}
+        self._numbers: dict[int, int] = {}  # these three by a handler's run, of its latest update
+        self._unread: dict[int, bytes | None] = {}  # in order; None while it is awaited
+        self._awaited: dict[int, tuple[int, float]] = {}  # its number, and until when
+        self._came = Latch()
         self._idle: Latch | None = None  # while some are being passed on
 
-    def add(self, update: ProgressUpdate) -> None:
+    def add(self, updates: Sequence[ProgressUpdate]) -> None:
+        """They are passed on in this order."""
         with self._lock:
-            if update.number <= self._numbers.get(update.run, 0):
-                return
-            self._numbers[update.run], self._unread[update.run] = update.number, update.data
-            if self._idle:
+            for update in updates:
+                if update.number > self._numbers.get(update.run, 0):
+                    self._add(update)
+            if self._idle or not self._unread:
                 return
             self._idle = Latch()
         if self._loop is None:
@@ -48,13 +53,27 @@ class ProgressReceiver:
         elif not self._loop.is_closed():
             asyncio.run_coroutine_threadsafe(self._pass_on(self._client.on_loop), self._loop)
 
+    def add_if_awaited(self, update: ProgressUpdate) -> None:
+        if update.run in self._awaited:
+            self.add([update])
+
     async def settle(self, io: Driver) -> None:
         if idle := self._idle:
-            await io.wait_until_set(idle, _SETTLE_SECONDS)
+            await io.wait_until_set(idle, _SETTLE_SECONDS + _AWAIT_SECONDS * bool(self._awaited))
+
+    def _add(self, update: ProgressUpdate) -> None:
+        number, until = self._awaited.pop(update.run, (0, time.monotonic() + _AWAIT_SECONDS))
+        if update.data is None:
+            self._unread.setdefault(update.run, None)
+        else:
+            self._numbers[update.run], self._unread[update.run] = update.number, update.data
+            self._came.set()
+        if update.data is None or update.number < number:
+            self._awaited[update.run] = max(number, update.number), until
 
     async def _pass_on(self, driver: Callable[[], Driver]) -> None:
         io = driver()
-        while (data := self._next()) is not None:
+        while (data := await self._next(io)) is not None:
             try:
                 is_light = codec.is_light_payload(memoryview(data))
                 value = decode_small(data) if is_light else await io.offload(decode_small, data)
@@ -63,11 +82,24 @@ class ProgressReceiver:
             except Exception:
                 log.exception("on_progress failed; its request goes on")
 
-    def _next(self) -> bytes | None:
-        with self._lock:
-            if self._unread:
-                return self._unread.pop(next(iter(self._unread)))
-            idle, self._idle = self._idle, None
+    async def _next(self, io: Driver) -> bytes | None:
+        while True:
+            with self._lock:
+                if not self._unread:
+                    idle, self._idle = self._idle, None
+                    break
+                handler, data = next(iter(self._unread.items()))
+                number, until = self._awaited.get(handler, (0, 0.0))
+                if (left := until - time.monotonic()) > 0:
+                    self._unread[handler], self._came = None, (came := Latch())
+                else:  # one that is still to come would be out of order
+                    self._numbers[handler] = max(number, self._numbers.get(handler, 0))
+                    del self._unread[handler]
+                    self._awaited.pop(handler, None)
+            if data is not None:
+                return data
+            if left > 0:
+                await io.wait_until_set(came, left)
         if idle:
             idle.set()
         return None

@@ -89,6 +89,7 @@ class ReplyReceiver:
             attempt = request.attempt
             try:
                 note = _read_note(header.note, delivery.clock_offset)
+                request.results.progressed(note.progress)
                 if not note.failure and (reply := attempt.replies.begin(self._source, note, True)):
                     values = [] if note.empty else [delivery.value]
                     attempt.replies.add(reply, values, delivery.size, note, is_last=True)
@@ -108,6 +109,7 @@ class ReplyReceiver:
                 chunks, note = list(reader.chunks), _read_note(reader.note, offset)
                 reader.chunks.clear()
                 if reply:
+                    request.results.progressed(note.progress)
                     attempt.replies.add(reply, chunks, reader.size, note, reader.ended)
                     self._after_reply(request, attempt, note)
                 chunks.clear()
@@ -128,6 +130,11 @@ class ReplyReceiver:
 
     def _after_reply(self, request: InFlightRequest, attempt: Attempt, note: Note) -> None:
         in_flight, failure, dropped_at = self._in_flight, note.failure, request.results.dropped_at
+        for cutoff in attempt.replies.take_late_work():
+            events = self._client.events
+            stages = tuple({stage for _, stage in events.topology.edges})
+            late = notices.LateWork(request.id, attempt.origin.token, cutoff, stages)
+            events.tell(local.Relay(late))
         if failure and (
             reasons.LATE_WORK in failure.message or attempt.replies.is_late(note.branch)
         ):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from stagewire.errors import RequestFailed
-from stagewire.protocol.lineage import Cutoff
+from stagewire.protocol.lineage import Cutoff, Shared, derived
 from stagewire.protocol.parts import WHOLE
 from stagewire.stage.branches import Branch
 from stagewire.stage.calling.calls import Entry, Result, Results, result_of
@@ -43,6 +43,8 @@ class ReplyCollector:
         self._ended: dict[int, int | None] = {}  # by id; its answer, until another continues that
         self._counted: list[Reply] = []  # the ended ones that a join could yet call late
         self._cutoffs: set[Cutoff] = set()
+        self._written_off: set[Shared] = set()
+        self._to_cancel: list[Cutoff] = []
         self._first: Reply | None = None  # to give a result
 
     @property
@@ -62,6 +64,11 @@ class ReplyCollector:
         """Whether a join has gone on without it, and taken over its share."""
         return any(map(branch.is_late_for, self._cutoffs))
 
+    def take_late_work(self) -> list[Cutoff]:
+        """For the parts that all their joins have now gone on without."""
+        found, self._to_cancel = self._to_cancel, []
+        return found
+
     def begin(self, source: str, note: Note, is_whole: bool) -> Reply | None:
         """None if it repeats an earlier one, as a worker died and another ran the request again."""
         if note.branch.id in self._seen or (self._cutoffs and self.is_late(note.branch)):
@@ -79,8 +86,6 @@ class ReplyCollector:
             self._results.missing |= dict.fromkeys(note.missing)
             if reply not in self._open:
                 return
-        if note.progress:
-            self._results.progressed(note.progress)
         back = Timing(self._here, 0.0, max(0.0, time.monotonic() - note.sent), 0.0)
         timings = *note.timings, back
         reply.waiting += [
@@ -100,10 +105,24 @@ class ReplyCollector:
         """Stop waiting for the late replies, and take back the shares of those that had come."""
         if not self._cutoffs.issuperset(cutoffs):
             self._cutoffs.update(cutoffs)
+            self._write_off()
             self._open = [reply for reply in self._open if not self.is_late(reply.branch)]
             for reply in [each for each in self._counted if self.is_late(each.branch)]:
                 self._counted.remove(reply)
                 self.missing ^= reply.share or 0
+
+    def _write_off(self) -> None:
+        """Stop waiting for such parts' shares, unless a later join has taken them."""
+        passed = {(part, each.join) for each in self._cutoffs for part in each.shared}
+        taken = {mark for each in self._cutoffs if each.join for mark in each.late}
+        parts = {part for part, _ in passed if part.mark not in taken}
+        late = {part for part in parts if all((part, join) in passed for join in part.joins)}
+        for part in late ^ self._written_off:
+            self.missing ^= part.share
+        if marks := sorted(part.mark for part in late - self._written_off):
+            self._cutoffs.add(cutoff := Cutoff("", derived(*marks), tuple(marks)))
+            self._to_cancel.append(cutoff)
+        self._written_off = late
 
     def _release(self, reply: Reply) -> bool:
         """Hand over its results, unless an earlier lap's are to come. True if that has ended it."""

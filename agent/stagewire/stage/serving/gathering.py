@@ -85,10 +85,7 @@ class Inputs:
         """Make it an empty message, as its join has run without it, and its share is still due."""
         if (join := self.join) and join.is_collecting and len(self.received) == 1:
             note, branch, self.join = self.first.note, self.first.note.branch, None
-            note.branch, note.empty = (
-                Branch(branch.id, branch.share, branch.hops, branch.path),
-                True,
-            )
+            note.branch, note.empty = branch.passed_over(), True
             join.stop()
 
     async def read_to_end(self, io: Driver, is_wanted: Callable[[], bool]) -> bool:

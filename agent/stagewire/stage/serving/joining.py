@@ -58,8 +58,8 @@ class Join:
         """For the parts that it has gone on without."""
         if not ((cut := self.cut) and self.missing):
             return None
-        origin = self._first.origin
-        return LateWork(origin.id, origin.token, cut.cutoff, cut.stages, cut.passed_over)
+        origin, late = self._first.origin, cut.late
+        return LateWork(origin.id, origin.token, cut.cutoff, late.stages, late.passed_over)
 
     async def collect(self, io: Driver, is_wanted: Callable[[], bool]) -> bool:
         """False if the request is no longer wanted, or is for another replica."""
@@ -133,7 +133,7 @@ class Join:
         needed = min(self._config.quorum or 1, len(asked))
         has_quorum = len(asked) - len(failures) - pending >= needed
         left = self._first.came_at + self._config.join_timeout - time.monotonic()
-        if len(asked) - len(failures) < needed:
+        if failures and len(asked) + tally.unforeseen - len(failures) < needed:
             self._fail(failures[0], is_alone=len(asked) == 1)
         elif has_quorum and (left <= 0 or not (pending or streams)):
             self._go_on(tally)
@@ -197,6 +197,11 @@ class Join:
             failure = each.note.failure
             if failure and tally.absent and self._here in each.note.branch.undecided:
                 raise failure.error(each.origin.id)  # the skips that it carried are lost
+        if not self._is_plain_offer and (source := tally.behind_itself()):
+            raise UnknownEdge(
+                f"this join waits for {source}, which gets the request only from {self._here}; ask"
+                f" {source} from one stage, and gather its answers in another"
+            )
         waited = time.monotonic() - self._first.came_at
         if self._is_plain_offer and tally.absent and waited > _JOIN_SECONDS:
             raise Timeout(

@@ -12,16 +12,14 @@ from msgspec.structs import replace
 
 from stagewire import codec
 from stagewire.errors import PoolFull
+from stagewire.protocol.notices import ProgressUpdate
 from stagewire.stage.branches import union
 from stagewire.stage.metadata import decode_metadata, encode_metadata
 from stagewire.stage.notes import MOST_TIMINGS, Context, History, Missing, Note, Timing
 from stagewire.stage.serving.gathering import Inputs
 from stagewire.stage.serving.inputs import Input
-from stagewire.stage.serving.progress import ProgressSender
-from stagewire.units import KiB
+from stagewire.stage.serving.progress import ProgressSender, carried
 from stagewire.wire import Wire
-
-_LARGEST_PROGRESS = 4 * KiB  # that also travels with the handler's outputs
 
 _making_sender = threading.RLock()
 
@@ -47,7 +45,8 @@ class Visit(History):
         with _making_sender:
             if self._sender is None:
                 origin, wire = self._all.first.origin, self.context.progress_to
-                self._sender = ProgressSender(self._wire.client, origin, wire)
+                earlier = partial(_progress_of, self._all)
+                self._sender = ProgressSender(self._wire.client, origin, wire, earlier)
             return self._sender
 
     @property
@@ -111,9 +110,7 @@ class Visit(History):
         own = Timing(self._here, self.queued, self.transfer, self.handler_seconds)
         note.timings = (*earlier, own)[-MOST_TIMINGS:]
         if self.context.progress_to:
-            updates = self._sender and self._sender.latest, *(each.progress for each in notes)
-            latest = next(filter(None, updates), None)
-            note.progress = latest if latest and len(latest.data) <= _LARGEST_PROGRESS else None
+            note.progress = _progress_of(self._all, self._sender.latest if self._sender else None)
         if self.context.is_resumable:
             note.revisions = {self._here: self._revision}
             note.continued_by = "" if self.results is None else self._here
@@ -126,3 +123,8 @@ class Visit(History):
         if self.metadata is not None:
             context = replace(context, metadata=encode_metadata(self.metadata))
         return context if self.trace is context.trace else replace(context, trace=self.trace)
+
+
+def _progress_of(inputs: Inputs, own: ProgressUpdate | None = None) -> tuple[ProgressUpdate, ...]:
+    earlier = [update for each in inputs for update in each.note.progress]
+    return carried([*earlier, own] if own else earlier)
