@@ -11,6 +11,7 @@ import uuid
 import warnings
 import zoneinfo
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -38,6 +39,7 @@ class _Record:
 class _Model(pydantic.BaseModel, arbitrary_types_allowed=True):
     record: _Record
     when: dt.datetime
+    data: pydantic.Base64Bytes = b"a"
 
 
 _RECORD = _Record("a", {_Colour.RED: [torch.zeros(2), Image.new("P", (2, 3))]})
@@ -47,9 +49,11 @@ VALUES = [
     *({1, frozenset("a")}, uuid.UUID(int=1), pathlib.Path("a"), ipaddress.ip_network("::/8")),
     *(deque([1], 2), array.array("h", [1]), range(3), slice(1), types.SimpleNamespace(a=1)),
     *(torch.int8, torch.device("cpu"), torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()),
+    np.float32,
     *(np.dtype([("a", "i4")]), np.array([["a", None]], np.dtypes.StringDType(na_object=None))),
 ]
 TYPES: list[Any] = [Any, _Record, _Model, _Record | _Model | None, set[int], deque[dt.date]]
+TYPES += [Sequence[int], pydantic.JsonValue, list[pydantic.PositiveInt]]
 _ENCODED: list[codec.Encoded[None]] = [codec.encode(value) for value in VALUES]
 _TREES = [msgspec.msgpack.decode(each.header) for each in _ENCODED]
 

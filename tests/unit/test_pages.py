@@ -484,7 +484,7 @@ def test_small_values_are_light(value):
         lambda: Pages(BIG, range(300)),
         lambda: Pages([BIG] * 300, []),
         lambda: Pages(torch.ones(1, device="meta"), [0]),
-        lambda: object.__new__(Holder),
+        lambda: object.__new__(type("Unreadable", (Holder,), {"item": property(lambda _: 1 / 0)})),
     ],
 )
 def test_large_values_and_those_on_a_device_are_not_light(make):
