@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from bench import (
+    capped,
     compare,
     handover,
     network,
@@ -40,6 +41,7 @@ _VLLM, _REQUESTS, _GRAPHS = "vllm", "requests", "graphs"
 _APART: dict[str, tuple[Any, Path]] = {
     _REQUESTS: (requests, ROOT / "docs/request-performance.md"),
     _GRAPHS: (graphs, ROOT / "docs/graph-performance.md"),
+    "capped": (capped, ROOT / "docs/capped-links.md"),
     _VLLM: (handover, ROOT / "docs/vllm-connector.md"),
 }
 PARTS = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ _OWN_SYS = """kept=$(mktemp -d); mount --rbind /sys/fs/cgroup "$kept"; mount -t 
 mount --move "$kept" /sys/fs/cgroup; rmdir "$kept"; exec "$@"
 """
 _NEW = ["--net", "--mount", "sh", "-ec", _OWN_SYS, "sh"]
+# Of the capped link.
+FLOW_MBITS = int(os.environ.get("STAGEWIRE_BENCH_FLOW_MBITS", "400"))
+LINK_MBITS = 16 * FLOW_MBITS
+_CLASSES, _SLOW_CLASS = range(256, 512), 512  # two connections may share one
 
 
 def is_inside() -> bool:
@@ -56,6 +61,49 @@ def sender_namespace(congestion_control: str, rate: str | None = None) -> Iterat
             yield there
         finally:
             _ip([], "link delete bench")
+
+
+def cap_connections(there: list[str], device: str = "bench") -> None:
+    """Shape what leaves that device: a fast link, on which each TCP connection is slow."""
+    ceilings = dict.fromkeys(_CLASSES, FLOW_MBITS) | {_SLOW_CLASS: FLOW_MBITS // 10}
+    shaping = [
+        f"qdisc add dev {device} root handle 1: htb",
+        f"class add dev {device} parent 1: classid 1:1 htb rate {LINK_MBITS}mbit"
+        " burst 1m cburst 1m quantum 60000",
+        *(
+            f"class add dev {device} parent 1:1 classid 1:{number:x} htb rate 1mbit"
+            f" ceil {mbits}mbit burst 128k cburst 128k quantum 60000"
+            for number, mbits in ceilings.items()
+        ),
+    ]
+    subprocess.run([*there, "tc", "-batch", "-"], input="\n".join(shaping), text=True, check=True)
+    classes = ", ".join(f"{index} : 1:{number:x}" for index, number in enumerate(_CLASSES))
+    hashed = f"jhash tcp sport . tcp dport mod {len(_CLASSES)} map {{ {classes} }}"
+    _nft(
+        there,
+        "add table inet shape",
+        "add chain inet shape all { type filter hook output priority 0; }",
+        "add chain inet shape slow { type filter hook output priority 1; }",
+        f"add rule inet shape all oifname {device} meta priority set {hashed}",
+    )
+
+
+def slow_one_connection(there: list[str], port: int) -> None:
+    """Of those to that port of the sender, the one that has carried the most."""
+    argv = [*there, "ss", "-HOtin", "state", "established", f"sport = :{port}"]
+    listing = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+    found = re.findall(rf"{re.escape(RECEIVER_HOST)}\]?:(\d+) .*bytes_sent:(\d+)", listing)
+    peer, _ = max(found, key=lambda each: int(each[1]))
+    _nft(
+        there,
+        "flush chain inet shape slow",
+        f"add rule inet shape slow tcp sport {port} tcp dport {peer}"
+        f" meta priority set 1:{_SLOW_CLASS:x}",
+    )
+
+
+def _nft(prefix: list[str], *commands: str) -> None:
+    subprocess.run([*prefix, "nft", "-f", "-"], input="\n".join(commands), text=True, check=True)
 
 
 def _ip(prefix: list[str], command: str) -> None:

@@ -54,6 +54,10 @@ METHODS = {
     "NIXL, one host": Method(nixl, nixl.ON_HOST, receiver_arguments=(False,), one_host=True),
     "SharedMemoryConnector": Method(omni, one_host=True),
 }
+MANY_SOCKETS = {  # only for a capped link
+    f"{count} sockets": Method(bare, sender_arguments=(False, count), receiver_arguments=(count,))
+    for count in (16, 32, 64)
+}
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Pair:
 
     def __init__(self, site: Site, name: str, pods: list[RigPod] | None = None) -> None:
         """`pods` has a Stagewire sender first and a receiver last. By default they are new."""
-        method = METHODS[name]
+        method = (METHODS | MANY_SOCKETS)[name]
         if pods is None:
             has_agents = method.module is ours
             pods = site.rig(transport=method.transport, engine=method.engine) if has_agents else []

@@ -13,12 +13,12 @@ _REQUEST = struct.Struct("<QQ")
 
 
 class Sender(methods.BufferSender):
-    def __init__(self, host: str, tuned: bool = False) -> None:
+    def __init__(self, host: str, tuned: bool = False, connections: int = 2) -> None:
         super().__init__()
         self._tuned = tuned
         self._listener = socket.create_server((host, 0))
         self.address = self._listener.getsockname()
-        for _ in range(2):
+        for _ in range(connections):
             Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
@@ -36,16 +36,16 @@ class Receiver(methods.Receiver):
         self._buffer = methods.new_buffer()
         self._memory = self._buffer.numpy().data
         self._connections = [socket.create_connection(address) for _ in range(connections)]
-        self._second = ThreadPoolExecutor(1)
+        self._others = ThreadPoolExecutor(max(connections - 1, 1))
 
     def get(self, key: str, ticket: methods.Place) -> Value:
-        start, size = ticket
-        middle, end = start + size // len(self._connections), start + size
-        rest = self._second.submit(self._read, 1, middle, end) if middle < end else None
-        self._read(0, start, middle)
-        if rest:
-            rest.result()
-        return self._buffer[start:end]
+        (start, size), count = ticket, len(self._connections)
+        ends = [start + size * (index + 1) // count for index in range(count)]
+        rest = [self._others.submit(self._read, n, ends[n - 1], ends[n]) for n in range(1, count)]
+        self._read(0, start, ends[0])
+        for each in rest:
+            each.result()
+        return self._buffer[start : start + size]
 
     def _read(self, index: int, start: int, end: int) -> None:
         connection = self._connections[index]

@@ -36,7 +36,8 @@ _LONGEST_MINUTES = 60.0  # for the requests
 )
 @click.option("--requests", "count", default=200_000, type=click.IntRange(1), show_default=True)
 @click.option("--seed", default=1, type=click.IntRange(0), show_default=True)
-def main(parts: list[str], minutes: float, count: int, seed: int) -> None:
+@click.option("--capped", is_flag=True, help="Cap each connection, as a cloud does.")
+def main(parts: list[str], minutes: float, count: int, seed: int, capped: bool) -> None:
     """Run traffic under kills, suspensions and partitions. Exits with 1 if a promise fails."""
     network.enter_namespace()
     failures = []
@@ -45,6 +46,8 @@ def main(parts: list[str], minutes: float, count: int, seed: int) -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
             (pattern := folder / "pattern").write_bytes(os.urandom(LARGEST + 16 * MiB))
             site = Site(stack, PAYLOADS if part == "payloads" else REQUESTS, folder, pattern, seed)
+            for place in site.places if capped else ():
+                network.cap_connections(place.prefix, "eth0")
             rng = random.Random(seed)
             failures += (
                 _payloads(site, rng, minutes) if part == "payloads" else _requests(site, rng, count)
@@ -99,7 +102,7 @@ def _wreak(
     """One fault at a time. In each stage, nothing is killed in the first pod, so that growth would
     show. Only the last is destroyed, so that nothing excuses a payload's loss in the others.
     """
-    mild = [site.suspend_agent, site.suspend_program, site.partition]
+    mild = [site.suspend_agent, site.suspend_program, site.partition, site.cut_connections]
     deadly = mild + [site.kill_agent, site.kill_program] * 4
     replicas = site.layout.replicas
     of_a_stage = [mild, *[deadly] * (replicas - 2), deadly + [site.destroy_pod] * 5]

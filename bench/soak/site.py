@@ -18,6 +18,7 @@ from bench.soak.reckoning import HANG_SECONDS, LONGEST_FAULT, Log
 from dev.rig import Rig, RigPod, wait_until
 
 _numbers = itertools.count(2)  # of namespaces, each of which has that address
+_ENDS = "sport", "dport"
 _RECVFROM = {"x86_64": "45", "aarch64": "207"}
 
 
@@ -141,6 +142,14 @@ class Site:
 
     def suspend_program(self, place: Place, rng: random.Random) -> None:
         _suspend(place.program, rng)
+
+    def cut_connections(self, place: Place, rng: random.Random) -> None:
+        """Some of those between agents, with a reset."""
+        ports = " or ".join(f"{end} = :{p.pod.ports.data}" for p in self.places for end in _ENDS)
+        far = "dport" if place.stage == "a" else "sport"  # the one that the kernel chose
+        some = f"( {ports} ) and {far} >= :{rng.randrange(40000, 52000)}"
+        argv = [*place.prefix, "ss", "--kill", "--tcp", "state", "established", some]
+        subprocess.run(argv, stdout=subprocess.DEVNULL, check=True)
 
     def partition(self, place: Place, rng: random.Random) -> None:
         _ip(f"link set {place.link} nomaster")  # so that packets vanish, with no error

@@ -13,7 +13,7 @@ import pytest
 import stagewire
 from dev.rig import wait_until
 from stagewire import StreamAborted
-from stagewire.engines.stream import FETCHES_AT_ONCE
+from stagewire.engines.stream.client import FETCHES_AT_ONCE
 from tests.process.helpers import (
     KiB,
     MiB,

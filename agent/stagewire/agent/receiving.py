@@ -10,7 +10,7 @@ from stagewire.agent import trust
 from stagewire.agent.channel import Link
 from stagewire.agent.settings import Settings
 from stagewire.engines.shared_memory import ShareClient
-from stagewire.engines.stream import StreamClient
+from stagewire.engines.stream.client import StreamClient
 from stagewire.errors import ProtocolError
 from stagewire.ledger.interfaces import Fetch
 from stagewire.ledger.pod import Ledger
@@ -30,6 +30,7 @@ class Senders:
         self._settings = settings
         self._changed = changed
         self._keepers: dict[tuple[str, Sender], asyncio.Task[None]] = {}
+        self._clients: set[StreamClient] = set()
         self._links: dict[tuple[str, Sender], _SenderLink] = {}
 
     def assign(self, routes: Routes) -> None:
@@ -77,7 +78,8 @@ class Senders:
             return await (await trust.dial(sender, self._settings, purpose, ours)).secured()
 
         connection, _, tls = await trust.dial(sender, self._settings, "link", ours)
-        link = self._links[stage, sender] = _SenderLink(stage, sender.uid, self._ledger, dial)
+        link = _SenderLink(stage, sender.uid, self._ledger, dial, self._clients)
+        self._links[stage, sender] = link
         await asyncio.get_running_loop().create_connection(
             lambda: link,
             sock=connection,
@@ -98,13 +100,17 @@ class _SenderLink(Link[peer.FromSender]):
         uid: str,
         ledger: Ledger,
         dial: Callable[[peer.Purpose], Awaitable[socket.socket]],
+        clients: set[StreamClient],
     ) -> None:
         super().__init__(peer.FromSender)
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._uid = uid
         self._inbox = ledger.inboxes[stage]
         self._stream = StreamClient(
-            self._inbox, partial(dial, "bulk"), lambda error: self.close(f"a fetch failed: {error}")
+            self._inbox,
+            partial(dial, "bulk"),
+            lambda error: self.close(f"a fetch failed: {error}"),
+            clients,
         )
         self._sharing = ShareClient(self._inbox, partial(dial, "share"))
 

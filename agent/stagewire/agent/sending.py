@@ -12,7 +12,8 @@ from stagewire.agent.settings import Settings
 from stagewire.agent.standalone import StandaloneController
 from stagewire.codec.checksum import new_hasher
 from stagewire.engines.shared_memory import serve_shares
-from stagewire.engines.stream import StreamServer
+from stagewire.engines.stream.client import FEW_CONNECTIONS, MOST_CONNECTIONS
+from stagewire.engines.stream.server import StreamServer
 from stagewire.errors import ProtocolError
 from stagewire.ledger.pod import Ledger
 from stagewire.protocol import peer
@@ -20,7 +21,7 @@ from stagewire.protocol import peer
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers keep nobody out
-MAX_BULK = 64  # connections from one receiver, which needs twenty
+MAX_BULK = 64  # connections from one receiver, which needs fifty
 
 
 class Receivers:
@@ -120,8 +121,13 @@ class Receivers:
             return "the sender has not been told of this receiver"
         if greeting.purpose != "link" and (greeting.stage, greeting.uid) not in self._links:
             return "the sender has no link to this receiver"
-        if greeting.purpose != "link" and self._links[greeting.stage, greeting.uid].is_crowded:
-            return f"the sender has {MAX_BULK} connections from this receiver"
+        if greeting.purpose != "link":
+            own = self._links[greeting.stage, greeting.uid].connections
+            if own >= MAX_BULK:
+                return f"the sender has {MAX_BULK} connections from this receiver"
+            is_extra = greeting.purpose == "bulk" and own >= FEW_CONNECTIONS
+            if is_extra and sum(x.connections for x in self._links.values()) >= MOST_CONNECTIONS:
+                return f"the sender has {MOST_CONNECTIONS} connections"
         on_node = opened.connection.family == socket.AF_UNIX
         if on_node != (greeting.purpose == "share") or (on_node and greeting.tls):
             return "the host folder is for sharing memory, and nothing else is"
@@ -178,8 +184,8 @@ class _ReceiverLink(Link[peer.FromReceiver]):
         self._changed()
 
     @property
-    def is_crowded(self) -> bool:
-        return len(self._streams) + len(self._sharers) >= MAX_BULK
+    def connections(self) -> int:
+        return len(self._streams) + len(self._sharers)
 
     def add_stream(self, connection: socket.socket) -> None:
         StreamServer(connection, self.outbox, self.uid, self._streams, checksum=self._checksum)

@@ -1,0 +1,136 @@
+"""How many connections carry large fetches, and how much each is given. It does no I/O.
+
+A cloud caps each TCP connection far below the link, while on other networks two are enough and more
+only cost CPU. No setting says which this is, so the width is found by trial: it is doubled or
+halved for a moment, and the change is kept if throughput justifies it.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+from stagewire.pool.layout import PAGE
+from stagewire.units import KiB, MiB, round_up
+
+NARROWEST, WIDEST = 2, 32
+LARGEST_PIECE = 128 * MiB
+
+_SAMPLE_SECONDS = 0.05  # of busy time
+_LONGEST_SAMPLE = 0.5  # then it is taken in mid-fetch, which is less exact
+# What a trial must make of the throughput so far. Noise must not widen a link that has no cap.
+_FIRST_GAIN, _GAIN, _KEPT = 1.4, 1.1, 0.96
+_SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
+
+_PIECE_SECONDS = 0.05  # the longest that a connection should hold up a fetch by slowing down
+_PIECE_ROUND_TRIPS = 32  # but each piece costs one
+_SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 64 * KiB, 0.001
+
+
+class Width:
+    """For one sender."""
+
+    def __init__(self) -> None:
+        self.current = self._kept = NARROWEST
+        self._rates: deque[float] = deque(maxlen=3)  # the latest, at the kept width
+        self._is_settled = False  # a sample after a change has pieces from before it
+        self._tries_wider = True
+        self._rest, self._rested = 1, 0
+
+    def measured(self, rate: float) -> None:
+        """The throughput since the last call."""
+        if not self._is_settled:
+            self._is_settled = True
+        elif self.current != self._kept:
+            self._judge(rate)
+        else:
+            self._rates.append(rate)
+            self._rested += 1
+            if self._rested >= self._rest:
+                self._begin_trial()
+
+    def _judge(self, rate: float) -> None:
+        gain = _FIRST_GAIN if self._kept == NARROWEST else _GAIN
+        if rate < max(self._rates) * (gain if self._tries_wider else _KEPT):
+            self._rest = min(max(2 * self._rest, _SHORTEST_REST), _LONGEST_REST)
+            self._tries_wider = not self._tries_wider
+            self._change_to(self._kept)
+            return
+        self._kept, self._rest = self.current, _SHORTEST_REST
+        self._rates.clear()
+        self._rates.append(rate)
+        if NARROWEST < self._kept < WIDEST:
+            self._begin_trial()
+
+    def _begin_trial(self) -> None:
+        if self._kept in (NARROWEST, WIDEST):
+            self._tries_wider = self._kept == NARROWEST
+        self._change_to(self._kept * 2 if self._tries_wider else self._kept // 2)
+
+    def _change_to(self, width: int) -> None:
+        self.current, self._is_settled, self._rested = width, False, 0
+
+
+class Meter:
+    """Measures throughput over the time in which large fetches are running, for a Width."""
+
+    def __init__(self, width: Width) -> None:
+        self._width = width
+        self._running = self._bytes = 0  # pieces, and what has ended
+        self._seconds = self._since = 0.0
+
+    def began(self, now: float) -> None:
+        self._pass(now)
+        self._running += 1
+
+    def ended(self, size: int, ends_fetch: bool, now: float) -> None:
+        self._pass(now)
+        self._running, self._bytes = self._running - 1, self._bytes + size
+        if self._seconds >= (_SAMPLE_SECONDS if ends_fetch else _LONGEST_SAMPLE):
+            self._width.measured(self._bytes / self._seconds)
+            self._bytes, self._seconds = 0, 0.0
+
+    def _pass(self, now: float) -> None:
+        self._seconds += now - self._since if self._running else 0.0
+        self._since = now
+
+
+class Speed:
+    """Of one connection, mostly by its latest pieces."""
+
+    def __init__(self) -> None:
+        self.rate = 0.0  # until it has carried one
+        self._bytes = self._seconds = 0.0
+
+    def carried(self, size: int, seconds: float) -> None:
+        self._bytes, self._seconds = self._bytes / 2 + size, self._seconds / 2 + seconds
+        self.rate = self._bytes / max(self._seconds, 1e-9)
+
+
+def longest_piece(rate: float, round_trip: float) -> int:
+    """For a connection of that rate, which is 0 if it is not known."""
+    seconds = max(_PIECE_SECONDS, _PIECE_ROUND_TRIPS * round_trip)
+    return min(round_up(int(rate * seconds), PAGE) or LARGEST_PIECE, LARGEST_PIECE)
+
+
+def pieces(
+    left: int, free: Sequence[float], busy: Sequence[tuple[float, float]], round_trip: float
+) -> list[int]:
+    """The sizes of the next pieces for the first few `free` connections, so that all end together.
+
+    `free` has their rates, with 0 for a new one. `busy` has the rate of each connection that
+    carries a piece of this fetch, and the seconds that it still needs.
+    """
+    known = [rate for rate in (*free, *(rate for rate, _ in busy)) if rate]
+    usual = statistics.median(known) if known else float(MiB)
+    rates = [rate or usual for rate in free]
+    on_their_way = sum((rate or usual) * max(seconds, 0.0) for rate, seconds in busy)
+    seconds = (left + on_their_way) / (sum(rates) + sum(rate or usual for rate, _ in busy))
+    sizes = []
+    for rate in rates:
+        size = max(int(rate * max(seconds, _SHORTEST_PIECE_SECONDS)), _SMALLEST_PIECE)
+        sizes.append(min(round_up(size, PAGE), longest_piece(rate, round_trip), left))
+        if not (left := left - sizes[-1]):
+            break
+    return sizes

@@ -1,0 +1,79 @@
+"""The width that a link is given, and the pieces of its connections."""
+
+import collections
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stagewire.engines.stream.striping import Meter, Width, pieces
+from stagewire.units import GiB, MiB
+
+
+def widths(width, flows, samples=1000, noise=0.02):
+    """On a link that so many connections fill."""
+    rng, found = random.Random(0), []
+    for _ in range(samples):
+        found.append(width.current)
+        width.measured(min(width.current, flows) * (1 - noise * rng.random()))
+    return found
+
+
+@pytest.mark.parametrize(("flows", "best"), [(1, 2), (3, 4), (8, 8), (16, 16), (20, 32), (99, 32)])
+def test_the_width_settles_at_the_fewest_connections_that_fill_the_link(flows, best):
+    found = widths(Width(), flows)
+    assert best in found[:10]
+    assert collections.Counter(found)[best] > 930
+
+
+def test_noise_does_not_widen_a_link_that_has_no_cap():
+    assert collections.Counter(widths(Width(), 1, noise=0.3))[2] > 930
+
+
+def test_the_width_follows_a_link_that_changes():
+    width = Width()
+    for flows in 16, 4, 32, 2:
+        assert collections.Counter(widths(width, flows, 400)).most_common(1)[0][0] == flows
+
+
+def test_throughput_is_measured_only_while_pieces_are_on_their_way():
+    class Recorder(list):
+        measured = list.append
+
+    meter = Meter(rates := Recorder())
+    for start in 0.0, 100.0:
+        meter.began(start), meter.began(start)
+        meter.ended(MiB, False, start + 0.125), meter.ended(MiB, True, start + 0.25)
+    assert rates == [8 * MiB, 8 * MiB]
+
+
+def test_a_slow_connection_gets_a_piece_that_it_ends_with_the_others():
+    assert pieces(17 * MiB, [GiB, GiB / 8, GiB], [], 0.0) == [8 * MiB, MiB, 8 * MiB]
+
+
+def test_a_new_connection_is_taken_to_be_like_the_others():
+    assert pieces(16 * MiB, [GiB, 0.0], [], 0.0) == [8 * MiB, 8 * MiB]
+
+
+def test_a_connection_that_is_about_to_end_is_left_its_part():
+    assert pieces(32 * MiB, [GiB], [(GiB, 0.0)], 0.0) == [16 * MiB]
+
+
+def test_a_piece_outlasts_many_round_trips_but_not_a_long_fetch():
+    assert pieces(GiB, [100 * MiB], [], 0.0) == [5 * MiB]
+    assert pieces(GiB, [100 * MiB], [], 1 / 32) == [100 * MiB]
+
+
+rates = st.just(0.0) | st.floats(1, 1e12)
+
+
+@given(
+    st.integers(1, 1 << 40),
+    st.lists(rates, min_size=1, max_size=32),
+    st.lists(st.tuples(rates, st.floats(-10, 10)), max_size=32),
+)
+def test_pieces_are_never_empty_and_never_more_than_is_left(left, free, busy):
+    sizes = pieces(left, free, busy, 0.001)
+    assert 0 < min(sizes) <= sum(sizes) <= left
+    assert len(sizes) == len(free) or sum(sizes) == left
