@@ -78,6 +78,21 @@ def test_each_stages_last_update_comes_before_the_next_stages_and_the_end(size, 
             assert {("a", 2), ("c", 2), ("d", 2)} <= {*seen}
 
 
+@pytest.mark.parametrize("path", ["front a front", "front a b front"])
+def test_progress_after_the_last_chunk_comes_before_the_end(path):
+    def generate(request):
+        yield from "abc"
+        request.progress("done")
+
+    with testing.Pipeline(path) as p:
+        p.serve("a", generate)
+        if "b" in path.split():
+            p.serve("b", echo)
+        for _ in range(20):
+            seen = []
+            assert (p.submit(on_progress=seen.append).result().value, seen) == ("abc", ["done"])
+
+
 def test_progress_finds_a_way_round_a_stage_with_no_pod(pipeline):
     p, seen = pipeline("front a b c front"), queue.SimpleQueue()
     caller = p.caller()

@@ -266,6 +266,41 @@ def test_a_source_of_two_joins_is_cancelled_once_neither_waits_for_it(local, opt
         assert values(results) == [{"counted": [1, 1]}]
 
 
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["front split dense merge front", "split speech front"],
+        ["front split dense merge front", "dense count front"],
+    ],
+)
+def test_a_source_that_raises_is_missing_though_its_branch_is_not_cancelled(local, paths):
+    p = local(*paths, "front sparse merge")
+    p.serve("split", lambda request: To("dense", 1)), p.serve("sparse", echo)
+    p.serve("dense", lambda request: request.progress("last") or raising(request))
+    p.serve(paths[1].split()[1], echo, join=True)
+    p.serve("merge", echo, join=True, join_timeout=60)
+    wait_until(lambda: len(p.wire("dense").client.events.topology.roles.joins) == 3)
+    for _ in range(10):
+        seen = []
+        result = p.submit("q", to=["split", "sparse"], on_progress=seen.append).result()
+        assert (result.value["sparse"], result.missing, seen) == ("q", [("dense", None)], ["last"])
+
+
+@pytest.mark.parametrize("quorum", [2, 3])
+def test_a_quorum_need_not_wait_for_a_source_that_comes_after_it(local, quorum):
+    p = local(*TWO_WAYS, "merge critic merge")
+    for stage in "dense", "sparse", "critic":
+        p.serve(stage, echo)
+    p.serve("merge", lambda r: To("front", r.missing), join=True, quorum=quorum)
+    wait_until(lambda: p.wire("merge").client.events.topology.roles.quorums)
+    for call in (p.submit("q", to=["dense", "sparse"]) for _ in range(10)):
+        if quorum == 2:
+            assert call.result().value == [("critic", None)]
+        else:
+            with pytest.raises(RequestFailed, match="critic, which gets the request only from"):
+                call.result()
+
+
 def test_copies_that_are_made_behind_another_stage_count_toward_the_quorum(local):
     p = local("front embed shard score merge front", "front sparse merge", shard=3)
     slow = Slow(ask_all(0))

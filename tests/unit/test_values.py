@@ -330,6 +330,33 @@ class Swapped(pydantic.BaseModel):
     b: int = pydantic.Field(alias="a")
 
 
+class Checked(pydantic.BaseModel):
+    """Its serializers are for display."""
+
+    ratio: Annotated[float, pydantic.BeforeValidator(abs), pydantic.PlainSerializer(round)]
+    link: pydantic.HttpUrl | None = pydantic.Field(None, exclude=True)
+
+    @pydantic.model_serializer
+    def show(self):
+        return "checked"
+
+
+class Hidden(pydantic.BaseModel):
+    data: pydantic.Base64Bytes = pydantic.Field(exclude=True)
+
+
+class Nested(pydantic.BaseModel, strict=True):
+    swapped: Annotated[list[Swapped], pydantic.Field(min_length=1)] | None
+    colours: Sequence[Annotated[Colour, pydantic.Field(description="Any")]]
+
+
+@dataclasses.dataclass
+class Unparsed:
+    data: Annotated[list[pydantic.Base64Bytes], pydantic.Field(min_length=1)]
+    numbers: pydantic.Json[list[int]]
+    anything: pydantic.Json
+
+
 TWICE = b"YUdrPQ=="  # base64 that holds base64, so that decoding it again would not fail
 FORM = {"data": TWICE, "texts": {"red": "YUdrPQ=="}, "blob": {"data": TWICE}, "where": '{"x": 1}'}
 PARSED = Parsed(**FORM, words="a b", more={"a": [1]}, child=FORM | {"words": "c"})
@@ -359,6 +386,10 @@ STRICT = Strict(
         (Swapped(a=1, b=2), Swapped),
         (Forest([[[Point(1.0)]]], link=pydantic.HttpUrl("https://a.test/"), more=[{}]), Forest),
         ([Colour.BOX], Annotated[list[Colour], pydantic.Field(min_length=1)]),
+        (Checked(ratio=0.25, link="https://a.test/"), Checked),
+        (Nested(swapped=[Swapped(a=1, b=2)], colours=(Colour.BOX,)), Nested),
+        (Unparsed([TWICE], [1], "1"), Unparsed),
+        ({"data": TWICE}, Blob),
         (Tagged(1), Tagged),
         ((), tuple[()]),
         (range(1 << 60), Sequence[int]),
@@ -394,11 +425,18 @@ def test_plain_values_are_made_into_the_type_that_is_named():
 
 
 class Embedded(pydantic.BaseModel, arbitrary_types_allowed=True):
-    hidden: Annotated[
-        torch.Tensor,
-        pydantic.BeforeValidator(torch.as_tensor),
-        pydantic.PlainSerializer(torch.Tensor.tolist),
+    hidden: list[
+        Annotated[
+            torch.Tensor,
+            pydantic.BeforeValidator(torch.as_tensor),
+            pydantic.PlainSerializer(torch.Tensor.tolist),
+        ]
     ]
+
+
+def test_a_field_that_would_change_and_cannot_be_serialized_is_refused():
+    with pytest.raises(UnsupportedValue, match="field 'data' of Hidden has to be serialized"):
+        sent(Hidden(data=TWICE))
 
 
 def test_a_field_that_is_not_set_is_left_out():
@@ -414,7 +452,7 @@ class Either(pydantic.BaseModel):
     ("make", "read"),
     [
         (lambda t: BatchEncoding({"input_ids": t}), lambda value: value.input_ids),
-        (lambda t: Embedded(hidden=t), lambda value: value.hidden),
+        (lambda t: Embedded(hidden=[t]), lambda value: value.hidden[0]),
         (lambda t: Box([], t), lambda value: value.either),
         (lambda t: CausalLMOutputWithPast(logits=t), lambda value: value.logits),
         (

@@ -86,11 +86,8 @@ def _plan(kind: Any) -> Converter:
     plain = hints.resolved(kind)
     if hints.suits_msgspec(kind):
         return partial(_at_once, kind, plain)
-    if models.is_pydantic_annotation(plain):
-        is_rebuilt = get_origin(plain) is Annotated and hints.is_rebuilt_for_pydantic(
-            inner := get_args(plain)[0]
-        )
-        return partial(_annotated, models.Validator(plain), inner if is_rebuilt else Any)
+    if get_origin(plain) is Annotated and (checks := models.constraints_in(get_args(plain)[1:])):
+        return partial(_checked_by_pydantic, plain, lru_cache(partial(_validator_for, checks)))
     if hints.is_for_pydantic(plain):
         fields = (fields_of(plain) or {}).items()
         rebuilt = [(name, f.kind) for name, f in fields if hints.is_rebuilt_for_pydantic(f.kind)]
@@ -202,7 +199,9 @@ def _collection(value: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
         return deque(items, getattr(value, "maxlen", None))
     if cls.__module__ != "collections.abc":
         return cls(items)
-    return set(items) if issubclass(cls, abc.Set) else items
+    if issubclass(cls, abc.Set):
+        return set(items)
+    return tuple(items) if isinstance(value, tuple) and issubclass(tuple, cls) else items
 
 
 def _other_collection(value: Any, kind: Any) -> Any:
@@ -252,10 +251,13 @@ def _check_struct(value: dict[Any, Any], cls: Any, config: Any) -> None:
         raise _Mismatch(f"is no field of {_name(cls)}", unknown.pop())
 
 
-def _annotated(validate: Converter, rebuilt: Any, value: Any) -> Any:
-    with contextlib.suppress(_Mismatch):
-        value = _convert(value, rebuilt)
-    return validate(value)
+def _checked_by_pydantic(kind: Any, validator_for: Callable[[Any], Converter], value: Any) -> Any:
+    found = _take_apart(value, kind, complaint="")
+    return None if found is None else validator_for(type(found))(found)
+
+
+def _validator_for(constraints: tuple[Any, ...], cls: Any) -> Converter:
+    return models.Validator(Annotated[(cls, *constraints)])
 
 
 def _model(validate: Converter, rebuilt: list[tuple[str, Any]], value: Any) -> Any:

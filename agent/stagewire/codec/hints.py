@@ -15,7 +15,7 @@ from typing import Any, ForwardRef, NamedTuple, TypeVar, Union, get_args, get_or
 
 import msgspec
 
-from stagewire.codec.models import is_model, is_pydantic_annotation, validates_itself
+from stagewire.codec.models import constraints_in, is_model, is_pydantic_type, validates_itself
 
 UNIONS = Union, types.UnionType
 _MSGSPEC_GENERICS = {list, tuple, set, frozenset, dict, abc.Sequence, abc.Mapping, abc.Set}
@@ -30,11 +30,11 @@ class Field(NamedTuple):
 
 def resolved(kind: Any) -> Any:
     """What an alias, a NewType or a TypeVar stands for."""
-    if is_pydantic_annotation(kind):
-        return kind
+    if is_pydantic_type(kind):
+        return Any if getattr(kind, "__name__", "") == "Json" else kind  # which is sent parsed
     if isinstance(kind, ForwardRef) and (module := kind.__forward_module__):
         return resolved(_named_in(module, kind.__forward_arg__))
-    if kind is typing.LiteralString:
+    if _is_literal_string(kind):
         return str
     if isinstance(kind, TypeVar):
         return resolved(kind.__bound__ or Any)
@@ -78,7 +78,7 @@ def fields_of(kind: Any) -> dict[str, Field] | None:
 
 
 def is_for_pydantic(kind: Any) -> bool:
-    return validates_itself(get_origin(kind) or kind) or is_pydantic_annotation(kind)
+    return validates_itself(get_origin(kind) or kind) or is_pydantic_type(kind)
 
 
 def is_rebuilt(kind: Any) -> bool:
@@ -87,12 +87,11 @@ def is_rebuilt(kind: Any) -> bool:
 
 
 def is_rebuilt_for_pydantic(kind: Any) -> bool:
-    """Whether to rebuild it before pydantic validates it, as no validator then runs twice."""
+    """The same for a model's field, whose annotation only pydantic may be able to read."""
     try:
-        found = list(map(resolved, _types_in(kind)))
-    except TypeError:  # pydantic has its own ways to read an annotation
+        return is_rebuilt(kind)
+    except TypeError:
         return False
-    return any(map(_arrives_plainer, found)) and not any(map(is_pydantic_annotation, found))
 
 
 def suits_msgspec(kind: Any) -> bool:
@@ -135,9 +134,12 @@ def _arrives_plainer(kind: Any) -> bool:
 
 def _is_right_by_msgspec(written: Any) -> bool:
     cls = get_origin(kind := resolved(written)) or kind
-    if isinstance(written, ForwardRef) or written is typing.LiteralString or is_for_pydantic(kind):
+    is_unread = isinstance(written, ForwardRef) or _is_literal_string(written)
+    if is_unread or is_pydantic_type(written) or is_for_pydantic(kind):
         return False
-    if cls in (*UNIONS, typing.Annotated, typing.Literal, Any) or cls in _MSGSPEC_GENERICS:
+    if cls is typing.Annotated:
+        return not constraints_in(get_args(kind)[1:])
+    if cls in (*UNIONS, typing.Literal, Any) or cls in _MSGSPEC_GENERICS:
         return True
     if _is_model_output(cls):
         return False
@@ -184,6 +186,10 @@ def _declared_fields(cls: Any) -> dict[str, Field] | None:
         return None
     hints = _hints(cls)
     return {name: Field(hints.get(name, Any), needed, by) for name, needed, by in found}
+
+
+def _is_literal_string(kind: Any) -> bool:
+    return getattr(kind, "_name", "") == "LiteralString"  # which Python 3.10's typing lacks
 
 
 def _is_model_output(cls: Any) -> bool:

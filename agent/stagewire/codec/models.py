@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_origin
 
 from stagewire.errors import UnsupportedValue
 
 _LIBRARIES = "pydantic", "pydantic_core", "annotated_types"
+_PARSERS = {
+    *("Json", "EncodedBytes", "EncodedStr", "GetPydanticSchema", "ValidateAs"),
+    *("BeforeValidator", "PlainValidator", "WrapValidator"),
+}
+_NO_CONSTRAINTS = {"Discriminator", "Tag", "PlainSerializer", "WrapSerializer"}
 _NO_SCHEMAS = {"default", "metadata", "serialization"}  # among the keys of a core schema
 
 
@@ -23,44 +29,79 @@ def validates_itself(kind: Any) -> bool:
     return is_model(kind) or hasattr(kind, "__pydantic_validator__")
 
 
-def is_pydantic_annotation(kind: Any) -> bool:
-    """Whether only pydantic knows what it means, as with HttpUrl, JsonValue and PositiveInt."""
-    is_annotated = get_origin(kind) is Annotated
-    parts = get_args(kind)[1:] if is_annotated else [kind]
-    modules = (str(getattr(each, "__module__", "")).partition(".")[0] for each in parts)
-    return any(module in _LIBRARIES for module in modules) and not validates_itself(kind)
+def is_pydantic_type(kind: Any) -> bool:
+    """Whether it is one of those that pydantic defines, such as HttpUrl and JsonValue."""
+    return not get_origin(kind) and _is_from_library(kind) and not validates_itself(kind)
+
+
+def constraints_in(metadata: Sequence[Any]) -> tuple[Any, ...]:
+    """pydantic's, of an Annotated type. None where it also parses, as a value is sent parsed."""
+    found = [part for each in metadata for part in getattr(each, "metadata", [each])]
+    named = [(type(each).__name__, each) for each in found if _is_from_library(type(each))]
+    if any(name in _PARSERS for name, _ in named):
+        return ()
+    return tuple(each for name, each in named if name not in _NO_CONSTRAINTS)
+
+
+def _is_from_library(kind: Any) -> bool:
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
 # Sending
 
 
-@lru_cache(maxsize=1024)
-def parsed_fields(kind: Any) -> frozenset[str]:
-    """Those that hold what validation has made of another form, as Json and Base64Bytes do.
+class ParsedFields:
+    """A class's fields that may hold what validation has made of another form, as Json's do.
 
-    The receiver validates again, so these are sent in that form.
+    The receiver validates again. So a value that this would change is sent in that other form.
     """
-    schema = kind.__pydantic_core_schema__
-    definitions = {each["ref"]: each for each in schema.get("definitions", ())}
-    own = definitions.get(schema.get("schema", {}).get("schema_ref"), schema)
-    while own["type"] not in ("model-fields", "dataclass-args") and not own.get("root_model"):
+
+    def __init__(self, kind: Any) -> None:
+        schema, core = kind.__pydantic_core_schema__, sys.modules["pydantic_core"]
+        definitions = {each["ref"]: each for each in schema.get("definitions", ())}
+        own = definitions.get(schema.get("schema", {}).get("schema_ref"), schema)
+        self.validators: dict[str, Any] = {}
+        for name, field in _field_schemas(own).items():
+            if _may_be_parsed(field, definitions):
+                whole = core.core_schema.definitions_schema(field, [*definitions.values()])
+                self.validators[name] = core.SchemaValidator(whole)
+
+    def to_send(self, model: Any, name: str, value: Any) -> Any:
+        """Raises UnsupportedValue."""
+        with contextlib.suppress(Exception):  # from a validator that takes only the other form
+            if self.validators[name].validate_python(value) == value:
+                return value
+        is_root = getattr(model, "__pydantic_root_model__", False)
+        reason = "it is excluded, or the model has a serializer of its own"
+        try:
+            found = model.__pydantic_serializer__.to_python(
+                model, include=None if is_root else {name}, round_trip=True, by_alias=False
+            )
+            if not model.__pydantic_decorators__.model_serializers and (is_root or name in found):
+                return found if is_root else found[name]
+        except ValueError as error:
+            reason = str(error)
+        raise UnsupportedValue(
+            f"the field {name!r} of {type(model).__name__} has to be serialized, and cannot be, as"
+            f" {reason}; say how to send the model with stagewire.register_type"
+        )
+
+
+parsed_fields: Callable[[Any], ParsedFields] = lru_cache(maxsize=1024)(ParsedFields)
+
+
+def _field_schemas(own: Any) -> dict[str, Any]:
+    while own["type"] not in ("model-fields", "dataclass-args"):
+        if own.get("root_model"):
+            return {"root": own["schema"]}
         if (own := own.get("schema")) is None:  # the class has written its own schema
-            return frozenset()
-    fields = {"root": own["schema"]} if own.get("root_model") else own["fields"]
+            return {}
+    fields = own["fields"]
     named = fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields)
-    return frozenset(name for name, field in named if _is_parsed(field, definitions))
+    return {name: field["schema"] for name, field in named}
 
 
-def serialized(value: Any, names: set[str] | None = None) -> Any:
-    """As validation takes it."""
-    serializer = value.__pydantic_serializer__
-    try:
-        return serializer.to_python(value, include=names, round_trip=True, by_alias=False)
-    except ValueError as error:
-        raise UnsupportedValue(f"a {type(value).__name__} could not be sent: {error}") from None
-
-
-def _is_parsed(field: Any, definitions: dict[str, Any]) -> bool:
+def _may_be_parsed(field: Any, definitions: dict[str, Any]) -> bool:
     nodes = list(_nodes_in(field, definitions))
     kinds = {node["type"] for node in nodes}
     has_validator = any(kind.startswith("function-") for kind in kinds)
@@ -68,10 +109,10 @@ def _is_parsed(field: Any, definitions: dict[str, Any]) -> bool:
 
 
 def _has_serializer(node: dict[str, Any]) -> bool:
-    """Not counting those with which pydantic rebuilds a container."""
+    """Not counting those with which pydantic rebuilds a container or a URL."""
     function = node.get("serialization", {}).get("function")
     module = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return function is not None and not module.startswith("pydantic._internal")
+    return function is not None and not module.startswith(("pydantic._", "pydantic.networks"))
 
 
 def _nodes_in(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:

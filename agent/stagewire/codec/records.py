@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import UserList, UserString
+from collections import UserList, UserString, deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
@@ -61,20 +61,33 @@ def _model_fields(names: frozenset[str], model: Any) -> dict[str, Any]:
 
 
 def _for_validation(kind: Any, read: Reader) -> Reader:
-    parsed = models.validates_itself(kind) and models.parsed_fields(kind)
-    return partial(_with_serialized, parsed, read) if parsed else read
+    may_parse = models.validates_itself(kind) and models.parsed_fields(kind).validators
+    return partial(_fields_for_validation, read) if may_parse else read
 
 
-def _with_serialized(parsed: frozenset[str], read: Reader, model: Any) -> dict[str, Any]:
-    """A tensor is left as it is, whatever its field's serializer would make of it."""
-    fields = read(model)
-    names = {name for name in parsed & fields.keys() if not _is_tensor_or_array(fields[name])}
-    found = fields | (dumped := models.serialized(model, names))
-    return {name: found[name] for name in fields if name in dumped or name not in names}
+def _fields_for_validation(read: Reader, model: Any) -> dict[str, Any]:
+    return {name: _field_for_validation(model, name, item) for name, item in read(model).items()}
 
 
-def _is_tensor_or_array(value: object) -> bool:
-    return libraries.is_tensor(value) or libraries.is_array(value)
+def _field_for_validation(model: Any, name: str, value: Any) -> Any:
+    """Tensors are left as they are, whatever their field's serializer would make of them."""
+    parsed = models.parsed_fields(type(model))
+    is_plain = name not in parsed.validators or _holds_tensor_or_array(value)
+    return value if is_plain else parsed.to_send(model, name, value)
+
+
+def _holds_tensor_or_array(value: object) -> bool:
+    pending, seen = [value], dict[int, object]()
+    while pending:
+        if libraries.is_tensor(item := pending.pop()) or libraries.is_array(item):
+            return True
+        if id(item) not in seen:
+            seen[id(item)] = item
+            if isinstance(item, (list, tuple, deque)):
+                pending += item
+            elif not isinstance(item, (str, bytes, int, float)):
+                pending += (as_dict(item) or {}).values()
+    return False
 
 
 def unwrapped(value: Any) -> Any:
@@ -84,8 +97,7 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, (UserList, UserString)):
         return value.data
     if is_model(kind := value.__class__) and kind.__pydantic_root_model__:
-        is_parsed = models.parsed_fields(kind) and not _is_tensor_or_array(value.root)
-        return models.serialized(value) if is_parsed else value.root
+        return _field_for_validation(value, "root", value.root)
     is_url = type(value).__module__.startswith("pydantic") and hasattr(value, "unicode_string")
     return str(value) if is_url else value
 

@@ -176,7 +176,8 @@ class Fork:
                 self._way_back(tolerant) or self._way_back(unused) or self._way_back(self._outbound)
             )
         self._used += [stage for stage in stages if stage not in self._used]
-        share = self._came.share if self._is_only_way else None
+        has_all = self._is_only_way or (len(stages) == 1 and not (streaming or ended))
+        share = self._came.share if has_all else None
         branches = self._branches(came, dict.fromkeys(stages, share))
         return {s: branch for s, branch in branches.items() if s in stages or s not in ended}
 

@@ -70,7 +70,8 @@ class Graph:
 
     def leads_to_quorum(self, here: str, stage: str, path: Collection[str]) -> bool:
         workers = self.workers_from(stage, path)
-        return any(edge == (here, stage) or edge[0] in workers for edge in self._roles.quorums)
+        ahead = (edge for edge in self._roles.quorums if edge[1] not in path)
+        return any(edge == (here, stage) or edge[0] in workers for edge in ahead)
 
     def next_workers(self, stage: str) -> list[str]:
         return sorted(to for to in self._receivers.get(stage, ()) if not self.may_call(to))

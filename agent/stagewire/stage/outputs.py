@@ -104,9 +104,11 @@ class Outputs:
             lead = Branch(share=0, skips=tuple((source, stage) for source in sorted(skipped)))
             await self._send(io, stage, queues.LEADS, None, self._note(lead, empty=True))
 
-    async def end_stream(self, io: Driver, stage: str) -> None:
+    async def end_stream(self, io: Driver, stage: str, branch: Branch) -> None:
+        """Its note is new only if there may have been progress since the last chunk."""
         if stream := self._streams.get(stage):
-            await self._end_with(stage, stream.write_end(io))
+            note = encode_note(self._note(branch)) if self._history.context.progress_to else b""
+            await self._end_with(stage, stream.write_end(io, note))
 
     def abort(self, reason: object) -> None:
         """Any thread may call it."""

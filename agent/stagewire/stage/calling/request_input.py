@@ -119,7 +119,7 @@ class RequestInput:
             stage, outputs = attempt.streaming_to.pop(0), attempt.outputs
             with contextlib.suppress(StreamAborted):
                 if stage in outputs.sent_to:
-                    await outputs.end_stream(io, stage)
+                    await outputs.end_stream(io, stage, attempt.branches[stage])
                 else:
                     await outputs.send_empty(io, stage, attempt.branches[stage])
         attempt.is_sent |= self._has_ended

@@ -84,7 +84,7 @@ class RequestForwarder:
             elif stage in last:
                 await outputs.send_last(io, stage, last[stage].value, branch)
             elif stage in self._opened and self._opened[stage].share is not None:
-                await outputs.end_stream(io, stage)
+                await outputs.end_stream(io, stage, self._opened[stage])
             else:
                 await outputs.send_empty(io, stage, branch)
 

@@ -86,6 +86,7 @@ class Inputs:
         if (join := self.join) and join.is_collecting and len(self.received) == 1:
             note, branch, self.join = self.first.note, self.first.note.branch, None
             note.branch, note.empty = branch.passed_over(), True
+            note.failure = None if self.first.can_be_passed_over else note.failure
             join.stop()
 
     async def read_to_end(self, io: Driver, is_wanted: Callable[[], bool]) -> bool:

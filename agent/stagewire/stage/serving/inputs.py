@@ -111,6 +111,12 @@ class Input:
         return self.note.failure is not None and not (self._reader and self._unread)
 
     @property
+    def can_be_passed_over(self) -> bool:
+        """Whether it has a share to bring to the caller, though its sender may have failed."""
+        note = self.note
+        return not note.failure or not (note.stream or note.branch.share is None)
+
+    @property
     def can_be_handed_back(self) -> bool:
         """A sender may free each batch as soon as the next is asked for."""
         return self._batches <= 1 and not self.peers

@@ -197,10 +197,11 @@ class Join:
             failure = each.note.failure
             if failure and tally.absent and self._here in each.note.branch.undecided:
                 raise failure.error(each.origin.id)  # the skips that it carried are lost
-        if not self._is_plain_offer and (source := tally.behind_itself()):
+        behind = [] if self._is_plain_offer else tally.behind_itself()
+        if behind and len(tally.asked()) - len(behind) < (self._config.quorum or math.inf):
             raise UnknownEdge(
-                f"this join waits for {source}, which gets the request only from {self._here}; ask"
-                f" {source} from one stage, and gather its answers in another"
+                f"this join waits for {behind[0]}, which gets the request only from {self._here};"
+                f" ask {behind[0]} from one stage, and gather its answers in another"
             )
         waited = time.monotonic() - self._first.came_at
         if self._is_plain_offer and tally.absent and waited > _JOIN_SECONDS:
@@ -221,11 +222,14 @@ class Join:
         cut = tally.cut({slot: came[slot].note.branch for slot in came if slot not in dropped})
         late = {each for each in dropped.values() if each.note.branch.is_late_for(cut.cutoff)}
         for each in dropped.values():
-            if each.note.failure and each not in late:  # its share would never reach the caller
+            if each.note.failure and not (each in late or each.can_be_passed_over):
                 self._fail(each.note.failure, is_alone=True)
                 return
+        kept = next((came[slot].note for slot in came if slot not in dropped), None)
         for slot, each in dropped.items():
             del came[slot]
+            if kept:
+                kept.progress += each.note.progress
             each.peers = ()
             each.settle(consumed=each in late)
             if each in late:

@@ -88,12 +88,12 @@ class Tally:
             if source not in plain
         )
 
-    def behind_itself(self) -> str | None:
-        """An absent source that can send nothing until this join has run."""
+    def behind_itself(self) -> list[str]:
+        """The source of each absent input that cannot be sent until this join has run."""
         if not self.absent or any(self._here in each.path for each in self._came.values()):
-            return None
+            return []
         behind = reached_only_by(self._topology, self._graph.caller, self._here)
-        return next((source for source, _ in self.absent if source in behind), None)
+        return [source for source, _ in self.absent if source in behind]
 
     def cut(self, kept: Mapping[Slot, Branch]) -> Cut:
         """Go on with only these inputs."""
