@@ -69,7 +69,7 @@ def test_a_transfer_raises_what_the_call_would(pods):
     for transfer, kind in [
         (b.wire.start_get("a", "absent", 0.01), stagewire.Timeout),
         (b.wire.start_get("c", "k"), stagewire.UnknownEdge),
-        (a.wire.start_put("b", "k", {1, 2}), stagewire.UnsupportedValue),
+        (a.wire.start_put("b", "k", object()), stagewire.UnsupportedValue),
         (a.wire.start_put("b", "k", bytes(2 * BUDGET)), stagewire.PoolFull),
     ]:
         assert isinstance(transfer.exception(), kind)

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from stagewire.stage.notes import Missing, Origin
 from stagewire.stage.serving.config import WorkerConfig
-from stagewire.stage.serving.gathering import Inputs
 from stagewire.stage.serving.inputs import Chunks, Input
 from stagewire.stage.serving.signature import Typed
-from stagewire.stage.serving.visit import Visit
 
-if TYPE_CHECKING:  # so that a bare `Request` is one of any type
+if TYPE_CHECKING:
     from typing_extensions import TypeVar as TypeVarWithDefault
 
-    T = TypeVarWithDefault("T", default=Any)
+    from stagewire.stage.serving.gathering import Inputs
+    from stagewire.stage.serving.visit import Visit
+
+    T = TypeVarWithDefault("T", default=Any)  # so that a bare `Request` is one of any type
 else:
     T = TypeVar("T")
 
