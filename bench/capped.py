@@ -11,6 +11,7 @@ from bench.samples import Samples, Turns, take_turns
 from bench.targets import OURS, UNCHECKED, Target
 
 _ONE_SLOW = f"{OURS}, one connection ten times slower"
+_GET = "get on a capped link"
 _CASES = MEDIUM, LARGE
 _FIRST_GETS, _FIRST = 8, "the first transfers"
 
@@ -26,7 +27,7 @@ def measure(site: Site, count: int, samples: Samples) -> None:
     for name, pair in pairs.items():
         with pair.running():
             for _ in range(_FIRST_GETS if pair.pods else 0):
-                samples.add(("get", name, _FIRST), _gets(pair, LARGE))
+                samples.add((_GET, name, _FIRST), _gets(pair, LARGE))
     turns: Turns = {
         f"{name} {case.name}": pair.turn(_transfer, site, name, case)
         for name, pair in pairs.items()
@@ -37,8 +38,8 @@ def measure(site: Site, count: int, samples: Samples) -> None:
 
 def targets() -> Iterator[Target]:
     def speed(ours: str, others: list[str], case: Case, samples: Samples) -> float:
-        best = min(samples.median("get", other, case.name) for other in others)
-        return best / samples.median("get", ours, case.name)
+        best = min(samples.median(_GET, other, case.name) for other in others)
+        return best / samples.median(_GET, ours, case.name)
 
     for case in _CASES:
         what = f"`get`, {case.name}: speed ÷ the best number of sockets"
@@ -52,8 +53,8 @@ def markdown(samples: Samples) -> str:
         return f"{8 * case.size / seconds / 1e9:.2f}"
 
     methods = dict.fromkeys(sorted(method for _, method, _ in samples.values))
-    rows = ([m, *(rate(c, samples.median("get", m, c.name)) for c in _CASES)] for m in methods)
-    first = [rate(LARGE, each) for each in samples.values["get", OURS, _FIRST]]
+    rows = ([m, *(rate(c, samples.median(_GET, m, c.name)) for c in _CASES)] for m in methods)
+    first = [rate(LARGE, each) for each in samples.values[_GET, OURS, _FIRST]]
     link = f"{LINK_MBITS / 1000:g} Gbit/s, and {FLOW_MBITS / 1000:g} for a connection"
     tables = [
         report.targets_section("Targets", ((t, t.figure(samples)) for t in targets())),
@@ -72,7 +73,7 @@ def _transfer(pair: Pair, site: Site, name: str, case: Case, samples: Samples) -
     _gets(pair, MEDIUM)
     if name == _ONE_SLOW:
         network.slow_one_connection(site.there, pair.pods[0].ports.data)
-    samples.add(("get", name, case.name), _gets(pair, case))
+    samples.add((_GET, name, case.name), _gets(pair, case))
 
 
 def _gets(pair: Pair, case: Case) -> list[float]:

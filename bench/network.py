@@ -82,9 +82,9 @@ def cap_connections(there: list[str], device: str = "bench") -> None:
     _nft(
         there,
         "add table inet shape",
-        "add chain inet shape all { type filter hook output priority 0; }",
+        "add chain inet shape capped { type filter hook output priority 0; }",
         "add chain inet shape slow { type filter hook output priority 1; }",
-        f"add rule inet shape all oifname {device} meta priority set {hashed}",
+        f"add rule inet shape capped oifname {device} meta priority set {hashed}",
     )
 
 
@@ -103,7 +103,8 @@ def slow_one_connection(there: list[str], port: int) -> None:
 
 
 def _nft(prefix: list[str], *commands: str) -> None:
-    subprocess.run([*prefix, "nft", "-f", "-"], input="\n".join(commands), text=True, check=True)
+    script = "".join(f"{command}\n" for command in commands)
+    subprocess.run([*prefix, "nft", "-f", "-"], input=script, text=True, check=True)
 
 
 def _ip(prefix: list[str], command: str) -> None:

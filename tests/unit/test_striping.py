@@ -44,7 +44,7 @@ def test_throughput_is_measured_only_while_pieces_are_on_their_way():
     meter = Meter(rates := Recorder())
     for start in 0.0, 100.0:
         meter.began(start), meter.began(start)
-        meter.ended(MiB, False, start + 0.125), meter.ended(MiB, True, start + 0.25)
+        meter.ended(MiB, start + 0.125), meter.ended(MiB, start + 0.25)
     assert rates == [8 * MiB, 8 * MiB]
 
 
@@ -61,7 +61,7 @@ def test_a_connection_that_is_about_to_end_is_left_its_part():
 
 
 def test_a_piece_outlasts_many_round_trips_but_not_a_long_fetch():
-    assert pieces(GiB, [100 * MiB], [], 0.0) == [5 * MiB]
+    assert pieces(GiB, [200 * MiB], [], 0.0) == [5 * MiB]
     assert pieces(GiB, [100 * MiB], [], 1 / 32) == [100 * MiB]
 
 

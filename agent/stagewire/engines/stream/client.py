@@ -150,9 +150,8 @@ class StreamClient:
         elif progress.outcome is Outcome.DONE:
             progress.outcome = result
         progress.stripes.remove(stripe)
-        has_ended = not (progress.stripes or progress.left)
         if progress.is_large:
-            self._meter.ended(len(piece.into) if result is Outcome.DONE else 0, has_ended, now)
+            self._meter.ended(len(piece.into) if result is Outcome.DONE else 0, now)
         if result is Outcome.DONE and progress.is_large:
             stripe.speed.carried(len(piece.into), now - piece.began)
         elif result is Outcome.DONE:
@@ -161,10 +160,10 @@ class StreamClient:
             self._close(stripe)
         else:
             self._make_idle(stripe, now)
-        if has_ended:
-            self._finish(progress)
-        else:
+        if progress.stripes or progress.left:
             self._assign_pieces()
+        else:
+            self._finish(progress)
 
     def _finish(self, progress: _Progress) -> None:
         del self._fetches[progress.fetch]

@@ -18,12 +18,13 @@ NARROWEST, WIDEST = 2, 32
 LARGEST_PIECE = 128 * MiB
 
 _SAMPLE_SECONDS = 0.05  # of busy time
-_LONGEST_SAMPLE = 0.5  # then it is taken in mid-fetch, which is less exact
+_LONG_SAMPLE = 0.25  # if it begins or ends while pieces are on their way, which blurs it
 # What a trial must make of the throughput so far. Noise must not widen a link that has no cap.
 _FIRST_GAIN, _GAIN, _KEPT = 1.4, 1.1, 0.96
 _SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
 
-_PIECE_SECONDS = 0.05  # the longest that a connection should hold up a fetch by slowing down
+_PIECE_SECONDS = 0.025  # so that a connection that slows down holds up little
+_FIRST_PIECE = 4 * MiB  # before its rate is known
 _PIECE_ROUND_TRIPS = 32  # but each piece costs one
 _SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 64 * KiB, 0.001
 
@@ -79,17 +80,19 @@ class Meter:
         self._width = width
         self._running = self._bytes = 0  # pieces, and what has ended
         self._seconds = self._since = 0.0
+        self._began_idle = True  # the sample
 
     def began(self, now: float) -> None:
         self._pass(now)
         self._running += 1
 
-    def ended(self, size: int, ends_fetch: bool, now: float) -> None:
+    def ended(self, size: int, now: float) -> None:
         self._pass(now)
         self._running, self._bytes = self._running - 1, self._bytes + size
-        if self._seconds >= (_SAMPLE_SECONDS if ends_fetch else _LONGEST_SAMPLE):
+        is_exact = self._began_idle and not self._running
+        if self._seconds >= (_SAMPLE_SECONDS if is_exact else _LONG_SAMPLE):
             self._width.measured(self._bytes / self._seconds)
-            self._bytes, self._seconds = 0, 0.0
+            self._bytes, self._seconds, self._began_idle = 0, 0.0, not self._running
 
     def _pass(self, now: float) -> None:
         self._seconds += now - self._since if self._running else 0.0
@@ -111,7 +114,7 @@ class Speed:
 def longest_piece(rate: float, round_trip: float) -> int:
     """For a connection of that rate, which is 0 if it is not known."""
     seconds = max(_PIECE_SECONDS, _PIECE_ROUND_TRIPS * round_trip)
-    return min(round_up(int(rate * seconds), PAGE) or LARGEST_PIECE, LARGEST_PIECE)
+    return min(round_up(int(rate * seconds), PAGE) or _FIRST_PIECE, LARGEST_PIECE)
 
 
 def pieces(
