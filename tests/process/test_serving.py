@@ -367,7 +367,7 @@ def test_inputs_are_freed_with_no_garbage_collection(options):
             p.serve("b", lambda r: (chunk for chunk in r.chunks))
             p.serve("j", handle, **options)
             p.submit().result()
-            wait_until(lambda: len(arrays) == 2 and not any(each() for each in arrays))
+            wait_until(lambda: len(arrays) == 2 and all(each() is None for each in arrays))
     finally:
         gc.enable()
 
