@@ -82,7 +82,7 @@ def test_one_replica_may_go_at_a_time_even_the_only_one_and_payloads_wait(kubect
     for count in (0, 1):
         kubectl("scale", "pipelinestage/p-b", f"--replicas={count}")
         eventually(lambda count=count: len(kubectl.pods("b")) == count)
-        kubectl.wait_settled()
+    kubectl.wait_settled()  # not at 0, where the waiting payload soon makes it Degraded
     assert received(kubectl)
 
 
