@@ -38,7 +38,7 @@ def test_metrics_count_each_edge_and_name_no_key(edge):
     with pytest.raises(stagewire.PoolFull):
         a.wire.put("b", "secret-3", payload("", MiB), timeout=0)
     b.wire.get("a", "secret-1")
-    wait_until(lambda: outbound(a).delivered)
+    wait_until(lambda: outbound(a).delivered and outbound(a).used < 2 * MiB)
 
     text, found = scrape(a)
     ones = "delivered_payloads_total backlog_payloads refused_puts_total delivery_seconds_count"

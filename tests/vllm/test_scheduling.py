@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import random
 import re
 import signal
@@ -74,6 +75,7 @@ class Site:
 
 @pytest.fixture
 def site(tmp_path):
+    gc.collect()  # earlier tests' engines are cycles, each of which keeps its pod's pool mapped
     yield (site := Site(tmp_path))
     for engine in site.engines:
         engine.close()
