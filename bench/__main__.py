@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,8 @@ import click
 from bench import (
     capped,
     compare,
+    delayed,
+    docs,
     handover,
     network,
     pages,
@@ -30,29 +31,25 @@ from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.requests import measuring as requests
 from bench.samples import Samples
-from bench.targets import OURS, UNCHECKED
+from bench.targets import OURS, UNCHECKED, Target
 from dev import ROOT, clusters, images, peers, releases
 from dev.shell import Unavailable, note, step, use_cached_tools
 
 OUTPUT = ROOT / "dist/bench"
 _CHECKSUM = "checksum"  # a short part, which a whole run covers under cubic
-_VLLM, _REQUESTS, _GRAPHS = "vllm", "requests", "graphs"
-# The parts whose figures are on a page of their own, each with its module.
-_APART: dict[str, tuple[Any, Path]] = {
-    _REQUESTS: (requests, ROOT / "docs/request-performance.md"),
-    _GRAPHS: (graphs, ROOT / "docs/graph-performance.md"),
-    "capped": (capped, ROOT / "docs/capped-links.md"),
-    _VLLM: (handover, ROOT / "docs/vllm-connector.md"),
+# The parts that have targets and tables of their own.
+_MODULES: dict[str, Any] = {
+    "capped": capped,
+    "delayed": delayed,
+    "pages": pages,
+    "requests": requests,
+    "graphs": graphs,
+    "vllm": handover,
 }
-PARTS = [
-    *("cubic", "bbr", "25gbit", "pages", "small", "scale", "runtime"),
-    *_APART,
-    "shortcuts",
-    "control",
-]
+_LINKS = {"cubic": "cubic", "bbr": "BBR", "25gbit": "cubic at 25 Gbit/s", _CHECKSUM: "cubic"}
+_WITH_PEERS = {"cubic", "bbr", "capped", "delayed", "pages", "small"}
+PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", *_MODULES, "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
-_PAGE = ROOT / "docs/performance.md"
-_MARKER = "<!-- The rest is written by the benchmark. -->\n"
 
 
 @click.command()
@@ -75,57 +72,48 @@ _MARKER = "<!-- The rest is written by the benchmark. -->\n"
 )
 @click.option("--against", metavar="REV", help="Compare with this git revision, not with peers.")
 @click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
-@click.option("--docs", is_flag=True, help="Put the figures in the docs.")
+@click.option("--docs", "to_docs", is_flag=True, help="Put the figures in the docs.")
 def main(
     parts: list[str],
     methods: list[str],
     names: list[str],
     against: str | None,
     rounds: int,
-    docs: bool,
+    to_docs: bool,
 ) -> None:
     """Time Stagewire beside its peers. Exits with 1 if it misses a target."""
-    if docs and (set(parts) - {*_APART} or methods or names or against):
-        raise click.UsageError(f"--docs needs a whole run, or only parts of {', '.join(_APART)}")
+    if to_docs and (methods or names or against or _CHECKSUM in parts):
+        raise click.UsageError("--docs needs whole parts, measured beside the peers")
     use_cached_tools()
     try:
         if against:
             _compare(releases.checkout(against), parts, methods, rounds)
-        if not parts or set(parts) - {_CHECKSUM, "shortcuts", *_APART}:
+        parts = parts or PARTS
+        if _WITH_PEERS.intersection(parts):
             peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
-        for part in () if network.is_inside() else _APART.keys() & (parts or PARTS):
-            _APART[part][0].install()
-        if not parts or "control" in parts:
+        for part in (
+            () if network.is_inside() else {"requests", "graphs", "vllm"}.intersection(parts)
+        ):
+            _MODULES[part].install()
+        if "control" in parts:
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)
     except Unavailable as reason:
         raise click.ClickException(f"cannot run the benchmark: {reason}") from None
     network.enter_namespace()
-    runs: dict[str, Samples] = {}
-    savings: list[compare.Row] = []
-    try:
-        measured = [part for part in parts or PARTS if part != "shortcuts"]
-        _measure(measured, methods or list(METHODS), rounds, runs)
-        if "shortcuts" in (parts or PARTS):
-            savings += shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds)
-    finally:  # what was measured before a failure is still worth having
-        _publish(runs, savings)
-    if docs and not parts:
-        _rewrite(_PAGE, (OUTPUT / "results.md").read_text())
-        shutil.copy(OUTPUT / "performance.svg", _PAGE.parent)
-    found = list(report.figures(runs.get("cubic", Samples())))
-    for part in filter(runs.__contains__, _APART):
-        module, page = _APART[part]
-        print(tables := module.markdown(runs[part]))
-        (OUTPUT / f"{part}.md").write_text(tables)
-        found += [(target, target.figure(runs[part])) for target in module.targets()]
-        if docs:
-            _rewrite(page, tables)
-    sys.exit(not all(target.is_met(figure) for target, figure in found))
-
-
-def _rewrite(page: Path, tables: str) -> None:
-    page.write_text(f"{page.read_text().partition(_MARKER)[0]}{_MARKER}\n{tables}")
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    figures = []
+    with pattern_file() as pattern:
+        for part in parts:
+            if part == "shortcuts":
+                rows = list(shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds))
+                _publish({part: shortcuts.markdown(rows)}, to_docs)
+            else:
+                with step(f"Measuring: {part}"):
+                    samples = _measure(part, pattern, methods or list(METHODS), rounds)
+                figures += _report(part, samples, to_docs)
+    note(f"The results are in {OUTPUT.relative_to(ROOT)}")
+    sys.exit(not all(target.is_met(figure) for target, figure in figures))
 
 
 def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) -> NoReturn:
@@ -146,34 +134,20 @@ def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) ->
     sys.exit(any(row.ratio > compare.LIMIT for row in rows))
 
 
-def _measure(parts: list[str], methods: list[str], rounds: int, runs: dict[str, Samples]) -> None:
-    with pattern_file() as pattern:
-        for part in parts:
-            link = {"bbr": "BBR", "25gbit": report.SLOWER_LINK}.get(part, "cubic")
-            samples = runs.setdefault(part if part in _APART else link, Samples())
-            if part == "control":
-                with step("Measuring: the control plane"):
-                    _control(rounds, samples)
-                continue
-            with step(f"Measuring: {part}"), contextlib.ExitStack() as stack:
-                there = stack.enter_context(network.link_for(part))
-                site = Site(there, pattern, stack)
-                if part == "small":
-                    small.measure(site, rounds, samples)
-                elif part == "pages":
-                    pages.measure(site, rounds, samples)
-                elif part in _APART:
-                    _APART[part][0].measure(site, rounds, samples)
-                elif part == "scale":
-                    scale.measure(site, rounds, samples)
-                elif part == "runtime":
-                    runtime.measure(site, rounds, samples)
-                elif part == _CHECKSUM:
-                    transfers.measure(site, [OURS, UNCHECKED], rounds, samples)
-                elif part == "25gbit":
-                    transfers.measure(site, _ON_A_SLOWER_LINK, rounds, samples)
-                else:
-                    transfers.measure(site, methods, rounds, samples)
+def _measure(part: str, pattern: Path, methods: list[str], rounds: int) -> Samples:
+    samples = Samples()
+    if part == "control":
+        _control(rounds, samples)
+        return samples
+    with contextlib.ExitStack() as stack:
+        site = Site(stack.enter_context(network.link_for(part)), pattern, stack)
+        if part in _LINKS:
+            some = {_CHECKSUM: [OURS, UNCHECKED], "25gbit": _ON_A_SLOWER_LINK}
+            transfers.measure(site, some.get(part, methods), rounds, samples)
+        else:
+            module = (_MODULES | {"small": small, "scale": scale, "runtime": runtime})[part]
+            module.measure(site, rounds, samples)
+    return samples
 
 
 def _control(rounds: int, samples: Samples) -> None:
@@ -184,17 +158,30 @@ def _control(rounds: int, samples: Samples) -> None:
     fleet.measure(samples)
 
 
-def _publish(runs: report.Runs, savings: list[compare.Row]) -> None:
-    tables = "\n".join(filter(None, [report.markdown(runs), shortcuts.markdown(savings)]))
-    print(tables)
-    shutil.rmtree(OUTPUT, ignore_errors=True)
-    OUTPUT.mkdir(parents=True)
-    (OUTPUT / "results.md").write_text(tables)
-    results = report.as_json(runs) | {"shortcuts": {row.label: row.ratio for row in savings}}
-    (OUTPUT / "results.json").write_text(json.dumps(results, indent=1))
-    if plot.methods_in(cubic := runs.get("cubic", Samples())):
-        plot.draw(cubic, OUTPUT / "performance.svg")
-    note(f"The results are in {OUTPUT.relative_to(ROOT)}")
+def _report(part: str, samples: Samples, to_docs: bool) -> list[tuple[Target, float]]:
+    """Returns the targets that it measured."""
+    if module := _MODULES.get(part):
+        figures = [(target, target.figure(samples)) for target in module.targets()]
+        tables = module.markdown(samples)
+    else:
+        figures = [] if part in ("bbr", "25gbit") else list(report.figures(samples))
+        tables = (
+            report.transfers(_LINKS[part], samples) if part in _LINKS else report.others(samples)
+        )
+    _publish({f"{part} targets": report.targets_table(figures), part: tables}, to_docs)
+    (OUTPUT / f"{part}.json").write_text(json.dumps(report.as_json(samples, figures), indent=1))
+    if part == "cubic" and plot.methods_in(samples):
+        plot.draw(samples, (ROOT / "docs" if to_docs else OUTPUT) / "performance.svg")
+    return figures
+
+
+def _publish(sections: dict[str, str], to_docs: bool) -> None:
+    for name, tables in sections.items():
+        if tables:
+            print(tables)
+            (OUTPUT / f"{name.replace(' ', '-')}.md").write_text(tables)
+            if to_docs:
+                docs.rewrite(name, tables)
 
 
 if __name__ == "__main__":

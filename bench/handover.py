@@ -103,11 +103,7 @@ def markdown(samples: Samples) -> str:
         return [name, *times, f"{100 * samples.median('cores', name, 'idle'):.2f}%"]
 
     header = ["", *_SHARED_TOKENS, "Idle, of a core"]
-    tables = [
-        report.section("vLLM's hand-over: p50", header, map(row, _CONNECTORS)),
-        report.targets_section("vLLM's targets", ((t, t.figure(samples)) for t in targets())),
-    ]
-    return "\n".join(tables)
+    return report.section("vLLM's hand-over: p50", header, map(row, _CONNECTORS))
 
 
 class _Service:

@@ -7,7 +7,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from bench.delay_line import DelayLine
+from dev.remote import Remote
+
 RECEIVER_HOST, SENDER_HOST = "10.201.0.1", "10.201.0.2"
+DEVICES = "bench", "bench2"  # those addresses are the first's
+ROUND_TRIP_MS = float(os.environ.get("STAGEWIRE_BENCH_ROUND_TRIP_MS", "20"))  # of the delayed link
 _INSIDE = "STAGEWIRE_BENCH_NAMESPACE"
 # Each with a /sys of its own, which is where UCX looks for devices. A cluster needs the cgroups.
 _OWN_SYS = """kept=$(mktemp -d); mount --rbind /sys/fs/cgroup "$kept"; mount -t sysfs sysfs /sys
@@ -32,38 +37,52 @@ def enter_namespace() -> None:
         os.execvpe(argv[0], argv, os.environ | {_INSIDE: "1"})
 
 
-def link_for(part: str) -> contextlib.AbstractContextManager[list[str]]:
-    """The sender's namespace, on the link that this part of the benchmark uses."""
-    return sender_namespace("bbr" if part == "bbr" else "cubic", part if part == "25gbit" else None)
-
-
 @contextlib.contextmanager
-def sender_namespace(congestion_control: str, rate: str | None = None) -> Iterator[list[str]]:
-    """Yields what to put before a command to run it in the sender's namespace."""
+def link_for(part: str) -> Iterator[list[str]]:
+    """Yields what to put before a command to run it in the sender's namespace.
+
+    That is on the link which this part of the benchmark uses.
+    """
     hold = ["unshare", *_NEW, "sh", "-c", "echo; exec cat"]
-    with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with (
+        subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder,
+        contextlib.ExitStack() as stack,
+    ):
         assert holder.stdout is not None
         holder.stdout.readline()
         there = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd"]
-        _ip([], f"link add bench type veth peer name bench netns {holder.pid}")
-        for prefix, host, other in (
-            ([], RECEIVER_HOST, SENDER_HOST),
-            (there, SENDER_HOST, RECEIVER_HOST),
-        ):
-            _ip(prefix, "link set lo up")
-            _ip(prefix, f"address add {host}/24 dev bench")
-            _ip(prefix, "link set bench up")
-            _ip(prefix, f"route replace {other} dev bench congctl {congestion_control}")
-        if rate:
-            shape = f"tc qdisc add dev bench root tbf rate {rate} burst 4mb limit 16mb"
+        for number, device in enumerate(DEVICES[: 2 if part == "capped" else 1]):
+            if part == "delayed":
+                _join_by_delay_line(device, holder.pid, stack)
+            else:
+                _ip([], f"link add {device} type veth peer name {device} netns {holder.pid}")
+            stack.callback(_ip, [], f"link delete {device}")
+            _address(there, device, f"10.201.{number}", "bbr" if part == "bbr" else "cubic")
+        if part == "25gbit":
+            shape = "tc qdisc add dev bench root tbf rate 25gbit burst 4mb limit 16mb"
             subprocess.run([*there, *shape.split()], check=True)
-        try:
-            yield there
-        finally:
-            _ip([], "link delete bench")
+        yield there
 
 
-def cap_connections(there: list[str], device: str = "bench") -> None:
+def _address(there: list[str], device: str, subnet: str, congestion_control: str) -> None:
+    for prefix, own, other in ([], 1, 2), (there, 2, 1):
+        _ip(prefix, "link set lo up")
+        _ip(prefix, f"address add {subnet}.{own}/24 dev {device}")
+        _ip(prefix, f"link set {device} up")
+        _ip(prefix, f"route replace {subnet}.{other} dev {device} congctl {congestion_control}")
+
+
+def _join_by_delay_line(device: str, sender_pid: int, stack: contextlib.ExitStack) -> None:
+    _ip([], f"link add near type veth peer name {device}")
+    _ip([], f"link add far type veth peer name {device} netns {sender_pid}")
+    stack.callback(_ip, [], "link delete far")
+    for end in "near", "far":
+        _ip([], f"link set {end} up arp off")
+    line = stack.enter_context(contextlib.closing(Remote()))
+    line.create(DelayLine, ("near", "far"), ROUND_TRIP_MS / 2000)
+
+
+def cap_connections(there: list[str], device: str) -> None:
     """Shape what leaves that device: a fast link, on which each TCP connection is slow."""
     ceilings = dict.fromkeys(_CLASSES, FLOW_MBITS) | {_SLOW_CLASS: FLOW_MBITS // 10}
     shaping = [

@@ -1,76 +1,80 @@
-"""Scattered pages from one cache to another: with `Pages`, and with the user's own copies."""
+"""Scattered pages, from one cache to another."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
-import torch
-
-import stagewire
-from bench.pairs import Site
-from bench.samples import Samples, take_turns
-from bench.targets import OURS
+from bench import report
+from bench.methods import mooncake, nixl, paged
+from bench.network import RECEIVER_HOST, SENDER_HOST
+from bench.pairs import METHODS, Method, Site
+from bench.samples import Samples, Turns, take_turns
+from bench.targets import OURS, UNCHECKED, Target, at_least
 from dev.remote import Remote
+from stagewire.units import KiB
 
-BY_HAND = "index_select and index_copy_"
-_PAGES, _PAGE_BYTES = 4096, 16 << 10
-_CASE = f"{_PAGES:,} pages of 16 KiB"
+_VECTORED, _NIXL, _MOONCAKE = "Vectored sockets", "NIXL, tuned", "Mooncake, tuned"
+_OVER_MOONCAKE = f"{OURS} over Mooncake, unchecked"
+_METHODS: dict[str, tuple[type[paged.Cache], Method]] = {
+    **{name: (paged.Ours, METHODS[name]) for name in (OURS, UNCHECKED, _OVER_MOONCAKE)},
+    _VECTORED: (paged.Vectored, Method(paged)),
+    _NIXL: (paged.Nixl, Method(paged, nixl.TUNED)),
+    _MOONCAKE: (paged.Mooncake, Method(paged, mooncake.TUNED)),
+}
+_SIZES = {f"{size} KiB": size * KiB for size in (4, 16, 256)}
+_MEASURE, _USUAL, _MOVES = "cache to cache", "16 KiB", 3  # in a turn
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    sender, receiver = (
-        site.worker({"STAGEWIRE_SOCKET": str(pod.socket)}, there=not index)
-        for index, pod in enumerate(site.rig())
-    )
-    sender.create(_Cache)
-    receiver.create(_Cache)
-    turns: dict[str, Callable[[Samples], None]] = {
-        method: partial(_turn, sender, receiver, method) for method in (OURS, BY_HAND)
-    }
+    turns: Turns = {}
+    for name, (kind, method) in _METHODS.items():
+        ends = _start(site, kind, method)
+        turns |= {f"{name} {case}": partial(_turn, *ends, name, case) for case in _SIZES}
     take_turns([turns], count, samples)
 
 
-def _turn(sender: Remote, receiver: Remote, method: str, samples: Samples) -> None:
-    sent = sender.call("choose")
-    receiver.call("choose")
-    receiver.start("get", method)
-    started = sender.call("put", method)
-    samples.add(("put to get", method, _CASE), [receiver.result() - started])
-    receiver.call("check", sent)
+def targets() -> Iterator[Target]:
+    for what, bound, ours, theirs in [
+        ("unchecked: speed ÷ vectored sockets", 0.9, UNCHECKED, _VECTORED),
+        (f"unchecked: speed ÷ {_NIXL}", 2, UNCHECKED, _NIXL),
+        ("speed ÷ unchecked", 0.9, OURS, UNCHECKED),
+        (f"over Mooncake, unchecked: speed ÷ {_MOONCAKE}", 0.95, _OVER_MOONCAKE, _MOONCAKE),
+    ]:
+        above, below = ((_MEASURE, method, _USUAL) for method in (theirs, ours))
+        yield at_least(f"64 MiB in pages of {_USUAL}, {what}", bound, above, below)
 
 
-class _Cache:
-    """Both ends start with the same random pages, and each turn moves a random half of them."""
+def markdown(samples: Samples) -> str:
+    rows = (
+        [name, *(f"{1000 * samples.median(_MEASURE, name, case):.3g}" for case in _SIZES)]
+        for name in _METHODS
+    )
+    return report.section("Milliseconds for 64 MiB of pages, by their size", ["", *_SIZES], rows)
 
-    def __init__(self) -> None:
-        self._wire = stagewire.connect()
-        shape, generator = (2 * _PAGES, _PAGE_BYTES), torch.Generator().manual_seed(0)
-        self._original = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
-        self._cache = self._original.clone()
-        torch.seed()
 
-    def choose(self) -> list[int]:
-        self._indices = torch.randperm(2 * _PAGES)[:_PAGES]
-        return self._indices.tolist()
+def _start(site: Site, kind: type[paged.Cache], method: Method) -> tuple[Remote, Remote]:
+    envs = [{**method.env}] * 2
+    if kind is paged.Ours:
+        pods = site.rig(payload_size="65Mi", transport=method.transport, engine=method.engine)
+        envs = [{**method.env, "STAGEWIRE_SOCKET": str(pod.socket)} for pod in pods]
+    sender, receiver = site.worker(envs[0], there=True), site.worker(envs[1])
+    receiver.start(kind, RECEIVER_HOST, reply=False)
+    sender.create(kind, SENDER_HOST)
+    receiver.call("connect", sender.call("serve"))
+    sender.pause(True)
+    receiver.pause(True)
+    return sender, receiver
 
-    def put(self, method: str) -> float:
-        """Returns when it began."""
-        time.sleep(0.002)  # so that the get is waiting
-        started = time.monotonic()
-        if method == BY_HAND:
-            self._wire.put("b", "kv", self._cache.index_select(0, self._indices))
-        else:
-            self._wire.put("b", "kv", stagewire.Pages(self._cache, self._indices))
-        return started
 
-    def get(self, method: str) -> float:
-        """Returns when the pages were in place."""
-        if method == BY_HAND:
-            self._cache.index_copy_(0, self._indices, self._wire.get("a", "kv"))
-        else:
-            self._wire.get("a", "kv", into=stagewire.Pages(self._cache, self._indices))
-        return time.monotonic()
-
-    def check(self, sent: list[int]) -> None:
-        if not torch.equal(self._cache[self._indices], self._original[sent]):
-            raise AssertionError("pages came with wrong bytes")
+def _turn(sender: Remote, receiver: Remote, name: str, case: str, samples: Samples) -> None:
+    for end in sender, receiver:
+        end.pause(False)
+    for _ in range(_MOVES):
+        sent = sender.call("choose", _SIZES[case])
+        receiver.call("choose", _SIZES[case])
+        receiver.start("timed_get", sent)
+        put_at = sender.call("put")
+        get_at, ended = receiver.result()
+        samples.add((_MEASURE, name, case), [ended - (put_at or get_at)])
+        receiver.call("check", sent)
+    for end in sender, receiver:
+        end.pause(True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.ends import Receiving, Sending
 from bench.methods import bare, mooncake, nixl, omni, ours, query
-from bench.network import RECEIVER_HOST, SENDER_HOST
+from bench.network import DEVICES, RECEIVER_HOST, SENDER_HOST
 from bench.payloads import Case
 from bench.samples import Samples, Turn
 from dev.remote import Remote
@@ -54,10 +54,18 @@ METHODS = {
     "NIXL, one host": Method(nixl, nixl.ON_HOST, receiver_arguments=(False,), one_host=True),
     "SharedMemoryConnector": Method(omni, one_host=True),
 }
-MANY_SOCKETS = {  # only for a capped link
+# The rest are only for a capped link.
+MANY_SOCKETS = {
     f"{count} sockets": Method(bare, sender_arguments=(False, count), receiver_arguments=(count,))
     for count in (16, 32, 64)
 }
+STRIPED_PEERS = {
+    "Mooncake, 16 lanes": Method(mooncake, mooncake.STRIPED, (), (True, mooncake.LANES)),
+    "NIXL, 16 agents": Method(nixl, nixl.TUNED, (), (False, 16)),
+}
+TWO_INTERFACES = "Stagewire, two interfaces"
+_EVERY = METHODS | MANY_SOCKETS | STRIPED_PEERS
+_EVERY[TWO_INTERFACES] = Method(ours, transport={"interface": ",".join(DEVICES)})
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,7 @@ class Pair:
 
     def __init__(self, site: Site, name: str, pods: list[RigPod] | None = None) -> None:
         """`pods` has a Stagewire sender first and a receiver last. By default they are new."""
-        method = (METHODS | MANY_SOCKETS)[name]
+        method = _EVERY[name]
         if pods is None:
             has_agents = method.module is ours
             pods = site.rig(transport=method.transport, engine=method.engine) if has_agents else []
@@ -168,6 +176,14 @@ class Pair:
         """For payloads that differ from all recent ones."""
         first, *_ = itertools.islice(self._numbers, count)
         return range(first, first + count)
+
+    def gets(self, case: Case) -> list[float]:
+        """The seconds for each of a burst that has been put."""
+        numbers = self.numbers(case.burst)
+        tickets, _ = self.sender.call("put", case, numbers)
+        seconds: list[float] = self.receiver.call("get", numbers, tickets)
+        self.receiver.call("check", case)
+        return seconds
 
     def hand_over(self, case: Case, count: int, pause: float = 0.002) -> list[float]:
         """The seconds from each `put` to the return of a `get` that began `pause` before."""

@@ -1,17 +1,14 @@
 """A run's figures as Markdown tables and as JSON."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from bench.docs import machine
 from bench.pairs import METHODS
 from bench.payloads import CASES, LARGE, Case
 from bench.samples import Samples
 from bench.targets import OURS, UNCHECKED, Target, targets
-
-Runs = Mapping[str, Samples]  # by the link's setting; the targets are for cubic
-
-SLOWER_LINK = "cubic at 25 Gbit/s"
 
 
 def figures(samples: Samples) -> Iterator[tuple[Target, float]]:
@@ -21,45 +18,32 @@ def figures(samples: Samples) -> Iterator[tuple[Target, float]]:
             yield target, target.figure(samples)
 
 
-def markdown(runs: Runs) -> str:
-    sections = []
-    if cubic := runs.get("cubic"):
-        sections.append(targets_section("Targets, under cubic", figures(cubic)))
-        names = ["", *(case.name for case in CASES)]
-        sections.append(section("Checksums: default ÷ unchecked", names, _checksums(cubic)))
-        sections.append(section("Other figures", ["", "Case", "p50", "p99"], _others(cubic)))
-    for link, samples in runs.items():
-        sections += _transfers(link, samples)
-    return "\n".join(filter(None, sections))
-
-
-def targets_section(title: str, measured: Iterable[tuple[Target, float]]) -> str:
+def targets_table(measured: Iterable[tuple[Target, float]]) -> str:
     rows = (
         [t.what, f"{t.relation} {t.bound:g}", f"{found:.3g}", "yes" if t.is_met(found) else "no"]
         for t, found in measured
     )
-    return section(title, ["", "Target", "Measured", "Met"], rows)
+    return _table([f"On {machine()}", "Target", "Measured", "Met"], rows)
 
 
-def as_json(runs: Runs) -> dict[str, Any]:
-    sizes = {case.name: case.size for case in CASES}
-    measured = []
-    for link, samples in runs.items():
-        for name, values in samples.values.items():
-            row: dict[str, Any] = dict(zip(("measure", "method", "case"), name, strict=True))
-            row |= {"link": link, "samples": len(values)}
-            row |= {"p50": samples.median(*name), "p99": samples.p99(*name)}
-            if "get" in row["measure"] and row["case"] in sizes:
-                row["GB/s"] = sizes[row["case"]] / row["p50"] / 1e9
-            measured.append(row)
+def others(samples: Samples) -> str:
+    return _table(["", "Case", "p50", "p99"], _others(samples))
+
+
+def as_json(samples: Samples, measured: Iterable[tuple[Target, float]]) -> dict[str, Any]:
+    rows = [
+        dict(zip(("measure", "method", "case"), name, strict=True))
+        | {"samples": len(values), "p50": samples.median(*name), "p99": samples.p99(*name)}
+        for name, values in samples.values.items()
+    ]
     met = [
         {"what": t.what, "target": f"{t.relation} {t.bound:g}", "found": x, "met": t.is_met(x)}
-        for t, x in figures(runs.get("cubic", Samples()))
+        for t, x in measured
     ]
-    return {"targets": met, "measured": measured}
+    return {"targets": met, "measured": rows}
 
 
-def _transfers(link: str, samples: Samples) -> list[str]:
+def transfers(link: str, samples: Samples) -> str:
     def get(method: str, case: Case) -> str:
         name = "get", method, case.name
         return f"{_time(samples.median(*name))} / {_time(samples.p99(*name))}"
@@ -80,11 +64,13 @@ def _transfers(link: str, samples: Samples) -> list[str]:
         row.append(f"{samples.median('CPU s/GB', row[0], LARGE.name):.2g}")
     names = ["", *(case.name for case in CASES)]
     rate_names = ["", *names[3:], f"CPU s/GB at {LARGE.name}"]
-    return [
+    tables = [
         section(f"`get` under {link}: p50 / p99", names, rows(get, CASES)),
         section(f"`get` under {link}: GB/s", rate_names, rates),
         section(f"`put` → `get` under {link}: p50", names, rows(put_to_get, CASES)),
+        section(f"Checksums under {link}: default ÷ unchecked", names, _checksums(samples)),
     ]
+    return "\n".join(filter(None, tables))
 
 
 def _checksums(samples: Samples) -> Iterator[list[str]]:
@@ -126,7 +112,12 @@ def _time(seconds: float) -> str:
 
 
 def section(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    table = _table(header, rows)
+    return table and f"### {title}\n\n{table}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     if not (body := list(rows)):
         return ""
     lines = [header, ["---"] * len(header), *body]
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -35,7 +35,7 @@ def turns(site: Site) -> Turns:
         "flood": pair.turn(_flood, 0, flood),
         "1 stream": pair.turn(_flood, 1, flood),
         "64 streams": pair.turn(_flood, 64, flood),
-        "behind large ones": pair.turn(_behind_large, streaming, site.length(_LARGE_ONES)),
+        "behind large ones": pair.turn(behind_large, streaming, site.length(_LARGE_ONES)),
     }
 
 
@@ -78,14 +78,10 @@ def _flood_of_gets(pair: Pair, samples: Samples) -> None:
     samples.add(("payloads/s", pair.name, "flood"), [len(numbers) / seconds])
 
 
-def _behind_large(pair: Pair, other: Callable[[], Pair], count: int, samples: Samples) -> None:
+def behind_large(pair: Pair, other: Callable[[], Pair], count: int, samples: Samples) -> None:
     with (streaming := other()).running():
-        numbers = streaming.numbers(1)
-        tickets, _ = streaming.sender.call("put", LARGE, numbers)
-        seconds = streaming.receiver.call("get", numbers, tickets)
-        samples.add(("get", pair.name, "one large"), seconds)
-        streaming.receiver.call("check", LARGE)
-
+        streaming.gets(LARGE)  # as connections that were idle have been closed
+        samples.add(("get", pair.name, "one large"), streaming.gets(LARGE))
         numbers = streaming.numbers(count)
         streaming.sender.start("put", LARGE, numbers)
         streaming.receiver.start("discard_stream", LARGE, numbers)

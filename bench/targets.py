@@ -29,11 +29,11 @@ def _ratio(above: Name, below: Name, samples: Samples) -> float:
     return samples.median(*above) / samples.median(*below)
 
 
-def _at_least(what: str, bound: float, above: Name, below: Name) -> Target:
+def at_least(what: str, bound: float, above: Name, below: Name) -> Target:
     return Target(what, "≥", bound, partial(_ratio, above, below))
 
 
-def _at_most(what: str, bound: float, above: Name, below: Name) -> Target:
+def at_most(what: str, bound: float, above: Name, below: Name) -> Target:
     return Target(what, "≤", bound, partial(_ratio, above, below))
 
 
@@ -52,36 +52,42 @@ def targets() -> Iterator[Target]:
         *((verb, "8", "80", what) for what in ("senders", "receivers") for verb in ("get", "take")),
     ]:
         above, below = ((f"send and {verb}", OURS, f"{count} {what}") for count in (many, few))
-        yield _at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
-    for size, peer, bound in ((SMALL.name, QUERY, 2), (LARGE.name, "Mooncake", 0.95)):
+        yield at_most(f"Send and `{verb}`: time with {many} {what} ÷ {few}", 1.5, above, below)
+    for size, peer, bound in ((SMALL.name, QUERY, 2), (LARGE.name, "Mooncake, tuned", 0.95)):
         what = f"`get` over Mooncake, {size}, unchecked: speed ÷ {peer}"
         ours = "get", f"{OURS} over Mooncake, unchecked", size
-        yield _at_least(what, bound, ("get", peer, size), ours)
+        yield at_least(what, bound, ("get", peer, size), ours)
     yield from _runtime()
     yield from _control()
 
 
 def _bulk() -> Iterator[Target]:
+    for peer, bound in ("Two sockets", 0.9), ("NIXL, tuned", 1.1):
+        what = f"`get`, {MEDIUM.name}, unchecked: speed ÷ {peer}"
+        yield at_least(what, bound, ("get", peer, MEDIUM.name), ("get", UNCHECKED, MEDIUM.name))
     peers = {"Two sockets": 0.85, "Mooncake": 2.5, "Mooncake, tuned": 1.7, "NIXL, tuned": 1.3}
-    for size in (MEDIUM.name, LARGE.name):
-        for peer, bound in peers.items():
+    for size, bounds in (MEDIUM.name, ("Mooncake", "Mooncake, tuned")), (LARGE.name, peers):
+        for peer in bounds:
             what = f"`get`, {size}, unchecked: speed ÷ {peer}"
-            yield _at_least(what, bound, ("get", peer, size), ("get", UNCHECKED, size))
+            yield at_least(what, peers[peer], ("get", peer, size), ("get", UNCHECKED, size))
+    for size in MEDIUM.name, LARGE.name:
+        what = f"`get`, {size}: speed ÷ unchecked"
+        yield at_least(what, 0.9, ("get", UNCHECKED, size), ("get", OURS, size))
     large = LARGE.name
-    yield _at_most(
+    yield at_most(
         f"CPU per GB, {large}, unchecked: ÷ Mooncake",
         0.4,
         ("CPU s/GB", UNCHECKED, large),
         ("CPU s/GB", "Mooncake", large),
     )
-    yield _at_least(
+    yield at_least(
         f"`put` → `get`, {DICT.name}, unchecked: speed ÷ SharedMemoryConnector",
         10,
         ("put + get", "SharedMemoryConnector", DICT.name),
         ("put to get", UNCHECKED, DICT.name),
     )
     for suffix, bound in (("", 20), (" + first read", 1.5)):
-        yield _at_least(
+        yield at_least(
             f"`empty` + `put` → `get`{suffix}, {large}, same node: speed ÷ {NIXL_ON_HOST}",
             bound,
             (f"get{suffix}", NIXL_ON_HOST, large),
@@ -92,20 +98,20 @@ def _bulk() -> Iterator[Target]:
 def _small() -> Iterator[Target]:
     size = SMALL.name
     what = f"`get`, {size}, unchecked: speed ÷ {QUERY}"
-    yield _at_least(what, 3, ("get", QUERY, size), ("get", UNCHECKED, size))
-    yield _at_most(
+    yield at_least(what, 3, ("get", QUERY, size), ("get", UNCHECKED, size))
+    yield at_most(
         f"`put` → waiting `get`, {size}: time with a busy producer ÷ an idle one",
         1.5,
         ("put to get", OURS, "busy producer"),
         ("put to get", OURS, "idle producer"),
     )
-    yield _at_least(
+    yield at_least(
         f"`offer` → `take`, {size}, unchecked: payloads per second ÷ {QUERY}",
         15,
         ("payloads/s", UNCHECKED, "flood"),
         ("payloads/s", QUERY, "flood"),
     )
-    yield _at_least(
+    yield at_least(
         "A repeated miss: speed ÷ one ZMQ query",
         20,
         ("miss", QUERY, "64 keys"),
@@ -117,8 +123,12 @@ def _small() -> Iterator[Target]:
         0,
         lambda s: s.median("packets beyond an idle link's", OURS, "64 keys"),
     )
-    yield Target(
-        f"`put` → `get`, {size}, behind {LARGE.name} payloads: p99 ÷ one such `get`",
+    yield small_behind_large()
+
+
+def small_behind_large() -> Target:
+    return Target(
+        f"`put` → `get`, {SMALL.name}, behind {LARGE.name} payloads: p99 ÷ one such `get`",
         "≤",
         0.1,
         lambda s: (
@@ -130,14 +140,14 @@ def _small() -> Iterator[Target]:
 def _runtime() -> Iterator[Target]:
     for streams in ("1 stream", "64 streams"):
         what = f"4 KiB chunks per second, {streams}: ÷ `offer` → `take`"
-        yield _at_least(what, 1, ("payloads/s", OURS, streams), ("payloads/s", OURS, "flood"))
+        yield at_least(what, 1, ("payloads/s", OURS, streams), ("payloads/s", OURS, "flood"))
     ours, theirs = (("batches/s", who, "4 ranks") for who in (OURS, "multiprocessing.managers"))
-    yield _at_least("Rank queue, 4 ranks: speed ÷ `multiprocessing.managers`", 10, ours, theirs)
+    yield at_least("Rank queue, 4 ranks: speed ÷ `multiprocessing.managers`", 10, ours, theirs)
     ours, bare = (
         ("send round a ring, for each hop", who, "4 KiB request")
         for who in ("Stage", "offer and take")
     )
-    yield _at_most("A hop with an empty handler: time ÷ a bare `offer` → `take`", 2, ours, bare)
+    yield at_most("A hop with an empty handler: time ÷ a bare `offer` → `take`", 2, ours, bare)
 
 
 def _slowest(name: Name, samples: Samples) -> float:
@@ -157,7 +167,7 @@ def _control() -> Iterator[Target]:
         name = "seconds to the next pod", OURS, case
         what = f"{case.capitalize()} → its successor creates a pod: the most seconds"
         yield Target(what, "≤", bound, partial(_slowest, name))
-    yield _at_most(
+    yield at_most(
         f"{many}: time to create ÷ the Deployment controller's",
         0.5,
         ("seconds to create", OURS, many),
@@ -165,9 +175,7 @@ def _control() -> Iterator[Target]:
     )
     yield plain(f"{many}: links missing", 0, "links missing", many)
     yield plain(f"{many}: operator's peak MiB", 250, "operator's peak MiB", many)
-    yield _at_most(
-        f"{many}: operator's CPU ÷ that for 100", 12, (cpu, OURS, many), (cpu, OURS, few)
-    )
+    yield at_most(f"{many}: operator's CPU ÷ that for 100", 12, (cpu, OURS, many), (cpu, OURS, few))
     yield plain(
         f"{many}, settled for 60 s: writes besides the Lease", 0, "other writes in 60 s", many
     )

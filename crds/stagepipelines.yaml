@@ -374,12 +374,13 @@ spec:
                     type: boolean
                     default: false
                   interface:
-                    title: a name such as eth1 or ens5f0
+                    title: a name such as eth1, or up to eight with commas between
                     description: The network interface for payloads, when it is not the one with the pod's
-                      address. Every pod must have it.
+                      address; or several, as in eth0,net1, over which large payloads are spread. Every
+                      pod must have them all.
                     type: string
-                    maxLength: 15
-                    pattern: ^[-A-Za-z0-9_.:]*$
+                    maxLength: 144
+                    pattern: ^([-A-Za-z0-9_.:]{1,15}( ?, ?[-A-Za-z0-9_.:]{1,15}){0,7})?$
                   protocol:
                     enum:
                     - ascend
@@ -698,7 +699,7 @@ spec:
                             description: The address at which other agents reach it.
                             type: string
                           dataHost:
-                            description: Its address on transport.interface.
+                            description: Its addresses on transport.interface.
                             type: string
                           agentVersion:
                             description: The release of Stagewire that its agent runs.

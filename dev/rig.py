@@ -31,7 +31,7 @@ from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.roles import observed_roles, with_declared
 from stagewire_operator.plan.rosters import with_rosters
 from stagewire_operator.plan.routes import routes_for, with_revisions, with_roles
-from stagewire_operator.plan.sizing import stage_hash
+from stagewire_operator.plan.sizing import stage_hash, transport_of
 from stagewire_operator.plan.world import (
     FIRST_SET,
     PORT_RANGE,
@@ -161,6 +161,9 @@ class Rig:
         replicas = 1 + sum(pod.plan.stage == stage for pod in pods) // size
         world = World(0.0, {stage: Scale(stage, replicas)}, pods=pods, shared_host=self._host)
         planned = like.pod.plan if like else plan(self.pipeline, world).create[0]
+        # The planner leaves out transport.interface for pods on one host, which these need not be.
+        agent = replace(planned.agent, transport=transport_of(self.pipeline.spec))
+        planned = replace(planned, agent=agent)
         pod = RigPod(planned, self._secret_file, host, prefix, node)
         self.started.append(pod)
         self.pods.append(pod)

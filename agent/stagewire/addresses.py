@@ -3,7 +3,7 @@
 import errno
 import ipaddress
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
@@ -60,17 +60,23 @@ def main_address() -> str:
     return min(filterfalse(is_loopback, found), key=family_of, default="127.0.0.1")
 
 
-def address_on(interface: str, pod_host: str) -> str:
-    """The interface's address: of the same family as `pod_host`, if it has both."""
-    interfaces = _interfaces()
-    if interface not in interfaces:
-        raise StagewireError(
-            f"transport.interface is {interface}, and this pod has only {', '.join(interfaces)};"
-            " a node's own interfaces need hostNetwork"
-        )
-    if not interfaces[interface]:
-        raise StagewireError(f"transport.interface is {interface}, which has no address")
-    return min(interfaces[interface], key=lambda address: family_of(address) != family_of(pod_host))
+def addresses_on(names: Sequence[str], pod_host: str, need_all: bool = True) -> dict[str, str]:
+    """Each interface's address: of the same family as `pod_host`, if it has both."""
+    interfaces = _interfaces() if names else {}
+    found = {
+        name: min(interfaces[name], key=lambda each: family_of(each) != family_of(pod_host))
+        for name in names
+        if interfaces.get(name)
+    }
+    missing = next((name for name in names if name not in found), None)
+    if missing is None or (found and not need_all):
+        return found
+    if missing in interfaces:
+        raise StagewireError(f"transport.interface names {missing}, which has no address")
+    raise StagewireError(
+        f"transport.interface names {missing}, and this pod has only {', '.join(interfaces)};"
+        " a node's own interfaces need hostNetwork"
+    )
 
 
 def _interfaces() -> dict[str, list[str]]:

@@ -58,11 +58,7 @@ def markdown(samples: Samples) -> str:
         ]
         for name in sorted(samples.values)
     )
-    tables = [
-        report.targets_section("Targets", ((t, t.figure(samples)) for t in targets())),
-        report.section("Figures", ["", "With", "Case", "p50"], rows),
-    ]
-    return "\n".join(tables)
+    return report.section("Figures", ["", "With", "Case", "p50"], rows)
 
 
 def _fan_out(site: Site) -> Turns:

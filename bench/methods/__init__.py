@@ -1,6 +1,7 @@
 """The ways of moving a payload that are compared. Each has a sending and a receiving half."""
 
 import ctypes
+import itertools
 from typing import Any
 
 import torch
@@ -42,6 +43,12 @@ class BufferSender(Sender):
             ctypes.memmove(self.buffer.data_ptr() + self._end, tensor.data_ptr(), tensor.nbytes)
             self._end += tensor.nbytes
         return start, size
+
+
+def split(place: Place, count: int) -> list[Place]:
+    start, size = place
+    bounds = (start + size * index // count for index in range(count + 1))
+    return [(low, high - low) for low, high in itertools.pairwise(bounds)]
 
 
 def new_buffer() -> torch.Tensor:

@@ -105,11 +105,7 @@ def markdown(samples: Samples) -> str:
         for name in sorted(samples.values)
         if name[2] == _RING or name[0] == _MODEL
     )
-    tables = [
-        report.targets_section("Targets", ((t, t.figure(samples)) for t in targets())),
-        report.section("Figures", ["", "With", "Case", "p50"], rows),
-    ]
-    return "\n".join(tables)
+    return report.section("Figures", ["", "With", "Case", "p50"], rows)
 
 
 def _common(front: Remote, method: str, scale: float = 1) -> Turns:

@@ -120,6 +120,7 @@ class Proxy:
         self.to_sender = self.to_receiver = 0
         self._allowance = None
         self.alter = lambda data: data  # applied to what the sender sends
+        self._last_word, self.is_deaf = None, False
         self._changed = threading.Condition()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
@@ -132,12 +133,16 @@ class Proxy:
         """Pass `count` more bytes from the sender, and then nothing either way."""
         self._allowance = count
 
+    def deafen_after(self, word):
+        """Once the sender has been sent this, pass it nothing more: so one round trip is left."""
+        self._last_word = word
+
     def wait_stalled(self):
         wait_until(lambda: self._allowance <= 0, "the transfer to reach the stall")
 
     def resume(self):
         with self._changed:
-            self._allowance = None
+            self._allowance, self._last_word, self.is_deaf = None, None, False
             self._changed.notify_all()
 
     def cut(self):
@@ -181,6 +186,8 @@ class Proxy:
                 with self._changed:
                     self._changed.wait_for(lambda: self._allowance is None or self._allowance > 0)
                     if not from_sender:
+                        self._changed.wait_for(lambda: not self.is_deaf)
+                        self.is_deaf = bool(self._last_word and self._last_word in data)
                         self.to_sender += len(data)
                     else:
                         self.to_receiver += len(data)

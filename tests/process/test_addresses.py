@@ -5,11 +5,15 @@ import subprocess
 import pytest
 
 from stagewire import StagewireError
-from stagewire.addresses import address_on, main_address
+from stagewire.addresses import addresses_on, main_address
 
 
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
+
+
+def address_on(interface, pod_host):
+    return addresses_on([interface], pod_host)[interface]
 
 
 def test_an_address_is_chosen_by_its_family_and_never_needs_a_zone(own_network):

@@ -126,7 +126,11 @@ def test_load_adds_up_over_programs_and_ends_with_each(edge):
 @pytest.mark.parametrize(
     ("change", "status", "words"),
     [
-        ({"transport": {"interface": "nic7"}}, 1, "transport.interface is nic7, and this pod has"),
+        (
+            {"transport": {"interface": "nic7"}},
+            1,
+            "transport.interface names nic7, and this pod has",
+        ),
         ({"stage_ports": "its data port"}, 98, "another process on this host holds port"),
     ],
 )

@@ -15,7 +15,7 @@ from dev.rig import wait_until
 from stagewire.agent.tls import Session
 from stagewire.errors import ProtocolError
 from stagewire.omni.inject import inject
-from stagewire.protocol.peer import CHECKED, FETCH, crc_of
+from stagewire.protocol.peer import CHECKED, pack_request
 from stagewire_operator.api.spec import Transport
 from stagewire_operator.local.runner import write_secret
 from tests.process.helpers import (
@@ -146,7 +146,7 @@ def test_a_spoilt_key_or_a_run_of_zeros_costs_only_another_try(edge):
 def test_a_spoilt_fetch_or_answer_costs_only_another_try(edge):
     rig, a, b = edge()
     with dial(a, b, "bulk") as bulk:
-        bulk.sendall(FETCH.pack(2, 0, 1) + crc_of(FETCH.pack(1, 0, 1)))
+        bulk.sendall(b"\2" + pack_request(1, 0, 1)[1:])
         assert bulk.recv(100) == b""
     with Proxy(rig, a) as proxy:
         proxy.alter = spoiling(1, CHECKED)
@@ -224,7 +224,7 @@ def test_with_tls_an_altered_byte_breaks_the_connection_and_the_payload_still_ar
         proxy.alter = alter
         a.wire.put("b", "k", payload("k", 8 * MiB))
         assert is_payload(b.wire.get("a", "k"), "k", 8 * MiB)
-    assert "a fetch failed" in b.log
+    assert "a bulk connection failed" in b.log
 
 
 def test_tls_is_version_1_3_and_each_end_refuses_another_certificate(edge, tmp_path, monkeypatch):

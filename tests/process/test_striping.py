@@ -5,12 +5,13 @@ import itertools
 import os
 import sys
 import time
+from threading import Event, Lock
 
 import psutil
 import pytest
 
 from dev.rig import wait_until
-from tests.process.helpers import MiB, Proxy, wait_empty
+from tests.process.helpers import KiB, MiB, Proxy, wait_empty
 
 DATA = os.urandom(4 * MiB + 1000)
 EDGE = {"from": "a", "to": "b", "payloadSize": "8Mi"}
@@ -19,8 +20,8 @@ EDGE = {"from": "a", "to": "b", "payloadSize": "8Mi"}
 def with_limits(**limits):
     """Begins an agent's command."""
     source = (
-        "import sys, runpy; from stagewire.engines.stream import client;"
-        f" vars(client).update({limits}); del sys.argv[1:];"
+        "import sys, runpy; from stagewire.engines.stream import stripes;"
+        f" vars(stripes).update({limits}); del sys.argv[1:];"
         " runpy.run_module('stagewire.agent', run_name='__main__')"
     )
     return [sys.executable, "-c", source]
@@ -69,6 +70,26 @@ def test_a_payload_is_whole_though_its_connections_are_cut(capped, background):
     proxy.cut(), proxy.resume()
     moving.result()
     wait_empty(a, b)
+
+
+def test_a_connection_that_stalls_is_given_up_and_others_carry_its_piece(capped):
+    a, b, proxy = capped()
+    wait_until(lambda: move(a, b) >= 8, seconds=120)
+    usual, links, first, released = proxy.alter, b.log.count("linked to"), Lock(), Event()
+
+    def stall_one(data):
+        if len(data) > 32 * KiB and first.acquire(blocking=False):
+            released.wait()
+        return usual(data)
+
+    proxy.alter = stall_one
+    try:
+        move(a, b)
+        wait_empty(a, b)
+    finally:
+        released.set()
+    assert first.locked()
+    assert b.log.count("linked to") == links
 
 
 @pytest.mark.parametrize("end", ["sender", "receiver"])

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import zlib
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from stagewire.protocol import handshake, local
 from stagewire.protocol.address import Address
 from stagewire.protocol.control import Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.framing import frame
-from stagewire.protocol.peer import FETCH, NOT_FOUND, Greeting, crc_of
+from stagewire.protocol.peer import NOT_FOUND, Greeting, pack_request
 from tests.process.helpers import MiB, dial, is_payload, payload
 
 
@@ -75,10 +76,12 @@ def test_a_huge_length_or_a_stale_id_is_refused_even_from_a_peer(edge):
     _, a, b = edge()
     a.wire.put("b", "unclaimed", payload("unclaimed", MiB))
     with dial(a, b, "bulk") as bulk:
-        bulk.sendall((request := FETCH.pack(1, 0, 1 << 60)) + crc_of(request))
+        bulk.sendall(pack_request(1, 0, 1 << 60))
         assert bulk.recv(100) == NOT_FOUND
     with dial(a, b) as link:
-        link.sendall((sizes := struct.pack("<III", 0xFFFFFFFF, 0, 0)) + crc_of(sizes))
+        link.sendall(
+            (sizes := struct.pack("<III", 0xFFFFFFFF, 0, 0)) + struct.pack("<I", zlib.crc32(sizes))
+        )
         assert len(read_to_end(link)) < 100
     assert_serves(a, b)
 

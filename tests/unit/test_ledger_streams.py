@@ -104,7 +104,7 @@ def test_a_stream_ends_whole_or_with_a_reason_whatever_dies(seed):
             world.add_receiver()
 
     actions = [write, read, read, stop_one, lose_pod, *havoc.waits(world, rng)]
-    streams.run(actions + havoc.faults(world, rng), steps=2000)
+    streams.run(actions + havoc.faults(world, rng), steps=2500)
     havoc.calm_down(world)
 
     streams.check_progress()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagewire.engines.stream.striping import Meter, Width, pieces
+from stagewire.engines.stream.striping import Meter, Width, is_straggling, pieces
 from stagewire.units import GiB, MiB
 
 
@@ -49,20 +49,52 @@ def test_throughput_is_measured_only_while_pieces_are_on_their_way():
 
 
 def test_a_slow_connection_gets_a_piece_that_it_ends_with_the_others():
-    assert pieces(17 * MiB, [GiB, GiB / 8, GiB], [], 0.0) == [8 * MiB, MiB, 8 * MiB]
+    assert pieces(GiB, 17 * MiB, [GiB, GiB / 8, GiB], [], 0.0) == [8 * MiB, MiB, 8 * MiB]
 
 
 def test_a_new_connection_is_taken_to_be_like_the_others():
-    assert pieces(16 * MiB, [GiB, 0.0], [], 0.0) == [8 * MiB, 8 * MiB]
+    assert pieces(GiB, 12 * MiB, [GiB, 0.0, GiB], [], 0.0) == [4 * MiB] * 3
 
 
 def test_a_connection_that_is_about_to_end_is_left_its_part():
-    assert pieces(32 * MiB, [GiB], [(GiB, 0.0)], 0.0) == [16 * MiB]
+    assert pieces(GiB, 48 * MiB, [GiB], [(GiB, 0.0)] * 2, 0.0) == [16 * MiB]
 
 
 def test_a_piece_outlasts_many_round_trips_but_not_a_long_fetch():
-    assert pieces(GiB, [200 * MiB], [], 0.0) == [5 * MiB]
-    assert pieces(GiB, [100 * MiB], [], 1 / 32) == [100 * MiB]
+    assert pieces(GiB, GiB, [200 * MiB], [], 0.0) == [5 * MiB]
+    assert pieces(GiB, GiB, [100 * MiB], [], 1 / 32) == [100 * MiB]
+
+
+def test_two_connections_take_half_each_unless_one_is_much_slower():
+    assert pieces(16 * MiB, 16 * MiB, [GiB, 1.5 * GiB], [], 0.0) == [8 * MiB, 8 * MiB]
+    assert pieces(18 * MiB, 18 * MiB, [GiB, GiB / 8], [], 0.0) == [16 * MiB, 2 * MiB]
+
+
+def test_a_payload_that_is_used_as_it_arrives_has_short_pieces():
+    assert pieces(GiB, GiB, [GiB, GiB], [], 0.0, is_followed=True) == [4 * MiB, 4 * MiB]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rate", "others", "width", "straggles"),
+    [
+        (0.1, GiB, [GiB], 16, True),
+        (0.1, 0.0, [GiB], 16, True),
+        (0.01, GiB, [GiB], 16, False),
+        (0.1, MiB, [GiB], 16, False),  # it was known to be slow, and its piece is sized for that
+        (0.1, GiB, [MiB], 16, False),  # all have slowed down
+        (9.0, GiB, [], 16, False),
+        (0.1, GiB, [GiB], 2, False),
+        (1.0, GiB, [GiB], 2, True),
+    ],
+)
+def test_a_piece_straggles_only_beside_others_that_do_not(seconds, rate, others, width, straggles):
+    assert is_straggling(MiB, seconds, rate, others, width) == straggles
+
+
+def test_a_width_that_noise_has_raised_comes_down_again():
+    width = Width()
+    widths(width, 4, 20)
+    assert collections.Counter(widths(width, 1, 200, noise=0.3))[2] > 150
 
 
 rates = st.just(0.0) | st.floats(1, 1e12)
@@ -74,6 +106,6 @@ rates = st.just(0.0) | st.floats(1, 1e12)
     st.lists(st.tuples(rates, st.floats(-10, 10)), max_size=32),
 )
 def test_pieces_are_never_empty_and_never_more_than_is_left(left, free, busy):
-    sizes = pieces(left, free, busy, 0.001)
+    sizes = pieces(2 * left, left, free, busy, 0.001)
     assert 0 < min(sizes) <= sum(sizes) <= left
     assert len(sizes) == len(free) or sum(sizes) == left

@@ -20,7 +20,7 @@ from stagewire.errors import ProtocolError
 from stagewire.protocol import Message
 from stagewire.protocol.address import Count
 from stagewire.protocol.framing import MAX_FRAME
-from stagewire.protocol.peer import Claim, Offers
+from stagewire.protocol.peer import Claim, Offers, claims_in
 
 M = TypeVar("M")
 
@@ -82,8 +82,7 @@ class LinkReader(Generic[M]):
         message: M
         try:
             message, inline = self._decode(body)
-            claims = (message,) if isinstance(message, Claim) else getattr(message, "claims", ())
-            for claim, (size, checksum) in zip(claims, inline, strict=True):
+            for claim, (size, checksum) in zip(claims_in(message), inline, strict=True):
                 claim.data, payloads = payloads[:size].tobytes(), payloads[size:]
                 claim.damaged = checksum is not None and checksum != digest(claim.data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-import socket
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
+from stagewire.agent.dialing import Dialer
 from stagewire.agent.settings import Settings
 from stagewire.engines.shared_memory import ShareClient
 from stagewire.engines.stream.client import StreamClient
+from stagewire.engines.stream.stripes import Stripes
 from stagewire.errors import ProtocolError
 from stagewire.ledger.interfaces import Fetch
 from stagewire.ledger.pod import Ledger
+from stagewire.ledger.receiving.inbox import Inbox
 from stagewire.protocol import peer
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Routes, Sender
@@ -24,13 +25,20 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
 
 
 class Senders:
-    def __init__(self, ledger: Ledger, settings: Settings, changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: Settings,
+        data_hosts: Mapping[str, str],
+        changed: Callable[[], None],
+    ) -> None:
         self.errors: dict[str, str] = {}
         self._ledger = ledger
         self._settings = settings
+        self._data_hosts = data_hosts
         self._changed = changed
         self._keepers: dict[tuple[str, Sender], asyncio.Task[None]] = {}
-        self._clients: set[StreamClient] = set()
+        self._stripes: set[Stripes] = set()
         self._links: dict[tuple[str, Sender], _SenderLink] = {}
 
     def assign(self, routes: Routes) -> None:
@@ -48,11 +56,12 @@ class Senders:
 
     async def _keep_link(self, stage: str, sender: Sender) -> None:
         loop = asyncio.get_running_loop()
-        delay = _FIRST_RETRY
+        ours = REPLICA_EDGE if stage == REPLICA_EDGE else self._settings.config.stage
+        dialer, delay = Dialer(sender, self._settings, ours, self._data_hosts), _FIRST_RETRY
         while True:
             started, level = loop.time(), logging.INFO
             try:
-                reason = await self._hold_link(stage, sender)
+                reason = await self._hold_link(stage, sender, dialer)
             except TimeoutError:
                 reason = "no answer"
             except ConnectionRefusedError:
@@ -70,15 +79,10 @@ class Senders:
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)
 
-    async def _hold_link(self, stage: str, sender: Sender) -> str:
+    async def _hold_link(self, stage: str, sender: Sender, dialer: Dialer) -> str:
         """Connect, and return why the link ended."""
-        ours = REPLICA_EDGE if stage == REPLICA_EDGE else self._settings.config.stage
-
-        async def dial(purpose: peer.Purpose) -> socket.socket:
-            return await (await trust.dial(sender, self._settings, purpose, ours)).secured()
-
-        connection, _, tls = await trust.dial(sender, self._settings, "link", ours)
-        link = _SenderLink(stage, sender.uid, self._ledger, dial, self._clients)
+        connection, _, tls, _ = await dialer.link()
+        link = _SenderLink(self._ledger.inboxes[stage], sender, dialer, self._stripes)
         self._links[stage, sender] = link
         await asyncio.get_running_loop().create_connection(
             lambda: link,
@@ -94,25 +98,20 @@ class Senders:
 
 
 class _SenderLink(Link[peer.FromSender]):
-    def __init__(
-        self,
-        stage: str,
-        uid: str,
-        ledger: Ledger,
-        dial: Callable[[peer.Purpose], Awaitable[socket.socket]],
-        clients: set[StreamClient],
-    ) -> None:
+    def __init__(self, inbox: Inbox, sender: Sender, dialer: Dialer, stripes: set[Stripes]) -> None:
         super().__init__(peer.FromSender)
         self.end: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._uid = uid
-        self._inbox = ledger.inboxes[stage]
+        self._uid = sender.uid
+        self._inbox = inbox
         self._stream = StreamClient(
             self._inbox,
-            partial(dial, "bulk"),
+            dialer,
+            self.send,
             lambda error: self.close(f"a fetch failed: {error}"),
-            clients,
+            stripes,
+            takes_pushes=not sender.near,  # whose payloads are mostly mapped
         )
-        self._sharing = ShareClient(self._inbox, partial(dial, "share"))
+        self._sharing = ShareClient(self._inbox, dialer.share)
 
     def cancel(self) -> None:
         """End the link, even one that is still being set up."""
@@ -136,7 +135,11 @@ class _SenderLink(Link[peer.FromSender]):
             self._inbox.link_up(self._uid, self)
 
     def received(self, message: peer.FromSender) -> None:
-        self._inbox.receive(self._uid, message)
+        if (claims := peer.claims_in(message)) and (large := [c for c in claims if not c.data]):
+            with self._stream.hearing_of(large):
+                self._inbox.receive(self._uid, message)
+        else:
+            self._inbox.receive(self._uid, message)
 
     def ended(self, reason: str) -> None:
         self._inbox.link_down(self._uid)

@@ -12,16 +12,17 @@ from stagewire.agent.settings import Settings
 from stagewire.agent.standalone import StandaloneController
 from stagewire.codec.checksum import new_hasher
 from stagewire.engines.shared_memory import serve_shares
-from stagewire.engines.stream.client import FEW_CONNECTIONS, MOST_CONNECTIONS
+from stagewire.engines.stream.pushing import Pusher
 from stagewire.engines.stream.server import StreamServer
+from stagewire.engines.stream.stripes import FEW_CONNECTIONS, MOST_CONNECTIONS
 from stagewire.errors import ProtocolError
 from stagewire.ledger.pod import Ledger
-from stagewire.protocol import peer
+from stagewire.protocol import Message, peer
 
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 256  # beyond this the oldest is dropped, so silent strangers keep nobody out
-MAX_BULK = 64  # connections from one receiver, which needs fifty
+MAX_BULK = 64  # connections from one receiver for each interface, of which it needs fifty
 
 
 class Receivers:
@@ -29,6 +30,7 @@ class Receivers:
         self,
         ledger: Ledger,
         settings: Settings,
+        data_hosts: dict[str, str],
         catch_up: Callable[[], None],
         changed: Callable[[], None],
         standalone: StandaloneController | None,
@@ -38,13 +40,14 @@ class Receivers:
         self._standalone = standalone
         self._ledger = ledger
         self._settings = settings
+        self._data_hosts = data_hosts
         self._catch_up = catch_up
         self._changed = changed
         self._links: dict[tuple[str, str], _ReceiverLink] = {}  # by stage and UID
         self._handshakes: dict[asyncio.Task[None], None] = {}
 
-    async def serve(self, listener: socket.socket, moved: str = "") -> None:
-        """With `moved`, only send receivers on to that address."""
+    async def serve(self, listener: socket.socket, moved: bool) -> None:
+        """With `moved`, only send receivers on to the interfaces for data."""
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -71,7 +74,7 @@ class Receivers:
         for link in list(self._links.values()):
             link.close("this agent is stopping")
 
-    async def _admit(self, connection: socket.socket, moved: str) -> None:
+    async def _admit(self, connection: socket.socket, moved: bool) -> None:
         try:
             trust.prepare(connection)
             async with asyncio.timeout(trust.HANDSHAKE_SECONDS):
@@ -79,7 +82,9 @@ class Receivers:
                 if self._standalone:
                     self._standalone.admit(opened.greeting.uid)
                 refusal = self._refusal(opened)
-                await trust.tell(connection, peer.Verdict(refusal, moved))
+                await trust.tell(
+                    connection, peer.Verdict(refusal, {} if refusal else self._data_hosts, moved)
+                )
                 if moved:
                     connection.close()
                     return
@@ -100,7 +105,7 @@ class Receivers:
     async def _attach(self, connection: socket.socket, opened: trust.Opened) -> None:
         uid, stage, purpose = opened.greeting.uid, opened.greeting.stage, opened.greeting.purpose
         if purpose == "bulk":
-            self._links[stage, uid].add_stream(connection)
+            self._links[stage, uid].add_stream(connection, opened.greeting.number)
         elif purpose == "share":
             self._links[stage, uid].add_sharer(connection, self._settings.folder)
         else:
@@ -123,8 +128,8 @@ class Receivers:
             return "the sender has no link to this receiver"
         if greeting.purpose != "link":
             own = self._links[greeting.stage, greeting.uid].connections
-            if own >= MAX_BULK:
-                return f"the sender has {MAX_BULK} connections from this receiver"
+            if own >= (most := MAX_BULK * max(len(self._data_hosts), 1)):
+                return f"the sender has {most} connections from this receiver"
             is_extra = greeting.purpose == "bulk" and own >= FEW_CONNECTIONS
             if is_extra and sum(x.connections for x in self._links.values()) >= MOST_CONNECTIONS:
                 return f"the sender has {MOST_CONNECTIONS} connections"
@@ -156,6 +161,8 @@ class _ReceiverLink(Link[peer.FromReceiver]):
         self._changed = changed
         self._catch_up = catch_up
         self._streams: set[StreamServer] = set()
+        self._pusher = Pusher(self._streams)
+        self._previewed: set[int] = set()  # the receiver may have begun to fetch these
         self._sharers: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -169,9 +176,28 @@ class _ReceiverLink(Link[peer.FromReceiver]):
         else:
             self.close("its pod is gone")
 
+    def send(self, message: Message) -> None:
+        if type(message) is peer.Written:
+            self._previewed.add(message.id)
+        elif type(message) is peer.Gone:
+            self._previewed.discard(message.id)
+        for claim in peer.claims_in(message):
+            if claim.id in self._previewed:
+                self._previewed.remove(claim.id)
+            elif not claim.data:
+                self._pusher.push(claim)
+        self.write(self._frame(message))
+
     def received(self, message: peer.FromReceiver) -> None:
-        self._catch_up()
-        self.outbox.receive(self.uid, message)
+        if type(message) is peer.Standby:
+            self._pusher.stand_by(message)
+        elif type(message) is peer.HangUp:
+            for stream in self._streams:
+                if stream.number == message.number:
+                    stream.close()
+        else:
+            self._catch_up()
+            self.outbox.receive(self.uid, message)
 
     def ended(self, reason: str) -> None:
         del self._links[self._stage, self.uid]
@@ -187,8 +213,10 @@ class _ReceiverLink(Link[peer.FromReceiver]):
     def connections(self) -> int:
         return len(self._streams) + len(self._sharers)
 
-    def add_stream(self, connection: socket.socket) -> None:
-        StreamServer(connection, self.outbox, self.uid, self._streams, checksum=self._checksum)
+    def add_stream(self, connection: socket.socket, number: int) -> None:
+        StreamServer(
+            connection, number, self.outbox, self.uid, self._streams, checksum=self._checksum
+        )
 
     def add_sharer(self, connection: socket.socket, pool_folder: Path) -> None:
         sharer = asyncio.create_task(serve_shares(connection, self.outbox, self.uid, pool_folder))

@@ -12,7 +12,7 @@ from functools import partial
 
 from msgspec.structs import astuple, replace
 
-from stagewire.addresses import address_on, family_of, require_free
+from stagewire.addresses import addresses_on, family_of, require_free
 from stagewire.agent import web
 from stagewire.agent.clients import ProgramChannel, ServerContext
 from stagewire.agent.control import ControlServer
@@ -54,11 +54,15 @@ class Agent:
         locks = Locks(folder)
         if not locks.become_agent():
             raise StagewireError(f"another agent is serving {folder}")
-        interface = config.transport.interface
-        self._data_host = address_on(interface, settings.host) if interface else settings.host
+        is_restart = settings.socket.exists()
+        # An interface that has been lost since the first start must not keep the agent down.
+        self._data_hosts = data_hosts = addresses_on(
+            config.transport.interfaces, settings.host, need_all=not is_restart
+        )
         require_free(settings.host, filter(None, astuple(config.ports)))
-        require_free(self._data_host, [config.ports.data])
-        if not settings.socket.exists():  # after a restart, it is the stage that holds these
+        for data_host in data_hosts.values():
+            require_free(data_host, [config.ports.data])
+        if not is_restart:  # or else it is the stage that holds these
             require_free(settings.host, config.stage_ports)
         pool = open_pool(folder, config.edges)
         self._ledger = ledger = Ledger(
@@ -79,6 +83,7 @@ class Agent:
             log.error("dropped %d records that something had written over", ledger.damaged)
 
         alone = config.standalone
+        first_host = next(iter(data_hosts.values()), settings.host)
         welcome = Welcome(
             config.stage,
             config.stage_grace,
@@ -87,7 +92,7 @@ class Agent:
             config.transport.shared_memory,
             config.place,
             uid="" if alone else settings.uid,
-            address=(alone.advertised if alone else self._data_host, config.ports.data),
+            address=(alone.advertised if alone else first_host, config.ports.data),
             drain_timeout=config.drain_timeout,
             edges=config.edges,
             engines=config.engines,
@@ -107,8 +112,10 @@ class Agent:
         self._context = ServerContext(
             ledger, self._doorbell, welcome, self._begin_drain, self._figures, standalone, programs
         )
-        self._receivers = Receivers(ledger, settings, self._doorbell.catch_up, changed, standalone)
-        self._senders = Senders(ledger, settings, changed)
+        self._receivers = Receivers(
+            ledger, settings, data_hosts, self._doorbell.catch_up, changed, standalone
+        )
+        self._senders = Senders(ledger, settings, data_hosts, changed)
         self._assignment: Assignment | None = None
         self._health = Health(time.monotonic())
         self._drain_began = self._stop_by = math.inf
@@ -122,9 +129,9 @@ class Agent:
         if saved := self._settings.load_assignment():
             self._apply(saved)
 
-        listeners = {_listen(self._data_host, ports.data): ""}  # with where it sends peers on to
-        if host != self._data_host:
-            listeners[_listen(host, ports.data)] = self._data_host
+        data_hosts = set(self._data_hosts.values()) or {host}
+        # With whether it only sends peers on to the others.
+        listeners = {_listen(h, ports.data): h not in data_hosts for h in {host, *data_hosts}}
         path = self._settings.socket
         await loop.create_unix_server(
             lambda: ProgramChannel(self._context), str(path), backlog=1024
@@ -137,7 +144,7 @@ class Agent:
         async with contextlib.AsyncExitStack() as stack:
             if self._settings.node_folder and self._ledger.outboxes:
                 on_node = self._settings.node_socket(self._settings.uid)
-                listeners[stack.enter_context(listen_on_node(on_node))] = ""
+                listeners[stack.enter_context(listen_on_node(on_node))] = False
             group = await stack.enter_async_context(asyncio.TaskGroup())
             work = [self._receivers.serve(*each) for each in listeners.items()]
             servers = list(map(group.create_task, [*work, self._control.serve(), self._sample()]))
@@ -220,7 +227,7 @@ class Agent:
             losses=ledger.losses(stopping),
             back_pressure=self._health.back_pressure,
             version=__version__,
-            data_host="" if self._data_host == self._settings.host else self._data_host,
+            data_host=", ".join(self._data_hosts.values()),
             protocol=VERSION,
             asking_since=self._programs.asking_since,
             refused_protocol=self._programs.refused_protocol,

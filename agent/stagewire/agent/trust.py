@@ -6,8 +6,6 @@ import socket
 import uuid
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from stagewire.addresses import family_of
 from stagewire.agent.peer_user import require_own_user
 from stagewire.agent.settings import Settings
@@ -26,6 +24,7 @@ class Opened(NamedTuple):
     connection: socket.socket
     greeting: Greeting
     tls: Session | None  # to be started next
+    hosts: dict[str, str]  # the sender's, as in its Verdict
 
     async def secured(self) -> socket.socket:
         if self.tls is None:
@@ -34,54 +33,48 @@ class Opened(NamedTuple):
             return await self.tls.start(self.connection)
 
 
-class _Moved(ProtocolError):
-    def __init__(self, host: str) -> None:
-        super().__init__(f"it sent us on again, to {host}")
-        self.host = host
+class Moved(ProtocolError):
+    def __init__(self, hosts: dict[str, str]) -> None:
+        super().__init__(f"it sent us on again, to {', '.join(hosts.values())}")
+        self.hosts = hosts
 
 
-async def dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str) -> Opened:
-    """A connection that `sender` has admitted, having proved who it is.
-
-    Only the sender knows its address on transport.interface, so it tells whoever dials its pod's.
-    """
-    try:
-        return await _dial(sender, settings, purpose, stage)
-    except _Moved as moved:
-        host = moved.host
-    try:
-        return await _dial(replace(sender, host=host), settings, purpose, stage)
-    except OSError as error:
-        reason = error.strerror or "no answer"
-        raise ConnectionError(f"{reason} at {host}, on its transport.interface") from None
-
-
-async def _dial(sender: Sender, settings: Settings, purpose: Purpose, stage: str) -> Opened:
+async def dial(
+    sender: Sender,
+    settings: Settings,
+    purpose: Purpose,
+    stage: str,
+    number: int = 0,
+    source: str = "",
+) -> Opened:
+    """A connection that `sender` has admitted, having proved who it is. Raises Moved."""
     near = purpose == "share"
     uid, expected = settings.uid, sender.uid
     if settings.config.standalone:
         # It knows a sender only by an address, of which one may have several: so by each, it is
         # another receiver.
         uid, expected = str(uuid.uuid5(uuid.UUID(uid), sender.uid)), ""
-    greeting = Greeting(uid, stage, purpose, sender.tls and not near)
+    greeting = Greeting(uid, stage, purpose, sender.tls and not near, number)
     address = str(settings.node_socket(sender.uid)) if near else (sender.host, sender.port)
     connection = socket.socket(socket.AF_UNIX if near else family_of(sender.host))
     try:
         prepare(connection)
+        if source:
+            connection.bind((source, 0))
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await asyncio.get_running_loop().sock_connect(connection, address)
-            transcript = await _introduce(connection, expected, settings, greeting)
+            transcript, hosts = await _introduce(connection, expected, settings, greeting)
         name = transcript.tls_name(frame(greeting))
         tls = Session.for_receiver(settings.identity, name) if greeting.tls else None
     except BaseException:
         connection.close()
         raise
-    return Opened(connection, greeting, tls)
+    return Opened(connection, greeting, tls, hosts)
 
 
 async def _introduce(
     connection: socket.socket, sender_uid: str, settings: Settings, greeting: Greeting
-) -> handshake.Transcript:
+) -> tuple[handshake.Transcript, dict[str, str]]:
     loop = asyncio.get_running_loop()
     ours = handshake.opening(os.urandom(handshake.NONCE_SIZE))
     await loop.sock_sendall(connection, ours)
@@ -95,8 +88,8 @@ async def _introduce(
     if verdict.refusal:
         raise ProtocolError(verdict.refusal)
     if verdict.moved:
-        raise _Moved(verdict.moved)
-    return transcript
+        raise Moved(verdict.hosts)
+    return transcript, verdict.hosts
 
 
 async def identify(connection: socket.socket, settings: Settings) -> Opened:
@@ -114,7 +107,7 @@ async def identify(connection: socket.socket, settings: Settings) -> Opened:
     greeting = await read_message(connection, Greeting)
     name = transcript.tls_name(frame(greeting))
     tls = Session.for_sender(settings.identity, name) if greeting.tls else None
-    return Opened(connection, greeting, tls)
+    return Opened(connection, greeting, tls, {})
 
 
 async def _check_user(connection: socket.socket, settings: Settings) -> None:

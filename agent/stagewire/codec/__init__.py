@@ -16,6 +16,7 @@ from stagewire.codec.conversion import Converter, convert, converter
 from stagewire.codec.costs import is_light, is_light_payload, may_need_import, needs_import
 from stagewire.codec.decoding import (
     Placing,
+    Written,
     check_fits,
     check_into,
     decode,
@@ -24,14 +25,17 @@ from stagewire.codec.decoding import (
 )
 from stagewire.codec.encoding import Encoded, encode, encode_remote
 from stagewire.codec.extensions import register_type
+from stagewire.codec.filling import Filling
 from stagewire.codec.pages import Pages
 from stagewire.codec.records import as_received
 
 __all__ = [
     "Converter",
     "Encoded",
+    "Filling",
     "Pages",
     "Placing",
+    "Written",
     "as_received",
     "check_fits",
     "check_into",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from operator import index
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,6 +27,7 @@ _unpack = msgspec.msgpack.Decoder().decode
 
 
 Placing = Callable[[Any], Any]  # moves a tensor to where it is wanted
+Written = dict[destinations.Path, int]  # of each place in `into`, so many parts
 
 _FAULTS = (
     ImportError,
@@ -46,6 +48,7 @@ def decode(
     rest: Sequence[memoryview] = (),
     place: Placing | None = None,
     into: object = None,
+    written: Written | None = None,
 ) -> Any:
     """Rebuild a value.
 
@@ -55,7 +58,8 @@ def decode(
     - `rest`: the buffers that were sent in place, if they have not been joined to `payload`.
     - `place`: applied to each tensor that `into` does not name.
     - `into`: the places to fill, which then stand in the value. They keep no view of `payload`.
-      If this raises UnsupportedValue, none of them has been written to.
+      If this raises UnsupportedValue, it has written to none of them.
+    - `written`: what a `Filling` has written to them already.
     """
     try:
         header = header_of(payload)
@@ -72,7 +76,7 @@ def decode(
             return builder.value(_unpack(header))
     except _FAULTS as error:
         raise _undecodable(error) from error
-    return _decode_into(builder, header, into)
+    return _decode_into(builder, header, into, written or {})
 
 
 def decode_remote(payload: memoryview, descriptor: type[D]) -> tuple[D, bytes] | None:
@@ -94,7 +98,7 @@ def decode_apart(header: bytes, buffers: Any, place: Placing | None, into: objec
     kind = _Builder if isinstance(buffers, memoryview) else _DeviceBuilder
     builder = kind(buffers, 0, True, (), place)
     if into is not None:
-        return _decode_into(builder, header, into)
+        return _decode_into(builder, header, into, {})
     try:
         return builder.value(_unpack(header))
     except _FAULTS as error:
@@ -116,6 +120,21 @@ def check_fits(header: bytes, into: object) -> None:
         raise _undecodable(error) from error
 
 
+def copies_for(front: memoryview, into: object) -> list[tuple[destinations.Destination, int]]:
+    """Each place that is to be written, with where its bytes begin in the payload, in that order.
+
+    It needs only the header. Raises UnsupportedValue.
+    """
+    places = destinations.parse(into)
+    try:
+        first = round_up(PREFIX.size + len(header := header_of(front)), ALIGNMENT)
+        _, extents = destinations.match(places, _unpack(header), _value_without_buffers)
+        found = [(each, first + index(start)) for each, (start, _) in extents if each.is_written]
+    except _FAULTS as error:
+        raise _undecodable(error) from error
+    return sorted((each for each in found if each[1] >= first), key=lambda each: each[1])
+
+
 def _value_without_buffers(node: Any) -> Any:
     try:
         return _Builder(memoryview(b""), 0, False, (), None).value(node)
@@ -123,7 +142,9 @@ def _value_without_buffers(node: Any) -> Any:
         return destinations.UNKNOWN
 
 
-def _decode_into(builder: "_Builder", header: bytes | memoryview, into: object) -> Any:
+def _decode_into(
+    builder: "_Builder", header: bytes | memoryview, into: object, written: Written
+) -> Any:
     places = destinations.parse(into)
     try:
         tree, extents = destinations.match(places, _unpack(header), builder.value)
@@ -131,7 +152,8 @@ def _decode_into(builder: "_Builder", header: bytes | memoryview, into: object) 
         value = builder.value(tree)
     except _FAULTS as error:
         raise _undecodable(error) from error
-    destinations.write(copies)
+    left = (each.some(source, written.get(each.path, 0), each.parts) for each, source in copies)
+    destinations.write(filter(None, left))
     return value
 
 

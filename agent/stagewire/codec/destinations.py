@@ -4,6 +4,8 @@
 2. `match` checks those against a header, and lists the copies to make.
 3. The decoder builds the rest of the value.
 4. `write` makes the copies. Nothing before it changes a destination.
+
+`filling` takes the same steps early, for the part of a payload that has arrived.
 """
 
 from __future__ import annotations
@@ -50,6 +52,21 @@ class Destination:
     @property
     def is_written(self) -> bool:
         return self.size > 0 and (self.selection is None or len(self.selection.kept) > 0)
+
+    @property
+    def parts(self) -> int:
+        """Those that can be written apart: its pages, or else the whole."""
+        return len(self.selection.indices) if self.selection else 1
+
+    def some(self, source: Any, first: int, end: int) -> tuple[Destination, Any] | None:
+        """The copy that writes parts `first` to `end` of `source`, if there are any."""
+        if first >= end:
+            return None
+        if self.selection is None or end - first == self.parts:
+            return self, source
+        pages, size = Selection(self.selection.indices[first:end]), self.size // self.parts
+        some = Destination(self.path, self.array, self.layout, pages)
+        return some, source[first * size : end * size]
 
 
 class _PagesPlace(NamedTuple):

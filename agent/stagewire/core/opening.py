@@ -46,6 +46,7 @@ if os.environ.get("STAGEWIRE_LOG_LEVEL", "").upper() == "DEBUG":
 
 AS_ARRIVED = object()  # in place of a device: move no tensor
 QUICK_TAKE = 0.002  # a program that spends longer on each offer leaves the rest to other replicas
+_LARGE_AHEAD = 16  # offers that are too large to come several in one answer
 
 
 class Delivery(msgspec.Struct):
@@ -101,6 +102,7 @@ class Options(msgspec.Struct):
     hold: bool
     transfer: Transfer | None
     convert: codec.Converter | None = None
+    written: codec.Written | None = None  # to `into`, while the payload arrived
 
 
 class Retry(Exception):
@@ -122,7 +124,8 @@ class InboundEdge:
         self.misses: dict[Address | None, tuple[memoryview, int, int, str]] = {}
         self.misses_until = 0.0
         self.prefetched: deque[Lease] = deque()
-        self._last_batch = 0, 0.0  # how many offers the last answer had, and when it came
+        # How many offers the last answer had, the most to prefetch next, and when it came.
+        self._last_batch = 0, 0, 0.0
 
     def placing(self, device: Any) -> Placing | None:
         return (
@@ -142,15 +145,16 @@ class InboundEdge:
 
     def add_prefetched(self, lease: Lease) -> None:
         self.prefetched += lease.prefetched
-        self._last_batch = 1 + len(lease.prefetched), time.monotonic()
+        count = 1 + len(lease.prefetched)
+        self._last_batch = count, 2 * count if lease.data else _LARGE_AHEAD, time.monotonic()
 
     def prefetch_count(self) -> int:
         """How many offers the program takes in a third of the time that it is allowed for them."""
-        (count, came), self._last_batch = self._last_batch, (0, 0.0)
+        (count, most, came), self._last_batch = self._last_batch, (0, 0, 0.0)
         spent = time.monotonic() - came
         if spent >= count * QUICK_TAKE:
             return 0
-        return min(2 * count, MAX_AHEAD, int(count * PREFETCH_SECONDS / 3 / max(spent, 1e-6)))
+        return min(most, MAX_AHEAD, int(count * PREFETCH_SECONDS / 3 / max(spent, 1e-6)))
 
 
 class _Read(NamedTuple):
@@ -190,13 +194,15 @@ async def open_lease(
                 delivery.size = read.size
             if options.transfer and not options.transfer.commit():
                 raise Cancelled
-            place, into = options.place, options.into
+            place, into, written = options.place, options.into, options.written
             if read:
                 delivery.value = await io.offload(read.decode, place, into)
             elif io.blocks or _is_light(payload, size, options):
-                delivery.value = codec.decode(payload, share, rest, place, into)
+                delivery.value = codec.decode(payload, share, rest, place, into, written)
             else:
-                delivery.value = await io.offload(codec.decode, payload, share, rest, place, into)
+                delivery.value = await io.offload(
+                    codec.decode, payload, share, rest, place, into, written
+                )
             if options.convert and not (lease.header and lease.header.is_empty):
                 delivery.value = await _converted(io, options.convert, delivery.value)
         except UnsupportedValue as error:

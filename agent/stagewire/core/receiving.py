@@ -20,6 +20,7 @@ from stagewire.protocol.address import Address
 from stagewire.protocol.local import (
     Adjust,
     Again,
+    Arrived,
     Capacity,
     Failure,
     Lease,
@@ -29,9 +30,11 @@ from stagewire.protocol.local import (
     Reply,
 )
 from stagewire.shared.pages import private_memory
+from stagewire.units import MiB
 
 MISS_SECONDS = 1.0  # then a poll goes to the agent again, which renews its subscription
 _RETRY_SECONDS = 0.1  # after an engine's read has failed
+_FOLLOWING_TIMEOUT, _FOLLOWING_STEP = 1.0, 2 * MiB
 
 
 async def receive(
@@ -44,6 +47,7 @@ async def receive(
     device: Any = None,
     hold: bool = False,
     prefetch: bool = False,
+    ahead: int = 0,
     sender: str = "",
     writer: int = 0,
     transfer: Transfer | None = None,
@@ -53,9 +57,9 @@ async def receive(
 
     If it raises, or is cancelled, nothing was consumed. With `hold`, the sender keeps the payload
     until the delivery is acknowledged. With `prefetch`, small offers are fetched ahead for as long
-    as calls come quickly. `sender` names the only pod to ask, and `writer` the wire whose death
-    ends the wait. A `transfer` is committed before `into` is written to. `convert` is applied
-    to the value, and may refuse it.
+    as calls come quickly; `ahead` is how many more of a stream's batches may be. `sender` names the
+    only pod to ask, and `writer` the wire whose death ends the wait. A `transfer` is committed
+    before `into` is written to. `convert` is applied to the value, and may refuse it.
     """
     session, began = io.session, time.monotonic()
     edge, deadline = _edge(session, stage), began + timeout
@@ -69,13 +73,18 @@ async def receive(
     place = edge.place if device is None else edge.placing(device)
     options = Options(into, place, hold, transfer, convert)
     holder = sender  # or else the one from which an engine's read has failed
+    # A transfer that is cancelled must have written nothing, and a poll would do it all again.
+    may_follow = into is not None and address and not transfer and timeout >= _FOLLOWING_TIMEOUT
+    follower = _Follower(into) if may_follow else None
     while True:
         private = None
         lease = edge.next_prefetched() if prefetch and edge.prefetched else None
         if lease is None:
-            count = edge.prefetch_count() if prefetch else 0
+            count = edge.prefetch_count() if prefetch else ahead
             request = Receive(edge.stage, address, count, hold, holder, writer)
-            reply = await io.ask(request, deadline)
+            reply = await (
+                follower.ask(io, request, deadline) if follower else io.ask(request, deadline)
+            )
             if isinstance(reply, Piece):
                 reply, private = await _gather_pieces(io, edge, reply, deadline)
             if isinstance(reply, Again):
@@ -83,6 +92,7 @@ async def receive(
             if not isinstance(reply, Lease):
                 raise _error(edge, address, reply, holder != sender)
             lease = reply
+            options.written = follower.written_of(lease) if follower else None
             if prefetch:
                 edge.add_prefetched(lease)
         try:
@@ -97,6 +107,33 @@ async def receive(
         except BaseException as error:
             edge.interrupted(error)
             raise
+
+
+class _Follower:
+    """Fills `into` while a large payload arrives, so that little is left to copy at its end."""
+
+    def __init__(self, into: object) -> None:
+        self._into = into
+        self._filling: codec.Filling | None = None
+        self._arrival = 0
+
+    async def ask(self, io: Driver, request: Receive, deadline: float) -> Reply:
+        request.arrived = _FOLLOWING_STEP
+        while isinstance(reply := await io.ask(request, deadline), Arrived):
+            has_more = await io.offload(self._fill, io.session.pool.memory, reply)
+            request.arrived = reply.size + _FOLLOWING_STEP if has_more else 0
+        return reply
+
+    def written_of(self, lease: Lease) -> codec.Written | None:
+        return self._filling.written if self._filling and lease.arrival == self._arrival else None
+
+    def _fill(self, pool: memoryview, arrived: Arrived) -> bool:
+        if self._filling is None or arrived.arrival != self._arrival:
+            payload = pool[arrived.offset : arrived.offset + arrived.total]
+            self._filling = codec.Filling(payload, arrived.size, self._into)
+            self._arrival = arrived.arrival
+        self._filling.advance(arrived.size)
+        return self._filling.has_more
 
 
 class BatchReceiver:

@@ -15,6 +15,7 @@ _NICENESS = 5
 _SLICE_NANOSECONDS = 10_000_000
 
 _MIN_RTT = struct.Struct("148xI")  # in tcp_info, in microseconds
+_LAST_DATA = struct.Struct("52xI")  # the same, in milliseconds
 _SHORT_RTT = 40e-6
 _SHORT_PATH_BUFFER = 512 * KiB
 
@@ -34,14 +35,19 @@ def defer_to_other_threads() -> None:
 
 def fit_send_buffer(connection: socket.socket) -> None:
     """Keep the bytes in flight within the processor's cache, on a path too short to need more."""
-    if 0 < round_trip_of(connection) <= _SHORT_RTT:
+    if 0 < _tcp_info(connection, _MIN_RTT) / 1e6 <= _SHORT_RTT:
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SHORT_PATH_BUFFER)
 
 
-def round_trip_of(connection: socket.socket) -> float:
-    """The shortest so far, in seconds. 0 if the kernel does not say."""
+def silence_of(connection: socket.socket) -> float:
+    """The seconds since data last arrived."""
+    return _tcp_info(connection, _LAST_DATA) / 1e3
+
+
+def _tcp_info(connection: socket.socket, field: struct.Struct) -> int:
+    """0 if the kernel does not say."""
     with contextlib.suppress(OSError, struct.error):
-        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
-        return int(_MIN_RTT.unpack(info)[0]) / 1e6
-    return 0.0
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, field.size)
+        return int(field.unpack(info)[0])
+    return 0

@@ -69,6 +69,7 @@ class Fetch:
     id: int
     start: int
     into: memoryview
+    is_followed: bool = False  # call `Inbox.fetch_advanced` as its front fills
 
 
 class ReceiverLink(Protocol):

@@ -28,7 +28,11 @@ class Transport(msgspec.Struct, frozen=True, omit_defaults=True):
     checksum: bool | None = None  # on what this pod sends; None leaves it to the agent's release
     tls: bool = False  # required of its receivers
     shared_memory: bool = False
-    interface: str = ""  # for data, if not the one with the pod's address
+    interface: str = ""  # those for data, with commas between, if not the pod's own
+
+    @property
+    def interfaces(self) -> list[str]:
+        return self.interface.replace(",", " ").split()
 
 
 class Standalone(msgspec.Struct, frozen=True):
@@ -184,7 +188,7 @@ class Report(Message, tag="Report"):
     # By receiving stage.
     back_pressure: dict[str, BackPressure] = msgspec.field(default_factory=dict, name="strains")
     version: str = ""
-    data_host: str = ""  # its address on transport.interface
+    data_host: str = ""  # its addresses on transport.interface
     serial: int = 0  # counts the reports that this process has sent
     protocol: int = 1  # its data protocol; agents of the first report nothing below, nor pause
     asking_since: float = 0.0  # Unix time of its program's first `take`; 0 if there is none

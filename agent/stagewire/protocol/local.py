@@ -9,6 +9,7 @@ call, and its request or reply. Any number of calls share a connection, and end 
     Allocate     ─► Lease       room for a tensor from `empty`
     AwaitRoom    ─► Freed
     Receive      ─► Lease       a payload to read. With no room for it, a Piece
+                 ─► Arrived     how much of it has come, if the call asks to be told
     NextPiece    ─► Piece, and at last the Lease
     Locate       ─► Located
     PollEvents   ─► Events
@@ -234,12 +235,13 @@ class AbortStream(Message):
 class Receive(Message):
     stage: str
     address: Address | None  # None takes the oldest offer
-    prefetch: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers that it will take soon
+    prefetch: Annotated[int, msgspec.Meta(ge=0, le=MAX_AHEAD)] = 0  # offers or batches, due soon
     hold: bool = False  # the program will acknowledge it later
     sender: str = ""  # only from the pod with this UID
     writer: Token = 0  # the presence lock of the wire there whose end also ends the wait
     timeout: Seconds = 0.0
     capacity: Capacity | None = None  # to get several offers or replies in one answer
+    arrived: Count = 0  # if not 0, it may be answered with Arrived once so many bytes have
 
 
 class Adjust(Message):
@@ -396,6 +398,20 @@ class Lease(Message):
     prefetched: "tuple[Lease, ...]" = ()  # the next ones; for a `take`, for PREFETCH_SECONDS
     clock_offset: float = 0.0  # this pod's monotonic clock, less its sender's
     redelivered: bool = False  # a receiver has had it before, and given it back
+    arrival: int = 0  # as in Arrived
+
+
+class Arrived(Message):
+    """The first bytes of a payload are in the pool, and checked. Ask again for the rest.
+
+    It is no lease, so they may be overwritten at any moment. What a program has read of them is
+    right only if the Lease that it gets in the end has the same `arrival`.
+    """
+
+    arrival: int
+    offset: int
+    size: int  # so far
+    total: int
 
 
 class Credits(Message):
@@ -485,6 +501,7 @@ Request = LedgerRequest | AgentRequest
 Reply = (
     Lease
     | Credits
+    | Arrived
     | Piece
     | Again
     | Freed

@@ -5,7 +5,8 @@
     Ask(count) ─►                     ◄─ Offers     claims of the oldest offers, if there are any
     Credit(count) ─►                  ◄─ Offers     the same, each as soon as it is made
                                       ◄─ Claim      of a reply, unasked
-    FETCH ─► (on a bulk connection)   ◄─ a piece and its checksum, unless all came in the Claim
+    a request ─► (bulk connection)    ◄─ a piece and its checksum, unless all came in the Claim
+    Standby ─►                        ◄─ the first pieces of later Claims, pushed with no request
     Share ─► (on a unix socket)       ◄─ Shared, with a descriptor of the sender's pool
     Consumed ─►                       ◄─ Settled    the sender frees it; the receiver forgets it
     GiveBack ─►                                     it waits for any receiver again
@@ -15,7 +16,8 @@ stands until it is used or withdrawn. An Ask is one for some offers, and what is
 lapses, or a receiver that has just died would swallow the next offer. A Credit does stand, as it is
 only for a Stage, whose offers stay at their sender until their handler has run. It ends when the
 receiver gives an offer back. A Caller has REPLY_CREDITS, and gets one back as each claim ends. Any
-bulk connection can carry any piece, into room that is already reserved.
+bulk connection can carry any piece. A pushed one waits in the socket until its Claim has been given
+room. A connection is on standby until its next request; a push that crosses that is skipped.
 
 Times are on the sender's monotonic clock. The receiver converts them, by the clock in each Ping.
 
@@ -27,6 +29,7 @@ The other messages are hints, which save time and decide no payload's fate.
 
 import struct
 import zlib
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -67,11 +70,14 @@ class Greeting(Message):
     stage: str
     purpose: Purpose
     tls: bool = False  # TLS starts right after the Verdict
+    number: Count = 0  # of a bulk connection
 
 
 class Verdict(Message):
     refusal: str = ""
-    moved: str = ""  # dial this address instead, which is on the interface for data
+    # The sender's address on each of the interfaces for data, if the pipeline names any.
+    hosts: dict[str, str] = msgspec.field(default_factory=dict)
+    moved: bool = False  # dial one of those instead
 
 
 class Ping(Message):
@@ -126,6 +132,7 @@ class Want(Message):
     number: Count
     writer: Token = 0  # the wire that is to write it: if that ends first, so does the Want
     prompt: bool = False  # answer NotHere if it cannot be claimed at once
+    ahead: Slots = 0  # if it can, also claim up to so many of its stream's next batches
 
 
 class Unwant(Message):
@@ -134,9 +141,10 @@ class Unwant(Message):
 
 class Ask(Message):
     needed: Slots  # the first offers that calls are waiting for, whatever their size
-    prefetch: Count = 0  # and up to this many more, for as long as they are small
+    prefetch: Count = 0  # and up to this many more, for as long as they are small or fit `room`
     above: int | None = None  # only those of a higher priority
     interval: Seconds = 0.0  # as in a Stage's Capacity; 0 for a `take`
+    room: Count = 0  # for the large ones, needed or not
 
 
 class Credit(Message):
@@ -179,7 +187,34 @@ class Share(Message):
     id: PayloadId
 
 
+class IdleConnection(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    number: Count
+    requests: Count  # sent on it so far
+    rate: Count  # in bytes a second; 0 if it is not known
+
+
+class Standby(Message):
+    """The bulk connections on which the sender may push, best first. It replaces the last one."""
+
+    connections: Annotated[tuple[IdleConnection, ...], msgspec.Meta(max_length=1024)] = ()
+    width: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1  # how many a large payload takes
+    round_trip: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 0.0
+    is_followed: bool = False  # the last payload was used as it arrived, so keep pieces short
+
+
+class HangUp(Message):
+    """The receiver has given up this bulk connection, whose path may not carry its reset."""
+
+    number: Count
+
+
 # From a sender
+
+
+class Push(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    connection: Count
+    requests: Count  # that had come on it
+    size: Size
 
 
 class Claim(Message):
@@ -196,6 +231,8 @@ class Claim(Message):
     since: float = 0.0  # when an offer was made
     redelivered: bool = False
     damaged: bool = False  # set on arrival, if `data` does not match its checksum
+    ahead: bool = False  # a stream's batch that no call has asked for yet
+    pushed: tuple[Push, ...] = ()  # the pieces that are on their way, in order from its start
 
 
 class Offers(Message):
@@ -282,6 +319,8 @@ FromReceiver = (
     | GiveBack
     | CallerGone
     | Ranks
+    | Standby
+    | HangUp
     | StreamAbort
     | RequestCancel
     | Relayed
@@ -309,11 +348,24 @@ FromSender = (
     | Ping
 )
 
-FETCH = struct.Struct("<QQQ")  # payload id, start, length; then `crc_of` those
+_REQUEST, _CRC = struct.Struct("<QQQ"), struct.Struct("<I")
+REQUEST_SIZE = _REQUEST.size + _CRC.size
 # The answer begins with one of these, which no damaged byte can turn into another.
 CHECKED, UNCHECKED, NOT_FOUND = b"HASH", b"bare", b"none"
+PUSHED = b"PuSh"  # and then the request that was never sent, and its answer
 CHECKSUM = struct.Struct("<Q")  # follows the bytes of a CHECKED answer
 
 
-def crc_of(data: bytes | memoryview) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+def claims_in(message: object) -> Sequence[Claim]:
+    return (message,) if type(message) is Claim else getattr(message, "claims", ())
+
+
+def pack_request(id_: int, start: int, size: int) -> bytes:
+    fields = _REQUEST.pack(id_, start, size)
+    return fields + _CRC.pack(zlib.crc32(fields))
+
+
+def unpack_request(data: bytes) -> tuple[int, int, int] | None:
+    """None if it is cut short or damaged."""
+    request = _REQUEST.unpack_from(data) if len(data) == REQUEST_SIZE else None
+    return request if request and pack_request(*request) == data else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from stagewire.streams.merging import Merger
 
 _WALKED_AWAY = "its reader stopped before the end"
 _REASON_SECONDS = 1.0
+# Batches are fetched ahead as far as the reader would get in this time, at the pace of its last.
+_AHEAD_SECONDS, _MOST_AHEAD = 1.0, 32
 
 
 class StreamReader:
@@ -47,6 +50,7 @@ class StreamReader:
         self._client, self._stage, self._first = client, stage, first
         self._sender, self._stream, self._writer = sender, first.stream, writer
         self._number = 0
+        self._received_at = 0.0
         self._received: Delivery | None = None  # and not yet taken apart
         self._is_complete = False
         self._failure: StagewireError | None = None
@@ -136,7 +140,7 @@ class StreamReader:
             raise UnsupportedValue("it is not a stream's batch")
         self._sender, self._stream, self._writer = delivery.sender, batch.stream, batch.writer
         self._received, self._number, self.note = delivery, batch.number + 1, header.note
-        self.size = delivery.size
+        self.size, self._received_at = delivery.size, time.monotonic()
         if batch.last:
             self.detach()
         elif self._on_drop is None:
@@ -155,9 +159,11 @@ class StreamReader:
         return bool(self.chunks and not self._failure) or core.run(self.fill(self._client.blocking))
 
     async def _receive(self, io: Driver, timeout: float) -> Delivery:
-        address, lost = self._first, None
+        address, lost, ahead = self._first, None, 0
         if self._number:
             address = Address("stream", address.key, address.request, self._stream, self._number)
+            spent = time.monotonic() - self._received_at
+            ahead = int(_AHEAD_SECONDS / max(spent, _AHEAD_SECONDS / _MOST_AHEAD))
         while True:
             try:
                 return await core.receive(
@@ -166,6 +172,7 @@ class StreamReader:
                     address,
                     _REASON_SECONDS if lost else timeout,
                     hold=self.held is not None,
+                    ahead=ahead,
                     sender=self._sender,
                     writer=self._writer,
                 )

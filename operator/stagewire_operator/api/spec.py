@@ -261,10 +261,15 @@ class Transport(ApiType, kw_only=True, frozen=True):
     ] = False
     interface: Annotated[
         str,
-        Meta(pattern="^[-A-Za-z0-9_.:]*$", max_length=15, title="a name such as eth1 or ens5f0"),
+        Meta(
+            pattern="^([-A-Za-z0-9_.:]{1,15}( ?, ?[-A-Za-z0-9_.:]{1,15}){0,7})?$",
+            max_length=144,
+            title="a name such as eth1, or up to eight with commas between",
+        ),
         doc(
-            "The network interface for payloads, when it is not the one with the pod's address."
-            " Every pod must have it."
+            "The network interface for payloads, when it is not the one with the pod's address;"
+            " or several, as in eth0,net1, over which large payloads are spread."
+            " Every pod must have them all."
         ),
     ] = ""
     protocol: Annotated[

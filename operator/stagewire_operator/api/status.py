@@ -28,7 +28,7 @@ class PodStatus(ApiType, kw_only=True, frozen=True):
     restarts: Annotated[int, doc("How often its containers have been restarted.")] = 0
     node: Annotated[str, doc("The node that runs it.")] = ""
     host: Annotated[str, doc("The address at which other agents reach it.")] = ""
-    data_host: Annotated[str, doc("Its address on transport.interface.")] = ""
+    data_host: Annotated[str, doc("Its addresses on transport.interface.")] = ""
     agent_version: Annotated[str, doc("The release of Stagewire that its agent runs.")] = ""
     ports: Annotated[str, doc("Its agent's ports, and the stage's own.")]
     pool: Annotated[str, doc("The size of its shared memory.")]

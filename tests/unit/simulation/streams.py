@@ -150,8 +150,9 @@ class Reader(Client):
     def _run(self, timeout):
         while self.result is None:
             address = _address(self.key, self._stream, len(self.chunks))
+            ahead = (0, 2, 32)[self._stream % 3]
             request = local.Receive(
-                SENDER, address, sender=self._sender, writer=self._token, timeout=timeout
+                SENDER, address, ahead, sender=self._sender, writer=self._token, timeout=timeout
             )
             found = yield from receive(self, request)
             if not isinstance(found, local.Failure):

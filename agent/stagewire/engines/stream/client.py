@@ -1,31 +1,31 @@
-"""A receiver's bulk connections to one sender, and the fetches that they carry."""
+"""A receiver's fetches from one sender, and which connection carries each piece."""
 
 import asyncio
+import contextlib
+import logging
 import math
-import socket
 import time
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from stagewire.engines.stream import striping
 from stagewire.engines.stream.stripe import Piece, Stripe
-from stagewire.engines.stream.striping import NARROWEST, Meter, Width
-from stagewire.errors import ProtocolError
+from stagewire.engines.stream.stripes import Dialer, Stripes
+from stagewire.engines.stream.striping import NARROWEST, STRIPE_FROM, Meter, Width
 from stagewire.ledger.interfaces import Fetch, Outcome
 from stagewire.ledger.receiving.inbox import Inbox
-from stagewire.pool.layout import PAGE
-from stagewire.units import MiB, round_up
+from stagewire.protocol.peer import Claim, HangUp, IdleConnection, Standby
 
-STRIPE_FROM = 1 * MiB
+log = logging.getLogger(__name__)
+
 FETCHES_AT_ONCE = 4  # from one sender, so that a 100 KiB payload need not wait for a 100 MiB one
-# On a link on which no fetch is quicker than this, small ones mostly wait, and so more run at once.
+# With a longer round trip than this, small fetches mostly wait, and so more run at once.
 _DELAYED_SECONDS, _FETCHES_WHEN_DELAYED = 0.003, 16
-# An agent that has this many in all, at either end, adds more only to peers that have few.
-MOST_CONNECTIONS, FEW_CONNECTIONS = 256, FETCHES_AT_ONCE * NARROWEST
-IDLE_SECONDS = 10.0  # then a connection is closed, unless it is one of the last two
-_REFUSED_SECONDS = 5.0  # for which a sender that has refused a connection is asked for no more
+_MOST_FAILURES = 3  # of new connections in a row; then the link is made again
+_WATCH_SECONDS = 0.01
+_SILENT_SECONDS = 1.0  # then an interface counts as lost, if there is another
 
 
 @dataclass(eq=False)
@@ -33,8 +33,8 @@ class _Progress:
     """Of one fetch."""
 
     fetch: Fetch
-    assigned: int = 0  # bytes
-    stripes: set[Stripe] = field(default_factory=set)  # that carry its pieces now
+    unassigned: deque[tuple[int, int]] = field(default_factory=deque)  # offsets and sizes
+    stripes: list[Stripe] = field(default_factory=list)  # one for each piece on its way
     outcome: Outcome = Outcome.DONE
 
     @property
@@ -43,7 +43,19 @@ class _Progress:
 
     @property
     def left(self) -> int:
-        return len(self.fetch.into) - self.assigned if self.outcome is Outcome.DONE else 0
+        return sum(size for _, size in self.unassigned) if self.outcome is Outcome.DONE else 0
+
+    @property
+    def front(self) -> int:
+        """How many of its first bytes have come."""
+        running = (p.offset for s in self.stripes for p in s.pieces if p.fetch is self.fetch)
+        return min([*running, *(offset for offset, _ in self.unassigned)])
+
+    def next_piece(self, most: int) -> Piece:
+        offset, size = self.unassigned.popleft()
+        if size > most:
+            self.unassigned.appendleft((offset + most, size - most))
+        return Piece(self.fetch, offset, min(size, most))
 
 
 class StreamClient:
@@ -52,28 +64,37 @@ class StreamClient:
     def __init__(
         self,
         inbox: Inbox,
-        dial: Callable[[], Awaitable[socket.socket]],
+        dialer: Dialer,
+        tell: Callable[[Standby | HangUp], None],
         failed: Callable[[Exception], None],
-        clients: set["StreamClient"],
+        of_agent: set[Stripes],
+        *,
+        takes_pushes: bool,
     ) -> None:
-        """It is among the agent's `clients` while it has connections."""
-        self._inbox, self._dial, self._failed, self._clients = inbox, dial, failed, clients
-        self._stripes: set[Stripe] = set()
-        self._idle: list[Stripe] = []  # the longest idle is first
-        self._dialling: set[asyncio.Task[None]] = set()
-        self._refused_at = -math.inf
-        self._idle_timer: asyncio.TimerHandle | None = None
+        self._inbox, self._tell, self._failed = inbox, tell, failed
+        self._stripes = Stripes(dialer, self, failed, of_agent)
         self._fetches: OrderedDict[Fetch, _Progress] = OrderedDict()  # the first few are running
-        self._quickest = math.inf  # of the small fetches so far
         self._width = Width()
         self._meter = Meter(self._width)
-
-    def __len__(self) -> int:
-        return len(self._stripes) + len(self._dialling)
+        self._round_trip = math.inf
+        self._failures = 0
+        self._is_watching = False
+        self._takes_pushes = takes_pushes
+        self._claims: dict[int, Claim] = {}  # while the ledger hears of them, until it fetches them
+        self._fetches_at_once = False  # the ledger did, for the latest claims
+        self._is_followed = False  # the latest fetch
+        self._standby: Standby | None = Standby()  # as the sender has it; None once it is used
 
     def fetch(self, fetch: Fetch) -> None:
-        self._fetches[fetch] = _Progress(fetch)
-        self._assign_pieces()
+        progress = self._fetches[fetch] = _Progress(fetch)
+        self._is_followed = fetch.is_followed
+        claim, size = self._claims.get(fetch.id), len(fetch.into)
+        if claim and not fetch.start and size == claim.size:
+            self._accept_pushes(progress, self._claims.pop(fetch.id))
+        else:
+            progress.unassigned.append((0, size))
+        if progress.unassigned and not self._claims:
+            self.assign_pieces()
 
     def abort(self, fetch: Fetch) -> None:
         progress = self._fetches.get(fetch)
@@ -88,127 +109,180 @@ class StreamClient:
     def close(self) -> None:
         for fetch in self._fetches:
             self.abort(fetch)
-        for task in self._dialling:
-            task.cancel()
-        while self._idle:
-            self._close(self._idle.pop())
-        self._clients.discard(self)
+        self._stripes.close_all()
+
+    # Pushes
+
+    @contextlib.contextmanager
+    def hearing_of(self, claims: Iterable[Claim]) -> Iterator[None]:
+        """While the ledger does. What was pushed is dropped unless that fetches it at once."""
+        self._claims = {claim.id: claim for claim in claims}
+        try:
+            yield
+        finally:
+            unfetched, self._claims = self._claims.values(), {}
+            self._fetches_at_once = not unfetched
+            for claim in unfetched:
+                for stripe, _ in self._pushes_of(claim):
+                    if stripe:
+                        stripe.interrupt() if stripe.pieces else self._stripes.close(stripe)
+        if unfetched:
+            self._update_standby()
+        self.assign_pieces()
+
+    def _pushes_of(self, claim: Claim) -> Iterator[tuple[Stripe | None, int]]:
+        """The size of each, with its connection unless that is closed or has been used since."""
+        for push in claim.pushed:
+            stripe = self._stripes.by_number.get(push.connection)
+            is_unused = stripe and stripe.requests == push.requests and not stripe.is_interrupted
+            yield stripe if is_unused else None, push.size
+
+    def _accept_pushes(self, progress: _Progress, claim: Claim) -> None:
+        offset, now = 0, time.monotonic()
+        for stripe, pushed in self._pushes_of(claim):
+            size = min(pushed, claim.size - offset)
+            if stripe and size:
+                self._begin(progress, stripe, Piece(progress.fetch, offset, size, True), now)
+            elif size:
+                progress.unassigned.append((offset, size))
+            offset += size
+        if offset < claim.size:
+            progress.unassigned.append((offset, claim.size - offset))
+        if claim.pushed and progress.is_large:
+            self._standby = None
+
+    def _update_standby(self) -> None:
+        """Tell the sender where it may push: nowhere, while pushes would go to waste."""
+        standby = Standby()
+        if self._takes_pushes and self._fetches_at_once:
+            free = self._stripes.free()
+            idle = [IdleConnection(s.number, s.requests, int(s.speed.rate)) for s in free]
+            standby = Standby(
+                tuple(idle), self._total_width, self._known_round_trip, self._is_followed
+            )
+        if standby != self._standby:
+            self._tell(standby)
+            self._standby = standby
 
     # Pieces
 
-    def _assign_pieces(self) -> None:
-        """Small fetches go first. Each large one has two connections, and the oldest any more."""
-        is_delayed = _DELAYED_SECONDS < self._quickest < math.inf
+    @property
+    def _total_width(self) -> int:
+        return self._width.current * len(self._stripes.interfaces)
+
+    @property
+    def _known_round_trip(self) -> float:
+        return self._round_trip if self._round_trip < math.inf else 0.0
+
+    def assign_pieces(self) -> None:
+        """Small fetches go first. Each large one has a few connections, and the oldest any more."""
+        is_delayed = self._known_round_trip > _DELAYED_SECONDS
         most = _FETCHES_WHEN_DELAYED if is_delayed else FETCHES_AT_ONCE
-        spare, lacking, large = self._width.current - NARROWEST, 0, []
+        lacking, large = 0, []
         for index, progress in enumerate(islice(self._fetches.values(), most)):
-            if not progress.is_large:
-                lacking += self._hand_out(progress, [progress.left] if progress.left else [])
-            elif index < FETCHES_AT_ONCE:
-                large.append(progress)
-            else:
+            if progress.is_large and index >= FETCHES_AT_ONCE:
                 break
-        for progress in large:
-            sizes = self._next_pieces(progress, NARROWEST + spare - len(progress.stripes))
-            spare = max(spare - max(len(progress.stripes) + len(sizes) - NARROWEST, 0), 0)
-            lacking += self._hand_out(progress, sizes)
-        if lacking > len(self._dialling):
-            self._add_stripes(lacking - len(self._dialling))
-
-    def _next_pieces(self, progress: _Progress, count: int) -> list[int]:
-        """For so many connections: the idle ones, last first, and then new ones."""
-        if count <= 0 or not (left := progress.left):
-            return []
-        free = [each.speed.rate for each in islice(reversed(self._idle), count)]
-        free += [0.0] * (count - len(free))
-        round_trip = next((each.round_trip for each in self._stripes), 0.0)
-        if self._width.current > NARROWEST:
-            now = time.monotonic()
-            busy = [(each.speed.rate, each.due - now) for each in progress.stripes]
-            return striping.pieces(left, free, busy, round_trip)
-        half = round_up(-(-len(progress.fetch.into) // NARROWEST), PAGE)
-        size = min(half, striping.longest_piece(max(free), round_trip))
-        return [min(size, left - start) for start in range(0, left, size)[:count]]
-
-    def _hand_out(self, progress: _Progress, sizes: list[int]) -> int:
-        """Returns for how many of them there is no connection."""
-        count, now = min(len(sizes), len(self._idle)), time.monotonic()
-        for size in sizes[:count]:
-            progress.stripes.add(stripe := self._idle.pop())
-            stripe.read(progress.fetch, progress.assigned, size, now)
-            progress.assigned += size
             if progress.is_large:
-                self._meter.began(now)
-        return len(sizes) - count
+                large.append(progress)
+            elif left := progress.left:
+                lacking += self._hand_out(progress, [left], self._stripes.free())
+        least = NARROWEST * len(self._stripes.interfaces)
+        spare = self._total_width - least
+        for progress in large:
+            count, lacks = least + spare - len(progress.stripes), 0
+            if count > 0 and progress.left:
+                lacks = self._stripe(progress, count)
+            spare = max(spare - max(len(progress.stripes) + lacks - least, 0), 0)
+            lacking += lacks
+        self._stripes.ensure_dialling(lacking)
 
-    def _piece_ended(self, stripe: Stripe, piece: Piece, result: Outcome | OSError) -> None:
-        progress, now = self._fetches[piece.fetch], time.monotonic()
-        if isinstance(result, OSError):
-            if progress.outcome is not Outcome.BROKEN:
-                self.abort(progress.fetch)
-                self._failed(result)
-        elif progress.outcome is Outcome.DONE:
-            progress.outcome = result
+    def _stripe(self, progress: _Progress, count: int) -> int:
+        """Over so many more connections: idle ones, and then new ones."""
+        free, now = self._stripes.free(progress.stripes, self._width.current), time.monotonic()
+        rates = [each.speed.rate for each in free[:count]] + [0.0] * (count - len(free))
+        busy = [(each.speed.rate, each.seconds_left(now)) for each in progress.stripes]
+        size, round_trip = len(progress.fetch.into), self._known_round_trip
+        sizes = striping.pieces(
+            size, progress.left, rates, busy, round_trip, progress.fetch.is_followed
+        )
+        return self._hand_out(progress, sizes, free)
+
+    def _hand_out(self, progress: _Progress, sizes: list[int], free: list[Stripe]) -> int:
+        """Returns for how many of them there is no connection."""
+        now = time.monotonic()
+        for size, stripe in zip(sizes, free, strict=False):
+            self._begin(progress, stripe, progress.next_piece(size), now)
+        return max(len(sizes) - len(free), 0)
+
+    def _begin(self, progress: _Progress, stripe: Stripe, piece: Piece, now: float) -> None:
+        self._stripes.idle.pop(stripe, None)
+        progress.stripes.append(stripe)
+        stripe.read(piece, now)
+        if progress.is_large:
+            self._meter.began(now)
+        if not self._is_watching:
+            self._is_watching = True
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
+
+    def piece_ended(self, stripe: Stripe, result: Outcome | OSError) -> None:
+        piece, now = stripe.pieces.popleft(), time.monotonic()
+        progress = self._fetches[piece.fetch]
         progress.stripes.remove(stripe)
         if progress.is_large:
-            self._meter.ended(len(piece.into) if result is Outcome.DONE else 0, now)
-        if result is Outcome.DONE and progress.is_large:
-            stripe.speed.carried(len(piece.into), now - piece.began)
-        elif result is Outcome.DONE:
-            self._quickest = min(self._quickest, now - piece.began)
-        if progress.outcome is Outcome.BROKEN:
-            self._close(stripe)
+            self._meter.ended(piece.size if result is Outcome.DONE else 0, now)
+        if isinstance(result, OSError):
+            progress.unassigned.appendleft((piece.offset, piece.size))
+            self._stripe_failed(stripe, result)
         else:
-            self._make_idle(stripe, now)
+            self._failures, self._round_trip = 0, min(self._round_trip, stripe.round_trip)
+            if progress.outcome is Outcome.DONE:
+                progress.outcome = result
+            if result is Outcome.DONE and progress.is_large:
+                stripe.speed.carried(piece.size, now - stripe.since)
+        stripe.since = now
+        if not stripe.pieces:
+            self._stripes.release(stripe)
         if progress.stripes or progress.left:
-            self._assign_pieces()
+            self.assign_pieces()
+            if piece.fetch.is_followed and progress.outcome is Outcome.DONE:
+                self._inbox.fetch_advanced(piece.fetch, progress.front)
         else:
             self._finish(progress)
 
     def _finish(self, progress: _Progress) -> None:
-        del self._fetches[progress.fetch]
-        self._inbox.fetch_ended(progress.fetch, progress.outcome)
-        self._assign_pieces()
+        if self._fetches.pop(progress.fetch, None):
+            self._inbox.fetch_ended(progress.fetch, progress.outcome)
+            self.assign_pieces()
+            self._update_standby()
 
-    # Connections
+    # Connections that fail, or fall behind
 
-    def _add_stripes(self, count: int) -> None:
-        self._clients.add(self)
-        room = max(MOST_CONNECTIONS - sum(map(len, self._clients)), FEW_CONNECTIONS - len(self))
-        if time.monotonic() < self._refused_at + _REFUSED_SECONDS:
-            room = 0 if len(self) else 1
-        for _ in range(min(count, room)):
-            self._dialling.add(asyncio.create_task(self._add_stripe()))
+    def _stripe_failed(self, stripe: Stripe, error: OSError) -> None:
+        if stripe.is_interrupted:
+            return
+        log.info("a bulk connection failed: %s", error)
+        stripe.interrupt()
+        self._failures += stripe.requests == 1
+        if self._failures >= _MOST_FAILURES:
+            asyncio.get_running_loop().call_soon(self._failed, error)
 
-    async def _add_stripe(self) -> None:
-        try:
-            stripe = Stripe(await self._dial(), self._piece_ended)
-        except (OSError, ProtocolError) as error:
-            self._refused_at = time.monotonic()
-            if not self._stripes:  # or else those carry on
-                self._failed(error)
-        else:
-            self._stripes.add(stripe)
-            self._make_idle(stripe, time.monotonic())
-        finally:
-            self._dialling.discard(asyncio.current_task())
-        self._assign_pieces()
-
-    def _make_idle(self, stripe: Stripe, now: float) -> None:
-        stripe.due = now
-        self._idle.append(stripe)
-        if self._idle_timer is None:
-            self._close_idle()
-
-    def _close_idle(self) -> None:
-        oldest = time.monotonic() - IDLE_SECONDS
-        while len(self._stripes) > NARROWEST and self._idle and self._idle[0].due <= oldest:
-            self._close(self._idle.pop(0))
-        self._idle_timer = None
-        if len(self._stripes) > NARROWEST and self._idle:
-            wait = self._idle[0].due - oldest
-            self._idle_timer = asyncio.get_running_loop().call_later(wait, self._close_idle)
-
-    def _close(self, stripe: Stripe) -> None:
-        self._stripes.remove(stripe)
-        stripe.close()
+    def _watch(self) -> None:
+        """Give up the connections that hold up a fetch. Others then carry their pieces."""
+        stripes, now, round_trip = self._stripes, time.monotonic(), self._known_round_trip
+        busy = [each for each in stripes.by_number.values() if each.pieces]
+        for stripe in [each for each in busy if not each.is_interrupted]:
+            seconds = now - stripe.since - 2 * round_trip
+            has_others = any(each != stripe.interface for each in stripes.interfaces)
+            if has_others and seconds > _SILENT_SECONDS and stripe.silence > _SILENT_SECONDS:
+                log.warning("nothing arrives on interface %s", stripe.interface)
+                stripes.lose(stripe.interface)
+            else:
+                others = [s.speed.rate for s in stripes.idle if s.since > stripe.since]
+                size, rate = stripe.pieces[0].size, stripe.speed.rate
+                if not striping.is_straggling(size, seconds, rate, others, self._total_width):
+                    continue
+            stripe.interrupt()
+            self._tell(HangUp(stripe.number))
+        self._is_watching = bool(busy)
+        if busy:
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)

@@ -24,6 +24,12 @@ def receive(connection: socket.socket, size: int) -> bytes:
     return data.tobytes()
 
 
+def skip(connection: socket.socket, size: int) -> None:
+    scratch = memoryview(bytearray(min(size, _HASHED_AT_ONCE)))
+    for left in range(size, 0, -_HASHED_AT_ONCE):
+        receive_into(connection, scratch[:left])
+
+
 def blocks(*parts: memoryview) -> Iterator[memoryview]:
     for part in parts:
         for start in range(0, len(part), _HASHED_AT_ONCE):

@@ -7,26 +7,34 @@ halved for a moment, and the change is kept if throughput justifies it.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from stagewire.pool.layout import PAGE
 from stagewire.units import KiB, MiB, round_up
 
-NARROWEST, WIDEST = 2, 32
+STRIPE_FROM = 1 * MiB  # less goes in one piece
+NARROWEST, WIDEST = 2, 32  # on each interface
 LARGEST_PIECE = 128 * MiB
 
 _SAMPLE_SECONDS = 0.05  # of busy time
 _LONG_SAMPLE = 0.25  # if it begins or ends while pieces are on their way, which blurs it
-# What a trial must make of the throughput so far. Noise must not widen a link that has no cap.
-_FIRST_GAIN, _GAIN, _KEPT = 1.4, 1.1, 0.96
+# What a trial must make of the throughput so far. Noise must not widen a link that has no cap,
+# or keep it wide.
+_FIRST_GAIN, _GAIN, _FIRST_KEPT, _KEPT = 1.4, 1.1, 0.75, 0.96
 _SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
 
 _PIECE_SECONDS = 0.025  # so that a connection that slows down holds up little
 _FIRST_PIECE = 4 * MiB  # before its rate is known
 _PIECE_ROUND_TRIPS = 32  # but each piece costs one
+# Of a payload whose front is being used while the rest arrives.
+_FOLLOWED_PIECE, _FOLLOWED_ROUND_TRIPS = 4 * MiB, 8
 _SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 64 * KiB, 0.001
+# Where two connections are enough the processor is the limit, and a thread may just be waiting.
+_PATIENCE, _PATIENCE_WHEN_NARROW = 0.01, 0.5
 
 
 class Width:
@@ -52,8 +60,13 @@ class Width:
                 self._begin_trial()
 
     def _judge(self, rate: float) -> None:
-        gain = _FIRST_GAIN if self._kept == NARROWEST else _GAIN
-        if rate < max(self._rates) * (gain if self._tries_wider else _KEPT):
+        if self._tries_wider:
+            needed = max(self._rates) * (_FIRST_GAIN if self._kept == NARROWEST else _GAIN)
+        elif self.current == NARROWEST:
+            needed = statistics.median(self._rates) * _FIRST_KEPT
+        else:
+            needed = max(self._rates) * _KEPT
+        if rate < needed:
             self._rest = min(max(2 * self._rest, _SHORTEST_REST), _LONGEST_REST)
             self._tries_wider = not self._tries_wider
             self._change_to(self._kept)
@@ -111,21 +124,33 @@ class Speed:
         self.rate = self._bytes / max(self._seconds, 1e-9)
 
 
-def longest_piece(rate: float, round_trip: float) -> int:
+def longest_piece(rate: float, round_trip: float, is_followed: bool) -> int:
     """For a connection of that rate, which is 0 if it is not known."""
-    seconds = max(_PIECE_SECONDS, _PIECE_ROUND_TRIPS * round_trip)
-    return min(round_up(int(rate * seconds), PAGE) or _FIRST_PIECE, LARGEST_PIECE)
+    size = rate * max(_PIECE_SECONDS, _PIECE_ROUND_TRIPS * round_trip)
+    if is_followed:
+        size = min(size, max(_FOLLOWED_PIECE, rate * _FOLLOWED_ROUND_TRIPS * round_trip))
+    return min(round_up(int(size), PAGE) or _FIRST_PIECE, LARGEST_PIECE)
 
 
 def pieces(
-    left: int, free: Sequence[float], busy: Sequence[tuple[float, float]], round_trip: float
+    whole: int,
+    left: int,
+    free: Sequence[float],
+    busy: Sequence[tuple[float, float]],
+    round_trip: float,
+    is_followed: bool = False,
 ) -> list[int]:
     """The sizes of the next pieces for the first few `free` connections, so that all end together.
 
     `free` has their rates, with 0 for a new one. `busy` has the rate of each connection that
-    carries a piece of this fetch, and the seconds that it still needs.
+    carries a piece of this fetch, and the seconds that it still needs. Two that are about
+    as fast take half of the `whole` each, as their rates only show which had the processor.
     """
+    longest = partial(longest_piece, round_trip=round_trip, is_followed=is_followed)
     known = [rate for rate in (*free, *(rate for rate, _ in busy)) if rate]
+    if len(free) + len(busy) == NARROWEST and max(known, default=0) <= 2 * min(known, default=0):
+        size = min(round_up(-(-whole // NARROWEST), PAGE), longest(max(free)))
+        return [min(size, left - start) for start in range(0, left, size)[: len(free)]]
     usual = statistics.median(known) if known else float(MiB)
     rates = [rate or usual for rate in free]
     on_their_way = sum((rate or usual) * max(seconds, 0.0) for rate, seconds in busy)
@@ -133,7 +158,21 @@ def pieces(
     sizes = []
     for rate in rates:
         size = max(int(rate * max(seconds, _SHORTEST_PIECE_SECONDS)), _SMALLEST_PIECE)
-        sizes.append(min(round_up(size, PAGE), longest_piece(rate, round_trip), left))
+        sizes.append(min(round_up(size, PAGE), longest(rate), left))
         if not (left := left - sizes[-1]):
             break
     return sizes
+
+
+def is_straggling(
+    size: int, seconds: float, rate: float, others: Sequence[float], width: int
+) -> bool:
+    """Whether a piece that has taken so long is better asked for again, on other connections.
+
+    `rate` is its connection's so far. `others` has those that have ended a piece meanwhile and are
+    idle. Without any, the whole link may be slow.
+    """
+    if not (known := [each for each in others if each]):
+        return False
+    expected = size / min(statistics.median(known), rate or math.inf)
+    return seconds > 2 * expected + (_PATIENCE if width > NARROWEST else _PATIENCE_WHEN_NARROW)

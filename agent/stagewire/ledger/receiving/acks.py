@@ -63,6 +63,7 @@ class Acks:
         self._leases.add(token, OpenLease("read", self._inbox.stage, record, payload))
         lease = _lease_of(payload, record, token, hold)
         lease.offset, lease.size, lease.phases = record.offset, record.size, payload.phases
+        lease.arrival = payload.arrival
         lease.extents = tuple(payload.shared.extents) if payload.shared else ()
         return lease
 

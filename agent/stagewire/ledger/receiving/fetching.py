@@ -10,6 +10,7 @@ from stagewire.ledger.receiving.inbound import Inbound
 from stagewire.pool.records import Record
 from stagewire.pool.region import Region
 from stagewire.pool.states import ARRIVING
+from stagewire.protocol.local import Arrived
 
 if TYPE_CHECKING:
     from stagewire.ledger.receiving.inbox import Inbox
@@ -29,6 +30,13 @@ class Fetching:
         """Whether polls must leave the remaining records to calls that wait."""
         return self.placed >= self._region.edge.records // 2
 
+    @property
+    def spare_room(self) -> int:
+        """For fetching ahead. It leaves room for one payload that a call is waiting for."""
+        edge = self._region.edge
+        spare = edge.capacity - edge.largest_typical - self._region.bulk.used
+        return 0 if self.is_crowded else max(spare, 0)
+
     def start(self, payload: Inbound) -> bool:
         """Give it room, and fill that or begin to. False if there is none."""
         claim, link = payload.claim, payload.sender.link
@@ -39,6 +47,7 @@ class Fetching:
             return False
         record.slot.write(record, ARRIVING, peer=payload.sender.uid_bytes)
         payload.record, payload.phase, payload.fetched = record, "fetching", 0
+        payload.arrived = payload.arrival = 0
         self.placed += 1
         claim.damaged &= bool(data)
         if data:
@@ -71,11 +80,28 @@ class Fetching:
             return
         if payload.fetched < end:
             into = self._region.view(record)[payload.fetched : end]
-            payload.fetch = fetch = Fetch(payload.claim.id, payload.fetched, into)
+            pending = self._inbox.matching.pending.get(payload.wanted_as)
+            is_followed = pending is not None and pending.is_followed
+            payload.fetch = fetch = Fetch(payload.claim.id, payload.fetched, into, is_followed)
             self.running[fetch] = payload, record
             link.fetch(fetch)
         elif not payload.is_preview:
             self._complete(payload)
+
+    def advanced(self, fetch: Fetch, size: int) -> None:
+        """So many of its first bytes have come, and their checksums are right."""
+        payload, _ = self.running[fetch]
+        if payload.fetch is fetch:
+            payload.arrived = fetch.start + size
+            self._inbox.matching.advance(payload.wanted_as)
+
+    def arrived(self, payload: Inbound, least: int) -> Arrived | None:
+        """For a program that wants to read along, if there are so many bytes for it."""
+        record, claim = payload.record, payload.claim
+        if not (record and 0 < least <= payload.arrived < claim.size) or claim.damaged:
+            return None
+        payload.arrival = payload.arrival or next(self._inbox.ledger.leases.tokens)
+        return Arrived(payload.arrival, record.offset, payload.arrived, claim.size)
 
     def ended(self, fetch: Fetch, outcome: Outcome) -> None:
         payload, record = self.running.pop(fetch)
@@ -90,7 +116,7 @@ class Fetching:
             self.vacate(payload)
         else:
             payload.claim.damaged |= outcome is Outcome.DAMAGED
-            payload.fetched += len(fetch.into)
+            payload.arrived = payload.fetched = payload.fetched + len(fetch.into)
             self.fetch_more(payload)
         self._inbox.matching.advance(payload.wanted_as)
 

@@ -1,6 +1,7 @@
 """What a receiver knows: its senders, the payloads it has claimed, and who waits for them."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,6 +24,7 @@ _IN_STEP_SECONDS = 1.0
 
 @dataclass(eq=False)
 class Sender(Peer[SenderLink]):
+    vacate: Callable[["Inbound"], None] = field(kw_only=True)  # drops a payload's fetched bytes
     pod: str = "its sender"
     largest: int = 0
     near: bool = False  # on this node
@@ -54,6 +56,7 @@ class Sender(Peer[SenderLink]):
 
     def give_back(self, payload: "Inbound", cause: Cause = "") -> None:
         """With an offer go all later ones, so that a program takes a sender's offers in order."""
+        self.vacate(payload)
         payload.forget()
         if not payload.is_preview:
             self.tell(GiveBack(payload.claim.id, cause))
@@ -66,6 +69,7 @@ class Sender(Peer[SenderLink]):
                 self.ask.void = True
             while self.prefetched:
                 later = self.prefetched.popleft()
+                self.vacate(later)
                 later.forget()
                 self.tell(GiveBack(later.claim.id))
 
@@ -89,6 +93,8 @@ class Inbound:
     is_shareable: bool = False
     written: int = 0  # of a preview
     fetched: int = 0
+    arrived: int = 0  # the same, with the front of the fetch that is running
+    arrival: int = 0  # names its bytes in this record, once a program has been told of them
     record: Record | None = None
     fetch: Fetch | None = None
     shared: SharedPool | None = None
@@ -121,6 +127,8 @@ class Pending:
     declines: list[float] = field(default_factory=list)  # when each lapses, in order
     resumed: "Resumed | None" = None
     spare: int | None = None  # the slots that a Stage's last call left free, until its next
+    is_followed: bool = False  # its latest call asked to be told as bytes arrive
+    is_ahead: bool = False  # it has a stream's batch, and no call has come for that yet
     expects_more: bool = False  # a join's last call had fewer of a request's offers than it wants
 
     @property

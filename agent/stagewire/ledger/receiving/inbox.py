@@ -208,6 +208,9 @@ class Inbox:
         else:
             self.fetching.ended(fetch, outcome)
 
+    def fetch_advanced(self, fetch: Fetch, size: int) -> None:
+        self.fetching.advanced(fetch, size)
+
     def share_ended(self, fetch: Fetch, shared: SharedPool | None) -> None:
         self.fetching.share_ended(fetch, shared)
 
@@ -248,7 +251,7 @@ class Inbox:
 
     def _offers(self, sender: Sender, message: peer.Offers) -> None:
         ask, claims = sender.ask, message.claims
-        if not (message.on_credit or (ask and all(each.data for each in claims[ask.needed :]))):
+        if not (message.on_credit or ask):
             raise ProtocolError("the sender sent offers that were not asked for")
         offers = [self._accept(sender, claim, None) for claim in claims]
         sender.offers_seen += len(offers)
@@ -295,7 +298,7 @@ class Inbox:
 
     def _sender(self, uid: str) -> Sender:
         if uid not in self.senders:
-            self.senders[uid] = Sender(uid)
+            self.senders[uid] = Sender(uid, vacate=self.fetching.vacate)
         return self.senders[uid]
 
     def _forget(self, uid: str) -> None:

@@ -84,7 +84,8 @@ class Matching:
                 return
             pending = self._open(address)
         assert pending is not None
-        pending.calls[call] = None
+        pending.calls[call], pending.is_ahead = None, False
+        pending.is_followed = request.arrived > 0
         self._call_count += 1
         if not is_new and _names_wire(request) != _names_wire(pending.pinned):
             self._unwant_all(pending)  # as a Want names the wire
@@ -103,6 +104,7 @@ class Matching:
             pending.resumed = None if request.timeout else Resumed(call, pending.failed_by)
             pending.failures, pending.failed_by = (), None
         self._advance(pending)
+        self._tell_arrived(pending)
 
     def adjust(self, call: Call[Adjust]) -> None:
         call.answer(Done())
@@ -171,10 +173,13 @@ class Matching:
         address, sender = payload.wanted_as, payload.sender
         is_reply = address is not None and address.kind == "reply"
         if (pending := self.pending.get(address)) is None:
-            if not is_reply:
+            if not (is_reply or payload.claim.ahead):
                 self.give_back(payload)
                 return
             pending = self._open(address)
+            if not is_reply:
+                pending.is_ahead = True
+                self._renew(pending)
         if pending.asked.get(sender) == payload.claim.want:
             del pending.asked[sender]
         if not is_reply:
@@ -216,6 +221,8 @@ class Matching:
             elif not payload.is_preview and len(pending.payloads) < max(len(pending.calls), 1):
                 pending.failures, pending.failed_by = (failures.lost(payload),), None
             self._advance(pending)
+        elif payload in payload.sender.prefetched:
+            self._inbox.offers.give_back(payload.sender)
 
     def failed(self, sender: Sender, message: peer.Failed) -> None:
         pending = self.pending.get(message.address)
@@ -269,7 +276,6 @@ class Matching:
             self._advance(pending)
 
     def give_back(self, payload: Inbound, cause: peer.Cause = "") -> None:
-        self._inbox.fetching.vacate(payload)
         payload.sender.give_back(payload, cause)
         self._inbox.workers.note(payload.sender)
         if payload.wanted_as is None:
@@ -308,6 +314,7 @@ class Matching:
     def advance(self, address: Address | None) -> None:
         if pending := self.pending.get(address):
             self._advance(pending)
+            self._tell_arrived(pending)
 
     def advance_all(self) -> None:
         for address in list(self.pending):
@@ -346,13 +353,23 @@ class Matching:
             self._alert(pending)
             self._inbox.ledger.count_change()
 
+    def _tell_arrived(self, pending: Pending) -> None:
+        if not (pending.is_followed and len(pending.calls) == len(pending.payloads) == 1):
+            return
+        (call,), (payload,) = pending.calls, pending.payloads
+        if reply := self._inbox.fetching.arrived(payload, call.request.arrived):
+            del pending.calls[call]
+            self._call_count -= 1
+            self._renew(pending)
+            call.answer(reply)
+
     def _find_offers(self, pending: Pending) -> None:
         if capacity := next(iter(pending.calls)).request.capacity:
             self._inbox.workers.fill(pending, capacity)
             return
         prefetch = next(iter(pending.calls)).request.prefetch
-        while min(len(pending.calls), _MOST_OFFERS_COMING) > pending.coming:
-            if (offer := self._inbox.offers.next_for_call(prefetch)) is None:
+        while (lacking := min(len(pending.calls), _MOST_OFFERS_COMING) - pending.coming) > 0:
+            if (offer := self._inbox.offers.next_for_call(lacking, prefetch)) is None:
                 break
             pending.payloads.append(offer)
 
@@ -384,10 +401,11 @@ class Matching:
 
     def _find_room(self, payload: Inbound, pending: Pending) -> None:
         fetching = self._inbox.fetching
-        if fetching.is_crowded and not (
+        must_wait = pending.is_ahead and payload.claim.size > fetching.spare_room
+        if (must_wait or fetching.is_crowded) and not (
             pending.resumed or any(call.request.timeout for call in pending.calls)
         ):
-            payload.claim.data = b""  # a later poll fetches it
+            payload.claim.data = b""  # a later call fetches it
             return
         if fetching.start(payload):
             if payload.phase == "fetched" and pending.calls:
@@ -439,8 +457,9 @@ class Matching:
         offers, room = self._inbox.offers, LARGEST_BATCH
         for _ in range(count):
             offer = offers.peek() if room > 0 else None
-            lease = self._inbox.acks.lease_bare(offer, False, prefetched=True) if offer else None
-            if offer is None or lease is None:
+            if not (offer and offer.claim.data):
+                break
+            if (lease := self._inbox.acks.lease_bare(offer, False, prefetched=True)) is None:
                 break
             offer.sender.prefetched.popleft()
             room -= offer.claim.size + (len(lease.header.note) if lease.header else 0)
@@ -448,7 +467,7 @@ class Matching:
         offers.refill(count)
 
     def _subscribe(self, pending: Pending, address: Address) -> None:
-        if address.kind == "reply" or pending.failed_by:
+        if address.kind == "reply" or pending.failed_by or pending.is_ahead:
             return
         pin, digest = pending.pinned, hash(address)
         holder = pending.resumed.sender if pending.resumed else None
@@ -465,8 +484,8 @@ class Matching:
     def _want(self, pending: Pending, sender: Sender, prompt: bool) -> None:
         assert pending.address is not None
         pending.asked[sender] = number = next(self._want_numbers)
-        writer = pending.pinned.writer if pending.pinned else 0
-        sender.tell(peer.Want(pending.address, number, writer, prompt))
+        writer, ahead = (pin.writer, pin.prefetch) if (pin := pending.pinned) else (0, 0)
+        sender.tell(peer.Want(pending.address, number, writer, prompt, ahead))
 
     def _unwant_all(self, pending: Pending) -> None:
         while pending.address and pending.asked:

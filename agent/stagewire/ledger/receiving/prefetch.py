@@ -1,12 +1,13 @@
-"""Choosing the first offer among all senders, and claiming small ones ahead for a quick taker.
+"""Choosing the first offer among all senders, and claiming more ahead for a quick taker.
 
 Each sender's offers come in order. So the first of all is the first that was prefetched from one
 sender, or is still with a sender of which none was. What is not taken in PREFETCH_SECONDS goes
-back.
+back. Large ones are fetched into spare room, and stay for as long as the taker keeps up its pace.
 """
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from stagewire.ledger.receiving.inbound import Inbound, OpenAsk, Sender
@@ -26,6 +27,7 @@ class Prefetch:
         self._inbox = inbox
         self._time = inbox.ledger.time
         self._offering: dict[Sender, None] = {}  # may include some that have nothing any more
+        self._taken_at = -math.inf  # by a quick taker
 
     @property
     def is_open(self) -> bool:
@@ -44,13 +46,16 @@ class Prefetch:
         """It may have offers now."""
         self._offering[sender] = None
 
-    def next_for_call(self, prefetch: int) -> Inbound | None:
-        """The first offer. If its sender still has it, ask for it and return None."""
+    def next_for_call(self, calls: int, prefetch: int) -> Inbound | None:
+        """The first offer. If its sender still has it, ask for it and return None.
+
+        Where only one sender has any, the next ones are its too, so all `calls` are asked for.
+        """
         sender = self._first()
         if sender and sender.prefetched:
             return sender.prefetched.popleft()
         if sender and sender.ask is None:
-            self._ask(sender, peer.Ask(1, prefetch // len(self._offering)))
+            self._ask_ahead(sender, calls if len(self._offering) == 1 else 1, prefetch)
         return None
 
     def next_for_stage(self, count: int, capacity: Capacity) -> Inbound | None:
@@ -73,11 +78,12 @@ class Prefetch:
         return sender.prefetched[0] if sender and sender.prefetched else None
 
     def refill(self, prefetch: int) -> None:
+        self._taken_at = self._time.now()
         if prefetch >= len(self._offering):
             for sender in self._offering:
                 low = len(sender.prefetched) * len(self._offering) < prefetch
                 if low and sender.first_offer is not None and sender.ask is None:
-                    self._ask(sender, peer.Ask(0, prefetch // len(self._offering)))
+                    self._ask_ahead(sender, 0, prefetch)
 
     def answered(self, sender: Sender, offers: list[Inbound]) -> list[Inbound]:
         """Take in the answer to an Ask. Returns the offers that calls were waiting for."""
@@ -93,6 +99,10 @@ class Prefetch:
             sender.prefetched.extend(ahead)
             self.note(sender)
             self._time.later(PREFETCH_SECONDS, self._expire, ahead[-1])
+            fetching = self._inbox.fetching
+            for offer in ahead:
+                if not offer.claim.data and offer.claim.size <= fetching.spare_room:
+                    fetching.start(offer)
         return offers[: ask.needed]
 
     def give_back(self, sender: Sender) -> None:
@@ -100,9 +110,21 @@ class Prefetch:
             sender.give_back(sender.prefetched.popleft())
 
     def _expire(self, offer: Inbound) -> None:
-        if offer in offer.sender.prefetched:
+        if offer not in (prefetched := offer.sender.prefetched):
+            return
+        pending = self._inbox.matching.pending.get(None)
+        keeps_up = (
+            pending and pending.calls
+        ) or self._time.now() < self._taken_at + PREFETCH_SECONDS
+        if keeps_up and not all(each.claim.data for each in prefetched):
+            self._time.later(PREFETCH_SECONDS, self._expire, offer)
+        else:
             self.give_back(offer.sender)
             self._inbox.matching.advance(None)
+
+    def _ask_ahead(self, sender: Sender, needed: int, prefetch: int) -> None:
+        senders, room = len(self._offering), self._inbox.fetching.spare_room if prefetch else 0
+        self._ask(sender, peer.Ask(needed, prefetch // senders, room=room // senders))
 
     def _ask(self, sender: Sender, ask: peer.Ask) -> None:
         if self.is_open:

@@ -259,11 +259,14 @@ class Dispatcher:
     # Sending
 
     def _claim_first(self, receiver: Receiver, ask: peer.Ask) -> Iterator[peer.Claim]:
-        room = LARGEST_BATCH
+        room, pool_room = LARGEST_BATCH, ask.room
         for index in range(ask.needed + ask.prefetch):
-            payload = self._first_for(receiver)
-            if payload is None or (index >= ask.needed and payload.body.size > LARGEST_INLINE):
+            if (payload := self._first_for(receiver)) is None:
                 return
+            if payload.body.size > LARGEST_INLINE:
+                pool_room -= payload.body.size
+                if index >= ask.needed and pool_room < 0:
+                    return
             if room <= 0 or (ask.above is not None and -payload.rank[0] <= ask.above):
                 return
             self.remove(payload)

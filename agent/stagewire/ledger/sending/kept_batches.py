@@ -22,6 +22,9 @@ class KeptBatches:
         self._sizes: OrderedDict[Payload, int] = OrderedDict()  # oldest first
         self._total = 0
 
+    def __contains__(self, batch: Payload) -> bool:
+        return batch in self._sizes
+
     def add(self, batch: Payload, size: int) -> None:
         if batch not in self._sizes:
             self._sizes[batch] = size

@@ -324,6 +324,8 @@ class Outbox:
         if address.kind != "reply" and (payload := self._next_at(address)):
             receiver.tell(self.claim(payload, receiver, want.number))
             self._stop_advertising(payload)
+            if want.ahead and address.kind == "stream":
+                self.streams.claim_ahead(receiver, address, want.ahead)
             return
         self.subscriptions.want(receiver, want)
         if self.previews.by_id:

@@ -232,13 +232,26 @@ class Streams:
         return True
 
     def reader_has(self, receiver: Receiver, next_batch: Address) -> None:
-        """It asks for this batch, and so has read the one before."""
+        """It asks for this batch, and so has read those before."""
         stream = self._streams.get(next_batch.stream)
-        for payload, batch in stream.batches.items() if stream else ():
-            if batch.number >= next_batch.number - 1:
-                if batch.number < next_batch.number and payload.claimant is receiver:
-                    self.kept.add(payload, self._weight(payload.body))
+        read = [
+            payload
+            for payload, batch in (stream.batches.items() if stream else ())
+            if batch.number < next_batch.number and payload not in self.kept
+        ]
+        for payload in read:
+            if payload.claimant is receiver:
+                self.kept.add(payload, self._weight(payload.body))
+
+    def claim_ahead(self, receiver: Receiver, batch: Address, count: int) -> None:
+        """Those after it that are here, so that they cross while it is being read."""
+        outbox = self._outbox
+        for number in range(batch.number + 1, batch.number + 1 + count):
+            if not (payload := outbox.payloads.oldest_unclaimed(replace(batch, number=number))):
                 return
+            claim = outbox.claim(payload, receiver)
+            claim.ahead = True
+            receiver.tell(claim)
 
     def wanted(self, receiver: Receiver, want: peer.Want) -> None:
         """It has subscribed to a batch that is not here."""
