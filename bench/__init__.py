@@ -1,1 +1,1 @@
-"""The benchmark. docs/performance.md has its method and its current figures."""
+"""The benchmark. docs/benchmark.md has its method and its current figures."""

@@ -21,15 +21,16 @@ _METHODS: dict[str, tuple[type[paged.Cache], Method]] = {
     _MOONCAKE: (paged.Mooncake, Method(paged, mooncake.TUNED)),
 }
 _SIZES = {f"{size} KiB": size * KiB for size in (4, 16, 256)}
-_MEASURE, _USUAL, _MOVES = "cache to cache", "16 KiB", 3  # in a turn
+MEASURE, USUAL, _MOVES = "put to get, cache to cache", "16 KiB", 3  # in a turn
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    turns: Turns = {}
-    for name, (kind, method) in _METHODS.items():
-        ends = _start(site, kind, method)
-        turns |= {f"{name} {case}": partial(_turn, *ends, name, case) for case in _SIZES}
-    take_turns([turns], count, samples)
+    take_turns([turns(site, name) for name in _METHODS], count, samples)
+
+
+def turns(site: Site, name: str = OURS) -> Turns:
+    ends = _start(site, *_METHODS[name])
+    return {case: partial(_turn, *ends, name, case) for case in _SIZES}
 
 
 def targets() -> Iterator[Target]:
@@ -39,13 +40,13 @@ def targets() -> Iterator[Target]:
         ("speed ÷ unchecked", 0.9, OURS, UNCHECKED),
         (f"over Mooncake, unchecked: speed ÷ {_MOONCAKE}", 0.95, _OVER_MOONCAKE, _MOONCAKE),
     ]:
-        above, below = ((_MEASURE, method, _USUAL) for method in (theirs, ours))
-        yield at_least(f"64 MiB in pages of {_USUAL}, {what}", bound, above, below)
+        above, below = ((MEASURE, method, USUAL) for method in (theirs, ours))
+        yield at_least(f"64 MiB in pages of {USUAL}, {what}", bound, above, below)
 
 
 def markdown(samples: Samples) -> str:
     rows = (
-        [name, *(f"{1000 * samples.median(_MEASURE, name, case):.3g}" for case in _SIZES)]
+        [name, *(f"{1000 * samples.median(MEASURE, name, case):.3g}" for case in _SIZES)]
         for name in _METHODS
     )
     return report.section("Milliseconds for 64 MiB of pages, by their size", ["", *_SIZES], rows)
@@ -74,7 +75,7 @@ def _turn(sender: Remote, receiver: Remote, name: str, case: str, samples: Sampl
         receiver.start("timed_get", sent)
         put_at = sender.call("put")
         get_at, ended = receiver.result()
-        samples.add((_MEASURE, name, case), [ended - (put_at or get_at)])
+        samples.add((MEASURE, name, case), [ended - (put_at or get_at)])
         receiver.call("check", sent)
     for end in sender, receiver:
         end.pause(True)

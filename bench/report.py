@@ -102,7 +102,7 @@ def amount(measure: str, value: float) -> str:
 
 
 def _is_time(measure: str) -> bool:
-    return measure.split()[0] in ("get", "put", "miss", "send", "new", "seconds")
+    return measure.split()[0] in ("get", "chunk", "put", "miss", "send", "new", "seconds")
 
 
 def _time(seconds: float) -> str:

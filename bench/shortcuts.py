@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench import report, scale, small, transfers
+from bench import delayed, pages, report, scale, small, transfers
 from bench.compare import Group, Row, alternate
 from bench.payloads import DICT, LARGE, SMALL, pattern_file
 from bench.samples import Name
@@ -23,6 +23,7 @@ class Shortcut:
     # Each is `module:attribute=value`, and names the module that reads the attribute.
     # startup/sitecustomize.py applies them in every agent and worker.
     off: Sequence[str]
+    turn: str = ""  # that measures the row, if it is not named after the row's case
 
     @property
     def env(self) -> dict[str, str]:
@@ -30,9 +31,11 @@ class Shortcut:
         return {"PYTHONPATH": str(startup), "STAGEWIRE_BENCH_SET": "\n".join(self.off)}
 
 
+_LINKS = {"25gbit": ", at 25 Gbit/s", "delayed": ", on a delayed link"}
 _SAME_NODE = "Stagewire, same node"
 _PAIR = Group(partial(transfers.turns, method=OURS), restart_after=5)
 _SMALL = Group(small.turns, restart_after=5)
+_DELAYED = Group(delayed.turns, "delayed", restart_after=None)
 _FLOOD = "payloads/s", OURS, "flood"
 
 SHORTCUTS = {
@@ -45,6 +48,22 @@ SHORTCUTS = {
         _PAIR,
         ("get", OURS, SMALL.name),
         [f"stagewire.ledger.sending.{each}:LARGEST_INLINE=0" for each in ("outbox", "dispatch")],
+    ),
+    "Pushing": Shortcut(
+        _DELAYED,
+        (delayed.GET, OURS, delayed.CHUNK.name),
+        ["stagewire.engines.stream.pushing:_MOST_QUEUED=0"],
+    ),
+    "Fetching batches ahead": Shortcut(
+        _DELAYED,
+        (delayed.STREAM, OURS, delayed.CHUNK.name),
+        ["stagewire.streams.reader:_AHEAD_SECONDS=0"],
+        turn=delayed.STREAM,
+    ),
+    "Scattering as pages arrive": Shortcut(
+        Group(pages.turns, restart_after=5),
+        (pages.MEASURE, OURS, pages.USUAL),
+        ["stagewire.core.receiving:_FOLLOWING_TIMEOUT=1e9"],
     ),
     "Prefetching offers": Shortcut(_SMALL, _FLOOD, ["stagewire.core.opening:QUICK_TAKE=0"]),
     "Collecting acknowledgements": Shortcut(
@@ -101,8 +120,10 @@ def measure(names: Sequence[str], rounds: int) -> Iterator[Row]:
             shortcut = SHORTCUTS[name]
             group, row = shortcut.group, shortcut.row
             with step(f"Measuring a shortcut: {name}"):
-                on, off = alternate(group, [{}, shortcut.env], pattern, rounds, only=row[2])
-            label = name + ", at 25 Gbit/s" * (group.part == "25gbit")
+                on, off = alternate(
+                    group, [{}, shortcut.env], pattern, rounds, only=shortcut.turn or row[2]
+                )
+            label = name + _LINKS.get(group.part, "")
             yield Row(label, row, on.median(*row), off.median(*row))
 
 

@@ -23,6 +23,7 @@ from dev.rig import wait_until
 from stagewire.units import KiB, MiB
 
 _PAYLOADS_A_MINUTE, _GB_A_MINUTE = 50_000, 10
+_CAPPED_SHARE = 0.2  # of that traffic: a connection is a hundred times slower
 _MOST_GROWTH = {"MiB": 16, "descriptors": 16}
 _Sample = dict[tuple[str, str], float]  # by process and measure
 _PARTS = ["payloads", "requests"]
@@ -50,12 +51,14 @@ def main(parts: list[str], minutes: float, count: int, seed: int, capped: bool) 
                 network.cap_connections(place.prefix, "eth0")
             rng = random.Random(seed)
             failures += (
-                _payloads(site, rng, minutes) if part == "payloads" else _requests(site, rng, count)
+                _payloads(site, rng, minutes, capped)
+                if part == "payloads"
+                else _requests(site, rng, count)
             )
     sys.exit(f"The soak failed: {', '.join(failures)}" if failures else 0)
 
 
-def _payloads(site: Site, rng: random.Random, minutes: float) -> list[str]:
+def _payloads(site: Site, rng: random.Random, minutes: float, capped: bool) -> list[str]:
     until = time.monotonic() + 60 * minutes
     faults, samples = _wreak(site, rng, lambda: time.monotonic() > until)
     _wind_down(site)
@@ -63,7 +66,8 @@ def _payloads(site: Site, rng: random.Random, minutes: float) -> list[str]:
     failures = _judge(
         site, figures | faults, samples, "wrong", "hangs", "stalls", "doubled", "lost"
     )
-    if figures["payloads"] < minutes * _PAYLOADS_A_MINUTE or figures["GB"] < minutes * _GB_A_MINUTE:
+    due = minutes * (_CAPPED_SHARE if capped else 1)
+    if figures["payloads"] < due * _PAYLOADS_A_MINUTE or figures["GB"] < due * _GB_A_MINUTE:
         failures.append("too little traffic")
     return failures
 

@@ -71,6 +71,9 @@ def test_a_slow_stage_is_named_by_status_trace_metrics_and_conditions(kubectl, s
     assert kubectl.plugin("trace", "p", "unheard of").returncode == 1
     eventually(lambda: kubectl.degraded().startswith("PoolPressure: edge a -> b"))
     assert "spec.edges[0].inFlight" in kubectl.degraded()
+    measured = kubectl.plugin("measure", "p", name_of(a), "c", "--seconds=1")
+    assert "Gbit/s" in measured.stdout, measured.stderr
+    assert "no running pod" in kubectl.plugin("measure", "p", "a", "z").stderr
     kubectl.run(a, "wire.put('c', 'stuck', 1)")
     assert "holds it" in kubectl.plugin("trace", "p", "stuck").stdout
     eventually(lambda: "raise spec.edges[1].ttl" in kubectl.degraded())

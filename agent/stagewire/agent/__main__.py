@@ -17,6 +17,7 @@ import zmq
 
 from stagewire import core
 from stagewire.addresses import PortInUse
+from stagewire.agent import probe
 from stagewire.agent.service import Agent
 from stagewire.agent.settings import Settings
 from stagewire.errors import StagewireError
@@ -36,10 +37,13 @@ def main() -> None:
         "verb",
         nargs="?",
         default="serve",
-        choices=["serve", "drain", "figures", "trace"],
-        help="be the agent; tell the running one to drain; or print its figures or a key's trace",
+        choices=["serve", "drain", "figures", "trace", "probe-to", "probe-from"],
+        help="be the agent; tell the running one to drain; print its figures or a key's trace;"
+        " or be one end of `kubectl stagewire measure`",
     )
-    parser.add_argument("key", nargs="?", default="", help="the key to trace")
+    parser.add_argument(
+        "key", nargs="?", default="", help="the key to trace, or the stage to probe"
+    )
     arguments = parser.parse_args()
     level = os.environ.get("STAGEWIRE_LOG_LEVEL", "INFO").upper()
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
@@ -47,6 +51,8 @@ def main() -> None:
         settings = Settings.read(os.environ)
         if arguments.verb == "serve":
             uvloop.run(_serve(settings))
+        elif end := {"probe-to": probe.send, "probe-from": probe.receive}.get(arguments.verb):
+            end(settings.socket, arguments.key)
         else:
             requests: dict[str, Request] = {
                 "drain": Drain(),

@@ -14,9 +14,9 @@ import msgspec
 
 from stagewire.protocol import MAX_KEY_BYTES
 from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX
-from stagewire_operator.plugin import drawing, tracing
+from stagewire_operator.plugin import drawing, measuring, tracing
 from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
-from stagewire_operator.plugin.overview import overview
+from stagewire_operator.plugin.overview import Resource, overview
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -106,6 +106,37 @@ def trace(kubectl: Kubectl, name: str, key: str) -> None:
         if answer.failure:
             click.echo(f"{answer.pod} could not be asked: {answer.failure}", err=True)
     sys.exit(0 if lines else 1)
+
+
+@main.command(short_help="Time payloads between two pods.")
+@click.argument("name")
+@click.argument("sender")
+@click.argument("receiver")
+@click.option("--seconds", default=10.0, type=click.FloatRange(0, 3600), show_default=True)
+@_with_kubectl
+def measure(kubectl: Kubectl, name: str, sender: str, receiver: str, seconds: float) -> None:
+    """Time small and large payloads on the edge from SENDER to RECEIVER.
+
+    Each is a pod, or a stage for its first pod. The payloads go through the pods' own agents, one
+    at a time, and share the link with the pipeline's.
+    """
+    pipeline = kubectl.pipeline(name)
+    source, from_pod = _find_pod(pipeline, sender, "SENDER")
+    target, to_pod = _find_pod(pipeline, receiver, "RECEIVER")
+    click.echo(f"{source} -> {target}, from {from_pod} to {to_pod}")
+    sending = kubectl.in_agent(from_pod, "probe-to", target)
+    for line in measuring.measure(sending, kubectl.in_agent(to_pod, "probe-from", source), seconds):
+        click.echo(line)
+
+
+def _find_pod(pipeline: Resource, name: str, argument: str) -> tuple[str, str]:
+    """Its stage, and its name."""
+    pods = [(s.name, pod.name) for s in pipeline.status.stages for pod in s.pods if pod.host]
+    if found := next((each for each in pods if name in each), None):
+        return found
+    running = ", ".join(dict.fromkeys(stage for stage, _ in pods)) or "none"
+    message = f"{name!r} is no running pod, nor a stage that has one; those stages are: {running}"
+    raise click.BadParameter(message, param_hint=argument)
 
 
 @main.command()

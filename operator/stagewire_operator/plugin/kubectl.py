@@ -22,6 +22,7 @@ from stagewire_operator.plugin.tracing import AgentTrace
 _ANSWER_SECONDS = 5
 _EXEC_SECONDS = 30
 _AT_ONCE = 16
+_AGENT = "python", "-m", "stagewire.agent", "--"
 
 
 class KubectlFailed(Exception):
@@ -86,13 +87,18 @@ class Kubectl:
                 finally:
                     proxy.kill()
 
+    def in_agent(self, pod: str, *arguments: str) -> list[str]:
+        """The command that runs the agent's command line in that pod, with our input."""
+        where = pod, f"--container={AGENT_CONTAINER}"
+        return [*self._argv, "exec", "--stdin", *where, "--", *_AGENT, *arguments]
+
     def trace(self, pipeline: str, key: str) -> list[AgentTrace]:
         """Ask every agent about a key. It uses `exec`, as the metrics port never shows keys."""
 
         def ask(pod: dict[str, Any]) -> AgentTrace:
             metadata = pod["metadata"]
             answer = AgentTrace(metadata["name"], metadata["uid"], metadata["labels"][STAGE_LABEL])
-            command = "python", "-m", "stagewire.agent", "--", "trace", key
+            command = *_AGENT, "trace", key
             try:
                 where = answer.pod, f"--container={AGENT_CONTAINER}"
                 output = self("exec", *where, "--", *command, timeout=_EXEC_SECONDS)
