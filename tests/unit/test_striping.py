@@ -52,6 +52,10 @@ def test_a_slow_connection_gets_a_piece_that_it_ends_with_the_others():
     assert pieces(GiB, 17 * MiB, [GiB, GiB / 8, GiB], [], 0.0) == [8 * MiB, MiB, 8 * MiB]
 
 
+def test_connections_that_are_about_as_fast_get_equal_pieces():
+    assert pieces(GiB, 12 * MiB, [0.9 * GiB, GiB, 1.1 * GiB], [], 0.0) == [4 * MiB] * 3
+
+
 def test_a_new_connection_is_taken_to_be_like_the_others():
     assert pieces(GiB, 12 * MiB, [GiB, 0.0, GiB], [], 0.0) == [4 * MiB] * 3
 
@@ -61,7 +65,7 @@ def test_a_connection_that_is_about_to_end_is_left_its_part():
 
 
 def test_a_piece_outlasts_many_round_trips_but_not_a_long_fetch():
-    assert pieces(GiB, GiB, [200 * MiB], [], 0.0) == [5 * MiB]
+    assert pieces(GiB, GiB, [100 * MiB], [], 0.0) == [5 * MiB]
     assert pieces(GiB, GiB, [100 * MiB], [], 1 / 32) == [100 * MiB]
 
 

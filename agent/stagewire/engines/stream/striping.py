@@ -27,11 +27,12 @@ _LONG_SAMPLE = 0.25  # if it begins or ends while pieces are on their way, which
 _FIRST_GAIN, _GAIN, _FIRST_KEPT, _KEPT = 1.4, 1.1, 0.75, 0.96
 _SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
 
-_PIECE_SECONDS = 0.025  # so that a connection that slows down holds up little
+_PIECE_SECONDS = 0.05  # so that a connection that slows down holds up little
 _FIRST_PIECE = 4 * MiB  # before its rate is known
 _PIECE_ROUND_TRIPS = 32  # but each piece costs one
 # Of a payload whose front is being used while the rest arrives.
 _FOLLOWED_PIECE, _FOLLOWED_ROUND_TRIPS = 4 * MiB, 8
+_ALIKE = 0.2  # a smaller difference in rate mostly shows whose thread woke first
 _SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 64 * KiB, 0.001
 # Where two connections are enough the processor is the limit, and a thread may just be waiting.
 _PATIENCE, _PATIENCE_WHEN_NARROW = 0.01, 0.5
@@ -152,7 +153,7 @@ def pieces(
         size = min(round_up(-(-whole // NARROWEST), PAGE), longest(max(free)))
         return [min(size, left - start) for start in range(0, left, size)[: len(free)]]
     usual = statistics.median(known) if known else float(MiB)
-    rates = [rate or usual for rate in free]
+    rates = [usual if not rate or abs(rate / usual - 1) < _ALIKE else rate for rate in free]
     on_their_way = sum((rate or usual) * max(seconds, 0.0) for rate, seconds in busy)
     seconds = (left + on_their_way) / (sum(rates) + sum(rate or usual for rate, _ in busy))
     sizes = []
