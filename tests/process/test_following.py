@@ -9,7 +9,7 @@ import pytest
 import stagewire
 from dev.rig import wait_until
 from stagewire import Pages
-from tests.process.helpers import KiB, MiB, Proxy, inbound, wait_empty
+from tests.process.helpers import KiB, MiB, Proxy, inbound, program, wait_empty
 
 PAGES, PAGE = 1536, 16 * KiB  # 24 MiB
 ORDER = np.random.default_rng(0).permutation(PAGES)
@@ -91,6 +91,21 @@ def test_a_destination_that_does_not_fit_is_left_unchanged(linked):
     with pytest.raises(stagewire.UnsupportedValue, match=r"into\[1\]"):
         b.wire.get("a", "k", into=[Pages(first, range(PAGES // 2)), Pages(second, range(5))])
     assert not first.any()
+
+
+def test_a_value_that_cannot_be_decoded_leaves_the_destination_unchanged(linked):
+    a, b, proxy = linked
+    proxy.resume()
+    source = f"""
+        import numpy
+        class Own: pass
+        stagewire.register_type(Own, "tests.Own", lambda own: 1, lambda one: Own())
+        wire.put("b", "k", {{"kv": numpy.ones(({PAGES}, {PAGE}), "u1"), "own": Own()}})
+    """
+    target = np.zeros((PAGES, PAGE), np.uint8)
+    with program(a, source), pytest.raises(stagewire.UnsupportedValue, match=r"tests\.Own"):
+        b.wire.get("a", "k", into={"kv": Pages(target, ORDER)})
+    assert not target.any()
 
 
 def test_a_transfer_that_is_cancelled_halfway_has_written_nothing(linked):

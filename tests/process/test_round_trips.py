@@ -124,6 +124,35 @@ def test_a_quick_takers_backlog_comes_in_one_round_trip(linked):
     wait_until(take_three)
 
 
+@pytest.mark.parametrize(("batch", "most"), [(32, 2), (2, 1.3)], ids=["all", "in pairs"])
+def test_a_backlog_of_offers_crosses_about_once(linked, batch, most):
+    a, b, proxy = linked()
+    keys, size, before = list(map(str, range(32))), 500 * KiB, proxy.to_receiver
+    for key in keys:
+        a.wire.offer("b", key, payload(key, size))
+    for first in range(0, len(keys), batch):
+        taken = [b.wire.take("a") for _ in range(batch)]
+        assert [k for k, value in taken if is_payload(value, k, size)] == keys[first:][:batch]
+        time.sleep(0.12)  # its work
+    assert proxy.to_receiver - before < most * len(keys) * size
+    assert "failed" not in b.log
+
+
+def test_batches_are_not_pushed_to_a_pod_that_has_no_room_for_them(linked):
+    a, b, proxy = linked(inFlight=4)
+    for key in "xyz":
+        a.wire.put("b", key, payload(key, 4 * MiB))
+    kept = [b.wire.get("a", key) for key in "xyz"]
+    with a.wire.open_stream("b", "s") as writer:
+        for _ in range(6):
+            writer.send(bytes(500 * KiB))
+        before = proxy.to_receiver
+        writer.end()
+        assert len(list(b.wire.read_stream("a", "s"))) == 6
+    assert proxy.to_receiver - before < 6.1 * 500 * KiB
+    del kept
+
+
 def test_offers_that_were_fetched_ahead_go_back_if_the_taker_stops(linked):
     a, b, _ = linked()
     for number in range(8):

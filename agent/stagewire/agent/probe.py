@@ -11,7 +11,7 @@ from stagewire.pool.states import CONSUMED, CORRUPT
 from stagewire.protocol.address import Address
 from stagewire.protocol.local import Discard, Inspect, Lease, Piece, Receive
 
-_SECONDS = 60.0
+_SECONDS, _ROOM_SECONDS = 60.0, 10.0
 
 
 def send(socket: Path, stage: str) -> None:
@@ -24,7 +24,9 @@ def send(socket: Path, stage: str) -> None:
         for line in sys.stdin:
             key, asked = line.split()
             value, address = bytes(min(int(asked), most)), Address("put", key)
-            core.run(core.send(client.blocking, stage, address, value, _SECONDS, by_engine=False))
+            core.run(
+                core.send(client.blocking, stage, address, value, _ROOM_SECONDS, by_engine=False)
+            )
             print(len(value), flush=True)
     finally:
         with contextlib.suppress(StagewireError):
@@ -32,7 +34,7 @@ def send(socket: Path, stage: str) -> None:
 
 
 def receive(socket: Path, stage: str) -> None:
-    """A line is a key. The answer is the seconds until its payload lay in the pool, checked."""
+    """A line is a key. The answer is the seconds that it took, and how many parts were mapped."""
     client = core.Client(socket)
     client.call(Inspect(), _SECONDS)
     pool = client.session.pool
@@ -43,10 +45,12 @@ def receive(socket: Path, stage: str) -> None:
         if not isinstance(lease, Lease):
             if isinstance(lease, Piece):
                 pool.ring(lease.token)
-            raise StagewireError("this pod's pool has no room for a payload just now")
+            raise StagewireError(
+                "the receiver's program holds all of the edge's budget; raise inFlight"
+            )
         if slot := pool.lock(lease.token, lease.slot):
             slot.state = CORRUPT if lease.damaged else CONSUMED
         pool.unlock(lease.token)
         if lease.damaged:
             raise StagewireError("a payload was damaged on the network")
-        print(seconds, flush=True)
+        print(seconds, len(lease.extents), flush=True)

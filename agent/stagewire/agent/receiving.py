@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from stagewire.agent import trust
 from stagewire.agent.channel import Link
@@ -135,11 +135,16 @@ class _SenderLink(Link[peer.FromSender]):
             self._inbox.link_up(self._uid, self)
 
     def received(self, message: peer.FromSender) -> None:
-        if (claims := peer.claims_in(message)) and (large := [c for c in claims if not c.data]):
+        if (claims := peer.claims_in(message)) and (large := self._unfetched(claims)):
             with self._stream.hearing_of(large):
                 self._inbox.receive(self._uid, message)
         else:
             self._inbox.receive(self._uid, message)
+
+    def _unfetched(self, claims: Iterable[peer.Claim]) -> list[peer.Claim]:
+        """Those that neither carry their bytes nor follow a preview."""
+        previewed = self._inbox.senders[self._uid].claimed
+        return [each for each in claims if not each.data and each.id not in previewed]
 
     def ended(self, reason: str) -> None:
         self._inbox.link_down(self._uid)

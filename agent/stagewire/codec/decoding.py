@@ -123,12 +123,14 @@ def check_fits(header: bytes, into: object) -> None:
 def copies_for(front: memoryview, into: object) -> list[tuple[destinations.Destination, int]]:
     """Each place that is to be written, with where its bytes begin in the payload, in that order.
 
-    It needs only the header. Raises UnsupportedValue.
+    Raises UnsupportedValue unless all the rest of the value can be built from `front`.
     """
     places = destinations.parse(into)
     try:
         first = round_up(PREFIX.size + len(header := header_of(front)), ALIGNMENT)
-        _, extents = destinations.match(places, _unpack(header), _value_without_buffers)
+        builder = _Builder(front, first, False, (), None)
+        tree, extents = destinations.match(places, _unpack(header), builder.value)
+        builder.value(tree)
         found = [(each, first + index(start)) for each, (start, _) in extents if each.is_written]
     except _FAULTS as error:
         raise _undecodable(error) from error

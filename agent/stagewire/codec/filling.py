@@ -13,12 +13,12 @@ class Filling:
     """For one payload. `decode` then writes what this has not."""
 
     def __init__(self, payload: memoryview, arrived: int, into: object) -> None:
-        """If the header has not arrived or does not fit, this writes nothing."""
+        """It writes nothing unless `into` fits, and the rest of the value has come and decodes."""
         self.written: Written = {}
         self._payload = payload
         try:
             copies = copies_for(payload[:arrived], into)
-        except UnsupportedValue:  # `decode` will raise it
+        except UnsupportedValue:  # `decode` raises it, if it is still so
             copies = []
         self._left = deque(each for each in copies if each[1] + each[0].size <= len(payload))
 

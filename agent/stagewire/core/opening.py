@@ -143,10 +143,12 @@ class InboundEdge:
         while not isinstance(cause, Exception) and (lease := self.next_prefetched()):
             self.session.pool.ring(lease.token)
 
-    def add_prefetched(self, lease: Lease) -> None:
+    def add_prefetched(self, lease: Lease, asked: int) -> None:
+        """`asked` is the prefetch of the call that it answers."""
         self.prefetched += lease.prefetched
         count = 1 + len(lease.prefetched)
-        self._last_batch = count, 2 * count if lease.data else _LARGE_AHEAD, time.monotonic()
+        most = 2 * count if lease.data else min(2 * asked or 2, _LARGE_AHEAD)
+        self._last_batch = count, most, time.monotonic()
 
     def prefetch_count(self) -> int:
         """How many offers the program takes in a third of the time that it is allowed for them."""

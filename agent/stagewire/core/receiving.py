@@ -94,7 +94,7 @@ async def receive(
             lease = reply
             options.written = follower.written_of(lease) if follower else None
             if prefetch:
-                edge.add_prefetched(lease)
+                edge.add_prefetched(lease, count)
         try:
             opening = open_lease if io.blocks else _open_in_turn
             return await opening(io, edge, lease, private, options, began)

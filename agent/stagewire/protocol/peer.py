@@ -133,6 +133,7 @@ class Want(Message):
     writer: Token = 0  # the wire that is to write it: if that ends first, so does the Want
     prompt: bool = False  # answer NotHere if it cannot be claimed at once
     ahead: Slots = 0  # if it can, also claim up to so many of its stream's next batches
+    room: Count = 0  # for all of those, and this one
 
 
 class Unwant(Message):

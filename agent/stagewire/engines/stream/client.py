@@ -80,21 +80,19 @@ class StreamClient:
         self._failures = 0
         self._is_watching = False
         self._takes_pushes = takes_pushes
-        self._claims: dict[int, Claim] = {}  # while the ledger hears of them, until it fetches them
+        self._just_begun: dict[int, _Progress] | None = None  # by id, while `hearing_of` claims
         self._fetches_at_once = False  # the ledger did, for the latest claims
         self._is_followed = False  # the latest fetch
         self._standby: Standby | None = Standby()  # as the sender has it; None once it is used
 
     def fetch(self, fetch: Fetch) -> None:
         progress = self._fetches[fetch] = _Progress(fetch)
+        progress.unassigned.append((0, len(fetch.into)))
         self._is_followed = fetch.is_followed
-        claim, size = self._claims.get(fetch.id), len(fetch.into)
-        if claim and not fetch.start and size == claim.size:
-            self._accept_pushes(progress, self._claims.pop(fetch.id))
-        else:
-            progress.unassigned.append((0, size))
-        if progress.unassigned and not self._claims:
+        if self._just_begun is None:
             self.assign_pieces()
+        else:
+            self._just_begun[fetch.id] = progress
 
     def abort(self, fetch: Fetch) -> None:
         progress = self._fetches.get(fetch)
@@ -116,19 +114,26 @@ class StreamClient:
     @contextlib.contextmanager
     def hearing_of(self, claims: Iterable[Claim]) -> Iterator[None]:
         """While the ledger does. What was pushed is dropped unless that fetches it at once."""
-        self._claims = {claim.id: claim for claim in claims}
+        self._just_begun = begun = {}
         try:
             yield
         finally:
-            unfetched, self._claims = self._claims.values(), {}
-            self._fetches_at_once = not unfetched
-            for claim in unfetched:
-                for stripe, _ in self._pushes_of(claim):
-                    if stripe:
-                        stripe.interrupt() if stripe.pieces else self._stripes.close(stripe)
-        if unfetched:
+            self._just_begun, self._fetches_at_once = None, True
+        for claim in claims:  # in the order of their pushes, whatever the ledger's was
+            progress = begun.get(claim.id)
+            if progress and progress.left == claim.size:
+                self._accept_pushes(progress, claim)
+            else:
+                self._drop_pushes(claim)
+        if not self._fetches_at_once:
             self._update_standby()
         self.assign_pieces()
+
+    def _drop_pushes(self, claim: Claim) -> None:
+        self._fetches_at_once = False
+        for stripe, _ in self._pushes_of(claim):
+            if stripe:
+                stripe.interrupt() if stripe.pieces else self._stripes.close(stripe)
 
     def _pushes_of(self, claim: Claim) -> Iterator[tuple[Stripe | None, int]]:
         """The size of each, with its connection unless that is closed or has been used since."""
@@ -138,6 +143,8 @@ class StreamClient:
             yield stripe if is_unused else None, push.size
 
     def _accept_pushes(self, progress: _Progress, claim: Claim) -> None:
+        self._fetches.move_to_end(progress.fetch)
+        progress.unassigned.clear()
         offset, now = 0, time.monotonic()
         for stripe, pushed in self._pushes_of(claim):
             size = min(pushed, claim.size - offset)

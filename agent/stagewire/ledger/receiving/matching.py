@@ -485,7 +485,8 @@ class Matching:
         assert pending.address is not None
         pending.asked[sender] = number = next(self._want_numbers)
         writer, ahead = (pin.writer, pin.prefetch) if (pin := pending.pinned) else (0, 0)
-        sender.tell(peer.Want(pending.address, number, writer, prompt, ahead))
+        room = ahead and self._inbox.fetching.spare_room
+        sender.tell(peer.Want(pending.address, number, writer, prompt, ahead, room))
 
     def _unwant_all(self, pending: Pending) -> None:
         while pending.address and pending.asked:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from stagewire.ledger.receiving.inbox import Inbox
 
 ASK_SECONDS = 0.25  # after this, a silent sender no longer keeps us from asking the others
+# After large offers have crossed in vain, none is fetched ahead for this long. A taker that works
+# in batches would otherwise have them cross again for each.
+_BACK_OFF_SECONDS = 30.0
 
 
 class Prefetch:
@@ -28,6 +31,7 @@ class Prefetch:
         self._time = inbox.ledger.time
         self._offering: dict[Sender, None] = {}  # may include some that have nothing any more
         self._taken_at = -math.inf  # by a quick taker
+        self._wasted_at = -math.inf
 
     @property
     def is_open(self) -> bool:
@@ -116,14 +120,17 @@ class Prefetch:
         keeps_up = (
             pending and pending.calls
         ) or self._time.now() < self._taken_at + PREFETCH_SECONDS
-        if keeps_up and not all(each.claim.data for each in prefetched):
+        has_large = not all(each.claim.data for each in prefetched)
+        if keeps_up and has_large:
             self._time.later(PREFETCH_SECONDS, self._expire, offer)
         else:
+            self._wasted_at = self._time.now() if has_large else self._wasted_at
             self.give_back(offer.sender)
             self._inbox.matching.advance(None)
 
     def _ask_ahead(self, sender: Sender, needed: int, prefetch: int) -> None:
-        senders, room = len(self._offering), self._inbox.fetching.spare_room if prefetch else 0
+        wants_large = prefetch and self._time.now() >= self._wasted_at + _BACK_OFF_SECONDS
+        senders, room = len(self._offering), self._inbox.fetching.spare_room if wants_large else 0
         self._ask(sender, peer.Ask(needed, prefetch // senders, room=room // senders))
 
     def _ask(self, sender: Sender, ask: peer.Ask) -> None:

@@ -325,7 +325,7 @@ class Outbox:
             receiver.tell(self.claim(payload, receiver, want.number))
             self._stop_advertising(payload)
             if want.ahead and address.kind == "stream":
-                self.streams.claim_ahead(receiver, address, want.ahead)
+                self.streams.claim_ahead(receiver, want, want.room - payload.body.size)
             return
         self.subscriptions.want(receiver, want)
         if self.previews.by_id:

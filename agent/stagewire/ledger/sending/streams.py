@@ -243,11 +243,12 @@ class Streams:
             if payload.claimant is receiver:
                 self.kept.add(payload, self._weight(payload.body))
 
-    def claim_ahead(self, receiver: Receiver, batch: Address, count: int) -> None:
-        """Those after it that are here, so that they cross while it is being read."""
-        outbox = self._outbox
-        for number in range(batch.number + 1, batch.number + 1 + count):
-            if not (payload := outbox.payloads.oldest_unclaimed(replace(batch, number=number))):
+    def claim_ahead(self, receiver: Receiver, want: peer.Want, room: int) -> None:
+        """The batches after the wanted one, so that they cross while that is being read."""
+        outbox, batch = self._outbox, want.address
+        for number in range(batch.number + 1, batch.number + 1 + want.ahead):
+            payload = outbox.payloads.oldest_unclaimed(replace(batch, number=number))
+            if payload is None or (room := room - payload.body.size) < 0:
                 return
             claim = outbox.claim(payload, receiver)
             claim.ahead = True
