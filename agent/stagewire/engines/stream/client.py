@@ -114,7 +114,8 @@ class StreamClient:
     @contextlib.contextmanager
     def hearing_of(self, claims: Iterable[Claim]) -> Iterator[None]:
         """While the ledger does. What was pushed is dropped unless that fetches it at once."""
-        self._just_begun = begun = {}
+        begun: dict[int, _Progress] = {}
+        self._just_begun = begun
         try:
             yield
         finally:
