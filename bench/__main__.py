@@ -25,6 +25,7 @@ from bench import (
     small,
     transfers,
 )
+from bench.awake import cores_awake
 from bench.control import failover, fleet, propagation
 from bench.graphs import measuring as graphs
 from bench.pairs import METHODS, Site
@@ -47,6 +48,7 @@ _MODULES: dict[str, Any] = {
     "vllm": handover,
 }
 _LINKS = {"cubic": "cubic", "bbr": "BBR", "25gbit": "cubic at 25 Gbit/s", _CHECKSUM: "cubic"}
+_AS_THEY_IDLE = {"requests", "graphs", "vllm"}  # the other parts keep the cores awake
 _WITH_PEERS = {"cubic", "bbr", "capped", "delayed", "pages", "small"}
 PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", *_MODULES, "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
@@ -106,7 +108,8 @@ def main(
     with pattern_file() as pattern:
         for part in parts:
             if part == "shortcuts":
-                rows = list(shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds))
+                with cores_awake():
+                    rows = list(shortcuts.measure(names or list(shortcuts.SHORTCUTS), rounds))
                 _publish({part: shortcuts.markdown(rows)}, to_docs)
             else:
                 with step(f"Measuring: {part}"):
@@ -128,7 +131,8 @@ def _compare(before: Path, parts: list[str], methods: list[str], rounds: int) ->
     network.enter_namespace()
     rows: list[compare.Row] = []
     try:
-        rows += compare.measure(before, parts, methods, rounds)
+        with cores_awake():
+            rows += compare.measure(before, parts, methods, rounds)
     finally:  # the list keeps what was measured before a failure
         print(compare.markdown(rows))
     sys.exit(any(row.ratio > compare.LIMIT for row in rows))
@@ -140,6 +144,8 @@ def _measure(part: str, pattern: Path, methods: list[str], rounds: int) -> Sampl
         _control(rounds, samples)
         return samples
     with contextlib.ExitStack() as stack:
+        if part not in _AS_THEY_IDLE:
+            stack.enter_context(cores_awake())
         site = Site(stack.enter_context(network.link_for(part)), pattern, stack)
         if part in _LINKS:
             some = {_CHECKSUM: [OURS, UNCHECKED], "25gbit": _ON_A_SLOWER_LINK}

@@ -14,14 +14,12 @@ from bench.targets import OURS, UNCHECKED, Target, small_behind_large
 _ONE_SLOW = f"{OURS}, one connection ten times slower"
 _GET = "get on a capped link"
 _CASES = MEDIUM, LARGE
-_FIRST_GETS, _FIRST = 8, "the first transfers"
-_LARGE_ONES = 6  # with small ones behind them
+_FIRST_GETS, _FIRST = 5, "the first transfers"
+_LARGE_ONES = 5  # with small ones behind them
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    for device in network.DEVICES:
-        network.cap_connections(site.there, device)
-    names = OURS, UNCHECKED, TWO_INTERFACES, "Two sockets", *MANY_SOCKETS, *STRIPED_PEERS
+    names = OURS, UNCHECKED, TWO_INTERFACES, *MANY_SOCKETS, *STRIPED_PEERS
     pairs = {name: Pair(site, name) for name in names} | {_ONE_SLOW: Pair(site, OURS)}
     for name, pair in pairs.items():
         with pair.running():

@@ -19,8 +19,8 @@ _OWN_SYS = """kept=$(mktemp -d); mount --rbind /sys/fs/cgroup "$kept"; mount -t 
 mount --move "$kept" /sys/fs/cgroup; rmdir "$kept"; exec "$@"
 """
 _NEW = ["--net", "--mount", "sh", "-ec", _OWN_SYS, "sh"]
-# Of the capped link.
-FLOW_MBITS = int(os.environ.get("STAGEWIRE_BENCH_FLOW_MBITS", "400"))
+# Of the capped link. Shaping costs so much CPU that two cores cannot fill two faster ones.
+FLOW_MBITS = int(os.environ.get("STAGEWIRE_BENCH_FLOW_MBITS", "100"))
 LINK_MBITS = 16 * FLOW_MBITS
 _CLASSES, _SLOW_CLASS = range(256, 512), 512  # two connections may share one
 
@@ -58,6 +58,8 @@ def link_for(part: str) -> Iterator[list[str]]:
                 _ip([], f"link add {device} type veth peer name {device} netns {holder.pid}")
             stack.callback(_ip, [], f"link delete {device}")
             _address(there, device, f"10.201.{number}", "bbr" if part == "bbr" else "cubic")
+            if part == "capped":
+                cap_connections(there, device)
         if part == "25gbit":
             shape = "tc qdisc add dev bench root tbf rate 25gbit burst 4mb limit 16mb"
             subprocess.run([*there, *shape.split()], check=True)

@@ -31,7 +31,11 @@ class Shortcut:
         return {"PYTHONPATH": str(startup), "STAGEWIRE_BENCH_SET": "\n".join(self.off)}
 
 
-_LINKS = {"25gbit": ", at 25 Gbit/s", "delayed": ", on a delayed link"}
+_LINKS = {
+    "25gbit": ", at 25 Gbit/s",
+    "delayed": ", on a delayed link",
+    "capped": ", on a capped link",
+}
 _SAME_NODE = "Stagewire, same node"
 _PAIR = Group(partial(transfers.turns, method=OURS), restart_after=5)
 _SMALL = Group(small.turns, restart_after=5)
@@ -61,7 +65,7 @@ SHORTCUTS = {
         turn=delayed.STREAM,
     ),
     "Scattering as pages arrive": Shortcut(
-        Group(pages.turns, restart_after=5),
+        Group(pages.turns, "capped", restart_after=None),
         (pages.MEASURE, OURS, pages.USUAL),
         ["stagewire.core.receiving:_FOLLOWING_TIMEOUT=1e9"],
     ),

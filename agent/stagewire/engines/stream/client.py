@@ -289,6 +289,7 @@ class StreamClient:
                 size, rate = stripe.pieces[0].size, stripe.speed.rate
                 if not striping.is_straggling(size, seconds, rate, others, self._total_width):
                     continue
+                log.debug("gave up a connection that took %.3fs for %d bytes", seconds, size)
             stripe.interrupt()
             self._tell(HangUp(stripe.number))
         self._is_watching = bool(busy)

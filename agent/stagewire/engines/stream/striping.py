@@ -26,14 +26,16 @@ _LONG_SAMPLE = 0.25  # if it begins or ends while pieces are on their way, which
 # or keep it wide.
 _FIRST_GAIN, _GAIN, _FIRST_KEPT, _KEPT = 1.4, 1.1, 0.75, 0.96
 _SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
+_REST_BEFORE_NARROWING = 16  # on a capped link, that trial halves the throughput
 
 _PIECE_SECONDS = 0.05  # so that a connection that slows down holds up little
 _FIRST_PIECE = 4 * MiB  # before its rate is known
 _PIECE_ROUND_TRIPS = 32  # but each piece costs one
 # Of a payload whose front is being used while the rest arrives.
 _FOLLOWED_PIECE, _FOLLOWED_ROUND_TRIPS = 4 * MiB, 8
+_HALF_LIFE = 0.025  # of a rate, in busy seconds: a short piece may have gone in one burst
 _ALIKE = 0.2  # a smaller difference in rate mostly shows whose thread woke first
-_SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 64 * KiB, 0.001
+_SMALLEST_PIECE, _SHORTEST_PIECE_SECONDS = 128 * KiB, 0.001
 # Where two connections are enough the processor is the limit, and a thread may just be waiting.
 _PATIENCE, _PATIENCE_WHEN_NARROW = 0.01, 0.5
 
@@ -50,24 +52,29 @@ class Width:
 
     def measured(self, rate: float) -> None:
         """The throughput since the last call."""
-        if not self._is_settled:
-            self._is_settled = True
-        elif self.current != self._kept:
-            self._judge(rate)
-        else:
+        was_settled, self._is_settled = self._is_settled, True
+        if self.current != self._kept:
+            # Pieces from before a narrowing only flatter it, so that trial can fail at once.
+            if was_settled or (not self._tries_wider and rate < self._needed):
+                self._judge(rate)
+        elif was_settled:
             self._rates.append(rate)
             self._rested += 1
-            if self._rested >= self._rest:
+            if self._kept in (NARROWEST, WIDEST):
+                self._tries_wider = self._kept == NARROWEST
+            if self._rested >= max(self._rest, 0 if self._tries_wider else _REST_BEFORE_NARROWING):
                 self._begin_trial()
 
-    def _judge(self, rate: float) -> None:
+    @property
+    def _needed(self) -> float:
+        """For the trial's width to be kept."""
         if self._tries_wider:
-            needed = max(self._rates) * (_FIRST_GAIN if self._kept == NARROWEST else _GAIN)
-        elif self.current == NARROWEST:
-            needed = statistics.median(self._rates) * _FIRST_KEPT
-        else:
-            needed = max(self._rates) * _KEPT
-        if rate < needed:
+            return max(self._rates) * (_FIRST_GAIN if self._kept == NARROWEST else _GAIN)
+        share = _FIRST_KEPT if self.current == NARROWEST else _KEPT
+        return statistics.median(self._rates) * share
+
+    def _judge(self, rate: float) -> None:
+        if rate < self._needed:
             self._rest = min(max(2 * self._rest, _SHORTEST_REST), _LONGEST_REST)
             self._tries_wider = not self._tries_wider
             self._change_to(self._kept)
@@ -79,8 +86,6 @@ class Width:
             self._begin_trial()
 
     def _begin_trial(self) -> None:
-        if self._kept in (NARROWEST, WIDEST):
-            self._tries_wider = self._kept == NARROWEST
         self._change_to(self._kept * 2 if self._tries_wider else self._kept // 2)
 
     def _change_to(self, width: int) -> None:
@@ -106,7 +111,9 @@ class Meter:
         is_exact = self._began_idle and not self._running
         if self._seconds >= (_SAMPLE_SECONDS if is_exact else _LONG_SAMPLE):
             self._width.measured(self._bytes / self._seconds)
-            self._bytes, self._seconds, self._began_idle = 0, 0.0, not self._running
+        elif self._running or self._began_idle:
+            return
+        self._bytes, self._seconds, self._began_idle = 0, 0.0, not self._running
 
     def _pass(self, now: float) -> None:
         self._seconds += now - self._since if self._running else 0.0
@@ -121,7 +128,8 @@ class Speed:
         self._bytes = self._seconds = 0.0
 
     def carried(self, size: int, seconds: float) -> None:
-        self._bytes, self._seconds = self._bytes / 2 + size, self._seconds / 2 + seconds
+        kept = 0.5 ** (seconds / _HALF_LIFE)
+        self._bytes, self._seconds = self._bytes * kept + size, self._seconds * kept + seconds
         self.rate = self._bytes / max(self._seconds, 1e-9)
 
 
@@ -159,7 +167,8 @@ def pieces(
     sizes = []
     for rate in rates:
         size = max(int(rate * max(seconds, _SHORTEST_PIECE_SECONDS)), _SMALLEST_PIECE)
-        sizes.append(min(round_up(size, PAGE), longest(rate), left))
+        size = min(round_up(size, PAGE), longest(rate))
+        sizes.append(left if left < size + _SMALLEST_PIECE // 2 else size)
         if not (left := left - sizes[-1]):
             break
     return sizes
