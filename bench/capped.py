@@ -1,5 +1,7 @@
 """The part that runs on a link as clouds have them, where each connection is capped."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from functools import partial
@@ -15,12 +17,14 @@ _ONE_SLOW = f"{OURS}, one connection ten times slower"
 _GET = "get on a capped link"
 _CASES = MEDIUM, LARGE
 _FIRST_GETS, _FIRST = 5, "the first transfers"
+_DRAWS, _LUCKY = 8, 0.7  # of the link's rate
 _LARGE_ONES = 5  # with small ones behind them
 
 
 def measure(site: Site, count: int, samples: Samples) -> None:
-    names = OURS, UNCHECKED, TWO_INTERFACES, *MANY_SOCKETS, *STRIPED_PEERS
-    pairs = {name: Pair(site, name) for name in names} | {_ONE_SLOW: Pair(site, OURS)}
+    pairs = {name: Pair(site, name) for name in (OURS, UNCHECKED, TWO_INTERFACES)}
+    pairs |= {name: _lucky_pair(site, name) for name in (*MANY_SOCKETS, *STRIPED_PEERS)}
+    pairs[_ONE_SLOW] = Pair(site, OURS)
     for name, pair in pairs.items():
         with pair.running():
             for _ in range(_FIRST_GETS if pair.pods else 0):
@@ -71,6 +75,19 @@ def markdown(samples: Samples) -> str:
         ),
     ]
     return "\n".join(tables)
+
+
+def _lucky_pair(site: Site, name: str) -> Pair:
+    """A peer's speed is halved if two of its connections share a cap, so it gets several draws."""
+    for draws_left in reversed(range(_DRAWS)):
+        with contextlib.ExitStack() as stack:
+            pair = Pair(dataclasses.replace(site, stack=stack), name)
+            with pair.running():
+                mbits = 8 * MEDIUM.size / min(pair.gets(MEDIUM)) / 1e6
+            if mbits > _LUCKY * LINK_MBITS or not draws_left:
+                site.stack.enter_context(stack.pop_all())
+                break
+    return pair
 
 
 def _transfer(pair: Pair, site: Site, name: str, case: Case, samples: Samples) -> None:

@@ -31,7 +31,8 @@ class DelayLine:
             due, frame = frames.get()
             if (left := due - time.monotonic()) > 0:
                 time.sleep(left)
-            sink.send(frame)
+            with contextlib.suppress(OSError):  # the same
+                sink.send(frame)
 
 
 def _open(device: str) -> socket.socket:
