@@ -23,7 +23,9 @@ from dev.rig import wait_until
 from stagewire.units import KiB, MiB
 
 _PAYLOADS_A_MINUTE, _GB_A_MINUTE = 50_000, 10
-_CAPPED_SHARE = 0.2  # of that traffic: a connection is a hundred times slower
+_CAPPED_SHARE = 0.2  # of that traffic: a connection is over a hundred times slower
+_ESTABLISHED = "01"
+_KEPT_OPEN = 3  # to each sender: the link, and two bulk connections
 _MOST_GROWTH = {"MiB": 16, "descriptors": 16}
 _Sample = dict[tuple[str, str], float]  # by process and measure
 _PARTS = ["payloads", "requests"]
@@ -91,6 +93,7 @@ def _judge(site: Site, figures: dict[str, float], samples: list[_Sample], *zero:
     """Print the figures. Returns the names of those that fail, of which `zero` must be 0."""
     own = {
         "bytes left in pools": _left_in_pools(site),
+        "idle connections left open": _left_open(site),
         "agents' tracebacks": sum(pod.log.count("Traceback") for pod in site.rig.started),
     }
     growth = dict(_growth(samples))
@@ -131,7 +134,25 @@ def _sample(place: Place) -> Iterator[tuple[tuple[str, str], float]]:
             line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines()
         )
         yield (f"{role}'s {name}", "MiB"), int(status["RssAnon"].split()[0]) * KiB / MiB
-        yield (f"{role}'s {name}", "descriptors"), len([*Path(f"/proc/{pid}/fd").iterdir()])
+        connections = _connections(pid).total() if name == "agent" else 0
+        others = len([*Path(f"/proc/{pid}/fd").iterdir()]) - connections
+        yield (f"{role}'s {name}", "descriptors"), others
+
+
+def _connections(pid: int) -> Counter[str]:
+    """Its namespace's, by peer. They come and go with the width, so are judged when all is idle."""
+    rows = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:])
+    return Counter(peer for _, _, peer, state, *_ in rows if state == _ESTABLISHED)
+
+
+def _left_open(site: Site) -> int:
+    def left() -> int:
+        agents = (_connections(place.pod.process.pid) for place in site.places)
+        return sum(max(count - _KEPT_OPEN, 0) for each in agents for count in each.values())
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not left())
+    return left()
 
 
 def _growth(samples: list[_Sample]) -> Iterator[tuple[str, float]]:
