@@ -111,9 +111,7 @@ class Meter:
         is_exact = self._began_idle and not self._running
         if self._seconds >= (_SAMPLE_SECONDS if is_exact else _LONG_SAMPLE):
             self._width.measured(self._bytes / self._seconds)
-        elif self._running or self._began_idle:
-            return
-        self._bytes, self._seconds, self._began_idle = 0, 0.0, not self._running
+            self._bytes, self._seconds, self._began_idle = 0, 0.0, not self._running
 
     def _pass(self, now: float) -> None:
         self._seconds += now - self._since if self._running else 0.0
