@@ -23,8 +23,8 @@ LARGEST_PIECE = 128 * MiB
 _SAMPLE_SECONDS = 0.05  # of busy time
 _LONG_SAMPLE = 0.25  # if it begins or ends while pieces are on their way, which blurs it
 # What a trial must make of the throughput so far. Noise must not widen a link that has no cap,
-# or keep it wide.
-_FIRST_GAIN, _GAIN, _FIRST_KEPT, _KEPT = 1.4, 1.1, 0.75, 0.96
+# or keep it wide. Later gains can be small: two of sixteen connections may share a cap.
+_FIRST_GAIN, _GAIN, _FIRST_KEPT, _KEPT = 1.4, 1.04, 0.75, 0.96
 _SHORTEST_REST, _LONGEST_REST = 2, 64  # samples between trials, which doubles as they fail
 _REST_BEFORE_NARROWING = 16  # on a capped link, that trial halves the throughput
 
