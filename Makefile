@@ -9,7 +9,7 @@ export PROMPT
 # Or each of the tests' thousand processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-vllm demo-down test lint quick bench soak fuzz images generate
+.PHONY: help demo demo-vllm demo-down test lint quick gpu bench soak fuzz images generate
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -39,6 +39,9 @@ lint: .venv/dev  ## Run ruff, mypy and the import layering
 
 quick: .venv/dev  ## Run the unit tests, with one seed each
 	$(BIN)/pytest tests/unit --seeds=1
+
+gpu:  ## Run the CUDA tests and benchmark with PYTHON's packages; needs no network
+	@PYTHONPATH=agent:operator:$$PYTHONPATH $(PYTHON) -m dev.gpu
 
 bench: .venv/dev  ## Time Stagewire beside its peers; takes ARGS="--help"
 	@$(PIP) --editable '.[bench]'

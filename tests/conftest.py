@@ -45,6 +45,11 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(_lane_of(item.path)))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """Some tests log lone surrogates, which xdist cannot send."""

@@ -3,7 +3,6 @@ import ctypes
 import itertools
 import os
 import shutil
-import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dev import ROOT, peers
+from dev import ROOT, loopback, peers
 from dev.rig import Rig, wait_until
 from dev.shell import alone
 from tests.process.helpers import program
@@ -99,19 +98,14 @@ def background():
 
 @pytest.fixture
 def own_network():
-    """Puts this thread, and all that it starts, where there is only loopback.
-
-    Mooncake listens on every interface, with no authentication.
-    """
-    libc, new_network = ctypes.CDLL(None), 0x40000000
+    """Puts this thread, and all that it starts, where there is only loopback."""
     with Path("/proc/thread-self/ns/net").open() as original:
-        if libc.unshare(new_network):
+        if not loopback.enter():
             (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs a network namespace")
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             yield
         finally:
-            assert libc.setns(original.fileno(), new_network) == 0
+            assert ctypes.CDLL(None).setns(original.fileno(), loopback.NEW_NETWORK) == 0
 
 
 @pytest.fixture(scope="session")

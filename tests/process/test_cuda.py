@@ -1,20 +1,22 @@
 """Tensors on a real GPU: pinning, the order of copies on streams, and pages."""
 
 import asyncio
+import threading
 
 import pytest
 import torch
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.core.pinning import pinned
+from stagewire.core.mapping import Mapping
+from stagewire.core.pinning import pin_for, pinned
 from stagewire.vllm.cache import Group, Layer
 from stagewire.vllm.jobs import Job, Send
 from stagewire.vllm.params import Chunk, Params, Rank
 from stagewire.vllm.worker import Worker
-from tests.process.helpers import inbound
+from tests.process.helpers import inbound, program
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = pytest.mark.gpu
 
 SECOND = 2 * 10**9  # about, in the GPU's cycles
 
@@ -37,6 +39,38 @@ def test_tensors_are_staged_through_a_pinned_pool(edge):
     a.wire.put("b", "k", {"t": sent})
     assert torch.equal(b.wire.get("a", "k", device="cuda")["t"], sent)
     assert [pinned[pod.wire.client.session.pool] for pod in (a, b)] == [True, True]
+
+
+def test_a_pool_is_unpinned_by_whichever_thread_drops_it(edge):
+    """Or the device would go on copying with its pages, whatever is mapped at that address."""
+    _, a, _ = edge()
+    pools = [Mapping(a.folder)]
+    pin_for(pools[0], torch.ones(1, device="cuda"))
+    memory = torch.frombuffer(pools[0].memory, dtype=torch.uint8)
+    assert memory.is_pinned()
+    (dropping := threading.Thread(target=pools.clear)).start()
+    dropping.join()
+    assert not memory.is_pinned()
+
+
+FORKING = """
+import os, torch
+wire.put("b", "parent", torch.ones(500_000, device="cuda"))
+if not (child := os.fork()):
+    wire.put("b", "child", b"c" * 2_000_000)
+    wire.close()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+wire.put("b", "after", torch.full([500_000], 2.0, device="cuda"))
+"""
+
+
+def test_a_program_that_forks_with_a_pinned_pool_sends_from_both_processes(edge):
+    _, a, b = edge()
+    with program(a, FORKING) as process:
+        assert process.wait() == 0
+    assert b.wire.get("a", "child") == b"c" * 2_000_000
+    assert [b.wire.get("a", key).unique().tolist() for key in ("parent", "after")] == [[1], [2]]
 
 
 @pytest.mark.parametrize("put", [put_blocking, put_awaited, put_started])

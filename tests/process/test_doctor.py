@@ -7,13 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from dev import ROOT
 from stagewire.doctor.conformance import CHECKS
 
 DOUBLES = ROOT / "tests/doubles"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def doctor(*arguments, path=""):
@@ -29,7 +27,6 @@ def doctor(*arguments, path=""):
         ("Stream", "cpu"),
         ("Mooncake", "cpu"),
         ("Yuanrong", "npu"),
-        pytest.param("Stream", "cuda", marks=needs_gpu),
     ],
 )
 def test_every_engine_conforms(engine, device, own_network, peers_folder):

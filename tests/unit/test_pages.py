@@ -23,8 +23,7 @@ from stagewire.codec.buffers import slices_of
 from stagewire.codec.format import PREFIX, Tag
 from stagewire.devices.memory import open_memory
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 unhurried = settings(deadline=None)
 
 SHARED = ["uint8", "int16", "float16", "float32", "int64", "float64", "complex64", "complex128"]
