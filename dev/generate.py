@@ -1,12 +1,13 @@
 """Writes the files that follow from the spec's types. Run as `make generate`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dev import ROOT
+from dev import ROOT, schemas
 from stagewire_operator.api.crds import pipeline_crd, stage_crd
 from stagewire_operator.api.schema import Schema
 
@@ -45,11 +46,21 @@ def generated_files() -> dict[Path, str]:
             names["kind"], crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         )
     files[ROOT / "docs/fields.md"] = reference
+    schema, folder = pipeline_crd()["spec"]["versions"][0]["schema"], ROOT / "integrations"
+    files[folder / "stagepipeline.schema.json"] = _json(
+        schemas.for_editors(schema["openAPIV3Schema"])
+    )
+    files[folder / "kustomize/openapi.json"] = _json(schemas.for_kustomize())
+    files[folder / "kustomize/references.yaml"] = _yaml(schemas.references())
     return files
 
 
 def _yaml(crd: dict[str, Any]) -> str:
     return f"# {_NOTICE}\n" + yaml.dump(crd, Dumper=_Dumper, sort_keys=False, width=100)
+
+
+def _json(schema: Schema) -> str:
+    return json.dumps(schema, indent=1) + "\n"
 
 
 def _reference(kind: str, schema: Schema) -> str:

@@ -77,6 +77,21 @@ ACCEPTED = {
         [stage("a", replicas=2), stage("b")], [], vllmOmni={"model": "org/m", "head": "b"}
     ),
     "vllm": vllm({"replicas": 2}, {"autoscale": {"max": 3}}, [stage("router"), stage("client")]),
+    "a canary": manifest(rollout={"canary": "5%", "paused": True}, suspend=True),
+    "gangs": manifest(scheduling={"gang": "Pipeline", "provider": "Kueue", "queue": "a.b"}),
+    "placement": manifest(
+        [stage("a", colocate={"within": "Node", "required": True}), stage("b")],
+        [edge(colocate={"within": "Rack"})],
+        topology={"rack": "example.com/leaf"},
+    ),
+    "the agent's settings": manifest(
+        agent={"resources": {"limits": {"cpu": 2, "memory": "1.5Gi"}}, "securityContext": {"a": 1}}
+    ),
+    "metadata to add": manifest(
+        [stage("a", service={"type": "NodePort", "labels": {"a": "b"}}), stage("b")],
+        commonMetadata={"labels": {"team": "x"}, "annotations": {"a.b/c": "any text"}},
+    ),
+    "most pods": with_stage(replicas=1000, podsPerReplica=10),
     "longest names": manifest([stage("s" * 31)], [], name="p" * 31),
     "most stages and edges": manifest([stage(name) for name in _MANY], _ALL_PAIRS[-128:]),
 }
@@ -171,6 +186,15 @@ REFUSED = {
         manifest([stage("a"), stage("b", autoscale={"max": 2})], vllmOmni={"model": "m"}),
         "spec.stages[1]: vllmOmni goes with neither autoscale",
     ),
+    "too many pods": (with_stage(autoscale={"max": 200}, podsPerReplica=64), "have 10,000 pods"),
+    "a canary of all": (manifest(rollout={"canary": "100%"}), "canary: expected a share from 1%"),
+    "a canary as a number": (manifest(rollout={"canary": 10}), "canary: expected a share from 1%"),
+    "a canary with no room": (manifest(rollout={"canary": "9%", "maxSurge": 0}), "cannot be 0"),
+    "no gang": (manifest(scheduling={}), "spec.scheduling.gang: this field is required"),
+    "no time": (manifest(scheduling={"gang": "Replica", "timeout": "0s"}), "a timeout of zero"),
+    "a queue with no provider": (manifest(scheduling={"gang": "Replica", "queue": "q"}), "queues"),
+    "unknown domain": (with_edge(colocate={"within": "Row"}), "expected Node or Rack or Zone"),
+    "half a core": (manifest(agent={"resources": {"limits": {"cpu": 0.5}}}), "expected a quantity"),
     "no template": (with_stage(template=None), "spec.stages[0].template: this field is required"),
     "no container": (with_stage(template={"spec": {"containers": []}}), "template.spec.containers"),
     "spec left out": (with_stage(template=TEMPLATE["spec"]), "template.containers: unknown field"),

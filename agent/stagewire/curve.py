@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 from zmq.utils import z85
 
-from stagewire.protocol.framing import MAX_FRAME
+from stagewire.protocol.control import MAX_MESSAGE
 from stagewire.protocol.handshake import derive_key
 
 
@@ -26,7 +26,7 @@ class KeyPair(NamedTuple):
 def control_socket(context: zmq.asyncio.Context, kind: int, keys: KeyPair) -> zmq.asyncio.Socket:
     socket = context.socket(kind)
     socket.curve_publickey, socket.curve_secretkey = keys
-    socket.maxmsgsize = MAX_FRAME
+    socket.maxmsgsize = MAX_MESSAGE
     socket.heartbeat_ivl, socket.heartbeat_timeout = 5_000, 10_000
     socket.linger = 0
     return socket

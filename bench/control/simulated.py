@@ -20,14 +20,8 @@ from stagewire.protocol import VERSION
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire_operator.api.quantities import timestamp
-from stagewire_operator.cluster.kube import (
-    LEASE,
-    POD,
-    SECRET,
-    Namespace,
-    Object,
-    load_configuration,
-)
+from stagewire_operator.cluster.kinds import LEASE, POD, SECRET, Object
+from stagewire_operator.cluster.kube import Namespace, load_configuration
 from stagewire_operator.cluster.observe import plan_of
 from stagewire_operator.control.hub import control_context
 

@@ -34,9 +34,35 @@ monitoring:
 logLevel: INFO
 resources:
   requests: {cpu: 50m, memory: 128Mi}
-  limits: {memory: 512Mi}
+  limits: {cpu: "2", memory: 512Mi}
 
+# Defaults for every pipeline's agents, over those that follow from its templates and edges.
+# They reach only new pods, and a pipeline's spec.agent comes first.
+agent:
+  resources: {}
+  securityContext: {}
+
+# Add pipelines to the cluster's view, edit and admin roles. Unset, it is on unless
+# watchNamespaces is set.
+aggregatedRoles: null
+# With watchNamespaces, add a ClusterRole that lists nodes. Without it, offers may cross zones.
+readNodes: false
+
+# Neither names a user: the image has one, and a policy may give another.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# For all that the chart makes but the CRDs. A pipeline has spec.commonMetadata.
+commonLabels: {}
+commonAnnotations: {}
+podLabels: {}
 podAnnotations: {}
+priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}

@@ -24,7 +24,7 @@ def template(source=IDLE, pod=None, **container):
         "command": ["python", "-c", source],
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": 1234,  # not the agent's
+            "runAsUser": 1234,  # not the image's
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
             "seccompProfile": {"type": "RuntimeDefault"},

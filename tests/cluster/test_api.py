@@ -45,9 +45,9 @@ def test_the_values_schema_refuses_mistakes(system, value):
     [
         "list secrets",
         "delete secrets",
-        "patch pods",
+        "patch secrets",
         "create pods --subresource=exec",
-        "get nodes",
+        "patch nodes",
         "patch stagepipelines",
     ],
 )

@@ -1,29 +1,18 @@
 """Rollouts, where the scheduler, the kubelet and Services matter."""
 
-import json
-
 import pytest
 
 import stagewire
 from tests.cluster.helpers import IDLE, edge, eventually, name_of, stage, template
+from tests.cluster.policies import CARD, cards
 from tests.cluster.test_lifecycle import started, transfer
 from tests.specs import manifest
-
-CARD = "example.com/card"
 
 
 @pytest.fixture
 def one_card(kubectl):
-    node, path = kubectl.nodes()[0], f"/status/capacity/{CARD.replace('/', '~1')}"
-
-    def change(**operation):
-        patch = json.dumps([{"path": path, **operation}])
-        kubectl("patch", "node", node, "--subresource=status", "--type=json", "--patch", patch)
-
-    change(op="add", value="1")
-    eventually(lambda: kubectl.get("node", node)["status"]["allocatable"].get(CARD) == "1")
-    yield
-    change(op="remove")
+    with cards(kubectl, 1):
+        yield
 
 
 def test_with_no_accelerator_to_spare_a_surge_stalls_and_no_surge_goes_through(kubectl, one_card):

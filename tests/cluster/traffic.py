@@ -61,10 +61,10 @@ def row(marks, image=images.STAGEWIRE.tag, worker=WORKER, replicas=1, **spec):
 
 
 class Traffic:
-    def __init__(self, kubectl, expected):
+    def __init__(self, kubectl, expected, fit=lambda pod: pod):
         """Returns once the answer `expected` has come. What came before it does not count."""
         self._kubectl, self._first = kubectl, 0
-        load = template(LOAD)
+        load = fit(template(LOAD))
         kubectl.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "load"}, **load})
         kubectl("wait", "--for=condition=Ready", "pod/load", "--timeout=120s")
         eventually(lambda: expected in self.answers()[-1:] and len(self.answers()) > 20)

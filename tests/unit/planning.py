@@ -3,19 +3,40 @@
 import dataclasses
 import itertools
 
+from msgspec.structs import replace
+
 from stagewire.protocol import VERSION
 from stagewire.protocol.control import Heartbeat, Report
 from stagewire.protocol.figures import EdgeFigures, Figures
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus
+from stagewire_operator.cluster.fitting import Admitted
+from stagewire_operator.cluster.pods import PodBuilder
+from stagewire_operator.cluster.settings import AgentImage, OperatorSettings
 from stagewire_operator.plan.planner import plan
+from stagewire_operator.plan.revisions import in_effect
 from stagewire_operator.plan.sizing import stage_hash
 from stagewire_operator.plan.status import describe
-from stagewire_operator.plan.world import Phase, Pod, Scale, World
+from stagewire_operator.plan.world import Image, Phase, Pod, Scale, World
 
 
 def image(version):
     return {"spec": {"containers": [{"name": "main", "image": f"app:{version}"}]}}
+
+
+OWNER = {"metadata": {"name": "p", "namespace": "n", "uid": "12345678"}, "spec": {"replicas": 1}}
+SETTINGS = OperatorSettings(AgentImage("ours", "Never"))
+
+
+def pod_of(site, plan, settings=SETTINGS, limit_ranges=(), admit=lambda spec: spec):
+    """As the operator would create it. `admit` is what the namespace makes of a pod's spec."""
+    image = Image(settings.image.name, settings.image.pull_policy)
+    revisions = [replace(each, image=image) for each in site.revisions]
+    owners = {s: {"metadata": {"name": f"p-{s}", "uid": x.uid}} for s, x in site.scales.items()}
+    builder = PodBuilder(OWNER, owners, revisions, settings)
+    spec = builder.without_sidecars(plan)["spec"]
+    main = spec["containers"][0]["name"]
+    return builder.whole(plan, Admitted(admit(spec), main, limit_ranges))
 
 
 def figures(to=None, backlog=0, age=0, blocked=0, asking=0, **load):
@@ -26,6 +47,8 @@ def figures(to=None, backlog=0, age=0, blocked=0, asking=0, **load):
 
 
 class Site:
+    prefix = "pod"  # of UIDs
+
     def __init__(self, document, **world):
         self.pods = []
         self.previous = PipelineStatus()
@@ -41,7 +64,7 @@ class Site:
         self.apply(document)
 
     def apply(self, document):
-        self.pipeline = parse_pipeline(document)
+        self.pipeline = in_effect(parse_pipeline(document), self.revisions)
         stages = self.pipeline.spec.stages
         self.applied.append({(each.name, stage_hash(self.pipeline, each)) for each in stages})
         self.scales = {
@@ -68,6 +91,18 @@ class Site:
         """Act on one plan, and return what was done, such as ["+a0", "-b1"]."""
         return self.act(self.plan())
 
+    def step_halfway(self, rng):
+        """As an operator does that dies in a pass, and so writes no status."""
+        steps, status = self.plan(), self.previous
+
+        def cut(whole, *names):
+            some = {name: getattr(whole, name)[: rng.randint(0, 3)] for name in names}
+            return dataclasses.replace(whole, **some)
+
+        gangs = cut(steps.gangs, "open", "release")
+        self.act(dataclasses.replace(cut(steps, "create", "delete"), gangs=gangs))
+        self.previous = status
+
     def act(self, steps):
         self.assigned = steps.routes
         if steps.revision not in self.revisions:
@@ -76,13 +111,21 @@ class Site:
         images = {each.number: each.image for each in self.revisions}
         for planned in steps.create:
             assert planned.name not in [pod.plan.name for pod in self.pods]
-            uid = f"pod-{next(self._numbers):04}"
+            uid = f"{self.prefix}-{next(self._numbers):04}"
             pod = Pod(planned, uid, f"uid-{planned.stage}", Phase.STARTING, self.now)
-            self.pods.append(dataclasses.replace(pod, image=images[planned.revision_number]))
+            is_gated = planned.gang and planned.gang.provider == "Default"
+            gang = {"unplaced": bool(planned.gang), "opened": 0.0 if is_gated else self.now}
+            self.pods.append(
+                dataclasses.replace(pod, image=images[planned.revision_number], **gang)
+            )
+        for pod in steps.gangs.open:
+            self.change(pod, opened=self.now)
+        for pod in steps.gangs.release:
+            self.change(pod, unplaced=False)
         for pod, _ in steps.delete:
             self.change(pod, terminating=True, stop_began=self.now)
         world = self.world(reports=self.reports())
-        self.previous = describe(self.pipeline, world, steps.sets, steps.obstacles)
+        self.previous = describe(self.pipeline, world, steps)
         created = [f"+{pod.stage}{pod.replica}" for pod in steps.create]
         return created + [f"-{pod.plan.stage}{pod.plan.replica}" for pod, _ in steps.delete]
 
@@ -93,7 +136,9 @@ class Site:
 
     def become_ready(self):
         for pod in self.pods:
-            if pod.phase is Phase.STARTING:
+            if pod.unplaced and pod.opened and not pod.node:
+                self.change(pod, node="node", bound_at=self.now, problem=None)
+            elif pod.phase is Phase.STARTING and not pod.unplaced:
                 ready = {"phase": Phase.READY, "problem": None, "ready_since": self.now}
                 self.change(pod, host=f"host-{pod.uid}", **ready)
 
@@ -103,7 +148,7 @@ class Site:
     def settle(self):
         """Every step until there is none, with pods that start and stop at once."""
         history = []
-        for _ in range(100):
+        for _ in range(300):
             self.become_ready()
             self.finish_draining()
             self.now += 100
@@ -138,7 +183,7 @@ class Site:
         world = self.world(reports=self.reports() if reports is None else reports)
         world = dataclasses.replace(world, previous=previous or self.previous)
         steps = plan(self.pipeline, world)
-        return describe(self.pipeline, world, steps.sets, steps.obstacles | (refusals or {}))
+        return describe(self.pipeline, world, steps, refusals)
 
 
 def settled(document, **world):

@@ -1,6 +1,5 @@
 """Random edits, crashes and lost operators: no request can ever meet two manifests."""
 
-import dataclasses
 import random
 
 import pytest
@@ -12,6 +11,8 @@ from tests.unit.planning import Site, image, mixed_paths, settled
 
 ROLLOUTS = [{}, {"maxSurge": 0}, {"maxSurge": "50%", "maxUnavailable": 1}]
 ROLLOUTS += [each | {"strategy": "Lockstep"} for each in ROLLOUTS[:2]]
+GANGS = [None, None, {"gang": "Replica"}, {"gang": "Pipeline", "timeout": "15s"}]
+GANGS += [{"gang": "Pipeline", "provider": "Kueue"}]
 HTTP = [{"name": "http", "port": 80}]
 # Requests enter at `f`.
 GRAPHS = ["fa ab bc cf", "fa ab bc", "fa fb ac bc cf", "fa ab ba bc cf", "fa aa ab bc cf"]
@@ -22,7 +23,16 @@ def any_graph(rng):
     names = rng.sample("abc", rng.randint(1, 3))
     stages = [stage(n, replicas=rng.randint(0, 3), **rng.choice(variants)) for n in names]
     edges = [edge(x, y) for x in names for y in names if rng.random() < 0.4]
-    return manifest(stages, edges, rollout=rng.choice(ROLLOUTS))
+    return manifest(stages, edges, rollout=rng.choice(ROLLOUTS), scheduling=rng.choice(GANGS))
+
+
+def held(document, rng):
+    """Perhaps as a canary, paused or suspended."""
+    spec = document["spec"]
+    rollout = spec["rollout"] | ({"paused": True} if rng.random() < 0.2 else {})
+    if rollout.get("maxSurge") != 0 and rng.random() < 0.4:
+        rollout["canary"] = "30%"
+    return document | {"spec": spec | {"rollout": rollout, "suspend": rng.random() < 0.1}}
 
 
 def disturb(site, rng):
@@ -36,10 +46,7 @@ def disturb(site, rng):
     elif roll < 0.14 and site.pods:
         site.pods.remove(rng.choice(site.pods))
     elif roll < 0.24:
-        steps, status = site.plan(), site.previous
-        cut = {name: getattr(steps, name)[: rng.randint(0, 3)] for name in ("create", "delete")}
-        site.act(dataclasses.replace(steps, **cut))
-        site.previous = status
+        site.step_halfway(rng)
     else:
         rng.choice([site.step, site.step, site.become_ready, site.finish_draining])()
 
@@ -51,6 +58,7 @@ def assert_ends_as_a_fresh_apply_does(site, document):
         status = site.status()
         return sorted(pods), status.edges, [condition.reason for condition in status.conditions]
 
+    site.apply(document)
     site.settle()
     assert outcome(site) == outcome(settled(document))
     assert outcome(site)[2] == ["Connected", "Settled", "Healthy"]
@@ -64,7 +72,7 @@ def test_any_edits_and_failures_end_as_a_fresh_apply_does(seed):
     for _ in range(80):
         site.now += rng.choice([0, 1, 20])
         if rng.random() < 0.12:
-            site.apply(last := any_graph(rng))
+            site.apply(held(last := any_graph(rng), rng))
         else:
             disturb(site, rng)
         ports = [port for p in site.pods if p.plan.host_network for _, port in p.plan.all_ports]
@@ -77,7 +85,7 @@ def test_every_path_of_a_request_is_one_applied_manifests(seed):
     rng = random.Random(seed)
     edges = [edge(*pair) for pair in GRAPHS[seed % len(GRAPHS)].split()]
     versions, counts = dict.fromkeys("fabc", 0), {name: rng.randint(1, 3) for name in "fabc"}
-    spec = {"rollout": rng.choice(ROLLOUTS)}
+    spec = {"rollout": rng.choice(ROLLOUTS), "scheduling": rng.choice(GANGS)}
 
     def document():
         stages = [
@@ -101,7 +109,7 @@ def test_every_path_of_a_request_is_one_applied_manifests(seed):
             spec["rollout"] = rng.choice([spec["rollout"]] * 9 + ROLLOUTS)
             if rng.random() < 0.1:
                 spec["agent"] = {"image": f"agent:{rng.randint(0, 1)}"}
-            site.apply(last := document())
+            site.apply(held(last := document(), rng))
         elif roll < 0.11:
             known = {each.secret.fingerprint for each in site.revisions}
             site.world_fields |= {"secret": Secret(fingerprint=str(site.now)), "old_secrets": known}

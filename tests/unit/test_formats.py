@@ -13,13 +13,13 @@ from stagewire_operator.api import PLAN_ANNOTATION
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus, StageStatus
 from stagewire_operator.cluster.children import secret_name
+from stagewire_operator.cluster.fitting import Admitted
 from stagewire_operator.cluster.observe import observe
-from stagewire_operator.cluster.pods import build_pod
-from stagewire_operator.cluster.settings import AgentImage
-from stagewire_operator.integrations import integration_of
+from stagewire_operator.cluster.pods import PodBuilder
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.revisions import revision_for
 from stagewire_operator.plan.world import Image, Revision, Scale, Secret, World
+from tests.unit.planning import SETTINGS
 
 
 def every_format_of(name):
@@ -80,23 +80,32 @@ def test_stored_pods_stay_and_their_successors_are_built_as_they_were(samples):
             owner = {
                 "metadata": {"name": f"{pipeline.name}-{stage.name}", "uid": f"uid-{stage.name}"}
             }
-            image = AgentImage(revision.image.name, revision.image.pull_policy)
+            builder = PodBuilder(resource, {stage.name: owner}, [revision], SETTINGS)
             rebuilt = [
-                build_pod(
-                    resource,
-                    owner,
-                    stage,
-                    each,
-                    image,
-                    revision.secret.name,
-                    integration_of(pipeline.spec),
-                )
+                builder.whole(each, Admitted({"containers": [{"name": ""}]}, ""))
                 for each in plan(pipeline, lost).create
                 if each.stage == stage.name
             ]
             stored = [b for b, p in zip(sample["pods"], pods, strict=True) if p not in others]
-            assert [body["spec"] for body in rebuilt] == [body["spec"] for body in stored]
+            assert list(map(as_its_programs_see, rebuilt)) == list(map(as_its_programs_see, stored))
             assert holds(list(map(annotated_plan, rebuilt)), list(map(annotated_plan, stored)))
+
+
+def as_its_programs_see(pod):
+    """Without what only the cluster acts on, in which a later release may differ."""
+    spec = copy.deepcopy(pod["spec"])
+    spec.pop("automountServiceAccountToken", None)
+    for container in *spec["initContainers"], *spec["containers"]:
+        env = container.get("env", ())
+        container["env"] = [each for each in env if each["name"] != "NVIDIA_DRIVER_CAPABILITIES"]
+        if container["name"] in ("stagewire-agent", "stagewire-node", "stagewire-plugin"):
+            container["command"] = container["command"][-1]
+            for field in "resources", "securityContext", "startupProbe", "livenessProbe":
+                container.pop(field, None)
+    spec["initContainers"].sort(key=lambda each: each["name"] != "stagewire-agent")
+    volumes = {each["name"]: each for each in spec.pop("volumes")}
+    del volumes["stagewire-pool"]["emptyDir"]["sizeLimit"]
+    return spec, volumes
 
 
 def annotated_plan(pod):

@@ -7,14 +7,12 @@ import pytest
 
 from stagewire_operator.cluster import owned
 from stagewire_operator.cluster.hostports import HostPorts
-from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE
-from stagewire_operator.cluster.pods import build_pod
+from stagewire_operator.cluster.kinds import BUDGET, POLICY, SERVICE
 from stagewire_operator.cluster.settings import AgentImage, OperatorSettings
 from stagewire_operator.plan.world import Phase, SharedHost
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
-from tests.unit.planning import Site, settled
+from tests.unit.planning import OWNER, Site, pod_of, settled
 
-OWNER = {"metadata": {"name": "p", "namespace": "n", "uid": "12345678"}, "spec": {"replicas": 1}}
 SETTINGS = OperatorSettings(
     AgentImage("agent", "Never"), namespace="system", labels={"app": "operator"}
 )
@@ -26,14 +24,15 @@ def ports_of(pods):
 
 
 def built(site, pod):
-    (declared,) = [s for s in site.pipeline.spec.stages if s.name == pod.plan.stage]
-    return build_pod(OWNER, OWNER, declared, pod.plan, SETTINGS.image, "secret")
+    return pod_of(site, pod.plan, SETTINGS)
 
 
 def fitted(site, kind):
     plans = [pod.plan for pod in site.pods]
     where = owned.Context(OWNER, site.pipeline, site.plan().sets, site.pods, plans, SETTINGS)
-    return [x for s in site.pipeline.spec.stages for x in owned.BUILDERS[kind](where, s, OWNER)]
+    return [
+        x.body for s in site.pipeline.spec.stages for x in owned.BUILDERS[kind](where, s, OWNER)
+    ]
 
 
 def test_host_ports_differ_across_ranks_pods_replicas_surges_and_other_pipelines():

@@ -7,15 +7,13 @@ import pytest
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.template import Container
-from stagewire_operator.cluster.pods import build_pod
-from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.local.pod import LocalPod
 from stagewire_operator.local.programs import Programs
 from stagewire_operator.plan.isolation import ingress_ports
 from stagewire_operator.plan.world import Scale
 from tests.specs import NEW, ON_HOST, edge, manifest, stage
-from tests.unit.planning import Site, settled
+from tests.unit.planning import Site, pod_of, settled
 
 OWNER = {"metadata": {"name": "p-a", "namespace": "n", "uid": "uid-a"}}
 
@@ -26,11 +24,7 @@ def omni(head=None, worker=None, edges=(), **spec):
 
 
 def built(site, name):
-    spec = site.pipeline.spec
-    declared = next(each for each in spec.stages if each.name == name)
-    plan = site.live(name)[0].plan
-    image = AgentImage("ours", "Never")
-    return build_pod(OWNER, OWNER, declared, plan, image, "secret", integration_of(spec))["spec"]
+    return pod_of(site, site.live(name)[0].plan)["spec"]
 
 
 def heads_of_workers(site):

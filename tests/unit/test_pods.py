@@ -4,13 +4,11 @@ import copy
 
 import pytest
 
-from stagewire_operator.api.spec import Stage
 from stagewire_operator.cluster.observe import observe
-from stagewire_operator.cluster.pods import build_pod
-from stagewire_operator.cluster.settings import AgentImage
+from stagewire_operator.cluster.settings import AgentImage, OperatorSettings
 from stagewire_operator.plan.world import Phase
 from tests.specs import manifest, stage
-from tests.unit.planning import settled
+from tests.unit.planning import pod_of, settled
 
 TEMPLATE = {
     "metadata": {"labels": {"team": "x", "stagewire.dev/stage": "lie"}},
@@ -21,20 +19,12 @@ TEMPLATE = {
         "containers": [{"name": "main", "env": [{"name": "OWN", "value": "1"}]}],
     },
 }
-OWNER = {"metadata": {"name": "p", "namespace": "n", "uid": "12345678-uid"}}
-(PLAN, _) = (
-    pod.plan for pod in settled(manifest([stage("a", template=TEMPLATE), stage("b")])).pods
-)
+SITE = settled(manifest([stage("a", template=TEMPLATE), stage("b")]))
 
 
 def built():
-    return build_pod(
-        OWNER,
-        OWNER,
-        Stage(name="a", template=TEMPLATE),
-        PLAN,
-        AgentImage("agent", "Never", ("pull",)),
-        "secret",
+    return pod_of(
+        SITE, SITE.pods[0].plan, OperatorSettings(AgentImage("agent", "Never", ("pull",)))
     )
 
 
@@ -46,17 +36,13 @@ def test_the_template_passes_through_with_the_agent_in_front():
     assert (metadata["labels"]["team"], metadata["labels"]["stagewire.dev/stage"]) == ("x", "a")
     assert [c["name"] for c in spec["initContainers"]] == ["stagewire-agent", "fetch"]
     assert spec["terminationGracePeriodSeconds"] == 310
-    assert (spec["automountServiceAccountToken"], spec["imagePullSecrets"]) == (
-        False,
-        [{"name": "pull"}],
-    )
+    assert spec["imagePullSecrets"] == [{"name": "pull"}]
 
 
-def test_only_the_agent_mounts_the_secret_and_pays_for_the_pool():
+def test_only_the_agent_mounts_the_secret():
     spec = built()["spec"]
-    agent, *others = *spec["initContainers"], *spec["containers"]
+    _, *others = *spec["initContainers"], *spec["containers"]
     assert {m["name"] for c in others for m in c["volumeMounts"]} == {"stagewire-pool"}
-    assert 256 << 20 < int(agent["resources"]["requests"]["memory"]) < 350 << 20
     names = [variable["name"].removeprefix("STAGEWIRE_") for variable in others[-1]["env"]]
     assert names[:4] + names[-2:] == ["SOCKET", "PIPELINE", "STAGE", "REPLICA", "HOST", "OWN"]
 
@@ -166,7 +152,7 @@ def test_a_pod_that_has_recovered_is_ready():
     pod = seen(
         container(True, state={"running": {"startedAt": at(5)}}, lastState=CRASH, restartCount=3)
     )
-    assert (pod.phase, pod.problem, pod.plan) == (Phase.READY, None, PLAN)
+    assert (pod.phase, pod.problem, pod.plan) == (Phase.READY, None, SITE.pods[0].plan)
 
 
 def test_events_tell_what_the_status_does_not():
@@ -217,15 +203,8 @@ def test_a_slow_crash_loop_is_not_healthy_between_crashes():
 
 def test_only_shared_memory_brings_a_host_folder_and_only_to_our_containers():
     assert not any("hostPath" in volume for volume in built()["spec"]["volumes"])
-    plan = settled(manifest(transport={"sameNode": "SharedMemory"})).pods[0].plan
-    spec = build_pod(
-        OWNER,
-        OWNER,
-        Stage(name="a", template=TEMPLATE),
-        plan,
-        AgentImage("agent", "Never"),
-        "secret",
-    )["spec"]
+    site = settled(manifest(transport={"sameNode": "SharedMemory"}))
+    spec = pod_of(site, site.pods[0].plan)["spec"]
     (folder,) = (volume["name"] for volume in spec["volumes"] if "hostPath" in volume)
     containers = *spec["initContainers"], *spec["containers"]
     mounting = [c["name"] for c in containers if folder in [m["name"] for m in c["volumeMounts"]]]

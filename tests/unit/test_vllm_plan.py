@@ -14,8 +14,6 @@ from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_pipelines
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.template import Template
-from stagewire_operator.cluster.pods import build_pod
-from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.pod import LocalPod
@@ -25,7 +23,7 @@ from stagewire_operator.plan.events import warning_events
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.world import Phase
 from tests.specs import NEW, edge, stage, vllm
-from tests.unit.planning import figures, settled
+from tests.unit.planning import figures, pod_of, settled
 
 OWNER = {"metadata": {"name": "p-a", "namespace": "n", "uid": "uid-a"}}
 OURS = "--kv-transfer-config"
@@ -37,10 +35,7 @@ def with_container(pod=None, **container):
 
 def built(document, name="prefill"):
     site = settled(document)
-    spec, image = site.pipeline.spec, AgentImage("ours", "Never")
-    declared = next(each for each in spec.stages if each.name == name)
-    pod = site.live(name)[0].plan
-    return build_pod(OWNER, OWNER, declared, pod, image, "secret", integration_of(spec))["spec"]
+    return pod_of(site, site.live(name)[0].plan)["spec"]
 
 
 def main_of(document, name="prefill"):

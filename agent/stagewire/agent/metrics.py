@@ -36,6 +36,7 @@ _AT_BOTH_ENDS: list[_Row] = [
 ]
 _AT_SENDERS: list[_Row] = [
     (Gauge, "backlog_payloads", "backlog", "Payloads that no receiving program has yet."),
+    (Counter, "cross_zone_bytes", "cross_zone_bytes", "Bytes delivered to another zone."),
     (Counter, "blocked_puts", "waits", "Calls that had to wait for room."),
     (Counter, "refused_puts", "refused", "Calls that ended in PoolFull."),
     (Counter, "expired_payloads", "expired", "Payloads dropped after the edge's ttl."),

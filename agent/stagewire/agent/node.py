@@ -16,6 +16,7 @@ def listen_on_node(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         try:
+            path.chmod(0o666)  # agents may run as different users
             listener.listen(1024)
             listener.setblocking(False)
             yield listener

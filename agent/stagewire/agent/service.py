@@ -220,7 +220,7 @@ class Agent:
         ledger = self._ledger
         return Report(
             uid=self._settings.uid,
-            assignment=self._assignment,
+            assignment=self._assignment and self._assignment.summary(),
             senders={stage: tuple(box.connected) for stage, box in ledger.inboxes.items()},
             receivers={stage: tuple(box.connected) for stage, box in ledger.outboxes.items()},
             errors=self._senders.errors,

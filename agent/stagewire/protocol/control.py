@@ -15,6 +15,8 @@ IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
 HEARTBEAT_SECONDS = 4.0  # the longest that an agent says nothing
 ORPHAN_SECONDS = 60.0  # vLLM-Omni never withdraws what it put for a request that is then aborted
+MAX_MESSAGE = 16 << 20  # room for the routes of the largest pipeline, in a rollout
+OTHER_ZONE = 3  # the greatest distance
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
 
 
@@ -71,6 +73,21 @@ class Sender(msgspec.Struct, frozen=True):
     near: bool = False  # on this node, and both pods have the host folder
 
 
+class Location(msgspec.Struct, frozen=True, array_like=True):
+    """Of a pod: a hash of each name, or 0 if that is not known."""
+
+    zone: int = 0
+    rack: int = 0
+    node: int = 0
+
+    def distance(self, other: "Location") -> int:
+        if self.node and self.node == other.node:
+            return 0
+        if self.zone and other.zone and self.zone != other.zone:
+            return OTHER_ZONE
+        return 1 if self.rack and self.rack == other.rack else 2
+
+
 class Outbound(msgspec.Struct, frozen=True):
     ttl: float
     receivers: tuple[str, ...]  # UIDs
@@ -81,6 +98,9 @@ class Outbound(msgspec.Struct, frozen=True):
     revisions: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
     # By revision, the replica number of each of `receivers`; -1 unless it has that, and gets work.
     numbers: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)
+    shares: dict[str, float] = msgspec.field(default_factory=dict)  # by revision, with a canary
+    location: Location = Location()  # this pod's
+    locations: tuple[Location, ...] = ()  # of each of `receivers`, where distance matters
 
 
 class Roster(msgspec.Struct, frozen=True):
@@ -146,6 +166,10 @@ class Assignment(Message, tag="Assignment"):
     def version(self) -> tuple[int, int]:
         """An agent accepts only an assignment with a higher version than the one that it holds."""
         return self.term, self.number
+
+    def summary(self) -> "Assignment":
+        """All that the operator needs to hear of it."""
+        return Assignment(self.uid, self.number, Routes(servers=self.routes.servers), self.term)
 
 
 class Losses(msgspec.Struct, frozen=True):

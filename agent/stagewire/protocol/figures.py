@@ -32,6 +32,7 @@ class EdgeFigures(msgspec.Struct, omit_defaults=True):
     backlog: int = 0  # payloads that no receiving program has yet
     oldest_age: int = 0  # of those, in whole seconds
     claimed: int = 0  # those of them that a receiver has asked for
+    cross_zone_bytes: int = 0  # of those delivered
     waits: int = 0  # calls that found no room at first
     refused: int = 0  # calls that ended in PoolFull
     oversized: int = 0  # those of them whose payload is larger than the whole budget

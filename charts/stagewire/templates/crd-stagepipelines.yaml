@@ -36,6 +36,9 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Progress
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Progressing")].reason
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -142,6 +145,29 @@ spec:
                       x-kubernetes-validations:
                       - rule: self.all(p, self.exists_one(q, q.port == p.port))
                         message: two ports of a stage have the same number
+                    service:
+                      type: object
+                      properties:
+                        labels:
+                          description: Labels to add.
+                          type: object
+                          additionalProperties:
+                            type: string
+                          maxProperties: 64
+                        annotations:
+                          description: Annotations to add.
+                          type: object
+                          additionalProperties:
+                            type: string
+                          maxProperties: 64
+                        type:
+                          enum:
+                          - ClusterIP
+                          - LoadBalancer
+                          - NodePort
+                          type: string
+                          description: As in any Service. If it is left out, ClusterIP.
+                      description: Settings for that Service. Changing them replaces no pod.
                     pool:
                       type: object
                       properties:
@@ -212,6 +238,24 @@ spec:
                       minimum: 1
                       maximum: 64
                       default: 1
+                    colocate:
+                      type: object
+                      properties:
+                        within:
+                          description: What the pods are to share.
+                          enum:
+                          - Node
+                          - Rack
+                          - Zone
+                          type: string
+                        required:
+                          description: Whether a pod waits for room there. Otherwise it is only a preference.
+                          type: boolean
+                          default: false
+                      required:
+                      - within
+                      description: Keep each replica's pods together. Changing it replaces the stage's
+                        pods.
                     scratchSize:
                       pattern: ^(([1-9][0-9]{0,14}(\.[0-9]{1,6})?|0\.[0-9]{0,5}[1-9][0-9]{0,5})(Ki|Mi|Gi|Ti|k|M|G|T)|[1-9][0-9]{0,14})$
                       minimum: 1
@@ -273,6 +317,9 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(s, !has(s.id) || self.exists_one(t, has(t.id) && t.id == s.id))
                   message: two stages have the same id
+                - rule: 'self.map(s, (has(s.autoscale) ? s.autoscale.max : s.replicas) * s.podsPerReplica).sum()
+                    <= 10000'
+                  message: a pipeline can have 10,000 pods, counting each autoscale.max; split it
               edges:
                 description: Who may send to whom. Edges may fan in, fan out and form cycles. Adding or
                   removing one replaces the pods of both stages.
@@ -342,6 +389,24 @@ spec:
                       - Yuanrong
                       default: Stream
                       type: string
+                    colocate:
+                      type: object
+                      properties:
+                        within:
+                          description: What the pods are to share.
+                          enum:
+                          - Node
+                          - Rack
+                          - Zone
+                          type: string
+                        required:
+                          description: Whether a pod waits for room there. Otherwise it is only a preference.
+                          type: boolean
+                          default: false
+                      required:
+                      - within
+                      description: Keep the pods of both ends together. Changing it replaces the pods
+                        that it concerns.
                   required:
                   - from
                   - to
@@ -404,6 +469,34 @@ spec:
                     type: string
                     maxLength: 1024
                     pattern: ^\S*$
+                  resources:
+                    type: object
+                    properties:
+                      requests:
+                        description: By resource.
+                        type: object
+                        additionalProperties:
+                          pattern: ^[0-9]{1,15}(\.[0-9]{1,6})?(m|Ki|Mi|Gi|Ti|k|M|G|T)?$
+                          minimum: 0
+                          title: a quantity such as 2, 500m, "1.5" or 1Gi
+                          x-kubernetes-int-or-string: true
+                        maxProperties: 16
+                      limits:
+                        description: By resource.
+                        type: object
+                        additionalProperties:
+                          pattern: ^[0-9]{1,15}(\.[0-9]{1,6})?(m|Ki|Mi|Gi|Ti|k|M|G|T)?$
+                          minimum: 0
+                          title: a quantity such as 2, 500m, "1.5" or 1Gi
+                          x-kubernetes-int-or-string: true
+                        maxProperties: 16
+                    description: As for any container. Each value overrides the chart's, and the one that
+                      follows from the edges and the template. Changing it replaces every pod.
+                  securityContext:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: As for any container. Each field overrides the chart's, and the one that
+                      follows from the template. Changing it replaces every pod.
                 description: The sidecar that moves payloads.
               rollout:
                 type: object
@@ -434,11 +527,105 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: How many replicas of a stage may be out of service under Rolling; a percentage
                       is rounded down. If it is left out it is 0, or 1 with a maxSurge of 0.
+                  canary:
+                    title: a share from 1% to 99%
+                    type: string
+                    pattern: ^[1-9][0-9]?%$
+                    description: Stop each rollout when the new revision of the whole graph serves this
+                      share of the requests, beside all the old pods. Remove it, or run `kubectl stagewire
+                      rollout promote`, to go on.
+                  paused:
+                    description: Hold a rollout where it is, and begin none. Scaling and repairs go on.
+                    type: boolean
+                    default: false
                 description: How pods are replaced. Changing it replaces none.
                 x-kubernetes-validations:
                 - rule: '!has(self.maxUnavailable) || ![self.maxSurge, self.maxUnavailable].all(x, string(x)
                     in [''0'', ''0%''])'
                   message: with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one
+                - rule: '!has(self.canary) || !(string(self.maxSurge) in [''0'', ''0%''])'
+                  message: a canary runs beside the old pods, so maxSurge cannot be 0
+              suspend:
+                description: Stop every pod, once it has passed its work on. Replica counts are remembered.
+                type: boolean
+                default: false
+              scheduling:
+                type: object
+                properties:
+                  gang:
+                    description: 'What starts whole or not at all: each replica; or one replica of every
+                      stage together, and then each further one.'
+                    enum:
+                    - Pipeline
+                    - Replica
+                    type: string
+                  timeout:
+                    title: a duration with a unit, such as 300s or 5m
+                    description: How long a gang that is partly placed may hold its nodes. Its pods are
+                      then deleted, and it tries again later. Allow for the time that your cluster takes
+                      to add a node.
+                    type: string
+                    maxLength: 48
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    default: 300s
+                  provider:
+                    description: 'What places the gangs: the default scheduler, or one that you have installed.'
+                    enum:
+                    - Default
+                    - KAI
+                    - Kueue
+                    - Volcano
+                    default: Default
+                    type: string
+                  queue:
+                    title: a name of lower-case letters, digits, dots and hyphens
+                    description: The provider's queue. If it is left out, the provider's default.
+                    type: string
+                    maxLength: 63
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                required:
+                - gang
+                description: Start pods in gangs. A change applies to pods made from then on.
+                x-kubernetes-validations:
+                - rule: duration(self.timeout) > duration('0s')
+                  message: a timeout of zero would give no gang the time to be placed
+                - rule: self.provider != 'Default' || !has(self.queue) || self.queue == ''
+                  message: the default scheduler has no queues; name a provider, or remove queue
+              topology:
+                type: object
+                properties:
+                  zone:
+                    title: a label such as topology.kubernetes.io/zone
+                    description: The label that names a node's zone.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    default: topology.kubernetes.io/zone
+                  rack:
+                    title: a label such as topology.kubernetes.io/zone
+                    description: The label that names a node's rack.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    default: topology.kubernetes.io/rack
+                description: The nodes' labels, for `colocate` and for finding the nearest peer.
+              commonMetadata:
+                type: object
+                properties:
+                  labels:
+                    description: Labels to add.
+                    type: object
+                    additionalProperties:
+                      type: string
+                    maxProperties: 64
+                  annotations:
+                    description: Annotations to add.
+                    type: object
+                    additionalProperties:
+                      type: string
+                    maxProperties: 64
+                description: For all that is made for this pipeline. A template's or a Service's own come
+                  first. Changing it replaces no pod.
               networkPolicy:
                 type: boolean
                 description: Give each stage a NetworkPolicy that admits only its receivers, the operator,
@@ -607,6 +794,70 @@ spec:
               agentImage:
                 description: The image of that revision's agents.
                 type: string
+              canary:
+                type: object
+                properties:
+                  stableRevision:
+                    description: The number of the revision that an abort returns to.
+                    type: integer
+                  share:
+                    description: Of the requests, the share that goes to the new revision now.
+                    type: string
+                  stages:
+                    description: The two revisions' results, over the same time.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The stage's name.
+                          type: string
+                        stable:
+                          type: object
+                          properties:
+                            requests:
+                              description: How many the stage's handlers have finished.
+                              type: integer
+                            errors:
+                              description: How many of those failed in them.
+                              type: integer
+                            meanLatency:
+                              description: Of a call to a handler.
+                              type: string
+                            p95Latency:
+                              description: A bound that 95% of those calls met.
+                              type: string
+                          required:
+                          - requests
+                          - errors
+                          description: In the old revision's pods.
+                        canary:
+                          type: object
+                          properties:
+                            requests:
+                              description: How many the stage's handlers have finished.
+                              type: integer
+                            errors:
+                              description: How many of those failed in them.
+                              type: integer
+                            meanLatency:
+                              description: Of a call to a handler.
+                              type: string
+                            p95Latency:
+                              description: A bound that 95% of those calls met.
+                              type: string
+                          required:
+                          - requests
+                          - errors
+                          description: In the new revision's pods.
+                      required:
+                      - name
+                      - stable
+                      - canary
+                required:
+                - stableRevision
+                - share
+                description: While a rollout is held as a canary.
               servingSet:
                 description: The set of pods that the Services lead to.
                 type: string
@@ -676,7 +927,7 @@ spec:
                       description: What could not be done for it, or how its handler fails.
                       type: string
                     pods:
-                      description: Its pods.
+                      description: Its pods. In a very large pipeline, those that need attention first.
                       type: array
                       items:
                         type: object
@@ -685,8 +936,8 @@ spec:
                             description: The pod's name.
                             type: string
                           state:
-                            description: Starting, WaitingForRoom, Loading, Ready, Draining, Lost, Completed,
-                              or what is wrong.
+                            description: WaitingForTurn, WaitingForGang, WaitingForRoom, Starting, Init:<container>,
+                              Loading, Ready, Draining, Lost, Completed, or what is wrong.
                             type: string
                           problem:
                             description: What is wrong.
@@ -721,6 +972,26 @@ spec:
                         - state
                         - ports
                         - pool
+                    unlistedPods:
+                      description: How many more there are, in each state.
+                      type: string
+                    backoff:
+                      type: object
+                      properties:
+                        attempts:
+                          description: How many of its gangs in a row could not be placed.
+                          type: integer
+                        until:
+                          description: When it tries again.
+                          type: string
+                        cause:
+                          description: What kept the last one from being placed.
+                          type: string
+                      required:
+                      - attempts
+                      - until
+                      - cause
+                      description: Why it is not trying to place a gang just now.
                   required:
                   - name
                   - replicas
@@ -749,6 +1020,9 @@ spec:
                       type: integer
                     state:
                       description: Connected, Connecting, Disconnected, or Idle with a stage at zero.
+                      type: string
+                    crossZone:
+                      description: The bytes that its running senders have delivered to other zones.
                       type: string
                     reason:
                       description: The problem in one word.

@@ -6,6 +6,7 @@ kind: Deployment
 metadata:
   name: {{ include "stagewire.name" . }}
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.replicaCount }}
@@ -13,8 +14,8 @@ spec:
     matchLabels: {{- include "stagewire.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "stagewire.labels" . | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      labels: {{- merge (include "stagewire.selector" . | fromYaml) (.Values.podLabels | default dict) (include "stagewire.labels" . | fromYaml) | toYaml | nindent 8 }}
+      annotations: {{- merge dict (.Values.podAnnotations | default dict) (.Values.commonAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "stagewire.name" . }}
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
@@ -27,10 +28,8 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "stagewire.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      priorityClassName: {{ .Values.priorityClassName | default "" | quote }}
+      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       containers:
         - name: operator
           image: {{ include "stagewire.image" . | quote }}
@@ -59,6 +58,8 @@ spec:
               value: {{ .Values.image.pullPolicy }}
             - name: STAGEWIRE_AGENT_PULL_SECRETS
               value: "{{ range .Values.imagePullSecrets }}{{ .name }} {{ end }}"
+            - name: STAGEWIRE_AGENT_SETTINGS
+              value: {{ .Values.agent | default dict | toJson | replace "$" "$$" | quote }}
             - name: STAGEWIRE_LOG_LEVEL
               value: {{ .Values.logLevel }}
           ports:
@@ -77,7 +78,4 @@ spec:
             failureThreshold: 6
           resources: {{- toYaml .Values.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}

@@ -7,6 +7,7 @@ kind: PodMonitor
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
   selector:
@@ -19,6 +20,7 @@ kind: PodMonitor
 metadata:
   name: {{ $name }}-agents
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
   namespaceSelector:
@@ -39,6 +41,7 @@ kind: PrometheusRule
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
@@ -49,6 +52,7 @@ kind: ConfigMap
 metadata:
   name: {{ $name }}-dashboard
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- merge (dict "grafana_dashboard" "1") $labels | toYaml | nindent 4 }}
 data:
   stagewire.json: {{ .Files.Get "files/dashboard.yaml" | fromYaml | toJson | quote }}

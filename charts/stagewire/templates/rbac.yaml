@@ -4,6 +4,7 @@ kind: ServiceAccount
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 {{- range .Values.watchNamespaces | default (list "") }}
 ---
@@ -14,6 +15,7 @@ metadata:
   {{- with . }}
   namespace: {{ . | quote }}
   {{- end }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [stagewire.dev]
@@ -27,7 +29,14 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete]
+  # The agent's resources keep to these.
+  - apiGroups: [""]
+    resources: [limitranges]
+    verbs: [list]
+  - apiGroups: [scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [list, create, patch, delete]
   # The readiness gate, for pods that wait for their program or for the rest of their replica.
   - apiGroups: [""]
     resources: [pods/status]
@@ -60,6 +69,7 @@ metadata:
   {{- with . }}
   namespace: {{ . | quote }}
   {{- end }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -68,12 +78,40 @@ roleRef:
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
+{{- if or .Values.readNodes (empty .Values.watchNamespaces) }}
+---
+# For their zones and racks.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-nodes
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
+  labels: {{- include "stagewire.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-nodes
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
+  labels: {{- include "stagewire.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ $name }}-nodes
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $name }}-election
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 rules:
   - apiGroups: [coordination.k8s.io]
@@ -89,6 +127,7 @@ kind: RoleBinding
 metadata:
   name: {{ $name }}-election
   namespace: {{ .Release.Namespace }}
+  annotations: {{- toYaml $.Values.commonAnnotations | nindent 4 }}
   labels: {{- include "stagewire.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io

@@ -46,12 +46,13 @@ def pipeline_crd() -> dict[str, Any]:
     del template["x-kubernetes-preserve-unknown-fields"]
     for path, rules in CEL.items():
         _node(schema, path)["x-kubernetes-validations"] = rules
-    ready = '.status.conditions[?(@.type=="Ready")]'
+    ready, progressing = (f'.status.conditions[?(@.type=="{x}")]' for x in ("Ready", "Progressing"))
     columns = [
         {"name": "Ready", "type": "string", "jsonPath": f"{ready}.status"},
         {"name": "Replicas", "type": "string", "jsonPath": ".status.readyReplicas"},
         {"name": "Edges", "type": "string", "jsonPath": ".status.connectedEdges"},
         {"name": "Reason", "type": "string", "jsonPath": f"{ready}.reason"},
+        {"name": "Progress", "type": "string", "jsonPath": f"{progressing}.reason"},
         {"name": "Message", "type": "string", "jsonPath": f"{ready}.message", "priority": 1},
     ]
     return _crd("StagePipeline", "spl", schema, columns, {})

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from stagewire.units import MiB, format_size
 from stagewire_operator.api import API_VERSION, InvalidSpec
 from stagewire_operator.api.documents import read_documents
 from stagewire_operator.api.metadata import metadata_faults
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.spec import Pipeline
 
-_MAX_NODES = 1_000_000  # with aliases expanded; the API server takes far fewer
+# As JSON, with aliases expanded. etcd takes 1.5Mi, and a pipeline needs the rest for its status.
+_LARGEST_PIPELINE, _LARGEST_OTHER = 1 * MiB, 4 * MiB
 
 
 def read_pipelines(data: bytes) -> list[Pipeline]:
@@ -39,17 +41,21 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
                 yield document
 
 
-def _check_size(document: Any) -> None:
-    pending = [document]
-    for _ in range(_MAX_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, dict | list):
-            pending += node.values() if isinstance(node, dict) else node
-        if len(pending) > _MAX_NODES:
-            break
-    raise InvalidSpec(f"the document has over {_MAX_NODES} values once its anchors are expanded")
+def _check_size(document: dict[str, Any]) -> None:
+    """It stops counting at the limit, as a few anchors can stand for gigabytes."""
+    most = _LARGEST_PIPELINE if document.get("kind") == "StagePipeline" else _LARGEST_OTHER
+    size, pending = 0, list[Any]([document])
+    while pending and size <= most:
+        if isinstance(node := pending.pop(), dict | list):
+            pending += [*node, *node.values()] if isinstance(node, dict) else node
+            size += 1 + len(node) * (1 + isinstance(node, dict))
+        else:
+            size += len(str(node).encode(errors="replace")) + 2 * isinstance(node, str)
+    if size > most:
+        raise InvalidSpec(
+            f"the document is over {format_size(most)} once its anchors are expanded, which a"
+            " cluster could not store; move long texts to ConfigMaps"
+        )
 
 
 def _is_ours(document: dict[str, Any]) -> bool:

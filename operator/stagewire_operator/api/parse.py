@@ -4,9 +4,19 @@ from typing import Any
 
 import msgspec
 
-from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX, InvalidSpec
+from stagewire_operator.api import (
+    PROMOTED_ANNOTATION,
+    RENEWAL_ANNOTATION,
+    RESTART_PREFIX,
+    InvalidSpec,
+)
 from stagewire_operator.api.old_defaults import unstated_fields
-from stagewire_operator.api.rules import default_conflicts, rule_violations, size_violations
+from stagewire_operator.api.rules import (
+    default_conflicts,
+    metadata_violations,
+    rule_violations,
+    size_violations,
+)
 from stagewire_operator.api.schema import schema_of
 from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.api.template import Template
@@ -44,8 +54,8 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
     metadata = document["metadata"]
     spec = msgspec.convert(document["spec"], PipelineSpec)
     _refuse([*rule_violations(metadata["name"], spec)])
-    spec = integration_of(spec).with_defaults()
-    _refuse([*size_violations(spec), *default_conflicts(spec)])
+    written, spec = spec, integration_of(spec).with_defaults()
+    _refuse([*size_violations(spec), *default_conflicts(spec), *metadata_violations(spec)])
     template_faults, integration = {}, integration_of(spec)
     for index, stage in enumerate(spec.stages):
         path = f"spec.stages[{index}].template"
@@ -68,6 +78,8 @@ def parse_pipeline(document: dict[str, Any]) -> Pipeline:
         restarts=restarts,
         renewal=str(annotations.get(RENEWAL_ANNOTATION, "")),
         unstated=unstated_fields(document),
+        promoted=str(annotations.get(PROMOTED_ANNOTATION, "")),
+        written=None if written == spec else written,
     )
 
 

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 
 from stagewire.protocol.vllm import DECODE, PREFILL, ROUTER
 from stagewire.units import format_size
-from stagewire_operator.api.quantities import parse_duration, parse_size
-from stagewire_operator.api.spec import NAME_PATTERN, PipelineSpec
+from stagewire_operator.api import GROUP
+from stagewire_operator.api.fields import NAME_PATTERN
+from stagewire_operator.api.metadata import spelling_faults
+from stagewire_operator.api.quantities import parse_duration, parse_quantity, parse_size
+from stagewire_operator.api.spec import MAX_PODS, Metadata, PipelineSpec
 
 _MAX_NAME = 63  # of a Service, and of a label's value
 _MAX_BUDGET = 1 << 40
@@ -21,6 +24,10 @@ _ZERO_TTL = "a ttl of zero would drop every payload"
 _SAME_PORT = "two ports of a stage have the same number"
 _MIN_OVER_MAX = "min is more than max"
 _NO_MOVE = "with maxSurge and maxUnavailable both 0, no pod could be replaced; raise one"
+_NO_ROOM_FOR_CANARY = "a canary runs beside the old pods, so maxSurge cannot be 0"
+_ZERO_TIMEOUT = "a timeout of zero would give no gang the time to be placed"
+_NO_QUEUE = "the default scheduler has no queues; name a provider, or remove queue"
+TOO_MANY_PODS = f"a pipeline can have {MAX_PODS:,} pods, counting each autoscale.max; split it"
 _SAME_ID = "two stages have the same id"
 _TLS_AND_ENGINE = "Mooncake and Yuanrong cannot encrypt; use engine: Stream, or turn tls off"
 OPEN_PORTS = (
@@ -121,7 +128,19 @@ CEL: dict[str, list[dict[str, str]]] = {
         {
             "rule": "self.all(s, !has(s.id) || self.exists_one(t, has(t.id) && t.id == s.id))",
             "message": _SAME_ID,
-        }
+        },
+        {
+            "rule": "self.map(s, (has(s.autoscale) ? s.autoscale.max : s.replicas)"
+            f" * s.podsPerReplica).sum() <= {MAX_PODS}",
+            "message": TOO_MANY_PODS,
+        },
+    ],
+    "spec.scheduling": [
+        {"rule": "duration(self.timeout) > duration('0s')", "message": _ZERO_TIMEOUT},
+        {
+            "rule": "self.provider != 'Default' || !has(self.queue) || self.queue == ''",
+            "message": _NO_QUEUE,
+        },
     ],
     "spec.edges.ttl": [{"rule": "duration(self) > duration('0s')", "message": _ZERO_TTL}],
     "spec.stages.autoscale": [{"rule": "self.min <= self.max", "message": _MIN_OVER_MAX}],
@@ -130,7 +149,11 @@ CEL: dict[str, list[dict[str, str]]] = {
             "rule": "!has(self.maxUnavailable)"
             " || ![self.maxSurge, self.maxUnavailable].all(x, string(x) in ['0', '0%'])",
             "message": _NO_MOVE,
-        }
+        },
+        {
+            "rule": "!has(self.canary) || !(string(self.maxSurge) in ['0', '0%'])",
+            "message": _NO_ROOM_FOR_CANARY,
+        },
     ],
     "spec.stages.ports": [
         {"rule": "self.all(p, self.exists_one(q, q.port == p.port))", "message": _SAME_PORT}
@@ -148,8 +171,7 @@ def rule_violations(name: str, spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.stages[{index}].ports: {_SAME_PORT}"
         if stage.autoscale and stage.autoscale.min > stage.autoscale.max:
             yield f"spec.stages[{index}].autoscale: {_MIN_OVER_MAX}"
-    if spec.rollout and {spec.rollout.max_surge, spec.rollout.max_unavailable} <= {0, "0%"}:
-        yield f"spec.rollout: {_NO_MOVE}"
+    yield from _pod_rules(spec)
     stages = [stage.name for stage in spec.stages]
     for index, edge in enumerate(spec.edges):
         for end, stage_name in (("from", edge.sender), ("to", edge.receiver)):
@@ -164,6 +186,22 @@ def rule_violations(name: str, spec: PipelineSpec) -> Iterator[str]:
     yield from _engine_rules(spec)
     yield from _omni_rules(spec)
     yield from _vllm_rules(spec)
+
+
+def _pod_rules(spec: PipelineSpec) -> Iterator[str]:
+    if rollout := spec.rollout:
+        if {rollout.max_surge, rollout.max_unavailable} <= {0, "0%"}:
+            yield f"spec.rollout: {_NO_MOVE}"
+        if rollout.canary and rollout.max_surge in (0, "0%"):
+            yield f"spec.rollout: {_NO_ROOM_FOR_CANARY}"
+    if scheduling := spec.scheduling:
+        if not parse_duration(scheduling.timeout):
+            yield f"spec.scheduling: {_ZERO_TIMEOUT}"
+        if scheduling.queue and scheduling.provider == "Default":
+            yield f"spec.scheduling: {_NO_QUEUE}"
+    most = ((s.autoscale.max if s.autoscale else s.replicas, s) for s in spec.stages)
+    if sum(replicas * stage.pods_per_replica for replicas, stage in most) > MAX_PODS:
+        yield f"spec.stages: {TOO_MANY_PODS}"
 
 
 def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
@@ -218,12 +256,30 @@ def default_conflicts(spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.stages[{index}].ports: {added.port} is {whose}, {fix}"
 
 
+def metadata_violations(spec: PipelineSpec) -> Iterator[str]:
+    """Labels and annotations that no object could have, or that would pass for ours."""
+    given: dict[str, Metadata | None] = {"spec.commonMetadata": spec.common_metadata}
+    given |= {f"spec.stages[{at}].service": stage.service for at, stage in enumerate(spec.stages)}
+    for path, each in given.items():
+        if each:
+            faults = spelling_faults(each.labels, each.annotations)
+            yield from (path + fault.removeprefix("metadata") for fault in faults)
+            ours = (key for key in (*each.labels, *each.annotations) if key.startswith(f"{GROUP}/"))
+            yield from (f"{path}: the key {key} is Stagewire's; choose another" for key in ours)
+
+
 def size_violations(spec: PipelineSpec) -> Iterator[str]:
     """Sizes that no machine has. CEL cannot afford to parse these, so conditions report them."""
     limit = f"is over the limit of {format_size(_MAX_BUDGET)}"
     for index, edge in enumerate(spec.edges):
         if parse_size(edge.payload_size) * edge.in_flight > _MAX_BUDGET:
             yield f"spec.edges[{index}].payloadSize: payloadSize x inFlight {limit}"
+    resources = spec.agent and spec.agent.resources
+    for name, request in resources.requests.items() if resources else ():
+        if resources and parse_quantity(request) > parse_quantity(
+            resources.limits.get(name, request)
+        ):
+            yield f"spec.agent.resources.requests.{name}: it is more than its limit"
     for index, stage in enumerate(spec.stages):
         if parse_size(stage.scratch_size) > _MAX_BUDGET:
             yield f"spec.stages[{index}].scratchSize: it {limit}"

@@ -32,11 +32,13 @@ def _structural(node: Schema, definitions: dict[str, Schema]) -> Schema:
             node["x-kubernetes-int-or-string"] = True
     if "items" in node:
         node["items"] = _structural(node["items"], definitions)
+    if "additionalProperties" in node:
+        node["additionalProperties"] = _structural(node["additionalProperties"], definitions)
     if "enum" in node:
         node["type"] = "string"
-    if node.get("type") == "object" and "properties" not in node:
+    if node.get("type") == "object" and not node.keys() & {"properties", "additionalProperties"}:
         node["x-kubernetes-preserve-unknown-fields"] = True
-    if node.get("default") in (None, "", []):
+    if node.get("default") in (None, "", [], {}):
         node.pop("default", None)
     if node.get("required") == []:
         del node["required"]

@@ -1,52 +1,33 @@
 """The spec's types. The CRDs, `stagewire check` and the field reference all come from these.
 
-A `title` is what an error says was expected. Rules that span fields are in `rules`.
+Rules that span fields are in `rules`.
 """
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
-from stagewire_operator.api.quantities import DURATION_PATTERN, SIZE_PATTERN
+from stagewire_operator.api.fields import (
+    MAX_REPLICAS,
+    Amount,
+    ApiType,
+    Duration,
+    Labels,
+    Name,
+    Quantities,
+    Replicas,
+    Size,
+    doc,
+    keyed_by,
+)
+from stagewire_operator.api.quantities import parse_amount
+from stagewire_operator.api.scheduling import Colocate, Scheduling, Topology
 
 MAX_STAGES = 32
 MAX_EDGES = 128
-MAX_REPLICAS = 1000
+MAX_PODS = 10_000  # of one pipeline, so that any agent's routes fit in one message
 SCRATCH_SIZE = "64Mi"
-NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
-
-_NAME = "a name of lower-case letters, digits and hyphens that starts with a letter"
-Name = Annotated[str, Meta(pattern=NAME_PATTERN, max_length=61, title=_NAME)]
-Size = Annotated[
-    Annotated[int, Meta(ge=1)] | Annotated[str, Meta(pattern=SIZE_PATTERN)],
-    Meta(title="a size in bytes, such as 64Mi, 1.5Gi or 500M"),
-]
-Duration = Annotated[
-    str,
-    Meta(
-        pattern=DURATION_PATTERN, max_length=48, title="a duration with a unit, such as 300s or 5m"
-    ),
-]
-Replicas = Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
-Amount = Annotated[
-    Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern="^(100|[1-9]?[0-9])%$")],
-    Meta(title="an amount of replicas, such as 1 or 25%"),
-]
-
-
-def doc(text: str, **schema: Any) -> Meta:
-    """A field's description, and any more of its schema."""
-    return Meta(description=text, extra_json_schema=schema or None)
-
-
-def keyed_by(*keys: str) -> dict[str, Any]:
-    """The schema of a list in which no two items have the same keys."""
-    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys)}
-
-
-class ApiType(Struct, rename="camel", kw_only=True, omit_defaults=True, frozen=True):
-    """The base of every type in a resource."""
 
 
 class Port(ApiType, kw_only=True, frozen=True):
@@ -58,6 +39,18 @@ class Port(ApiType, kw_only=True, frozen=True):
         ),
     ]
     port: Annotated[int, Meta(ge=1, le=65535), doc("The TCP port that the Service offers.")]
+
+
+class Metadata(ApiType, kw_only=True, frozen=True):
+    labels: Annotated[Labels, doc("Labels to add.")] = field(default_factory=dict)
+    annotations: Annotated[Labels, doc("Annotations to add.")] = field(default_factory=dict)
+
+
+class Service(Metadata, kw_only=True, frozen=True):
+    type: Annotated[
+        Literal["ClusterIP", "NodePort", "LoadBalancer"] | None,
+        doc("As in any Service. If it is left out, ClusterIP."),
+    ] = None
 
 
 class Pool(ApiType, kw_only=True, frozen=True):
@@ -141,6 +134,9 @@ class Stage(ApiType, kw_only=True, frozen=True):
             **keyed_by("name"),
         ),
     ] = field(default_factory=list)
+    service: Annotated[
+        Service | None, doc("Settings for that Service. Changing them replaces no pod.")
+    ] = None
     pool: Annotated[Pool | None, doc("Overrides the size and the place of each pod's pool.")] = None
     accelerator: Annotated[
         Accelerator | None, doc("The devices for each pod. Changing it replaces the stage's pods.")
@@ -170,6 +166,10 @@ class Stage(ApiType, kw_only=True, frozen=True):
             " and the Service leads to the first. Changing it replaces the stage's pods."
         ),
     ] = 1
+    colocate: Annotated[
+        Colocate | None,
+        doc("Keep each replica's pods together. Changing it replaces the stage's pods."),
+    ] = None
     scratch_size: Annotated[
         Size,
         doc(
@@ -234,6 +234,10 @@ class Edge(ApiType, kw_only=True, frozen=True):
             " every pod."
         ),
     ] = "Stream"
+    colocate: Annotated[
+        Colocate | None,
+        doc("Keep the pods of both ends together. Changing it replaces the pods that it concerns."),
+    ] = None
 
     def __str__(self) -> str:
         return f"{self.sender} -> {self.receiver}"
@@ -339,6 +343,28 @@ class Rollout(ApiType, kw_only=True, frozen=True):
             " rounded down. If it is left out it is 0, or 1 with a maxSurge of 0."
         ),
     ] = None
+    canary: Annotated[
+        Annotated[str, Meta(pattern="^[1-9][0-9]?%$", title="a share from 1% to 99%")] | None,
+        doc(
+            "Stop each rollout when the new revision of the whole graph serves this share of the"
+            " requests, beside all the old pods. Remove it, or run `kubectl stagewire rollout"
+            " promote`, to go on."
+        ),
+    ] = None
+    paused: Annotated[
+        bool,
+        doc("Hold a rollout where it is, and begin none. Scaling and repairs go on."),
+    ] = False
+
+    @property
+    def share(self) -> float:
+        """Of the requests, for a canary; 0 if there is to be none."""
+        return parse_amount(self.canary or 0, 1)
+
+
+class Resources(ApiType, kw_only=True, frozen=True):
+    requests: Annotated[Quantities, doc("By resource.")] = field(default_factory=dict)
+    limits: Annotated[Quantities, doc("By resource.")] = field(default_factory=dict)
 
 
 class Agent(ApiType, kw_only=True, frozen=True):
@@ -353,6 +379,20 @@ class Agent(ApiType, kw_only=True, frozen=True):
             " stagewire restart`. Changing it replaces every pod."
         ),
     ] = ""
+    resources: Annotated[
+        Resources | None,
+        doc(
+            "As for any container. Each value overrides the chart's, and the one that follows from"
+            " the edges and the template. Changing it replaces every pod."
+        ),
+    ] = None
+    security_context: Annotated[
+        dict[str, Any] | None,
+        doc(
+            "As for any container. Each field overrides the chart's, and the one that follows from"
+            " the template. Changing it replaces every pod."
+        ),
+    ] = None
 
 
 class PipelineSpec(ApiType, kw_only=True, frozen=True):
@@ -385,6 +425,23 @@ class PipelineSpec(ApiType, kw_only=True, frozen=True):
     rollout: Annotated[Rollout | None, doc("How pods are replaced. Changing it replaces none.")] = (
         None
     )
+    suspend: Annotated[
+        bool,
+        doc("Stop every pod, once it has passed its work on. Replica counts are remembered."),
+    ] = False
+    scheduling: Annotated[
+        Scheduling | None, doc("Start pods in gangs. A change applies to pods made from then on.")
+    ] = None
+    topology: Annotated[
+        Topology | None, doc("The nodes' labels, for `colocate` and for finding the nearest peer.")
+    ] = None
+    common_metadata: Annotated[
+        Metadata | None,
+        doc(
+            "For all that is made for this pipeline. A template's or a Service's own come first."
+            " Changing it replaces no pod."
+        ),
+    ] = None
     network_policy: Annotated[
         bool | None,
         doc(
@@ -427,7 +484,7 @@ class PipelineStageSpec(ApiType, kw_only=True, frozen=True):
     ] = 1
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Pipeline:
     """A StagePipeline whose stages and edges have passed every rule."""
 
@@ -439,7 +496,14 @@ class Pipeline:
     restarts: dict[str, str]  # by stage, the mark of the last `kubectl stagewire restart`
     renewal: str = ""  # the mark of the last `kubectl stagewire renew-secret`
     unstated: tuple[str, ...] = ()  # see `old_defaults`
+    promoted: str = ""  # the fingerprint of the revision that needs no canary
+    # The spec before an integration added its defaults, if that differs.
+    written: PipelineSpec | None = dataclasses.field(default=None, compare=False)
 
     @property
     def rollout(self) -> Rollout:
         return self.spec.rollout or Rollout()
+
+    @property
+    def topology(self) -> Topology:
+        return self.spec.topology or Topology()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from stagewire_operator.api.spec import ApiType, doc, keyed_by
+from stagewire_operator.api.fields import ApiType, doc, keyed_by
 
 
 class Condition(ApiType, kw_only=True, frozen=True):
@@ -21,7 +21,8 @@ class PodStatus(ApiType, kw_only=True, frozen=True):
     state: Annotated[
         str,
         doc(
-            "Starting, WaitingForRoom, Loading, Ready, Draining, Lost, Completed, or what is wrong."
+            "WaitingForTurn, WaitingForGang, WaitingForRoom, Starting, Init:<container>, Loading,"
+            " Ready, Draining, Lost, Completed, or what is wrong."
         ),
     ]
     problem: Annotated[str, doc("What is wrong.")] = ""
@@ -35,6 +36,12 @@ class PodStatus(ApiType, kw_only=True, frozen=True):
     engine_pool: Annotated[str, doc("The budget that each rank registers with engines.")] = ""
 
 
+class Backoff(ApiType, kw_only=True, frozen=True):
+    attempts: Annotated[int, doc("How many of its gangs in a row could not be placed.")]
+    until: Annotated[str, doc("When it tries again.")]
+    cause: Annotated[str, doc("What kept the last one from being placed.")]
+
+
 class StageStatus(ApiType, kw_only=True, frozen=True):
     name: Annotated[str, doc("The stage's name.")]
     replicas: Annotated[int, doc("How many replicas are wanted.")]
@@ -46,7 +53,11 @@ class StageStatus(ApiType, kw_only=True, frozen=True):
     service: Annotated[str, doc("The Service for its ports.")] = ""
     reason: Annotated[str, doc("The problem in one word.")] = ""
     problem: Annotated[str, doc("What could not be done for it, or how its handler fails.")] = ""
-    pods: Annotated[list[PodStatus], doc("Its pods.")] = field(default_factory=list)
+    pods: Annotated[
+        list[PodStatus], doc("Its pods. In a very large pipeline, those that need attention first.")
+    ] = field(default_factory=list)
+    unlisted_pods: Annotated[str, doc("How many more there are, in each state.")] = ""
+    backoff: Annotated[Backoff | None, doc("Why it is not trying to place a gang just now.")] = None
 
 
 class EdgeStatus(ApiType, kw_only=True, frozen=True):
@@ -56,8 +67,32 @@ class EdgeStatus(ApiType, kw_only=True, frozen=True):
     connected: Annotated[int, doc("The sender-receiver pairs in which both agents report a link.")]
     pairs: Annotated[int, doc("The pairs that there should be.")]
     state: Annotated[str, doc("Connected, Connecting, Disconnected, or Idle with a stage at zero.")]
+    cross_zone: Annotated[
+        str, doc("The bytes that its running senders have delivered to other zones.")
+    ] = ""
     reason: Annotated[str, doc("The problem in one word.")] = ""
     problem: Annotated[str, doc("What is wrong, and what to change.")] = ""
+
+
+class Outcomes(ApiType, kw_only=True, frozen=True):
+    requests: Annotated[int, doc("How many the stage's handlers have finished.")]
+    errors: Annotated[int, doc("How many of those failed in them.")]
+    mean_latency: Annotated[str, doc("Of a call to a handler.")] = ""
+    p95_latency: Annotated[str, doc("A bound that 95% of those calls met.")] = ""
+
+
+class StageComparison(ApiType, kw_only=True, frozen=True):
+    name: Annotated[str, doc("The stage's name.")]
+    stable: Annotated[Outcomes, doc("In the old revision's pods.")]
+    canary: Annotated[Outcomes, doc("In the new revision's pods.")]
+
+
+class CanaryStatus(ApiType, kw_only=True, frozen=True):
+    stable_revision: Annotated[int, doc("The number of the revision that an abort returns to.")]
+    share: Annotated[str, doc("Of the requests, the share that goes to the new revision now.")]
+    stages: Annotated[
+        list[StageComparison], doc("The two revisions' results, over the same time.")
+    ] = field(default_factory=list)
 
 
 class PipelineStatus(ApiType, kw_only=True, frozen=True):
@@ -75,6 +110,7 @@ class PipelineStatus(ApiType, kw_only=True, frozen=True):
     url: Annotated[str, doc("With vllm or vllmOmni, the base URL of the API.")] = ""
     revision: Annotated[int, doc("The number of the ControllerRevision that has this spec.")] = 0
     agent_image: Annotated[str, doc("The image of that revision's agents.")] = ""
+    canary: Annotated[CanaryStatus | None, doc("While a rollout is held as a canary.")] = None
     serving_set: Annotated[str, doc("The set of pods that the Services lead to.")] = ""
     current_set: Annotated[str, doc("The set that follows the spec.")] = ""
     retiring_sets: Annotated[list[str], doc("The sets that only finish the work they have.")] = (

@@ -84,6 +84,9 @@ def _advice(value: Any, schema: Schema) -> str:
 
 def _field_violations(value: dict[Any, Any], schema: Schema, path: str) -> Iterator[str]:
     fields, prefix = schema.get("properties", {}), f"{path}." if path else ""
+    if len(value) > schema.get("maxProperties", len(value)):
+        yield f"{path}: it has {len(value)} keys, and may have {schema['maxProperties']}"
+        return
     for name in schema.get("required", ()):
         if value.get(name) is None:
             yield f"{prefix}{name}: this field is required"

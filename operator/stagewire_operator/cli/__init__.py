@@ -9,12 +9,15 @@ from typing import BinaryIO, TypeVar
 import click
 
 from stagewire_operator.api import InvalidSpec
-from stagewire_operator.api.manifest import read_pipelines
+from stagewire_operator.api.manifest import read_objects, read_pipelines
+from stagewire_operator.cli.dry_run import dry_run
 from stagewire_operator.cli.plan_tables import print_plan
 from stagewire_operator.local import runner
 from stagewire_operator.local.command import fixed_count
 from stagewire_operator.local.manifest import Manifest
 from stagewire_operator.local.pod import HOST
+from stagewire_operator.plugin.kubectl import Kubectl
+from stagewire_operator.plugin.options import with_kubectl
 
 T = TypeVar("T")
 
@@ -25,12 +28,21 @@ def main() -> None:
     """Check a StagePipeline manifest, run it on this machine, or try an engine here."""
 
 
-@main.command(short_help="Validate FILE offline, and print each pod's plan.")
+@main.command(short_help="Validate FILE, and print each pod's plan.")
 @click.argument("file", type=click.File("rb"))
-def check(file: BinaryIO) -> None:
+@click.option("--server", is_flag=True, help="Also have your cluster dry-run it, and its pods.")
+@with_kubectl
+def check(kubectl: Kubectl, file: BinaryIO, server: bool) -> None:
     """Validate FILE offline, and print the ports, pools and memory of each pod."""
-    for pipeline in _read(file, read_pipelines):
-        print_plan(pipeline)
+    pipelines, objects = _read(file, lambda data: (read_pipelines(data), read_objects(data)))
+    documents = [each for each in objects if each.get("kind") == "StagePipeline"]
+    is_admitted = True
+    for pipeline, document in zip(pipelines, documents, strict=True):
+        print_plan(pipeline, is_offline=not server)
+        for is_well, line in dry_run(kubectl, document, pipeline) if server else ():
+            click.echo(line, err=not is_well)
+            is_admitted &= is_well
+    sys.exit(not is_admitted)
 
 
 @main.command(short_help="Run FILE on this machine, with no cluster.")

@@ -8,13 +8,14 @@ from rich.table import Table
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.cluster.fitting import qos_of
 from stagewire_operator.plan.pods import child_name, first_pods
 from stagewire_operator.plan.rollout import has_outages
 from stagewire_operator.plan.sizing import memory_request
 from stagewire_operator.plan.views import describe_engine_pool, describe_ports
 
 
-def print_plan(pipeline: Pipeline) -> None:
+def print_plan(pipeline: Pipeline, is_offline: bool = True) -> None:
     spec = pipeline.spec
     pods = first_pods(pipeline)
     stages = _table("STAGE", "REPLICAS", "POOL", "AGENT MEMORY", "PORTS", "SERVICE")
@@ -55,6 +56,11 @@ def print_plan(pipeline: Pipeline) -> None:
     for name, pod in pods.items():
         if pool := describe_engine_pool(pod):
             console.print(f"\nStage {name}'s own containers also need {pool}, for engines.")
+    if unsized := [s.name for s in spec.stages if qos_of(s.template["spec"]) == "BestEffort"]:
+        console.print(
+            f"\nNo CPU or memory is requested for {', '.join(unsized)}, so none is for their"
+            " agents, and the scheduler does not count their pools."
+        )
     if has_outages(pipeline):
         console.print(
             "\nWith maxSurge: 0, an edit causes an outage if it replaces a stage's only replica,"
@@ -62,10 +68,9 @@ def print_plan(pipeline: Pipeline) -> None:
         )
     if any(pod.host_network for pod in pods.values()):
         console.print("\nWith hostNetwork each pod gets other ports; these are an example.")
-    console.print(
-        "\nKubernetes checks the rest of each pod template: a misspelt field there shows in"
-        " `kubectl describe`."
-    )
+    console.print()
+    if is_offline:
+        console.print("Kubernetes checks the rest of each pod template; --server asks it to.")
 
 
 def _replicas(stage: Stage) -> str:

@@ -59,7 +59,7 @@ async def _lead(api_client: Any, settings: OperatorSettings, term: Term) -> None
     controller = Controller(api_client, settings, term)
     prometheus_client.REGISTRY.register(collector := Pipelines(controller.pipelines))
     try:
-        with watching(settings.watched, controller.changed):
+        with watching(Namespace(api_client, ""), settings.watched, controller.changed):
             await asyncio.Event().wait()
     finally:
         prometheus_client.REGISTRY.unregister(collector)

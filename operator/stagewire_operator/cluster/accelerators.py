@@ -1,15 +1,10 @@
 """What a stage's first container needs in order to use its accelerators."""
 
 from stagewire_operator.api.spec import Accelerator
-from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.kinds import Object
 
 _RESOURCES = {"NVIDIA": "nvidia.com/gpu", "Ascend": "huawei.com/Ascend910"}
 _POD_ADDRESS = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-# Never ASCEND_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES, which are the device plug-in's to set.
-_VARIABLES: dict[str, dict[str, Object]] = {
-    "NVIDIA": {"NVIDIA_DRIVER_CAPABILITIES": {"value": "compute,utility"}},
-    "Ascend": {"HCCL_IF_IP": _POD_ADDRESS},
-}
 _ASCEND_FILES = {
     "hccn": ("/etc/hccn.conf", "File"),
     "install": ("/etc/ascend_install.info", "File"),
@@ -27,9 +22,10 @@ def add_accelerators(spec: Object, accelerator: Accelerator, count: int) -> None
     if all(each.get("key") != resource for each in spec.setdefault("tolerations", [])):
         spec["tolerations"].append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
 
+    # Never ASCEND_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES, which are the device plug-in's to set.
     own = {variable["name"] for variable in container.setdefault("env", [])}
-    wanted = _VARIABLES[accelerator.type].items()
-    container["env"][:0] = [{"name": name, **value} for name, value in wanted if name not in own]
+    if accelerator.type == "Ascend" and "HCCL_IF_IP" not in own:
+        container["env"].insert(0, {"name": "HCCL_IF_IP", **_POD_ADDRESS})
 
     add_shared_memory(spec)
     for name, (path, kind) in _ASCEND_FILES.items() if accelerator.type == "Ascend" else ():

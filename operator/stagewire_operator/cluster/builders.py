@@ -7,8 +7,9 @@ import msgspec
 from stagewire_operator.api import GROUP
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Stage
+from stagewire_operator.cluster.added import common, with_added
 from stagewire_operator.cluster.children import labels, owned_by, reference, revision_name
-from stagewire_operator.cluster.kube import PIPELINE, Object
+from stagewire_operator.cluster.kinds import PIPELINE, Object
 from stagewire_operator.control.identity import secret_files
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.pods import child_name
@@ -21,7 +22,7 @@ _LONGEST_EVENT = 1024
 
 
 def build_secret(pipeline: Object, name: str, secret: bytes) -> Object:
-    return {
+    body = {
         "metadata": {
             "name": name,
             "labels": labels(pipeline),
@@ -32,10 +33,11 @@ def build_secret(pipeline: Object, name: str, secret: bytes) -> Object:
             file: base64.b64encode(data).decode() for file, data in secret_files(secret).items()
         },
     }
+    return with_added(body, common(pipeline))
 
 
 def build_revision(pipeline: Object, revision: Revision) -> Object:
-    return {
+    body = {
         "metadata": {
             "name": revision_name(pipeline, revision.number),
             "labels": labels(pipeline),
@@ -44,6 +46,7 @@ def build_revision(pipeline: Object, revision: Revision) -> Object:
         "revision": revision.number,
         "data": msgspec.to_builtins(revision),
     }
+    return with_added(body, common(pipeline))
 
 
 def build_stage(pipeline: Object, stage: Stage) -> Object:
@@ -60,7 +63,7 @@ def build_stage(pipeline: Object, stage: Stage) -> Object:
 
 def build_event(pipeline: Object, event: Event, now: float) -> Object:
     metadata = pipeline["metadata"]
-    return {
+    body = {
         "metadata": {"name": f"{metadata['name']}.{int(now * 1e6):x}"},  # names sort by time
         "involvedObject": reference(PIPELINE, pipeline) | {"namespace": metadata["namespace"]},
         "type": event.type,
@@ -71,3 +74,4 @@ def build_event(pipeline: Object, event: Event, now: float) -> Object:
         "lastTimestamp": timestamp(now),
         "count": 1,
     }
+    return with_added(body, common(pipeline))

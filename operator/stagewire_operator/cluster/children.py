@@ -1,7 +1,7 @@
 """The labels and names of what a pipeline owns."""
 
 from stagewire_operator.api import GROUP, PIPELINE_LABEL, POD_INDEX_LABEL, STAGE_LABEL
-from stagewire_operator.cluster.kube import Kind, Object
+from stagewire_operator.cluster.kinds import Kind, Object
 from stagewire_operator.plan.pods import peers_name
 
 # A pipeline's name can be reused while its predecessor's pods are still stopping.

@@ -4,15 +4,15 @@ import copy
 import re
 from itertools import takewhile
 
-from stagewire_operator.cluster.kube import Object
+from stagewire.protocol.local import SOCKET_NAME
+from stagewire_operator.api import POOL_VOLUME
+from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
 
-CONFINED = {
-    "allowPrivilegeEscalation": False,
-    "readOnlyRootFilesystem": True,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
+_POOL_FOLDER = "/run/stagewire"
+SOCKET = f"{_POOL_FOLDER}/{SOCKET_NAME}"
+POOL_MOUNT = {"name": POOL_VOLUME, "mountPath": _POOL_FOLDER}
+HOST = {"name": "STAGEWIRE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _PROGRAM = re.compile(r"(?:^|/)(python[\d.]*|vllm)$")
 _INHERITED_FIELDS = (
     *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
@@ -20,18 +20,13 @@ _INHERITED_FIELDS = (
 )
 
 
-def stagewire_container(
-    name: str, image: AgentImage, command: list[str], **fields: object
-) -> Object:
-    """A confined container that runs Stagewire's image."""
+def our_container(name: str, image: AgentImage, command: list[str]) -> Object:
     return {
         "name": name,
         "image": image.name,
         "imagePullPolicy": image.pull_policy,
         "command": command,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, **CONFINED},
-        **fields,
     }
 
 

@@ -11,13 +11,17 @@ from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
-from stagewire_operator.cluster.kube import PIPELINE, Kind, Namespace, NamespaceEnding, Object
+from stagewire_operator.cluster.kinds import PIPELINE, Kind, Object
+from stagewire_operator.cluster.kube import Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import PASSES
+from stagewire_operator.cluster.nodes import Nodes
+from stagewire_operator.cluster.pod_writes import let_go, withdraw_gangs
 from stagewire_operator.cluster.queue import WorkQueue
 from stagewire_operator.cluster.reads import Reader
-from stagewire_operator.cluster.reconciler import UNSETTLED_SECONDS, Reconciler, Refused
+from stagewire_operator.cluster.reconciler import UNSETTLED_SECONDS, Reconciler, Refused, Shared
 from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.cluster.throttle import Throttle
+from stagewire_operator.cluster.turns import Turns
 from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.plan.world import Problem, World
 
@@ -40,7 +44,8 @@ class Controller:
         self._throttle = Throttle(_REQUESTS_AT_ONCE)
         self._context = control_context()
         self._queue: WorkQueue[Key] = WorkQueue(self._reconcile)
-        self._host_ports = HostPorts([Namespace(api_client, n) for n in settings.watched or [""]])
+        watched = [Namespace(api_client, name) for name in settings.watched or [""]]
+        self._shared = Shared(HostPorts(watched), Turns(watched), Nodes(Namespace(api_client, "")))
         self._readers: dict[Key, Reader] = {}
         self._reconcilers: dict[Key, dict[str, Reconciler]] = {}  # by UID, as names are reused
         self._ending: dict[Key, str] = {}  # the UIDs of pipelines whose namespace is being deleted
@@ -70,6 +75,7 @@ class Controller:
         reader = self._readers.setdefault(key, Reader(api, key.name))
         with PASSES.time():
             resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
+            await let_go(api, found)
             metadata = resource["metadata"] if resource else {}
             ending = "deletionTimestamp" in metadata or metadata.get("uid") == self._ending.get(key)
             if resource and not ending:
@@ -82,6 +88,7 @@ class Controller:
             elif resource is None:
                 self._ending.pop(key, None)
             self._release_deleted(key, None, found)
+            await withdraw_gangs(api, found)
         if key in self._reconcilers or key in self._ending:
             return UNSETTLED_SECONDS
         del self._readers[key]
@@ -96,20 +103,19 @@ class Controller:
                 resource, pipeline, found
             )
         except InvalidSpec as error:
-            await reporting.report_blocked(reader.api, resource, Problem("InvalidSpec", str(error)))
-            return None
+            problem, delay = Problem("InvalidSpec", str(error)), None
         except Refused as error:
-            await reporting.report_blocked(reader.api, resource, Problem("Refused", str(error)))
-            return UNSETTLED_SECONDS
+            problem, delay = Problem("Refused", str(error)), UNSETTLED_SECONDS
+        await reporting.report_blocked(reader.api, resource, problem)
+        await withdraw_gangs(reader.api, found)
+        return delay
 
     def _reconciler(self, reader: Reader, key: Key, resource: Object) -> Reconciler:
         reconcilers, uid = self._reconcilers.setdefault(key, {}), resource["metadata"]["uid"]
         if uid not in reconcilers:
             wake, keyring = partial(self._queue.add, key), Keyring(reader.api)
             hub = Hub(self._context, keyring.values, wake, self._term)
-            reconcilers[uid] = Reconciler(
-                reader, keyring, hub, self._host_ports, self._settings, wake
-            )
+            reconcilers[uid] = Reconciler(reader, keyring, hub, self._shared, self._settings, wake)
         return reconcilers[uid]
 
     def _release_deleted(self, key: Key, live_uid: str | None, found: list[Object]) -> None:

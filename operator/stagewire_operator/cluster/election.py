@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 
-from stagewire_operator.cluster.kube import LEASE, ApiError, Namespace, NamespaceEnding, Object
+from stagewire_operator.cluster.kinds import LEASE, Object
+from stagewire_operator.cluster.kube import ApiError, Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import LEADER
 from stagewire_operator.control.hub import Term
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from stagewire_operator.cluster import builders, children
-from stagewire_operator.cluster.kube import REVISION, Object
+from stagewire_operator.cluster.kinds import REVISION, Object
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.world import Revision

@@ -9,7 +9,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from stagewire_operator.api import HOST_NETWORK_LABEL
-from stagewire_operator.cluster.kube import POD, Namespace
+from stagewire_operator.cluster.kinds import POD
+from stagewire_operator.cluster.kube import Namespace
 from stagewire_operator.cluster.observe import plan_of
 from stagewire_operator.plan.world import PodPlan
 

@@ -12,7 +12,8 @@ import time
 from collections.abc import Sequence
 
 from stagewire_operator.cluster import builders, children
-from stagewire_operator.cluster.kube import SECRET, Namespace, Object
+from stagewire_operator.cluster.kinds import SECRET, Object
+from stagewire_operator.cluster.kube import Namespace
 from stagewire_operator.control.identity import SECRET_FILE
 from stagewire_operator.plan.sizing import digest
 from stagewire_operator.plan.world import Pod, Revision, Secret

@@ -3,50 +3,27 @@
 The client's typed models refuse fields that they do not know, and users' templates have those.
 """
 
+import asyncio
 import contextlib
 import os
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 from kubernetes.aio import client, config
 
-from stagewire_operator.api import API_VERSION
+from stagewire_operator.cluster.kinds import POD, Kind, Object
 from stagewire_operator.cluster.metrics import REQUESTS
 from stagewire_operator.cluster.throttle import Throttle
 
-Object = dict[str, Any]
+T = TypeVar("T")
 
 _REQUEST_SECONDS = 30
 _CONNECTIONS = 1000  # more than any one pipeline can keep waiting
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _JSON, _JSON_PATCH = "application/json", "application/json-patch+json"
-
-
-@dataclass(frozen=True)
-class Kind:
-    api_version: str
-    name: str
-    plural: str
-
-    def path(self, namespace: str, name: str = "") -> str:
-        """The URL path. An empty `namespace` means all namespaces."""
-        root = "/api" if self.api_version == "v1" else "/apis"
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
-
-
-PIPELINE = Kind(API_VERSION, "StagePipeline", "stagepipelines")
-STAGE = Kind(API_VERSION, "PipelineStage", "pipelinestages")
-POD = Kind("v1", "Pod", "pods")
-SERVICE = Kind("v1", "Service", "services")
-SECRET = Kind("v1", "Secret", "secrets")
-EVENT = Kind("v1", "Event", "events")
-REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions")
-BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
-POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
-LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
+_MERGE_PATCH = "application/merge-patch+json"
 
 
 class ApiError(Exception):
@@ -104,10 +81,20 @@ class Namespace:
         items: list[Object] = (await self.listing(kind, False, **selectors))["items"]
         return items
 
-    async def create(self, kind: Kind, body: Object) -> Object:
+    async def serves(self, *kinds: Kind) -> bool:
+        """Whether discovery lists these kinds, all of one group. It needs no namespace."""
+        version = kinds[0].api_version
+        groups = (await self._request("GET", Kind("", "", "")))["groups"]
+        if all(each["groupVersion"] != version for group in groups for each in group["versions"]):
+            return False
+        found = await self.get(Kind(version, "", ""), "") or {"resources": []}
+        return {kind.plural for kind in kinds} <= {each["name"] for each in found["resources"]}
+
+    async def create(self, kind: Kind, body: Object, dry_run: bool = False) -> Object:
         """Create with strict validation, so that a misspelt field is refused and not dropped."""
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
-        return await self._request("POST", kind, query={"fieldValidation": "Strict"}, body=body)
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._request("POST", kind, query=query, body=body)
 
     async def replace(self, kind: Kind, body: Object) -> Object:
         """Replace the object, if it is still at the body's resourceVersion."""
@@ -120,6 +107,17 @@ class Namespace:
         patch += [{"op": "add", "path": path, "value": value} for path, value in values.items()]
         name = metadata["name"] + ("/status" if "/status" in values else "")
         return await self._request("PATCH", kind, name, body=patch, content=_JSON_PATCH)
+
+    async def merge(self, kind: Kind, target: Object, patch: Object) -> Object:
+        """Apply a merge patch, if the UID still matches. Returns {} if the object was gone."""
+        name, uid = target["metadata"]["name"], target["metadata"]["uid"]
+        patch = patch | {"metadata": patch.get("metadata", {}) | {"uid": uid}}
+        try:
+            return await self._request("PATCH", kind, name, body=patch, content=_MERGE_PATCH)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return {}
 
     async def set_condition(self, name: str, uid: str, condition: Object) -> None:
         """Set one condition of a pod, and leave the others as they are."""
@@ -170,6 +168,16 @@ class Namespace:
             raise ApiError(status, _message(data))
         answer: Object = msgspec.json.decode(data)
         return answer
+
+
+async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Run concurrently. Raises only when all have ended, so that none outlasts its pass."""
+    results: list[T] = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
 
 
 def _message(data: bytes) -> str:

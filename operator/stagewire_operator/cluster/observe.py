@@ -4,16 +4,23 @@ from collections.abc import Sequence
 
 import msgspec
 
-from stagewire_operator.api import AGENT_CONTAINER, PLAN_ANNOTATION
+from stagewire_operator.api import (
+    AGENT_CONTAINER,
+    PLAN_ANNOTATION,
+    POOL_VOLUME,
+    RESERVED_NAMES,
+    UNPLACED_LABEL,
+)
 from stagewire_operator.api.quantities import parse_timestamp
 from stagewire_operator.cluster.children import owner_uid
-from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.pods import READY_GATE
 from stagewire_operator.cluster.podstatus import (
     conditions_of,
     containers_of,
     holds,
     is_node_unreachable,
+    opened_at,
 )
 from stagewire_operator.cluster.problems import diagnose, last_crash
 from stagewire_operator.plan.world import Image, Phase, Pod, PodPlan
@@ -60,6 +67,10 @@ def observe(pod: Object, now: float, warnings: Sequence[Object] = ()) -> Pod | N
         stop_began=deadline - metadata.get("deletionGracePeriodSeconds", 0),
         image=_agent_image(pod),
         unready=stated is Phase.STARTING and _states_readiness(pod["spec"]),
+        initializing=_running_step(pod),
+        unplaced=UNPLACED_LABEL in metadata.get("labels", {}),
+        opened=opened_at(pod),
+        bound_at=parse_timestamp(conditions.get("PodScheduled", {}).get("lastTransitionTime")),
     )
 
 
@@ -89,5 +100,16 @@ def _agent_image(pod: Object) -> Image:
 
 
 def _starts(pod: Object) -> int:
-    first, found = pod["spec"]["containers"][0]["name"], containers_of(pod.get("status", {}))
+    """Of the template's first container. One injected before it does not mount the pool."""
+    mounts = ((c["name"], m) for c in pod["spec"]["containers"] for m in c.get("volumeMounts", ()))
+    first = next((name for name, mount in mounts if mount["name"] == POOL_VOLUME), "")
+    found = containers_of(pod.get("status", {}))
     return sum(each.get("restartCount", 0) for each in found if each["name"] == first)
+
+
+def _running_step(pod: Object) -> str:
+    """The init container that the pod waits for, unless that is ours."""
+    status = pod.get("status", {})
+    found = status.get("initContainerStatuses", ()) if status.get("phase") == "Pending" else ()
+    running = [each["name"] for each in found if "running" in each.get("state", {})]
+    return next((name for name in running[-1:] if name not in RESERVED_NAMES), "")

@@ -2,16 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stagewire_operator.api import SET_LABEL
-from stagewire_operator.api.spec import Pipeline, Stage
+from stagewire_operator.api import GROUP, SET_LABEL
+from stagewire_operator.api.spec import Pipeline, Service, Stage
 from stagewire_operator.cluster.children import labels, leaders, owned_by, peers_service, selector
-from stagewire_operator.cluster.kube import BUDGET, POLICY, SERVICE, STAGE, Kind, Object
+from stagewire_operator.cluster.kinds import BUDGET, POLICY, SERVICE, STAGE, Kind, Object
 from stagewire_operator.cluster.podports import port_name
 from stagewire_operator.cluster.settings import OperatorSettings
 from stagewire_operator.plan.isolation import Source, ingress_ports
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
+
+_TYPED = f"{GROUP}/service-type"  # an annotation on a Service whose type came from the spec
+
+
+class Owned(NamedTuple):
+    body: Object
+    added: Object  # the user's labels and annotations for it alone
 
 
 @dataclass(frozen=True)
@@ -33,16 +41,16 @@ class Context:
     def in_lockstep(self) -> bool:
         return self.pipeline.rollout.strategy == "Lockstep"
 
-    def child(self, stage: Stage, owner: Object, spec: Object, name: str = "") -> Object:
+    def child(self, stage: Stage, owner: Object, spec: Object, name: str = "") -> Owned:
         metadata = {
             "name": name or owner["metadata"]["name"],
             "labels": labels(self.resource, stage.name),
             "ownerReferences": owned_by(STAGE, owner),
         }
-        return {"metadata": metadata, "spec": spec}
+        return Owned({"metadata": metadata, "spec": spec}, {})
 
 
-def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
+def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Owned]:
     if stage.ports:
         # By name, as with hostNetwork each pod has another number.
         ports = [
@@ -50,9 +58,14 @@ def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
             for p in stage.ports
         ]
         chosen = leaders(context.resource, stage.name)
-        if context.in_lockstep or len(context.sets.all) > 1:
+        sets, own = context.sets, stage.service or Service()
+        has_both = sets.is_splitting and not sets.retiring  # no selector can name just two sets
+        if (context.in_lockstep or len(sets.all) > 1) and not has_both:
             chosen |= context.serving(stage)
-        yield context.child(stage, owner, {"selector": chosen, "ports": ports})
+        spec = {"selector": chosen, "ports": ports} | ({"type": own.type} if own.type else {})
+        annotations = own.annotations | ({_TYPED: own.type} if own.type else {})
+        extra = {"labels": own.labels, "annotations": annotations}
+        yield context.child(stage, owner, spec)._replace(added=extra)
     if any(pod.stage == stage.name and (pod.size > 1 or pod.is_head) for pod in context.planned):
         # It gives each pod a name in DNS, before any is ready.
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
@@ -60,7 +73,7 @@ def _services(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
         yield context.child(stage, owner, everyone, peers_service(owner))
 
 
-def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
+def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Owned]:
     """Allow one eviction at a time. It counts pods, as evicting one ends its whole replica."""
     done = sum(
         pod.plan.stage == stage.name and pod.phase is Phase.COMPLETED for pod in context.pods
@@ -74,7 +87,7 @@ def _budgets(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
     yield context.child(stage, owner, spec)
 
 
-def _policies(context: Context, stage: Stage, owner: Object) -> Iterator[Object]:
+def _policies(context: Context, stage: Stage, owner: Object) -> Iterator[Owned]:
     if not context.pipeline.spec.network_policy:
         return
     rules = []
@@ -93,7 +106,7 @@ def _policies(context: Context, stage: Stage, owner: Object) -> Iterator[Object]
         yield context.child(stage, owner, spec)
 
 
-BUILDERS: dict[Kind, Callable[[Context, Stage, Object], Iterator[Object]]] = {
+BUILDERS: dict[Kind, Callable[[Context, Stage, Object], Iterator[Owned]]] = {
     SERVICE: _services,
     BUDGET: _budgets,
     POLICY: _policies,
@@ -108,4 +121,6 @@ def changes(current: Object, wanted: Object, keep_ports: bool) -> Object:
         found["ports"] = [{name: port.get(name) for name in ours} for port in found["ports"]]
     if keep_ports:
         found["ports"] = wanted["spec"].get("ports")
-    return {f"/spec/{name}": v for name, v in wanted["spec"].items() if found.get(name) != v}
+    was_typed = _TYPED in current["metadata"].get("annotations", {})
+    spec = ({"type": "ClusterIP"} if was_typed else {}) | wanted["spec"]
+    return {f"/spec/{name}": v for name, v in spec.items() if found.get(name) != v}

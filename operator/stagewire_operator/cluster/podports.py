@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stagewire_operator.api.spec import Stage
-from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.plan.environment import port_variable
 from stagewire_operator.plan.sizing import digest
 from stagewire_operator.plan.world import PodPlan

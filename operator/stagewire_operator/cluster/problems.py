@@ -10,14 +10,25 @@ from stagewire_operator.api import (
     ENGINE_CONTAINER,
 )
 from stagewire_operator.api.quantities import parse_timestamp
-from stagewire_operator.cluster.kube import Object
-from stagewire_operator.cluster.podstatus import conditions_of, containers_of, is_node_unreachable
+from stagewire_operator.cluster.kinds import Object
+from stagewire_operator.cluster.pods import READY_GATE
+from stagewire_operator.cluster.podstatus import (
+    conditions_of,
+    containers_of,
+    gates_of,
+    holds,
+    is_node_unreachable,
+    opened_at,
+)
+from stagewire_operator.cluster.providers import SCHEDULING_GATE
 from stagewire_operator.plan.world import Phase, Problem
 
 # A container that keeps crashing is not well until it has run this long, and twice its last run.
 STEADY_SECONDS = 10.0
 _LONGEST_LOOP = 120.0  # a longer run was no part of a crash loop
 _LOADING_SECONDS = 60.0  # a readiness probe may fail for this long while a model loads
+
+_SCHEDULING_SECONDS = _GATE_SECONDS = 30.0  # until which nothing is said of either
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
@@ -79,10 +90,8 @@ def _problem(
         return None
     if phase is Phase.FAILED and "reason" in status:  # evicted, or refused by the kubelet
         return Problem(status["reason"], _brief(status.get("message", "the kubelet stopped it")))
-    scheduled = conditions.get("PodScheduled", {})
-    if scheduled.get("reason") == "Unschedulable":
-        why = scheduled.get("message", "").partition(" preemption:")[0]
-        return Problem("Unschedulable", f"no node can run it: {_brief(why)}")
+    if problem := _scheduling_problem(pod, conditions, now):
+        return problem
     containers = containers_of(status)
     for container in reversed(containers) if phase is Phase.FAILED else containers:
         if problem := _container_problem(container, pod["spec"]["restartPolicy"], now, warnings):
@@ -91,6 +100,34 @@ def _problem(
         return Problem("Stopped", "its containers have stopped")
     if is_node_unreachable(conditions):
         return Problem("NodeNotReady", f"its node, {pod['spec']['nodeName']}, does not respond")
+    return _readiness_gate_problem(pod, conditions, now)
+
+
+def _scheduling_problem(pod: Object, conditions: dict[str, Object], now: float) -> Problem | None:
+    scheduled = conditions.get("PodScheduled", {})
+    why = _brief(scheduled.get("message", "").partition(" preemption:")[0])
+    if gates := [name for name in gates_of(pod) if name != SCHEDULING_GATE]:
+        what = f"it waits for the scheduling gate {_brief(', '.join(gates))} to be removed"
+        return Problem("SchedulingGated", f"{what}: {why}" if why else what)
+    if scheduled.get("reason") == "Unschedulable":
+        return Problem("Unschedulable", f"no node can run it: {why}")
+    if not pod["spec"].get("nodeName") and 0 < opened_at(pod) < now - _SCHEDULING_SECONDS:
+        what = f"{pod['spec'].get('schedulerName', 'the scheduler')} has not placed it"
+        has_cause = why and scheduled.get("reason") != "SchedulingGated"
+        return Problem("NotScheduled", f"{what}: {why}" if has_cause else f"{what}; is it running?")
+    return None
+
+
+def _readiness_gate_problem(
+    pod: Object, conditions: dict[str, Object], now: float
+) -> Problem | None:
+    since = parse_timestamp(conditions.get("ContainersReady", {}).get("lastTransitionTime"))
+    if not holds(conditions, "ContainersReady") or now < since + _GATE_SECONDS:
+        return None
+    for kind in (gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())):
+        if kind != READY_GATE and not holds(conditions, kind):
+            why = _brief(conditions.get(kind, {}).get("message", "nothing has set it"))
+            return Problem("ReadinessGated", f"it waits for the readiness gate {kind}: {why}")
     return None
 
 

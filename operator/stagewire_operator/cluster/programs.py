@@ -1,36 +1,39 @@
 """Making a pod run an integration's program: the client, the command, probes and the drain."""
 
 from stagewire.protocol.omni import IMAGE_PATH_FILE
-from stagewire_operator.api import CONFIG_CONTAINER, PLUGIN_CONTAINER, PLUGIN_VOLUME
+from stagewire_operator.api import CONFIG_CONTAINER, PLUGIN_VOLUME
 from stagewire_operator.cluster.accelerators import add_shared_memory
 from stagewire_operator.cluster.containers import (
     init_step_like,
-    stagewire_container,
+    our_container,
     variables,
 )
-from stagewire_operator.cluster.kube import Object
+from stagewire_operator.cluster.fitting import Admitted, security_context
+from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.integrations.base import API_PORT, Program
 from stagewire_operator.plan.retirement import SWITCH_SECONDS
 from stagewire_operator.plan.world import PodPlan
 
 FOLDER = "/opt/stagewire-plugin"
-_MOUNT = {"name": PLUGIN_VOLUME, "mountPath": FOLDER}
-_COPYING = {"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}
-_ROUTING = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+MOUNT = {"name": PLUGIN_VOLUME, "mountPath": FOLDER}
+_ROUTING = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "1Gi"}}
 _LOADING_SECONDS = 3600
 
 
-def run_program(spec: Object, program: Program, plan: PodPlan, image: AgentImage) -> None:
+def run_program(
+    spec: Object, program: Program, plan: PodPlan, image: AgentImage, like: Object
+) -> None:
+    """A program of ours is fitted to the namespace by the pod spec `like`, which a user wrote."""
     main = spec["containers"][0]
     own = {variable["name"] for variable in main["env"]}
     main["env"] += [variable for variable in program.env if variable["name"] not in own]
     if program.env_from:
         main["envFrom"] = [*program.env_from, *main.get("envFrom", ())]
     if program.is_ours:
-        _run_our_image(main, image)
+        _run_our_image(spec, image, like)
     else:
-        _inject_client(spec, program, image)
+        _inject_client(spec, program)
     main["command"], main["args"] = program.command, program.args
     if program.serves:
         _probe_server(main, plan)
@@ -45,21 +48,30 @@ def run_program(spec: Object, program: Program, plan: PodPlan, image: AgentImage
         main.setdefault("lifecycle", {})["preStop"] = {"httpGet": released}
 
 
-def _run_our_image(main: Object, image: AgentImage) -> None:
+def _run_our_image(spec: Object, image: AgentImage, like: Object) -> None:
+    main, theirs = spec["containers"][0], like["containers"][0]
     if not main.get("image"):
-        for field, value in stagewire_container(main["name"], image, []).items():
-            main[field] = main.get(field) or value
-    main.setdefault("resources", _ROUTING)
-
-
-def _inject_client(spec: Object, program: Program, image: AgentImage) -> None:
-    main = spec["containers"][0]
-    main["volumeMounts"].append(_MOUNT)
-    spec.setdefault("volumes", []).append({"name": PLUGIN_VOLUME, "emptyDir": {}})
-    inject = ["python", "-m", "stagewire.omni.inject", FOLDER]
-    copier = stagewire_container(
-        PLUGIN_CONTAINER, image, inject, volumeMounts=[_MOUNT], resources=_COPYING
+        if "securityContext" in like:
+            spec.setdefault("securityContext", like["securityContext"])
+        context = security_context(Admitted(spec | {"containers": [theirs]}, theirs["name"]))
+        ours = our_container(main["name"], image, []) | {"securityContext": context}
+        main |= {field: main.get(field) or value for field, value in ours.items()}
+    # It states only what they do. A quota may demand that, and a limit range gives the rest.
+    stated = theirs.get("resources") or {}
+    stated = stated | {"requests": stated.get("limits", {}) | stated.get("requests", {})}
+    main.setdefault(
+        "resources",
+        {
+            kind: {name: amount for name, amount in amounts.items() if name in stated.get(kind, ())}
+            for kind, amounts in _ROUTING.items()
+        },
     )
+
+
+def _inject_client(spec: Object, program: Program) -> None:
+    main = spec["containers"][0]
+    main["volumeMounts"].append(MOUNT)
+    spec.setdefault("volumes", []).append({"name": PLUGIN_VOLUME, "emptyDir": {}})
     # This step notes any PYTHONPATH from the image or elsewhere, and the client restores it.
     if program.setup:
         source = f"import sys; sys.path.insert(0, '{FOLDER}'); from {program.setup} import main"
@@ -68,7 +80,7 @@ def _inject_client(spec: Object, program: Program, image: AgentImage) -> None:
     else:
         note = ["sh", "-c", f'printf %s "$PYTHONPATH" >{FOLDER}/{IMAGE_PATH_FILE}']
         step = init_step_like(main, CONFIG_CONTAINER, []) | {"command": note}
-    spec["initContainers"] = [copier, *spec.get("initContainers", ()), step]
+    spec["initContainers"] = [*spec.get("initContainers", ()), step]
 
     own = [each.get("value") for each in main["env"] if each["name"] == "PYTHONPATH"]
     main["env"] = [each for each in main["env"] if each["name"] != "PYTHONPATH"]

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 
 from stagewire_operator.api import PIPELINE_LABEL
 from stagewire_operator.cluster import children
-from stagewire_operator.cluster.kube import EVENT, POD, ApiError, Kind, Namespace, Object
+from stagewire_operator.cluster.kinds import EVENT, POD, Kind, Object
+from stagewire_operator.cluster.kube import ApiError, Namespace
 from stagewire_operator.cluster.observe import observe
 from stagewire_operator.cluster.problems import STEADY_SECONDS
 from stagewire_operator.plan.world import Phase, Pod
@@ -42,11 +43,14 @@ class Reader:
         self._version = max(self._version, _version(pod))
 
     async def children(self, kind: Kind) -> list[Object]:
+        return await self.namespace(kind, labelSelector=self._selector)
+
+    async def namespace(self, kind: Kind, **selectors: str) -> list[Object]:
         until, cached = self._cache.get(kind, (0.0, None))
         if cached is not None and time.monotonic() < until:
             return cached
         self._cache[kind] = time.monotonic() + _CACHE_SECONDS, None
-        found = await self.api.find(kind, labelSelector=self._selector)
+        found = await self.api.find(kind, **selectors)
         if kind in self._cache:  # unless it was invalidated meanwhile
             self._cache[kind] = self._cache[kind][0], found
         return found

@@ -7,9 +7,11 @@ status (`reporting`).
 
 import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Routes
 from stagewire_operator.api.spec import Pipeline
@@ -17,26 +19,41 @@ from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.history import History
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
-from stagewire_operator.cluster.kube import STAGE, ApiError, Object
+from stagewire_operator.cluster.kinds import STAGE, Object
+from stagewire_operator.cluster.kube import ApiError
+from stagewire_operator.cluster.nodes import Nodes
 from stagewire_operator.cluster.reads import Reader, observe_all
 from stagewire_operator.cluster.settings import OperatorSettings
+from stagewire_operator.cluster.turns import Turns
 from stagewire_operator.cluster.writes import Writer
 from stagewire_operator.control.hub import FIRST_REPORT_SECONDS, Hub
 from stagewire_operator.plan.autoscale import Autoscaler
+from stagewire_operator.plan.canary import Comparison
 from stagewire_operator.plan.events import pod_events, scale_event
 from stagewire_operator.plan.planner import Plan, plan
 from stagewire_operator.plan.readiness import has_protocol_1_agents
+from stagewire_operator.plan.revisions import in_effect
 from stagewire_operator.plan.status import describe
+from stagewire_operator.plan.views import cross_zone
 from stagewire_operator.plan.world import Image, Phase, SharedHost, World
 
 UNSETTLED_SECONDS = 5.0  # some problems show only with time, and refusals can end unannounced
 _BACKLOG_SECONDS = 0.5  # how often the autoscaler reads the heartbeats; it calls no API
+_LOOKS_PER_CROSSING = 30  # so seldom does the status follow the bytes that cross zones
 _AWAIT_REPORTS_SECONDS = 0.5
-_SETTLED = {"Connected", "Settled", "Healthy"}
+_SETTLED = {"Connected", "Settled", "Suspended", "Healthy"}
 
 
 class Refused(Exception):
     """The API server refused something without which no pod can be made."""
+
+
+class Shared(NamedTuple):
+    """What the reconcilers of all pipelines have in common."""
+
+    host_ports: HostPorts
+    turns: Turns
+    nodes: Nodes
 
 
 class Reconciler:
@@ -45,7 +62,7 @@ class Reconciler:
         reader: Reader,
         keyring: Keyring,
         hub: Hub,
-        host_ports: HostPorts,
+        shared: Shared,
         settings: OperatorSettings,
         wake: Callable[[], None],
     ) -> None:
@@ -53,12 +70,13 @@ class Reconciler:
         self._keyring = keyring
         self._wait_until: float | None = None  # for the agents' first heartbeats
         self._reader = reader
-        self._host_ports = host_ports
+        self._shared = shared
         self._settings = settings
         self._wake = wake
         self._autoscaler = Autoscaler()
+        self._comparison = Comparison()
         self._last: tuple[Pipeline, World] | None = None
-        self._watcher = asyncio.create_task(self._watch_backlog())
+        self._watcher = asyncio.create_task(self._watch_heartbeats())
 
     @property
     def world(self) -> World | None:
@@ -70,13 +88,14 @@ class Reconciler:
     ) -> float | None:
         """Run one pass. `found` has the pods. Returns the seconds until the next, if one is due."""
         reader, hub, uid = self._reader, self._hub, resource["metadata"]["uid"]
+        history = History(reader, resource)
+        pipeline = in_effect(pipeline, revisions := await history.read())
         writer = Writer(reader, resource, pipeline, self._settings)
         await writer.sync_stages(await reader.children(STAGE))
         pods = observe_all(found, uid)
         if warnings := await reader.warnings(pods):
             pods = observe_all(found, uid, warnings)
-        history = History(reader, resource)
-        revisions = await history.read()
+        pods = await self._shared.nodes.locate(pods, pipeline.topology)
         with _refusal_of("Secret"):
             secret = await self._keyring.current(resource, pipeline.renewal, revisions, pods)
         world = World(
@@ -98,27 +117,27 @@ class Reconciler:
             await writer.scale(change.stage, change.after)
         world = self._refreshed(replace(world, stages=writer.scales))
 
-        steps = await self._plan(pipeline, world)
-        with self._host_ports.reserve(steps.create):
+        async with self._planned(pipeline, world, uid) as steps:
             with _refusal_of("ControllerRevision"):
                 await history.write(steps)
             hub.assign(pods, steps.routes)
-            await writer.apply(steps, pods)
-        events = *map(scale_event, rescales), *pod_events(writer.created, writer.deleted)
+            done = await writer.apply(steps, world, found)
+        events = *map(scale_event, rescales), *pod_events(done.created, done.deleted)
         await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
         self._last = pipeline, world
         if any(pod.phase is Phase.READY and hub.is_awaited(pod.uid) for pod in pods):
             return FIRST_REPORT_SECONDS  # or each start of the operator would unsettle the status
 
-        if writer.created or writer.deleted:
+        if done.created or done.deleted:
             world = replace(world, pods=observe_all(await reader.pods(), uid, warnings))
         world = self._refreshed(world)
-        status = describe(pipeline, world, steps.sets, steps.obstacles | writer.refusals)
+        compared = self._comparison.update(steps.sets, world)
+        status = describe(pipeline, world, steps, writer.refusals, compared)
         await reporting.report(reader.api, resource, status)
         await writer.report_stages(world, status)
         self._last = pipeline, replace(world, previous=status)
         delays = [max(0.0, due - time.time()) for due in steps.retry_at]
-        if {condition.reason for condition in status.conditions} != _SETTLED:
+        if not _SETTLED.issuperset(condition.reason for condition in status.conditions):
             delays.append(UNSETTLED_SECONDS)
         return min(delays, default=None)
 
@@ -143,24 +162,36 @@ class Reconciler:
         unheard = has_protocol_1_agents(world) and world.reports.keys() - world.heartbeats.keys()
         return bool(unheard) and time.monotonic() < self._wait_until
 
-    async def _plan(self, pipeline: Pipeline, world: World) -> Plan:
-        steps = plan(pipeline, world)
-        if not any(pod.host_network for pod in steps.create):
-            return steps
-        host = replace(world.shared_host, busy=await self._host_ports.busy())
-        return plan(pipeline, replace(world, shared_host=host))
+    @contextlib.asynccontextmanager
+    async def _planned(self, pipeline: Pipeline, world: World, uid: str) -> AsyncIterator[Plan]:
+        """Others' gangs and host ports are read only if needed, and stay as they were read."""
+        steps, shared = plan(pipeline, world), self._shared
+        async with contextlib.AsyncExitStack() as stack:
+            if steps.gangs.takes_turn:
+                turns = await stack.enter_async_context(shared.turns.of_others(uid))
+                steps = plan(pipeline, world := replace(world, turns=turns))
+            if any(pod.host_network for pod in steps.create):
+                host = replace(world.shared_host, busy=await shared.host_ports.busy())
+                steps = plan(pipeline, replace(world, shared_host=host))
+            with shared.host_ports.reserve(steps.create):
+                yield steps
 
     def _refreshed(self, world: World) -> World:
         return replace(
             world, now=time.time(), reports=self._hub.reports, heartbeats=self._hub.heartbeats
         )
 
-    async def _watch_backlog(self) -> None:
-        while True:
+    async def _watch_heartbeats(self) -> None:
+        for look in itertools.count(1):
             await asyncio.sleep(_BACKLOG_SECONDS)
             if self._last and any(stage.autoscale for stage in self._last[0].spec.stages):
                 pipeline, world = self._last
                 if self._autoscaler.decide(pipeline, self._refreshed(world)):
+                    self._wake()
+            if self._last and not look % _LOOKS_PER_CROSSING:
+                pipeline, world = self._last[0], self._refreshed(self._last[1])
+                crossed = [cross_zone(edge, world.pods, world) for edge in pipeline.spec.edges]
+                if crossed != [edge.cross_zone for edge in world.previous.edges]:
                     self._wake()
 
 

@@ -8,7 +8,8 @@ import msgspec
 
 from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.cluster.builders import build_event
-from stagewire_operator.cluster.kube import EVENT, PIPELINE, ApiError, Namespace, Object
+from stagewire_operator.cluster.kinds import EVENT, PIPELINE, Object
+from stagewire_operator.cluster.kube import ApiError, Namespace
 from stagewire_operator.plan.events import Event, status_events
 from stagewire_operator.plan.status import blocked
 from stagewire_operator.plan.world import Problem

@@ -5,6 +5,9 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import msgspec
+
+from stagewire_operator.api.spec import Agent
 from stagewire_operator.plan.world import PORT_RANGE
 
 
@@ -18,6 +21,7 @@ class AgentImage:
 @dataclass(frozen=True)
 class OperatorSettings:
     image: AgentImage
+    agent: Agent = field(default_factory=Agent)  # for all pipelines
     namespace: str = "default"  # the operator's own
     labels: Mapping[str, str] = field(default_factory=dict)  # that select its pods
     lease: str = "stagewire"
@@ -45,6 +49,7 @@ class OperatorSettings:
                 get("AGENT_PULL_POLICY", "IfNotPresent"),
                 tuple(get("AGENT_PULL_SECRETS").split()),
             ),
+            agent=_agent(get("AGENT_SETTINGS", "{}")),
             namespace=get("NAMESPACE", cls.namespace),
             labels=json.loads(get("OPERATOR_LABELS", "{}")),
             lease=get("LEASE", cls.lease),
@@ -54,3 +59,11 @@ class OperatorSettings:
             host_ports=range(first, last + 1),
             resync_seconds=float(get("RESYNC_SECONDS", cls.resync_seconds)) or None,
         )
+
+
+def _agent(text: str) -> Agent:
+    """YAML's 0.5 is a number, and a quantity must be text."""
+    try:
+        return msgspec.convert(json.loads(text, parse_float=str), Agent)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"the chart's agent: {error}") from None

@@ -7,6 +7,7 @@ server that keeps failing. So it has a thread and a loop of its own, and is rest
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,28 +17,31 @@ from typing import Any
 import kopf
 
 from stagewire_operator.api import PIPELINE_LABEL
-from stagewire_operator.cluster import kube
+from stagewire_operator.cluster import kinds, kube
 
 log = logging.getLogger(__name__)
 
-Changed = Callable[[kube.Kind, str, str], None]  # what changed; its pipeline's namespace and name
+Changed = Callable[[kinds.Kind, str, str], None]  # what changed; its pipeline's namespace and name
 
-_CHILDREN = kube.POD, kube.STAGE, kube.SERVICE, kube.BUDGET, kube.POLICY
+_CHILDREN = kinds.POD, kinds.STAGE, kinds.SERVICE, kinds.BUDGET, kinds.POLICY
 _IDENTITY: Any = "stagewire"  # or kopf looks up a user name, which our user id does not have
-_RESTART_SECONDS = 1.0
+_RESTART_SECONDS, _LOOKS_PER_WARNING = 1.0, 60
 
 
 @contextlib.contextmanager
-def watching(namespaces: Sequence[str], changed: Changed) -> Iterator[None]:
+def watching(
+    cluster: kube.Namespace, namespaces: Sequence[str], changed: Changed
+) -> Iterator[None]:
     """`changed` runs on the caller's loop, and first for everything that exists."""
     loop, stop = asyncio.get_running_loop(), threading.Event()
 
-    def tell(kind: kube.Kind, namespace: str, name: str) -> None:
+    def tell(kind: kinds.Kind, namespace: str, name: str) -> None:
         loop.call_soon_threadsafe(lambda: None if stop.is_set() else changed(kind, namespace, name))
 
     def keep_watching() -> None:
         while not stop.is_set():
             try:
+                asyncio.run_coroutine_threadsafe(_wait_for_crds(cluster, stop), loop).result()
                 asyncio.run(_watch(namespaces, tell, stop))
             except Exception as error:  # noqa: BLE001  (whatever it was, the cure is the same)
                 log.warning("the watches failed, and will start again: %r", error)
@@ -48,6 +52,16 @@ def watching(namespaces: Sequence[str], changed: Changed) -> Iterator[None]:
         yield
     finally:
         stop.set()
+
+
+async def _wait_for_crds(cluster: kube.Namespace, stop: threading.Event) -> None:
+    """kopf looks for them only once."""
+    for look in itertools.count():
+        if stop.is_set() or await cluster.serves(kinds.PIPELINE, kinds.STAGE):
+            return
+        if not look % _LOOKS_PER_WARNING:
+            log.warning("waiting for the CRDs to be installed")
+        await asyncio.sleep(_RESTART_SECONDS)
 
 
 async def _watch(namespaces: Sequence[str], changed: Changed, stop: threading.Event) -> None:
@@ -79,17 +93,17 @@ def _registry(changed: Changed) -> kopf.OperatorRegistry:
     seen: dict[str | None, object] = {}  # by UID, to ignore changes to the status, which we write
 
     async def handle(type: str, meta: kopf.Meta, param: Any = None, **_: Any) -> None:
-        if param in (kube.PIPELINE, kube.STAGE):
+        if param in (kinds.PIPELINE, kinds.STAGE):
             earlier = seen.pop(meta.uid, None)
             if type != "DELETED":
                 seen[meta.uid] = meta.get("generation"), dict(meta.annotations)
             if type == "MODIFIED" and seen[meta.uid] == earlier:
                 return
-        name = meta.name if param is kube.PIPELINE else meta.labels.get(PIPELINE_LABEL)
+        name = meta.name if param is kinds.PIPELINE else meta.labels.get(PIPELINE_LABEL)
         if name and meta.namespace:
             changed(param, meta.namespace, name)
 
-    for kind in (kube.PIPELINE, *_CHILDREN):
+    for kind in (kinds.PIPELINE, *_CHILDREN):
         resource = kind.api_version, kind.plural
         kopf.on.event(*resource, id=kind.plural, param=kind, registry=registry)(handle)
     return registry

@@ -1,49 +1,38 @@
 """Creating, updating and deleting a pipeline's objects, and recording what the server refuses."""
 
-import asyncio
-import contextlib
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import TypeVar
-
 import msgspec
 
 from stagewire_operator.api import STAGE_LABEL
 from stagewire_operator.api.spec import Pipeline, Stage
 from stagewire_operator.api.status import PipelineStageStatus, PipelineStatus
-from stagewire_operator.cluster import builders, children, owned
-from stagewire_operator.cluster.kube import POD, SERVICE, STAGE, ApiError, Kind, Object
-from stagewire_operator.cluster.pods import READY_GATE, build_pod
+from stagewire_operator.cluster import added, builders, children, owned
+from stagewire_operator.cluster.kinds import SERVICE, STAGE, Kind, Object
+from stagewire_operator.cluster.kube import gather
+from stagewire_operator.cluster.pod_writes import PodWriter
+from stagewire_operator.cluster.pods import PodBuilder
 from stagewire_operator.cluster.reads import Reader
+from stagewire_operator.cluster.refusals import Refusals
 from stagewire_operator.cluster.settings import OperatorSettings
-from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.pods import first_pods
 from stagewire_operator.plan.replicas import replicas_by_stage
-from stagewire_operator.plan.world import Pod, PodPlan, Problem, Revision, Scale, World
-
-T = TypeVar("T")
-
-_LARGEST_BATCH = 16
-_LONGEST_REFUSAL = 1000
+from stagewire_operator.plan.world import Scale, World
 
 
 class Writer:
     def __init__(
         self, reader: Reader, resource: Object, pipeline: Pipeline, settings: OperatorSettings
     ) -> None:
-        self.refusals: dict[str, Problem] = {}
-        self.created: list[PodPlan] = []
-        self.deleted: list[tuple[Pod, str]] = []
+        self.refusals = Refusals()
         self._reader = reader
         self._api = reader.api
         self._resource = resource
         self._pipeline = pipeline
         self._settings = settings
+        self._common = added.common(resource)
         self._declared = {stage.name: stage for stage in pipeline.spec.stages}
         self._stages: dict[str, Object] = {}  # the PipelineStages, by stage
         self._removed: list[Object] = []  # those that the spec no longer has
-        self._revisions: dict[int, Revision] = {}  # by number
 
     @property
     def scales(self) -> dict[str, Scale]:
@@ -58,7 +47,7 @@ class Writer:
         for name, stage in self._declared.items():
             wanted = builders.build_stage(self._resource, stage)
             if (child := wanted["metadata"]["name"]) not in busy:
-                with self._recording_refusal(name, "its PipelineStage"):
+                with self.refusals.recording(name, "its PipelineStage"):
                     current = existing.pop(child, None)
                     self._stages[name] = await self._sync_stage(stage, wanted, current)
         self._removed = list(existing.values())
@@ -67,28 +56,25 @@ class Writer:
         values = {"/spec/replicas": replicas}
         self._stages[stage] = await self._update(STAGE, self._stages[stage], values)
 
-    async def apply(self, plan: Plan, pods: Sequence[Pod]) -> None:
+    async def apply(self, plan: Plan, world: World, found: list[Object]) -> PodWriter:
         """Carry out a plan. Services and policies go first, to be right before pods change."""
-        self._revisions = {each.number: each for s in plan.sets.all for each in s.revisions}
+        pods = world.pods
         planned = [pod.plan for pod in pods] + plan.create
         if self._pipeline.spec.network_policy:
             planned += first_pods(self._pipeline).values()
         context = owned.Context(
             self._resource, self._pipeline, plan.sets, pods, planned, self._settings
         )
-        await _gather(self._sync_owned(kind, context) for kind in owned.BUILDERS)
-        await self._delete_pods([each for each in plan.delete if each[0].running])
-        by_stage = [[pod for pod in plan.create if pod.stage == name] for name in self._stages]
-        await _gather(map(self._create_pods, by_stage))
-        await self._delete_pods([each for each in plan.delete if not each[0].running])
+        await gather(self._sync_owned(kind, context) for kind in owned.BUILDERS)
+        revisions = [*world.revisions, plan.revision]
+        builder = PodBuilder(self._resource, self._stages, revisions, self._settings)
+        writer = PodWriter(self._reader, self._resource, builder, self.refusals)
+        await writer.apply(plan, pods, {pod["metadata"]["uid"]: pod for pod in found})
         # Deleting a PipelineStage takes its pods, which may have to serve on in an older set.
-        stopped = {pod.uid for pod, _ in self.deleted}
+        stopped = {pod.uid for pod, _ in writer.deleted}
         needed = {pod.owner for pod in pods if not pod.terminating and pod.uid not in stopped}
         await self._delete(STAGE, [s for s in self._removed if s["metadata"]["uid"] not in needed])
-        for pod, ready in plan.gates:
-            with self._recording_refusal(pod.plan.stage, f"marking the pod {pod.plan.name}"):
-                condition = {"type": READY_GATE, "status": str(ready)}
-                await self._api.set_condition(pod.plan.name, pod.uid, condition)
+        return writer
 
     async def report_stages(self, world: World, status: PipelineStatus) -> None:
         replicas = replicas_by_stage(world)
@@ -106,7 +92,8 @@ class Writer:
 
     async def _sync_stage(self, stage: Stage, wanted: Object, current: Object | None) -> Object:
         if current is None:
-            return await self._create(STAGE, wanted)
+            return await self._create(STAGE, added.with_added(wanted, self._common))
+        current = await self._sync_added(STAGE, current, self._common)
         annotations = current["metadata"].get("annotations", {})
         if annotations.get(builders.DECLARED_REPLICAS) == str(stage.replicas):
             return current
@@ -120,47 +107,29 @@ class Writer:
         held = kind is SERVICE and context.sets.serving is not context.sets.current
         buildable = self._stages.keys() - self._pipeline.template_faults.keys()
         for name in sorted(buildable):
-            for wanted in owned.BUILDERS[kind](context, self._declared[name], self._stages[name]):
+            for wanted, own in owned.BUILDERS[kind](
+                context, self._declared[name], self._stages[name]
+            ):
                 current = existing.pop(child := wanted["metadata"]["name"], None)
-                with self._recording_refusal(name, f"its {kind.name}"):
+                extra = added.combined(self._common, own)
+                with self.refusals.recording(name, f"its {kind.name}"):
                     if current is None and child not in busy:
-                        await self._create(kind, wanted)
-                    elif current and (changes := owned.changes(current, wanted, held)):
-                        await self._update(kind, current, changes)
+                        await self._create(kind, added.with_added(wanted, extra))
+                    elif current:
+                        if changes := owned.changes(current, wanted, held):
+                            await self._update(kind, current, changes)
+                        await self._sync_added(kind, current, extra)
         # Those of a removed stage are garbage-collected with its PipelineStage.
         unwanted = [
             e for e in existing.values() if e["metadata"]["labels"][STAGE_LABEL] in buildable
         ]
         await self._delete(kind, [] if held else unwanted)
 
-    async def _delete_pods(self, pods: list[tuple[Pod, str]]) -> None:
-        for pod, reason in pods:
-            with self._recording_refusal(pod.plan.stage, f"deleting the pod {pod.plan.name}"):
-                if answer := await self._api.delete(POD, pod.plan.name, pod.uid):
-                    self._reader.wrote(answer)
-                    self.deleted.append((pod, reason))
-
-    async def _create_pods(self, pods: list[PodPlan]) -> None:
-        """Create in doubling batches, so that a refused template costs one request."""
-        size = 1
-        while pods:
-            batch, pods = pods[:size], pods[size:]
-            if not all(await _gather(map(self._create_pod, batch))):
-                return
-            size = min(2 * size, _LARGEST_BATCH)
-
-    async def _create_pod(self, pod: PodPlan) -> bool:
-        revision, owner = self._revisions[pod.revision_number], self._stages[pod.stage]
-        spec, pinned = revision.pipeline.spec, revision.image
-        stage = next(stage for stage in spec.stages if stage.name == pod.stage)
-        image = replace(self._settings.image, name=pinned.name, pull_policy=pinned.pull_policy)
-        secret = revision.secret.name
-        body = build_pod(self._resource, owner, stage, pod, image, secret, integration_of(spec))
-        with self._recording_refusal(pod.stage, "its pod"):
-            self._reader.wrote(await self._api.create(POD, body))
-            self.created.append(pod)
-            return True
-        return False
+    async def _sync_added(self, kind: Kind, current: Object, wanted: Object) -> Object:
+        if not (changes := added.changes(current["metadata"], wanted)):
+            return current
+        self._reader.invalidate(kind)
+        return await self._api.merge(kind, current, {"metadata": changes}) or current
 
     async def _create(self, kind: Kind, body: Object) -> Object:
         self._reader.invalidate(kind)
@@ -188,23 +157,3 @@ class Writer:
             else:
                 busy.add(metadata["name"])
         return ours, busy
-
-    @contextlib.contextmanager
-    def _recording_refusal(self, stage: str, what: str) -> Iterator[None]:
-        try:
-            yield
-        except ApiError as error:
-            if not error.is_refusal:
-                raise
-            refusal = f"the API server refused {what}: {error}"
-            self.refusals.setdefault(stage, Problem("Refused", refusal[:_LONGEST_REFUSAL]))
-
-
-async def _gather(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Run concurrently. Raises only when all have ended, so that none outlasts its pass."""
-    results: list[T] = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results

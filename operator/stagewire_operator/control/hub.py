@@ -1,16 +1,20 @@
 """A connection to each agent of one pipeline: assignments down, reports up.
 
-A report repeats the assignment that its agent holds, so nothing has to be acknowledged: whenever
-that is not the last one sent, that is sent again. Only their terms and numbers are compared, as an
-agent of an earlier release leaves out the fields that it does not know.
-A broken connection loses messages silently, so each heartbeat is checked for such a loss.
+A report names the term and the number of the assignment that its agent holds, so nothing has to be
+acknowledged: whenever that is not the last one sent, that is sent again. A broken connection loses
+messages silently, so each heartbeat is checked for such a loss.
+
+Each agent of a stage lists much the same peers. Reports share one copy of such a list, or the
+operator's memory would grow with the square of the pods.
 """
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 import zmq
@@ -31,6 +35,11 @@ SILENT_SECONDS = 2.5 * HEARTBEAT_SECONDS  # then what an agent last said no long
 _REQUEST_REPORT = b""
 
 _decode = msgspec.msgpack.Decoder(Report | Heartbeat).decode
+
+
+@lru_cache(maxsize=64)
+def _shared(uids: frozenset[str]) -> tuple[str, ...]:
+    return tuple(map(sys.intern, sorted(uids)))
 
 
 @dataclass(frozen=True)
@@ -118,6 +127,7 @@ class Hub:
         socket.curve_serverkey = KeyPair.derive(secret, "agent").public
         socket.routing_id = b"%d" % self._term.number
         socket.probe_router = True  # first connection only; then `_wait_for_message` asks
+        socket.sndhwm = 8  # assignments can be large
         socket.reconnect_ivl = 50
         socket.connect_timeout = 2_000
         socket.connect(endpoint(socket, pod.host, pod.plan.agent.ports.control))
@@ -190,8 +200,14 @@ class _Connection:
         if self._latest:
             self._events += loss_events(self.pod.plan, self._latest, report)
             self._events += warning_events(self.pod.plan, self._latest, report)
-        self._latest = report
         held = report.assignment
+        self._latest = report = replace(
+            report,
+            assignment=self._sent if self._is_current(held) else held and held.summary(),
+            senders={stage: _shared(frozenset(uids)) for stage, uids in report.senders.items()},
+            receivers={stage: _shared(frozenset(uids)) for stage, uids in report.receivers.items()},
+            errors={sys.intern(uid): sys.intern(why) for uid, why in report.errors.items()},
+        )
         if held and held.term > self._term.number:
             self._term.superseded(held.term)
         elif not self._is_current(held):

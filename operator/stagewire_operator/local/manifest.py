@@ -1,6 +1,8 @@
 """What `stagewire run` takes from its file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_objects, read_pipelines
@@ -22,6 +24,8 @@ class Manifest:
         pipeline, *others = read_pipelines(data)
         if others:
             raise InvalidSpec("it has several StagePipelines; run one at a time")
+        spec = msgspec.structs.replace(pipeline.spec, suspend=False, scheduling=None)
+        pipeline = replace(pipeline, spec=spec)  # those two are for a cluster
         containers, warnings = first_containers(pipeline), []
         running = [stage.name for stage in pipeline.spec.stages if fixed_count(stage)]
         sources = read_sources(

@@ -169,7 +169,7 @@ class _Run:
             self._pods.append(pod)
             self._changed.set()
         if not self._programs_started:
-            ready = describe(self._pipeline, world, steps.sets, {}).conditions[0]
+            ready = describe(self._pipeline, world, steps).conditions[0]
             if ready.status == "True":
                 is_loading = self._integration.api is not None
                 message = (

@@ -46,7 +46,7 @@ class Autoscaler:
 
     def decide(self, pipeline: Pipeline, world: World) -> list[Rescale]:
         changes, earlier, self._histories = [], self._histories, {}
-        for stage in pipeline.spec.stages:
+        for stage in () if pipeline.spec.suspend else pipeline.spec.stages:
             if (limits := stage.autoscale) and (scale := world.stages.get(stage.name)):
                 history = self._histories[scale.uid] = earlier.get(scale.uid) or _History()
                 waiting = backlog(stage.name, world)

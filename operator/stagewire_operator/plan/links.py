@@ -1,5 +1,6 @@
 """Which sender-receiver pairs of an edge are connected, according to both agents."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from stagewire.protocol.control import Report
@@ -7,6 +8,8 @@ from stagewire_operator.api.spec import Edge
 from stagewire_operator.plan.world import Phase, Pod
 
 CONNECT_SECONDS = 5.0  # two pods that have been ready for this long should have a link
+
+_Uids = tuple[str, ...]
 
 
 def count_links(
@@ -17,32 +20,33 @@ def count_links(
     now: float,
 ) -> tuple[int, str]:
     """How many pairs are connected, and why the first that should be by now is not."""
-    serves = {
-        pod.uid: set(reports[pod.uid].receivers.get(edge.receiver, ()))
-        for pod in senders
-        if pod.uid in reports
-    }
+    # Most agents of a stage report the same peers, so the pairs are counted in groups.
+    sending, receiving = defaultdict[_Uids, set[str]](set), defaultdict[_Uids, list[Pod]](list)
+    for pod in senders:
+        report = reports.get(pod.uid)
+        sending[report.receivers.get(edge.receiver, ()) if report else ()].add(pod.uid)
+    for pod in receivers:
+        report = reports.get(pod.uid)
+        receiving[report.senders.get(edge.sender, ()) if report else ()].append(pod)
+    serving = [(set(served), uids) for served, uids in sending.items()]
+    due = {pod.uid: pod for pod in senders if _is_due(pod, ("sender", edge.receiver), now)}
     connected, problem = 0, ""
-    for receiver in receivers:
-        report = reports.get(receiver.uid)
-        hears = set(report.senders.get(edge.sender, ())) if report else set()
-        for sender in senders:
-            if sender.uid in hears and receiver.uid in serves.get(sender.uid, ()):
-                connected += 1
-            elif not problem and _overdue(edge, sender, receiver, now):
-                problem = _explain(sender, receiver, reports)
+    for heard, pods in receiving.items():
+        groups = [(served, uids.intersection(heard)) for served, uids in serving]
+        groups_due = [len(due.keys() & uids) for _, uids in groups]
+        for pod in pods:
+            linked = [at for at, (served, _) in enumerate(groups) if pod.uid in served]
+            connected += sum(len(groups[at][1]) for at in linked)
+            lacks = not problem and sum(groups_due[at] for at in linked) < len(due)
+            if lacks and _is_due(pod, ("receiver", edge.sender), now):
+                uid = next(uid for uid in due if all(uid not in groups[at][1] for at in linked))
+                problem = _explain(due[uid], pod, reports)
     return connected, problem
 
 
-def _overdue(edge: Edge, sender: Pod, receiver: Pod, now: float) -> bool:
-    return all(
-        _should_answer(pod, now)
-        and any((end.role, end.stage) == needed for end in pod.plan.agent.edges)
-        for pod, needed in (
-            (sender, ("sender", edge.receiver)),
-            (receiver, ("receiver", edge.sender)),
-        )
-    )
+def _is_due(pod: Pod, end: tuple[str, str], now: float) -> bool:
+    """Whether the pod should have its links for that end of an edge by now."""
+    return _should_answer(pod, now) and any((e.role, e.stage) == end for e in pod.plan.agent.edges)
 
 
 def _should_answer(pod: Pod, now: float) -> bool:

@@ -3,7 +3,7 @@
 `plan` chooses the spec's revision (`revisions`), groups the pods into sets (`sets`), decides how
 many replicas each set should have (`rollout`), and works out every agent's routes (`routes`). Then,
 for each stage of each set, it picks the replicas to start and stop (`rolling`, `retirement`), and
-plans each new pod (`pods`).
+plans each new pod (`pods`). Last, it holds back the pods whose gang must wait (`gangs`).
 """
 
 from collections.abc import Mapping
@@ -11,9 +11,13 @@ from dataclasses import dataclass, field
 
 from stagewire.protocol.control import Routes
 from stagewire_operator.api.quantities import parse_duration
-from stagewire_operator.api.spec import Pipeline, Rollout, Stage
+from stagewire_operator.api.rules import TOO_MANY_PODS
+from stagewire_operator.api.spec import MAX_PODS, Pipeline, Rollout, Stage
 from stagewire_operator.integrations import integration_of
+from stagewire_operator.plan.canary import with_shares
 from stagewire_operator.plan.flush import FLUSH_SECONDS
+from stagewire_operator.plan.gangs import GangSteps, schedule
+from stagewire_operator.plan.placement import with_locations
 from stagewire_operator.plan.pods import PodPlanner
 from stagewire_operator.plan.ports import OutOfPorts
 from stagewire_operator.plan.readiness import unsupported, with_readiness
@@ -59,6 +63,7 @@ class Plan:
     gates: list[tuple[Pod, bool]] = field(default_factory=list)  # whether its replica is ready
     obstacles: dict[str, Problem] = field(default_factory=dict)  # by stage
     retry_at: list[float] = field(default_factory=list)  # to plan again, though nothing changes
+    gangs: GangSteps = field(default_factory=GangSteps)
     asked_on_all: set[str] = field(default_factory=set)  # the stages that switch whole
 
 
@@ -72,10 +77,27 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     routes = with_roles(routes_by_set(pipeline.spec, sets, wanted), roles)
     routes = with_servers(routes, sets.all, world.reports)
     routes = with_rosters(routes, (each.pods for each in sets.all), world.reports)
+    routes = with_locations(routes, world.pods, pipeline.spec)
+    routes = with_shares(routes, sets, pipeline.rollout.share)
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
     result.asked_on_all = asked_on_all(roles)
+    if pipeline.spec.suspend:
+        for each in sets.all:
+            stopping = Retirement(pipeline, each, sets, world).pods_to_stop()
+            result.delete += [(pod, "the pipeline is suspended") for pod in stopping]
+    else:
+        _advance_all(pipeline, wanted, world, result)
+    _hold_back(pipeline, wanted, world, result)
+    result.retry_at = [at for at in result.retry_at if at > world.now]
+    result.obstacles |= _refusals(pipeline, sets.current, world)
+    return result
 
+
+def _advance_all(pipeline: Pipeline, wanted: Mapping[str, int], world: World, result: Plan) -> None:
+    sets, revision = result.sets, result.revision
     rollout = pipeline.rollout if sets.current in sets.working else _ALL_AT_ONCE
+    if pipeline.rollout.paused:
+        rollout = pipeline.rollout
     _advance(sets.current, revision, sets.counts[sets.current], rollout, world, result)
     removed = (pod for pod in sets.current.pods if pod.plan.stage not in revision.hashes)
     result.delete += [(pod, "its stage was removed") for pod in removed if not pod.terminating]
@@ -87,16 +109,30 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
         restored = {stage: 1 for stage in retirement.stages_to_restore() if wanted.get(stage)}
         _advance(old, old.proven_revision, restored, None, world, result)
 
-    if world.previous.flushing_stages:
+    if world.previous.flushing_stages and not pipeline.rollout.paused:
         result.retry_at.append(world.now + FLUSH_SECONDS)
     if sets.retiring:
         result.retry_at.append(sets.switched_at + SWITCH_SECONDS)
     if sets.kept or sets.retiring:
         replicas = (each for stage in wanted for each in sets.current.live(stage))
         result.retry_at += [each.proven_at for each in replicas if each.phase is Phase.READY]
-    result.retry_at = [at for at in result.retry_at if at > world.now]
-    result.obstacles |= _refusals(pipeline, sets.current, world)
-    return result
+
+
+def _hold_back(pipeline: Pipeline, wanted: Mapping[str, int], world: World, result: Plan) -> None:
+    """Leave out the new pods that are too many, or whose gang must wait."""
+    sizes = {stage.name: stage.pods_per_replica for stage in pipeline.spec.stages}
+    pods = {stage: count * sizes[stage] for stage, count in wanted.items()}
+    if sum(pods.values()) > MAX_PODS:  # by `kubectl scale`
+        largest = max(pods, key=pods.__getitem__)
+        result.obstacles[largest] = Problem("TooManyPods", TOO_MANY_PODS)
+        if len(world.pods) + len(result.create) > MAX_PODS:
+            result.create = []
+    stopping = [pod for pod, _ in result.delete]
+    result.create, result.gangs = schedule(pipeline, world, result.create, stopping)
+    result.delete = list(
+        {each[0].uid: each for each in result.delete + result.gangs.delete}.values()
+    )
+    result.retry_at += result.gangs.retry_at
 
 
 def _gates(sets: Sets) -> list[tuple[Pod, bool]]:
@@ -150,6 +186,10 @@ def _advance(
                 steps = steps_as_a_whole(target, rollout, replicas, world, count, drain)
             else:
                 proven = None if head_stage else _last_proven(stage.name, target, pod_set, world)
+                if rollout and rollout.paused and not (proven or head_stage):
+                    proven = _revision_with(
+                        stage.name, outgoing_hash(target, replicas), pod_set, world
+                    )
                 steps = steps_toward(target, rollout, replicas, world, proven is not None)
             if proven and steps.restore:
                 restores.append((proven, stage.name, owner, Steps(start=steps.restore)))

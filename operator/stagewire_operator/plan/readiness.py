@@ -60,6 +60,8 @@ def with_readiness(pipeline: Pipeline, world: World) -> World:
         for pod in stage.pods
         if pod.state == "Ready"
     }
+    crowded = {stage.name for stage in world.previous.stages if stage.unlisted_pods}
+    was_ready |= {(p.plan.name, 0) for p in world.pods if p.gate and p.plan.stage in crowded}
     # One pod may ask for its whole replica. It stays ready while it is too busy to ask again.
     asking = {
         pod.plan.replica_id

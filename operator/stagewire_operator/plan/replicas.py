@@ -9,6 +9,7 @@ from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, Revision, World
 
+_WAITS = {"Unschedulable", "SchedulingGated", "NotScheduled"}
 PROVING_SECONDS = 10.0  # with no probe, a pod is ready even while it is about to crash
 
 
@@ -70,8 +71,8 @@ class Replica:
 
     @property
     def is_broken(self) -> bool:
-        """Whether it has a problem that more room would not solve."""
-        return self.problem is not None and not self.is_unschedulable
+        """Whether it has a problem that neither more room nor a queue's turn would solve."""
+        return self.problem is not None and self.problem.reason not in _WAITS
 
     @property
     def proven_at(self) -> float:
@@ -102,7 +103,7 @@ def wanted_replicas(pipeline: Pipeline, world: World) -> dict[str, int]:
 
 
 def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
-    # Only the last status tells a pod that has vanished from one that was never created.
+    # A missing pod has vanished if the last status lists it, or its replica has been whole.
     seen = {pod.name for stage in world.previous.stages for pod in stage.pods}
     members: dict[tuple[str, str], list[Pod]] = defaultdict(list)
     for pod in sorted(world.pods, key=lambda p: (p.plan.replica, p.plan.attempt, p.plan.index)):
@@ -113,7 +114,9 @@ def replicas_by_stage(world: World) -> dict[str, list[Replica]]:
         absent = {member_name(leader, index) for index in range(pods[0].plan.size)}
         absent -= {pod.plan.name for pod in pods}
         stopping, registration = "", pods[0].plan.registration
-        if any(pod.terminating for pod in pods) or not absent.isdisjoint(seen):
+        was_whole = any(pod.gate or pod.plan.gang for pod in pods)
+        has_lost = bool(absent) and (was_whole or not absent.isdisjoint(seen))
+        if has_lost or any(pod.terminating for pod in pods):
             stopping = "another pod of its replica was stopped"
         elif registration and registration.head_run not in heads:
             stopping = "the head that it registered with has gone"

@@ -1,9 +1,10 @@
-"""Stopping a retiring set without losing the requests that are in it.
+"""Stopping a set that retires or is suspended, without losing the requests that are in it.
 
 A stopping pod claims no more offers. So the stages stop in the order in which requests pass them,
 each when those before it have handed everything on.
 """
 
+import math
 from collections.abc import Collection
 
 from stagewire_operator.api.quantities import parse_duration
@@ -39,6 +40,8 @@ class Retirement:
         )
         self._switched_at = sets.switched_at
         self._overdue_at = sets.switched_at + parse_duration(pipeline.spec.drain_timeout)
+        if pipeline.spec.suspend:  # no Service turns away from it, so it may never be idle
+            self._switched_at = self._overdue_at = -math.inf
 
     def pods_to_stop(self) -> list[Pod]:
         now, graph = self._world.now, self._graph

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stagewire_operator.api.old_defaults import without_old_defaults
-from stagewire_operator.api.spec import Pipeline
+from stagewire_operator.api.spec import Pipeline, PipelineSpec
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.flush import must_wait
 from stagewire_operator.plan.graph import graph_of
@@ -21,7 +21,51 @@ from stagewire_operator.plan.sets import PodSet, live_sets
 from stagewire_operator.plan.sizing import digest, stage_hash, transport_of
 from stagewire_operator.plan.world import FIRST_SET, Image, Phase, Revision, World
 
-HISTORY = 10  # revisions that are kept, beside those that older sets need
+HISTORY = 10  # revisions that are kept; and as many that changed pods, and those that sets need
+_OF_AGENTS = "agent", "transport"
+_LIVE = "rollout", "suspend", "scheduling", "common_metadata"
+
+
+def in_effect(pipeline: Pipeline, revisions: Sequence[Revision]) -> Pipeline:
+    """The pipeline to plan for. While it is paused, an edit that would replace pods is left out."""
+    if not (pipeline.rollout.paused and revisions):
+        return pipeline
+    if makes_same_pods(pipeline, revisions[-1]):
+        return pipeline
+    built = revisions[-1].pipeline
+    spec = as_of(pipeline.spec, built.spec)
+    kept = {name: getattr(pipeline, name) for name in ("generation", "promoted", "unstated")}
+    return dataclasses.replace(built, spec=spec, **kept)
+
+
+def makes_same_pods(pipeline: Pipeline, revision: Revision) -> bool:
+    hashes = {stage.name: stage_hash(pipeline, stage) for stage in pipeline.spec.stages}
+    spec = without_old_defaults(pipeline.spec, revision.old_defaults, None)
+    same_agents = all(getattr(spec, f) == getattr(revision.pipeline.spec, f) for f in _OF_AGENTS)
+    return hashes == revision.hashes and same_agents
+
+
+def as_of(spec: PipelineSpec, earlier: PipelineSpec) -> PipelineSpec:
+    """A spec that makes the earlier one's pods, with all else as it is now."""
+    now = {stage.name: stage for stage in spec.stages}
+    stages = [
+        replace(stage, replicas=own.replicas, autoscale=own.autoscale, service=own.service)
+        for stage in earlier.stages
+        for own in [now.get(stage.name, stage)]
+    ]
+    live = {field: getattr(spec, field) for field in _LIVE}
+    return replace(earlier, stages=stages, network_policy=_policy(spec, earlier), **live)
+
+
+def _policy(spec: PipelineSpec, earlier: PipelineSpec) -> bool | None:
+    """One with an engine must state it."""
+    return earlier.network_policy if spec.network_policy is None else spec.network_policy
+
+
+def fingerprint(revision: Revision) -> str:
+    """It is the same for revisions whose pods differ in nothing but their Secret."""
+    image, _, unchecked = _agent_settings(revision)
+    return digest([revision.hashes, image, unchecked])[:10]
 
 
 def revision_for(pipeline: Pipeline, world: World) -> Revision:
@@ -57,7 +101,13 @@ def revision_for(pipeline: Pipeline, world: World) -> Revision:
 
 def obsolete(revisions: Sequence[Revision], older_sets: Sequence[PodSet]) -> list[Revision]:
     needed = {each.name for each in older_sets}
-    return [revision for revision in revisions[:-HISTORY] if revision.pod_set not in needed]
+    latest = {fingerprint(revision): revision.number for revision in revisions}
+    kept = sorted(latest.values())[-HISTORY:]
+    return [
+        revision
+        for revision in revisions[:-HISTORY]
+        if revision.pod_set not in needed and revision.number not in kept
+    ]
 
 
 def _effective(
@@ -69,7 +119,9 @@ def _effective(
     else:  # only a pipeline that was planned for, but has no revision, can be that old
         old_defaults = pipeline.unstated if world.previous.stages or world.pods else ()
     spec = without_old_defaults(pipeline.spec, old_defaults, last.pipeline.spec if last else None)
-    bare = dataclasses.replace(pipeline, spec=spec, generation=0, renewal="", unstated=())
+    bare = dataclasses.replace(
+        pipeline, spec=spec, generation=0, renewal="", unstated=(), promoted=""
+    )
     return bare, old_defaults
 
 
@@ -81,9 +133,16 @@ def _default_image(
     whole = len(set(marks.values())) == 1 and all(marks.values())
     if last:
         restarted = all(last.pipeline.restarts.get(stage) != marks[stage] for stage in marks)
+        if restarted and (undone := _last_with(marks, world.revisions)):
+            return undone.default_image
         return world.image if whole and restarted else last.default_image
     restarted = all(hashes.get(pod.plan.stage) != pod.plan.stage_hash for pod in world.pods)
     return world.image if whole and restarted else _image_of_pods(world)
+
+
+def _last_with(marks: dict[str, str | None], revisions: Sequence[Revision]) -> Revision | None:
+    found = (r for r in revisions[::-1] if {s: r.pipeline.restarts.get(s) for s in marks} == marks)
+    return next(found, None)
 
 
 def _image_of_pods(world: World) -> Image:
@@ -123,7 +182,8 @@ def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
         stage, *more = edited[pod_set]
         # Pods that have registered with a head serve only that one, and go with it.
         alone = not (more or graph.is_on_loop(stage) or stage == integration.head)
-        return alone and not any(pod_set.shares(stage, other) for other in live)
+        is_shared = any(pod_set.shares(stage, other) for other in live)
+        return alone and not (is_shared or pipeline.rollout.canary)
 
     def joining(pod_set: PodSet) -> Revision:
         return replace(wanted, pod_set=pod_set.name, shared=dict(pod_set.shared))
@@ -139,6 +199,8 @@ def _with_set(wanted: Revision, live: list[PodSet], world: World) -> Revision:
     # A shared entry offers to both sets, so each must be able to pause, which its agents report.
     # A framework's stages make no offers.
     can_share = bool(world.reports) and not (has_protocol_1_agents(world) or integration.field)
+    if pipeline.rollout.canary and previous.all_replica_edges:  # such a request has one revision
+        can_share = False
     entries = graph.shareable_entries if can_share else set()
     donors = (s for s in usable if edited[s].isdisjoint(entries) and _has_same_engines(s, wanted))
     donor = next(donors, None)

@@ -6,6 +6,7 @@ is begun, while a current replica has a problem. A terminating pod is never wait
 drains slowly, or is stuck on a dead node, blocks nothing.
 
 If no current replica has ever served and one is broken, an old replica that is lost is restored.
+So it is in a paused rollout, which begins no surge and stops only what has a proven successor.
 """
 
 import math
@@ -66,14 +67,16 @@ def steps_toward(
     loading = bool(currents) and all(
         world.now < each.proven_at and not each.is_unschedulable for each in currents
     )
-    slots = [
-        _choose(target, n, by_number.get(n, []), world.now, stalled or loading, steps)
-        for n in numbers
-    ]
+    is_paused = rollout is not None and rollout.paused
+    in_doubt = stalled or loading or is_paused
+    slots = [_choose(target, n, by_number.get(n, []), world.now, in_doubt, steps) for n in numbers]
     if rollout and stalled and can_restore:
         slots = _restore(slots, rollout, steps)
+    elif is_paused and can_restore:
+        steps.restore += [slot.number for slot in slots if not (slot.current or slot.outdated)]
+        slots = [slot for slot in slots if slot.current or slot.outdated]
     _fill(slots, world.now, steps)
-    if rollout and not stalled:
+    if rollout and not (stalled or is_paused):
         _roll(slots, rollout, world.now, steps)
     return steps
 
@@ -107,7 +110,7 @@ def steps_as_a_whole(
     ]
     _fill(slots, now, steps)
     old = [slot.outdated for slot in slots if slot.outdated]
-    if not (rollout and old):
+    if not (rollout and old) or rollout.paused:
         return steps
     currents = [slot.current for slot in slots if slot.current]
     proven_at = max(slot.current.proven_at if slot.current else math.inf for slot in slots)

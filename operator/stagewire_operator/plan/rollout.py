@@ -5,11 +5,14 @@ current set grows a surge ahead of it, and the older sets shrink behind it, down
 each stage. When it is complete they retire. Rolling takes these steps a few replicas at a time,
 and switches the Services at halfway. Lockstep takes one step, and so does a set with a stage that
 is asked on all its replicas.
+
+A paused rollout keeps the counts that it has reached. A canary is one that is paused before its
+first step: the stable set stays whole, and the current one has its share of the replicas beside it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -20,6 +23,7 @@ from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.readiness import awaited_call
 from stagewire_operator.plan.replicas import numbers_of
+from stagewire_operator.plan.revisions import fingerprint
 from stagewire_operator.plan.roles import asked_on_all, roles_in
 from stagewire_operator.plan.rolling import bounds
 from stagewire_operator.plan.sets import PodSet
@@ -41,6 +45,12 @@ class Sets:
     has_served: bool  # whether any set has ever had every stage
     switched_at: float  # when a set last began to retire
     outage: bool  # the older sets must stop before the current one can serve
+    is_canary: bool = False  # the current set is one, and the serving set is the stable one
+
+    @property
+    def is_splitting(self) -> bool:
+        """Whether a canary and the stable set both get requests."""
+        return self.is_canary and len(self.working) > 1
 
     @property
     def all(self) -> list[PodSet]:
@@ -96,8 +106,18 @@ class _Rollout:
         current, previous = self._current, self._world.previous
         older = [old for old in self._older if old.name not in previous.retiring_sets]
         has_served = bool(previous.serving_set) or any(map(self._is_complete, [current, *older]))
+        stable = next((old for old in older if old.name == previous.serving_set), None)
+        rollout = self._pipeline.rollout
+        is_promoted = self._pipeline.promoted == fingerprint(current.revisions[-1])
+        if stable and stable.revisions and rollout.canary and not is_promoted:
+            return self._canary(stable)
+        if rollout.paused and older and has_served:
+            return self._paused(older, stable or current)
+        if self._pipeline.spec.suspend:
+            return self._sets({current: self._wanted}, current, [current], has_served)
         outage = self._progress < 1 and any(map(self._blocks_current, self._older))
-        if self._progress == 1 or outage or not has_served:
+        is_aborted = previous.canary and not stable and self._is_complete(current)
+        if self._progress == 1 or outage or is_aborted or not has_served:
             older = []
         serving = self._serving(older)
         older.sort(key=lambda old: (old is serving, self._capacity(old)), reverse=True)
@@ -109,17 +129,61 @@ class _Rollout:
             stage: self._new_count(stage, counts, retiring) for stage in self._wanted
         }
         able = [] if self._in_one_step else filter(self._is_complete, [current, *kept])
+        sets = self._sets(counts, serving, [serving, *able], has_served)
+        return replace(sets, outage=outage and has_served)
+
+    def _canary(self, stable: PodSet) -> Sets:
+        current, share = self._current, 1 if self._in_one_step else self._pipeline.rollout.share
+        few = {stage: math.ceil(share * self._wanted[stage]) for stage in self._moving}
+        counts = {
+            stable: {
+                stage: self._wanted[stage] for stage in self._moving if stage in stable.stages
+            },
+            current: {**self._wanted, **few},
+        }
+        working = [stable] * self._is_complete(stable) + [current] * (self._progress > 0)
+        return replace(self._sets(counts, stable, working or [stable], True), is_canary=True)
+
+    def _paused(self, older: Sequence[PodSet], serving: PodSet) -> Sets:
+        """The oldest set that serves makes up for what is lost, and for a higher count."""
+        current, sets = self._current, [*older, self._current]
+        counts = {
+            each: {
+                stage: min(self._wanted[stage], len({r.number for r in each.live(stage)}))
+                for stage in self._moving
+                if stage in each.stages
+            }
+            for each in sets
+        }
+        first = serving if serving in older else max(older, key=self._capacity)
+        for stage, have in counts[first].items():
+            lacking = self._wanted[stage] - sum(each.get(stage, 0) for each in counts.values())
+            counts[first][stage] = max(have + max(lacking, 0), min(self._wanted[stage], 1))
+        counts[current] = {**self._wanted, **counts[current]}
+        able = [each for each in sets if self._is_complete(each)]
+        serving = serving if serving in able else next(iter(able), serving)
+        return self._sets(counts, serving, [serving, *able * (not self._in_one_step)], True)
+
+    def _sets(
+        self,
+        counts: Mapping[PodSet, Mapping[str, int]],
+        serving: PodSet,
+        working: Sequence[PodSet],
+        has_served: bool,
+    ) -> Sets:
+        """The older sets that have no counts retire."""
+        previous, retiring = self._world.previous, [old for old in self._older if old not in counts]
         began = any(old.name not in previous.retiring_sets for old in retiring)
         return Sets(
-            current=current,
-            kept=kept,
+            current=self._current,
+            kept=[each for each in counts if each is not self._current],
             retiring=retiring,
             serving=serving,
-            working=list(dict.fromkeys([serving, *able])),
+            working=list(dict.fromkeys(working)),
             counts=counts,
             has_served=has_served,
             switched_at=self._world.now if began else parse_timestamp(previous.switched_at),
-            outage=outage and has_served,
+            outage=False,
         )
 
     def _bounds(self, stage: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ counts as gone.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -141,11 +141,11 @@ def routes_for(
         receivers = [pod for pod, _ in ends[edge.receiver, "receiver", edge.sender]]
         listed = [(pod, _sender(pod, end)) for pod, end in senders if pod.host]
         inbound = tuple(sender for _, sender in listed)
+        seen_from = cache(partial(_seen_from, listed))
         for receiver in receivers:
+            shares = receiver.plan.agent.transport.shared_memory
             routes[receiver.uid].inbound[edge.sender] = (
-                tuple(replace(sender, near=_shares(pod, receiver)) for pod, sender in listed)
-                if receiver.plan.agent.transport.shared_memory
-                else inbound
+                seen_from(receiver.node) if shares else inbound
             )
         uids, announce = (
             tuple(pod.uid for pod in receivers),
@@ -195,8 +195,14 @@ def _sender(pod: Pod, end: EdgeEnd) -> Sender:
     )
 
 
-def _shares(sender: Pod, receiver: Pod) -> bool:
-    return sender.plan.agent.transport.shared_memory and sender.node == receiver.node
+def _seen_from(listed: list[tuple[Pod, Sender]], node: str) -> tuple[Sender, ...]:
+    """For a receiver on that node that can share memory."""
+    return tuple(
+        replace(sender, near=True)
+        if pod.node == node and pod.plan.agent.transport.shared_memory
+        else sender
+        for pod, sender in listed
+    )
 
 
 def _announce(senders: int, receivers: int) -> int:

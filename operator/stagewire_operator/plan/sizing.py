@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Literal
 
 import msgspec
@@ -15,9 +16,11 @@ from stagewire_operator.api.devices import engine_setup
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import SCRATCH_SIZE, Edge, Pipeline, PipelineSpec, Stage
 from stagewire_operator.integrations import integration_of
+from stagewire_operator.plan.placement import affinities
 
 _AGENT_MEMORY = 64 * MiB
 _HEADROOM = 192 * MiB  # socket buffers, and the preStop hook's process
+_CPU_SECONDS_PER_GB, _CFS_PERIOD = 0.3, 0.1  # at one end, with checksums
 _PER_RECORD = 2 * KiB  # the ledger's objects for one payload, with a long key
 
 
@@ -67,6 +70,15 @@ def memory_limit(edges: Sequence[EdgeEnd]) -> int:
     return memory_request(edges) + _HEADROOM + round_up(ledger, MiB)
 
 
+def cpu_limit(edges: Sequence[EdgeEnd]) -> Decimal:
+    """Cores with which the agent can move all its budgets in one CFS period, unthrottled.
+
+    It is no whole number, or a Guaranteed agent would be confined to so many cores of its own.
+    """
+    bursts = sum(end.budget for end in edges) / 1e9 * _CPU_SECONDS_PER_GB / _CFS_PERIOD
+    return Decimal(round_up(int(min(max(250 + 1000 * bursts, 500), 3900)), 100) + 50) / 1000
+
+
 def grace_period(stage_grace: float, drain_timeout: float) -> int:
     return math.ceil(stage_grace + drain_timeout)
 
@@ -91,6 +103,9 @@ def stage_hash(pipeline: Pipeline, stage: Stage) -> str:
         "accelerator": stage.accelerator,
         "ids": {name: numbered[name] for name in known_ids(spec, stage) if name in numbered},
         integration.field: integration.hashed(stage),
+        "affinity": [*affinities(spec, stage, 0), *affinities(spec, stage, 1)],
+        "agentResources": spec.agent and spec.agent.resources,
+        "agentSecurityContext": spec.agent and spec.agent.security_context,
     }
     return digest(
         {

@@ -1,22 +1,25 @@
 """What `kubectl describe` says: what was assigned, what is connected, and what is wrong where."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.api.spec import Pipeline
-from stagewire_operator.api.status import Condition, PipelineStatus
+from stagewire_operator.api.status import Condition, PipelineStatus, StageComparison
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.integrations.base import API_PORT
 from stagewire_operator.plan.advice import TRAFFIC_REASONS
+from stagewire_operator.plan.canary import canary_status
 from stagewire_operator.plan.flush import next_flush
+from stagewire_operator.plan.listing import within_limit
+from stagewire_operator.plan.planner import Plan
 from stagewire_operator.plan.pods import child_name
 from stagewire_operator.plan.readiness import with_readiness
 from stagewire_operator.plan.replicas import Target, replicas_by_stage, wanted_replicas
 from stagewire_operator.plan.roles import edge_names, roles_in
-from stagewire_operator.plan.rollout import Sets, has_outages
-from stagewire_operator.plan.views import StageView, edge_status
+from stagewire_operator.plan.rollout import has_outages
+from stagewire_operator.plan.views import LONGEST_MESSAGE, StageView, edge_status
 from stagewire_operator.plan.world import Problem, World
 
 _Verdict = tuple[bool, str, str]  # whether a condition holds, its reason, and its message
@@ -25,19 +28,25 @@ _LISTED = 3  # things named in one message
 
 
 def describe(
-    pipeline: Pipeline, world: World, sets: Sets, obstacles: Mapping[str, Problem]
+    pipeline: Pipeline,
+    world: World,
+    steps: Plan,
+    refusals: Mapping[str, Problem] | None = None,
+    compared: Sequence[StageComparison] = (),
 ) -> PipelineStatus:
-    """`obstacles` holds, by stage, what could not be done for it."""
-    world, revision = with_readiness(pipeline, world), sets.current.revisions[-1]
+    """`refusals` holds, by stage, which of the steps could not be taken."""
+    world, sets, revision = with_readiness(pipeline, world), steps.sets, steps.revision
     counts, replicas = wanted_replicas(pipeline, world), replicas_by_stage(world)
+    if pipeline.spec.suspend:
+        counts = dict.fromkeys(counts, 0)
     views = {}
     for stage in pipeline.spec.stages:
         owner = world.stages[stage.name].uid if stage.name in counts else ""
         target = Target(owner, counts.get(stage.name, stage.replicas), revision.hashes[stage.name])
         views[stage.name] = StageView(pipeline, stage, target, replicas[stage.name], sets)
     faults = {name: Problem("Refused", fault) for name, fault in pipeline.template_faults.items()}
-    obstacles = {**obstacles, **faults}
-    stages = [view.status(obstacles.get(name), world) for name, view in views.items()]
+    obstacles, backoffs = {**steps.obstacles, **(refusals or {}), **faults}, steps.gangs.backoffs
+    stages = [v.status(obstacles.get(name), backoffs.get(name), world) for name, v in views.items()]
     edges = [edge_status(e, views[e.sender], views[e.receiver], world) for e in pipeline.spec.edges]
     states = [edge.state for edge in edges]
     wanted = sum(view.wanted for view in views.values())
@@ -50,6 +59,7 @@ def describe(
         url=_url(pipeline, world.namespace),
         revision=revision.number,
         agent_image=revision.image.name,
+        canary=canary_status(pipeline, sets, world, compared),
         serving_set=sets.serving.name if sets.has_served else "",
         current_set=sets.current.name,
         retiring_sets=[each.name for each in sets.retiring],
@@ -73,9 +83,26 @@ def describe(
         "Progressing": _progressing(list(views.values()), status, removed, outage),
         "Degraded": (True, *_summary(found)) if found else (False, "Healthy", "Nothing is wrong"),
     }
-    return replace(
-        status, conditions=_conditions(verdicts, pipeline.generation, world.previous, world.now)
-    )
+    verdicts |= _held(pipeline, status, verdicts["Progressing"])
+    conditions = _conditions(verdicts, pipeline.generation, world.previous, world.now)
+    return replace(status, conditions=conditions, stages=within_limit(stages))
+
+
+def _held(pipeline: Pipeline, status: PipelineStatus, progress: _Verdict) -> dict[str, _Verdict]:
+    """The verdicts that differ while the user has stopped the pipeline or its rollout."""
+    if pipeline.spec.suspend:
+        suspended = False, "Suspended", "spec.suspend is true"
+        left = sum(len(stage.pods) for stage in status.stages)
+        stopping = True, "Suspending", f"{left} pods are still to stop"
+        return {"Ready": suspended, "Progressing": stopping if left else suspended}
+    if progress[1] == "Stalled":
+        return {}
+    if pipeline.rollout.paused:
+        return {"Progressing": (False, "Paused", "no pod is replaced until it is resumed")}
+    if status.canary and status.canary.share != "0%":
+        serves = f"revision {status.revision} serves {status.canary.share} of the requests"
+        return {"Progressing": (False, "Canary", f"{serves}; promote it, or abort it")}
+    return {}
 
 
 def blocked(
@@ -83,7 +110,7 @@ def blocked(
 ) -> PipelineStatus:
     """The status of a pipeline that cannot be planned for. Its pods are left as they are."""
     verdicts = {
-        kind: (kind == "Degraded", problem.reason, problem.message)
+        kind: (kind == "Degraded", problem.reason, problem.message[: _LISTED * LONGEST_MESSAGE])
         for kind in ("Ready", "Progressing", "Degraded")
     }
     conditions = _conditions(verdicts, generation, previous, now)
@@ -92,6 +119,7 @@ def blocked(
         conditions=conditions,
         revision=previous.revision,
         agent_image=previous.agent_image,
+        canary=previous.canary,
         serving_set=previous.serving_set,
         current_set=previous.current_set,
         retiring_sets=previous.retiring_sets,

@@ -1,10 +1,13 @@
 """The status of one stage, one pod and one edge."""
 
+import math
+from collections.abc import Iterable
+
 from stagewire.pool.layout import pool_size
 from stagewire.protocol.control import Report
 from stagewire.units import format_size
 from stagewire_operator.api.spec import Edge, Pipeline, Stage
-from stagewire_operator.api.status import EdgeStatus, PodStatus, StageStatus
+from stagewire_operator.api.status import Backoff, EdgeStatus, PodStatus, StageStatus
 from stagewire_operator.plan.advice import edge_problem, handler_problem
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.pods import child_name
@@ -18,6 +21,8 @@ from stagewire_operator.plan.replicas import (
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sizing import edge_ends, stage_hash
 from stagewire_operator.plan.world import Phase, Pod, PodPlan, Problem, World
+
+LONGEST_MESSAGE = 1000
 
 
 def describe_ports(pod: PodPlan) -> str:
@@ -41,7 +46,8 @@ class StageView:
         self.sets = sets
         self.pods = [pod for replica in replicas for pod in replica.pods]
         self._live = [replica for replica in replicas if not replica.stopping]
-        working = {pod_set.label(stage.name) for pod_set in sets.working}
+        self.working = [sets.serving] if sets.is_canary else sets.working
+        working = {pod_set.label(stage.name) for pod_set in self.working}
         chosen = representatives(target, (r for r in replicas if r.plan.pod_set in working))
         self.serving = [pod for replica in chosen for pod in replica.pods if pod.running]
         self.wanted = self.target.replicas - sum(each.phase is Phase.COMPLETED for each in chosen)
@@ -50,8 +56,14 @@ class StageView:
         expected = sum(len(each.uncreated) for each in chosen) + len(self.serving)
         self.ends = expected + (self.target.replicas - len(chosen)) * stage.pods_per_replica
 
-    def status(self, obstacle: Problem | None, world: World) -> StageStatus:
+    def status(
+        self, obstacle: Problem | None, backoff: Backoff | None, world: World
+    ) -> StageStatus:
         making_room = any(pod.terminating and pod.running for pod in self.pods)
+        if backoff and not obstacle:
+            obstacle = Problem(
+                "GangNotPlaced", f"its last gang could not be placed: {backoff.cause}"
+            )
         obstacle = obstacle or handler_problem(self.pods, world.reports)
         own = self.sets.current.replicas.get(self.stage.name, [])
         return StageStatus(
@@ -62,7 +74,8 @@ class StageView:
             proven_revision=last_proven_hash(self.stage.name, self.target, own, world),
             service=child_name(self.pipeline.name, self.stage.name) if self.stage.ports else "",
             reason=obstacle.reason if obstacle else "",
-            problem=obstacle.message if obstacle else "",
+            problem=obstacle.message[:LONGEST_MESSAGE] if obstacle else "",
+            backoff=backoff,
             pods=[_pod(pod, world.reports.get(pod.uid), making_room) for pod in self.pods],
         )
 
@@ -104,6 +117,10 @@ def _pod(pod: Pod, report: Report | None, making_room: bool) -> PodStatus:
         problem, state = None, "Lost" if pod.lost else "Draining"
     elif problem and problem.reason == "Unschedulable" and making_room:
         problem, state = None, "WaitingForRoom"
+    elif pod.initializing:
+        state = f"Init:{pod.initializing}"
+    elif pod.unplaced:
+        state = "WaitingForGang" if pod.opened else "WaitingForTurn"
     return PodStatus(
         name=pod.plan.name,
         state=problem.reason if problem else state,
@@ -139,8 +156,22 @@ def edge_status(edge: Edge, senders: StageView, receivers: StageView, world: Wor
         connected=connected,
         pairs=pairs,
         state=state,
+        cross_zone=cross_zone(edge, senders.pods, world),
         reason=problem.reason if problem else "",
         problem=problem.message if problem else "",
+    )
+
+
+def cross_zone(edge: Edge, pods: Iterable[Pod], world: World) -> str:
+    """In so few digits that it seldom changes."""
+    senders = (world.heartbeats.get(pod.uid) for pod in pods if pod.plan.stage == edge.sender)
+    ends = [e for each in senders if each and (e := each.figures.outbound.get(edge.receiver))]
+    if not (crossed := sum(end.cross_zone_bytes for end in ends)):
+        return ""
+    share = crossed / sum(end.delivered_bytes for end in ends)
+    step = min(int(math.log10(crossed)) // 3, 4)
+    return (
+        f"{float(f'{crossed / 1000**step:.2g}'):g}{('', 'k', 'M', 'G', 'T')[step]}, or {share:.0%}"
     )
 
 
@@ -148,7 +179,7 @@ def _links(
     edge: Edge, senders: StageView, receivers: StageView, world: World
 ) -> tuple[int, int, str]:
     """How many there are, how many there should be, and why one is missing."""
-    working = senders.sets.working
+    working = senders.working
     connected, pairs, fault = 0, 0, ""
     for pod_set in working:
         sending, receiving = (

@@ -3,13 +3,14 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import AgentConfig, Heartbeat, Report
+from stagewire_operator.api.scheduling import Provider
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.api.status import PipelineStatus
 
@@ -62,6 +63,24 @@ class Registration(msgspec.Struct, frozen=True, omit_defaults=True):
     head_name: str = ""  # in DNS, within the namespace
 
 
+class Gang(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The pods that are created and placed together."""
+
+    name: str
+    size: int
+    stages: tuple[str, ...]
+    provider: Provider = "Default"
+    queue: str = ""
+
+
+class Turn(NamedTuple):
+    """An unplaced gang's claim on the default scheduler. The least is first."""
+
+    is_waiting: bool  # behind its gate
+    created: float
+    uid: str  # of one of its pods
+
+
 class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that was decided for one pod. On a cluster it is kept in the pod's annotation."""
 
@@ -83,6 +102,7 @@ class PodPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     awaits: Awaits = ""  # what its program must call before the pod is ready
     calls: tuple[str, ...] = ()  # for a router, the stages of its servers
     is_server: bool = False  # a router calls it
+    gang: Gang | None = None
 
     @property
     def is_gated(self) -> bool:
@@ -168,6 +188,17 @@ class Pod:
     loading: bool = False  # its containers are ready, but its program has not asked for work
     image: Image = field(default_factory=Image)
     unready: bool = False  # a readiness probe or a gate of its template does not pass
+    initializing: str = ""  # the template's init container that is running
+    zone: str = ""  # these two are its node's
+    rack: str = ""
+    # In a gang:
+    unplaced: bool = False  # its programs are held back
+    opened: float = 0.0  # since when the scheduler may place it; 0 behind our gate
+    bound_at: float = 0.0
+
+    @property
+    def is_gated_by_others(self) -> bool:
+        return self.problem is not None and self.problem.reason == "SchedulingGated"
 
     @property
     def run(self) -> str:
@@ -213,6 +244,7 @@ class World:
     reports: Mapping[str, Report] = field(default_factory=dict)  # these two by pod UID
     heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
     shared_host: SharedHost = SharedHost(by_all=False)
+    turns: Sequence[Turn] = ()  # of other pipelines
     previous: PipelineStatus = field(default_factory=PipelineStatus)
 
     def has_secret(self, fingerprint: str) -> bool:

@@ -4,10 +4,7 @@ import itertools
 import signal
 import sys
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import wraps
-from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -16,50 +13,30 @@ from stagewire.protocol import MAX_KEY_BYTES
 from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX
 from stagewire_operator.plugin import drawing, measuring, tracing
 from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
+from stagewire_operator.plugin.options import kubectl_options, with_kubectl
 from stagewire_operator.plugin.overview import Resource, overview
-
-F = TypeVar("F", bound=Callable[..., None])
+from stagewire_operator.plugin.rollout import rollout
 
 _SAMPLE_SECONDS = 2.0
 
 
-def _kubectl_options(command: F) -> F:
-    """Add kubectl's own options, which may come before or after the subcommand."""
-
-    def note(context: click.Context, option: click.Parameter, value: str | None) -> None:
-        context.ensure_object(list).extend([f"--{option.name}={value}"] if value else [])
-
-    for names in (["--kubeconfig"], ["--context"], ["-n", "--namespace"]):
-        option = click.option(*names, help="As for kubectl.", expose_value=False, callback=note)
-        command = option(command)
-    return command
-
-
-def _with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
-    @wraps(command)
-    def run(**arguments: Any) -> None:
-        try:
-            command(Kubectl(click.get_current_context().obj), **arguments)
-        except KubectlFailed as error:
-            raise click.ClickException(str(error)) from None
-
-    return _kubectl_options(run)
-
-
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stagewire")
-@_kubectl_options
+@kubectl_options
 def main() -> None:
-    """Look into a running StagePipeline, restart it, or renew its Secret."""
+    """Look into a running StagePipeline, steer its rollouts, or renew its Secret."""
     for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
         signal.signal(signum, lambda number, _: sys.exit(128 + number))
+
+
+main.add_command(rollout)
 
 
 @main.command(short_help="Draw a pipeline, and name its bottleneck.")
 @click.argument("name")
 @click.option("-w", "--watch", is_flag=True, help="Draw it again every two seconds.")
 @click.option("-o", "--output", type=click.Choice(["json", "mermaid"]), help="In place of text.")
-@_with_kubectl
+@with_kubectl
 def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None:
     """Draw the pipeline with its throughput, backlog and pool use, and name the bottleneck."""
     pipeline = kubectl.pipeline(name)
@@ -90,7 +67,7 @@ def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None
 @main.command(short_help="Find a payload by its key.")
 @click.argument("name")
 @click.argument("key")
-@_with_kubectl
+@with_kubectl
 def trace(kubectl: Kubectl, name: str, key: str) -> None:
     """Find KEY: who holds it, since when, who waits for it, or what became of it.
 
@@ -113,7 +90,7 @@ def trace(kubectl: Kubectl, name: str, key: str) -> None:
 @click.argument("sender")
 @click.argument("receiver")
 @click.option("--seconds", default=10.0, type=click.FloatRange(0, 3600), show_default=True)
-@_with_kubectl
+@with_kubectl
 def measure(kubectl: Kubectl, name: str, sender: str, receiver: str, seconds: float) -> None:
     """Time small and large payloads on the edge from SENDER to RECEIVER.
 
@@ -142,7 +119,7 @@ def _find_pod(pipeline: Resource, name: str, argument: str) -> tuple[str, str]:
 @main.command()
 @click.argument("name")
 @click.argument("stages", nargs=-1)
-@_with_kubectl
+@with_kubectl
 def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
     """Replace the pods of STAGES, or of all, in a rollout.
 
@@ -158,7 +135,7 @@ def restart(kubectl: Kubectl, name: str, stages: list[str]) -> None:
 
 @main.command(short_help="Give a pipeline a new Secret.")
 @click.argument("name")
-@_with_kubectl
+@with_kubectl
 def renew_secret(kubectl: Kubectl, name: str) -> None:
     """Replace the Secret and its certificate, and with them every pod, in a rollout.
 

@@ -27,9 +27,9 @@ def text(view: Overview) -> str:
             f"{view.namespace}/{view.name}",
             *(conditions or ["It has no status; is the operator running?"]),
             "",
-            _table(graph, (row for stage in view.stages for row in _branches(stage, view))),
-            *([_table(handlers, requests)] if requests else []),
-            _table(pods, (_pod(pod) for stage in view.stages for pod in stage.pods)),
+            table(graph, (row for stage in view.stages for row in _branches(stage, view))),
+            *([table(handlers, requests)] if requests else []),
+            table(pods, (_pod(pod) for stage in view.stages for pod in stage.pods)),
             f"Bottleneck: {slowest.stage} ({slowest.reason})"
             if slowest
             else "Bottleneck: none, as no work is waiting",
@@ -110,7 +110,7 @@ def _pod(pod: PodView) -> list[str]:
     return [*place, *(figure if known else "-" for figure in figures), pod.note]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,6 +17,8 @@ import msgspec
 from stagewire.protocol.figures import Figures, Sightings
 from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, SECRET_VOLUME, STAGE_LABEL
 from stagewire_operator.api.status import PodStatus
+from stagewire_operator.cluster.children import PIPELINE_UID_LABEL
+from stagewire_operator.plan.world import Revision
 from stagewire_operator.plugin.overview import Resource, Sample
 from stagewire_operator.plugin.tracing import AgentTrace
 
@@ -33,9 +36,12 @@ class Kubectl:
     def __init__(self, options: list[str]) -> None:
         self._argv = ["kubectl", *options]
 
-    def __call__(self, *arguments: str, timeout: float | None = None) -> bytes:
+    def __call__(
+        self, *arguments: str, timeout: float | None = None, stdin: bytes | None = None
+    ) -> bytes:
+        argv = [*self._argv, *arguments]
         try:
-            done = subprocess.run([*self._argv, *arguments], capture_output=True, timeout=timeout)
+            done = subprocess.run(argv, input=stdin, capture_output=True, timeout=timeout)
         except FileNotFoundError:
             raise KubectlFailed("kubectl is not on the PATH") from None
         except subprocess.TimeoutExpired:
@@ -47,6 +53,27 @@ class Kubectl:
     def pipeline(self, name: str) -> Resource:
         found = self("get", f"stagepipelines.stagewire.dev/{name}", "--output=json")
         return msgspec.json.decode(found, type=Resource)
+
+    def find(self, *arguments: str) -> list[dict[str, Any]]:
+        return list(msgspec.json.decode(self("get", *arguments, "--output=json"))["items"])
+
+    def send(self, document: object, *arguments: str) -> dict[str, Any]:
+        """Run a command such as `create` on the document. Returns the server's answer."""
+        found = self(
+            *arguments, "--filename=-", "--output=json", stdin=msgspec.json.encode(document)
+        )
+        return dict(msgspec.json.decode(found))
+
+    def revisions(self, pipeline: Resource) -> list[Revision]:
+        """Oldest first."""
+        selector = f"--selector={PIPELINE_UID_LABEL}={pipeline.metadata.uid}"
+        found = sorted(
+            self.find("controllerrevisions", selector), key=lambda each: each["revision"]
+        )
+        return [msgspec.convert(each["data"], Revision) for each in found]
+
+    def patch(self, pipeline: str, kind: str, patch: object) -> None:
+        self._patch(f"stagepipelines.stagewire.dev/{pipeline}", kind, patch)
 
     def secret_users(self, pipeline: str) -> dict[str, list[dict[str, str]]]:
         """By the name of each of its Secrets, references to the pods that mount it."""
@@ -61,10 +88,12 @@ class Kubectl:
         return users
 
     def set_owners(self, resource: str, owners: list[dict[str, str]]) -> None:
-        with tempfile.NamedTemporaryFile() as patch:  # it may be too long for an argument
-            patch.write(msgspec.json.encode({"metadata": {"ownerReferences": owners}}))
-            patch.flush()
-            self("patch", resource, "--type=merge", f"--patch-file={patch.name}")
+        self._patch(resource, "merge", {"metadata": {"ownerReferences": owners}})
+
+    def _patch(self, resource: str, kind: str, patch: object) -> None:
+        with tempfile.TemporaryDirectory() as folder:  # it may be too long for an argument
+            (path := Path(folder, "patch.json")).write_bytes(msgspec.json.encode(patch))
+            self("patch", resource, f"--type={kind}", f"--patch-file={path}")
 
     @contextlib.contextmanager
     def sampler(self) -> Iterator[Callable[[Resource], dict[str, Sample | str]]]:

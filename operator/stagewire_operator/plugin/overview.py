@@ -13,6 +13,9 @@ from stagewire_operator.api.status import Condition, PipelineStatus, PodStatus, 
 class _Metadata(msgspec.Struct):
     name: str
     namespace: str
+    uid: str = ""
+    generation: int = 0
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class Resource(msgspec.Struct):

@@ -146,8 +146,10 @@ class Put(Client):
 
 
 class Get(Client):
-    def __init__(self, pod, address, timeout, keep=False, prefetch=0, shares_connection=False):
-        request = local.Receive(SENDER, address, prefetch, timeout=timeout)
+    def __init__(
+        self, pod, address, timeout, keep=False, prefetch=0, shares_connection=False, capacity=None
+    ):
+        request = local.Receive(SENDER, address, prefetch, timeout=timeout, capacity=capacity)
         super().__init__(pod, partial(self._run, request, keep), shares_connection)
         self.can_decode = True
 

@@ -3,10 +3,12 @@
 import itertools
 import math
 
+from msgspec.structs import replace
+
 from stagewire.pool.layout import EdgeEnd
 from stagewire.protocol import local, notices
 from stagewire.protocol.address import SKIP_QUEUES, Address, Header
-from stagewire.protocol.control import Outbound, Routes, Sender
+from stagewire.protocol.control import Location, Outbound, Routes, Sender
 from tests.unit.simulation.network import Link
 from tests.unit.simulation.pods import RECEIVER, SENDER, Pod
 from tests.unit.simulation.programs import Caller, Get, Holder, Put
@@ -39,6 +41,7 @@ class World:
         self.holders = []  # every client of `hold` that got a payload, in order
         self.writers = {}  # by stream
         self.revoked = 0  # how often a client has found its lease taken back
+        self._places, self._shares = {}, None
         self._assign()
         self.connect()
 
@@ -108,6 +111,11 @@ class World:
         self.receivers.append(pod := self._new_receiver())
         self._assign()
         return pod
+
+    def place(self, places, shares=None):
+        """Give each pod its Location. The receivers with one of the `shares` are of one revision."""
+        self._places, self._shares = places, shares
+        self._assign()
 
     def set_ready(self, pod, ready):
         pod.ready = ready
@@ -239,8 +247,14 @@ class World:
         receivers = tuple(pod.uid for pod in self.receivers)
         turns = tuple(pod.uid for pod in self.receivers if pod.ready) if self.round_robin else None
         outbound = Outbound(self.ttl, receivers, self.announce, turns)
+        if self._places:
+            outbound = replace(outbound, locations=tuple(map(self._places.get, self.receivers)))
+        for uid, share in zip(receivers, self._shares or (), strict=False):
+            outbound.revisions[str(share)] = (*outbound.revisions.get(str(share), ()), uid)
+            outbound.shares[str(share)] = share
         for pod in self.pods:
-            pod.ledger.assign(Routes({SENDER: senders}, {RECEIVER: outbound}))
+            own = replace(outbound, location=self._places.get(pod, Location()))
+            pod.ledger.assign(Routes({SENDER: senders}, {RECEIVER: own}))
 
     def _cut_off(self, pod):
         """Its agent has gone, with its links and the descriptors that it had not handed over."""

@@ -7,6 +7,8 @@ rank of the first offer that they may have, and ask for it when a call is waitin
 Telling everyone of every offer would make all idle receivers ask for it. So those who think that
 there is none are told in turn, until one asks. The others are brought up to date a little later:
 the more receivers, the later, which keeps the cost the same for any number.
+
+Receivers in the sender's zone come first (`zones`). With a canary, each offer is for one revision.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -28,10 +31,11 @@ from stagewire.ledger.sending.policies import (
     policy_for,
     preferred,
     relievers,
+    revision_by_share,
 )
+from stagewire.ledger.sending.zones import HANDICAP, Zones
 from stagewire.protocol import peer
-from stagewire.protocol.address import Header
-from stagewire.protocol.control import Outbound
+from stagewire.protocol.control import OTHER_ZONE, Outbound
 from stagewire.protocol.framing import LARGEST_BATCH
 from stagewire.protocol.local import Replicas
 
@@ -45,7 +49,7 @@ _ALL = ""
 Replica = tuple[str, int]  # a revision, and a number
 Audience = Receiver | Replica | str  # who may claim an offer; a str is a revision, or _ALL
 
-_by_rank, _by_idle_slots = attrgetter("rank"), attrgetter("idle")
+_by_rank, _by_idle_slots, _by_distance = map(attrgetter, ("rank", "idle", "distance"))
 
 
 class Dispatcher:
@@ -55,6 +59,8 @@ class Dispatcher:
         self._time = outbox.ledger.time
         self._policy: Policy = Pull()
         self._revisions: set[str] = set()
+        self._shares: dict[str, float] = {}
+        self._zones = Zones()
         self._numbers: dict[str, tuple[int, ...]] = {}  # as in the route
         self._by_replica: dict[Replica, list[Receiver]] = {}  # two, while a pod is being replaced
         self._queues: dict[Audience, OfferQueue] = defaultdict(OfferQueue)
@@ -62,15 +68,14 @@ class Dispatcher:
         self._told: dict[Receiver, peer.Rank | None] = {}  # has every linked receiver
         self._unaware: OrderedDict[Receiver, None] = OrderedDict()  # last told that there is none
         self._credited: dict[Receiver, None] = {}  # the one that has waited longest is first
-        self._refresh_due = False
+        self._refresh_due = self._reveal_due = False
 
     # Offers
 
     def add(self, payload: Payload, to: Receiver | None = None) -> None:
         audience = to or self._audience_of(payload, None)
-        if (worker := self._credited and self._worker_for(audience)) and not self._first_for(
-            worker
-        ):
+        worker = self._worker_for(payload, audience) if self._credited else None
+        if worker and not self._first_for(worker):
             self._send_on_credit(worker, [self._claim(payload, worker)])
         else:
             self._audiences[payload] = audience
@@ -97,7 +102,9 @@ class Dispatcher:
         """Tell the receivers."""
         if self._unaware and self._queues[_ALL].first:
             for _ in range(min(TOLD_AT_ONCE, len(self._unaware))):
-                self._tell(next(iter(self._unaware)), may_pass=True)
+                self._tell_next()
+        if self._zones.near and self._audiences and not self._reveal_due:
+            self._reveal_later()
         if not self._refresh_due and self._told:
             self._refresh_due = True
             self._time.later(_REFRESH_SECONDS * len(self._told), self._refresh)
@@ -130,8 +137,9 @@ class Dispatcher:
         for receiver in linked:
             receiver.revision = revisions.get(receiver.uid, "")
         self._number(linked, route)
-        must_deal = self._revisions != route.revisions.keys()
-        self._revisions = set(route.revisions)
+        self._zones.set_receivers(linked, route)
+        must_deal = self._revisions != route.revisions.keys() or self._shares != route.shares
+        self._revisions, self._shares = set(route.revisions), route.shares
         if type(self._policy) is not (kind := policy_for(route)):
             self._policy, must_deal = kind(), True
         must_deal |= self._policy.set_receivers(linked, route)
@@ -144,6 +152,8 @@ class Dispatcher:
     def ask(self, receiver: Receiver, ask: peer.Ask) -> None:
         receiver.interval = ask.interval or receiver.interval
         claims = list(self._claim_first(receiver, ask))
+        if claims and self._zones.near:
+            self._zones.asked(receiver, self._time.now())
         receiver.tell(peer.Offers(claims, self._note_told(receiver)))
         self.changed()
 
@@ -155,11 +165,8 @@ class Dispatcher:
             self.end_credit(receiver)
             return
         self._credited[receiver] = None
-        if self._audiences and (
-            claims := list(self._claim_first(receiver, peer.Ask(receiver.slots)))
-        ):
-            self._send_on_credit(receiver, claims)
-            self.changed()
+        if self._audiences:
+            self._use_credit(receiver)
 
     def end_credit(self, receiver: Receiver) -> None:
         self._credited.pop(receiver, None)
@@ -187,21 +194,28 @@ class Dispatcher:
                 return header.revision, payload.address.number
             affinity = affinity_of(payload.address, header)
             may_wait = header.is_for_quorum or not (payload.has_spilled or payload.asked)
-            workers = self._workers_for(header) if affinity and may_wait else ()
+            workers = self._workers_for(payload) if affinity and may_wait else ()
             if worker := preferred(affinity, workers):
                 payload.has_spilled = False
                 return worker
             payload.has_spilled = True
-            if header.revision in self._revisions and header.revision:
-                return header.revision
-        return self._policy.deal(payload, by) or _ALL
+        revision = self._revision_of(payload) if self._revisions else _ALL
+        return revision or self._policy.deal(payload, by) or _ALL
 
-    def _workers_for(self, header: Header) -> Iterator[Receiver]:
-        revision = header.revision if header.revision in self._revisions else _ALL
+    def _revision_of(self, payload: Payload) -> str:
+        if payload.header and payload.header.revision in self._revisions:
+            return payload.header.revision
+        return revision_by_share(payload, self._shares) if self._shares else _ALL
+
+    def _workers_for(self, payload: Payload) -> Iterator[Receiver]:
+        revision = self._revision_of(payload)
         return (r for r in self._told if r.interval and revision in (_ALL, r.revision))
 
-    def _worker_for(self, audience: Audience) -> Receiver | None:
-        """Of those with a credit, the one that can start the most requests at once."""
+    def _worker_for(self, payload: Payload, audience: Audience) -> Receiver | None:
+        """Of those with a credit, the one that can start the most requests at once.
+
+        That is among those in this zone, if there are any; and the nearest, if several are alike.
+        """
         if isinstance(audience, Receiver):
             return audience if audience in self._credited else None
         workers: Iterable[Receiver] = self._credited
@@ -209,14 +223,56 @@ class Dispatcher:
             workers = filter(self._credited.__contains__, self._by_replica.get(audience, ()))
         elif audience:
             workers = (each for each in workers if each.revision == audience)
-        return max(workers, key=_by_idle_slots, default=None)
+        if not (self._zones.are_known and isinstance(audience, str)):
+            return max(workers, key=_by_idle_slots, default=None)
+        best = max(
+            workers, key=lambda w: (w.distance < OTHER_ZONE, w.idle, -w.distance), default=None
+        )
+        is_far = best is not None and best.distance == OTHER_ZONE
+        return (
+            None if is_far and self._zones.is_hidden(payload, audience, self._time.now()) else best
+        )
 
     def _first_for(self, receiver: Receiver) -> Payload | None:
         if not self._audiences:
             return None
         audiences: list[Audience] = [_ALL, receiver.revision, receiver.replica or _ALL, receiver]
         queues = filter(None, map(self._queues.get, audiences))
-        return min((each.first for each in queues if each.first), key=_by_rank, default=None)
+        firsts: Iterable[Payload] = (each.first for each in queues if each.first)
+        if receiver.distance == OTHER_ZONE:
+            firsts = filterfalse(self._is_hidden, firsts)
+        return min(firsts, key=_by_rank, default=None)
+
+    def _is_hidden(self, payload: Payload) -> bool:
+        """From other zones. Only an offer that several receivers may have is."""
+        audience = self._audiences[payload]
+        now = self._time.now()
+        return isinstance(audience, str) and self._zones.is_hidden(payload, audience, now)
+
+    def _rank_for(self, receiver: Receiver) -> peer.Rank | None:
+        if (first := self._first_for(receiver)) is None:
+            return None
+        if receiver.distance == OTHER_ZONE and isinstance(audience := self._audiences[first], str):
+            return first.rank[0], first.queued + HANDICAP * bool(self._zones.wait_for(audience))
+        return first.rank
+
+    def _reveal_later(self) -> None:
+        now, firsts = (
+            self._time.now(),
+            (self._queues[each].first for each in (_ALL, *self._revisions)),
+        )
+        hidden = (each for each in firsts if each and self._is_hidden(each))
+        dues = [each.queued + self._zones.wait_for(str(self._audiences[each])) for each in hidden]
+        if dues:
+            self._reveal_due = True
+            self._time.later(max(min(dues) - now, _REFRESH_SECONDS), self._reveal)
+
+    def _reveal(self) -> None:
+        """An offer may have waited long enough for this zone."""
+        self._reveal_due = False
+        for worker in sorted(self._credited, key=_by_idle_slots, reverse=True):
+            self._use_credit(worker)
+        self.changed()
 
     def _queued(self, payload: Payload, audience: Audience) -> None:
         if isinstance(audience, Receiver) and audience is not NOBODY:
@@ -237,7 +293,7 @@ class Dispatcher:
             payload.has_spilled = True
             self._deal_again([payload])
             return
-        now, others = self._time.now(), (r for r in self._workers_for(header) if r is not worker)
+        now, others = self._time.now(), (r for r in self._workers_for(payload) if r is not worker)
         worker.awaited_since = min(worker.awaited_since, now)
         are_busy = {each: self._queues[each].first is not None for each in others}
         candidates = relievers(worker, now - payload.queued, are_busy, now)
@@ -285,6 +341,18 @@ class Dispatcher:
                 self._credited[receiver] = None
         return claim
 
+    def _use_credit(self, worker: Receiver) -> None:
+        if claims := list(self._claim_first(worker, peer.Ask(worker.slots))):
+            self._send_on_credit(worker, claims)
+            self.changed()
+
+    def _tell_next(self) -> None:
+        """The nearest of those that think that there is no offer."""
+        zones, unaware = self._zones, self._unaware
+        receiver = min(unaware, key=_by_distance) if zones.are_known else next(iter(unaware))
+        if receiver.distance < OTHER_ZONE or self._first_for(receiver):
+            self._tell(receiver, may_pass=True)
+
     def _send_on_credit(self, worker: Receiver, claims: list[peer.Claim]) -> None:
         worker.tell(peer.Offers(claims, self._note_told(worker), on_credit=True))
 
@@ -294,17 +362,15 @@ class Dispatcher:
 
     def _note_told(self, receiver: Receiver) -> peer.Rank | None:
         """The rank of its first offer, which the caller must pass on to it."""
-        first = self._first_for(receiver)
-        if first is None:
-            self._told[receiver] = self._unaware[receiver] = None
-            return None
-        self._unaware.pop(receiver, None)
-        self._told[receiver] = rank = first.rank
+        self._told[receiver] = rank = self._rank_for(receiver)
+        if rank is None:
+            self._unaware[receiver] = None
+        else:
+            self._unaware.pop(receiver, None)
         return rank
 
     def _refresh(self) -> None:
         self._refresh_due = False
         for receiver, told in self._told.items():
-            first = self._first_for(receiver)
-            if told != (first.rank if first else None):
+            if told != self._rank_for(receiver):
                 self._tell(receiver)

@@ -374,7 +374,7 @@ class Outbox:
         self.sharing.reclaim()
 
     def delivered(self, payload: Payload, receiver: Receiver, now: float) -> None:
-        self.stats.delivered(payload, receiver.uid, now)
+        self.stats.delivered(payload, receiver, now)
         if batch := payload.header.batch if payload.header else None:
             self.streams.advanced(payload, batch, delivered=True)
         self._finish(payload)

@@ -69,6 +69,9 @@ class Receiver(Peer[ReceiverLink]):
     revision: str = ""  # if the edge's receivers have several
     replica: tuple[str, int] | None = None  # its revision and its number, while it may get work
     offers_sent: int = 0  # on this link
+    distance: int = 0  # as in Location
+    claimed_at: float = -math.inf  # when it last got offers by asking, and how often it does
+    claim_interval: float = 0.0
     # Since when offers for a quorum have waited for it, while it took none and called none off.
     awaited_since: float = math.inf
     # These four as it last said, less any offers that it has been sent since.

@@ -77,6 +77,15 @@ def preferred(affinity: int, workers: Iterable[Receiver]) -> Receiver | None:
     )
 
 
+def revision_by_share(payload: Payload, shares: Mapping[str, float]) -> str:
+    """The same for a request's every offer and attempt, and for all requests with one affinity."""
+    header = payload.header
+    key = (header and header.affinity) or payload.address.request or payload.record.id
+    digest = blake2b(key.to_bytes(8, "little"), digest_size=4).digest()
+    point = int.from_bytes(digest) / (1 << 32)
+    return next((name for name in shares if (point := point - shares[name]) < 0), min(shares))
+
+
 def join_key(address: Address) -> int:
     """The affinity of a request's offers for a join, so that their senders choose one worker."""
     return address.request or derived(address.key)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stagewire.ledger.sending.payloads import Payload
+from stagewire.ledger.sending.payloads import Payload, Receiver
 from stagewire.pool.region import Region
 from stagewire.protocol.address import SKIP_QUEUES, Address, Header
-from stagewire.protocol.control import Losses
+from stagewire.protocol.control import OTHER_ZONE, Losses
 from stagewire.protocol.figures import LATENCY_BOUNDS, EdgeFigures, Fate, Sighting
 
 if TYPE_CHECKING:
@@ -37,14 +37,15 @@ class Stats:
         self._deliveries: deque[_Entry] = deque(maxlen=_DELIVERIES_KEPT)
         self._others: deque[_Entry] = deque(maxlen=_OTHERS_KEPT)
 
-    def delivered(self, payload: Payload, receiver: str, now: float) -> None:
+    def delivered(self, payload: Payload, receiver: Receiver, now: float) -> None:
         counts, body, latency = self.counts, payload.body, now - payload.record.stamp
         size = body.size + (remote.size if (remote := body.envelope.remote) else 0)
         counts.delivered += 1
         counts.delivered_bytes += size
+        counts.cross_zone_bytes += size if receiver.distance == OTHER_ZONE else 0
         counts.latency_sum += latency
         self._latencies[bisect_left(LATENCY_BOUNDS, latency)] += 1
-        self._deliveries.append((payload.address.key, "delivered", now, size, receiver))
+        self._deliveries.append((payload.address.key, "delivered", now, size, receiver.uid))
         if payload.header and payload.header.note:
             self.recent.append((now, payload.address, payload.header))
 
