@@ -26,7 +26,7 @@ from bench import (
     transfers,
 )
 from bench.awake import cores_awake
-from bench.control import failover, fleet, propagation
+from bench.control import failover, fleet, guaranteed, propagation
 from bench.graphs import measuring as graphs
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
@@ -46,9 +46,10 @@ _MODULES: dict[str, Any] = {
     "requests": requests,
     "graphs": graphs,
     "vllm": handover,
+    "guaranteed": guaranteed,
 }
 _LINKS = {"cubic": "cubic", "bbr": "BBR", "25gbit": "cubic at 25 Gbit/s", _CHECKSUM: "cubic"}
-_AS_THEY_IDLE = {"requests", "graphs", "vllm"}  # the other parts keep the cores awake
+_AS_THEY_IDLE = {"requests", "graphs", "vllm", "guaranteed"}  # the other parts keep the cores awake
 _WITH_PEERS = {"cubic", "bbr", "capped", "delayed", "pages", "small"}
 PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", *_MODULES, "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
@@ -97,7 +98,7 @@ def main(
             () if network.is_inside() else {"requests", "graphs", "vllm"}.intersection(parts)
         ):
             _MODULES[part].install()
-        if "control" in parts:
+        if {"control", "guaranteed"}.intersection(parts):
             clusters.Namespaces("bench").prepare()
             images.build(images.STAGEWIRE)
     except Unavailable as reason:

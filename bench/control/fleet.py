@@ -16,7 +16,7 @@ from dev.rig import wait_until
 from stagewire.units import KiB
 
 PODS = 100, 1000
-_PER_PIPELINE = 20
+_PER_PIPELINE, _PER_GANG = 20, 5
 _SETTLED_SECONDS = 60
 POD = template(nodeName=NODE)
 
@@ -25,6 +25,8 @@ def measure(samples: Samples) -> None:
     for pods in PODS:
         with fleet() as site, operator(site, 0) as pid:
             _pipelines(site, pid, pods, samples)
+    with fleet() as site, operator(site, 0) as pid:
+        _pipelines(site, pid, max(PODS), samples, in_gangs=True)
     with fleet() as site:
         began, count = time.time(), max(PODS)
         site.create(*map(_deployment, range(count // _PER_PIPELINE)))
@@ -38,13 +40,21 @@ def _case(pods: int) -> str:
     return f"{pods:,} simulated pods"
 
 
-def _pipelines(site: Cluster, pid: int, pods: int, samples: Samples) -> None:
+def _pipelines(
+    site: Cluster, pid: int, pods: int, samples: Samples, in_gangs: bool = False
+) -> None:
     def add(measure: str, value: float) -> None:
-        samples.add((measure, "Stagewire", _case(pods)), [value])
+        case = _case(pods) + f", in gangs of {_PER_GANG}" * in_gangs
+        samples.add((measure, "Stagewire", case), [value])
 
-    half = {"replicas": _PER_PIPELINE // 2, "template": POD}
+    half, spec = {"replicas": _PER_PIPELINE // 2, "template": POD}, {}
+    if in_gangs:  # which the real scheduler binds
+        replicas = _PER_PIPELINE // 2 // _PER_GANG
+        half = {"replicas": replicas, "podsPerReplica": _PER_GANG, "template": template()}
+        spec = {"scheduling": {"gang": "Replica"}}
+    documents = [pipeline(f"p{n}", half, half) for n in range(pods // _PER_PIPELINE)]
     began, cpu = time.time(), cpu_seconds([pid])
-    site.create(*(pipeline(f"p{n}", half, half) for n in range(pods // _PER_PIPELINE)))
+    site.create(*(each | {"spec": each["spec"] | spec} for each in documents))
     add("seconds to create", created(site, pods) - began)
     site.kubectl("wait", "--for=condition=Ready", "stagepipelines", "--all", "--timeout=300s")
     add("seconds to wire", time.time() - began)
@@ -52,7 +62,7 @@ def _pipelines(site: Cluster, pid: int, pods: int, samples: Samples) -> None:
     edges = [each["status"]["edges"][0] for each in site.get("stagepipelines")]
     add("links missing", pods * _PER_PIPELINE // 4 - sum(edge["connected"] for edge in edges))
 
-    if pods == max(PODS):
+    if pods == max(PODS) and not in_gangs:
         time.sleep(2)  # the last pipeline's event follows its status
         earlier = len(site.writes())
         time.sleep(_SETTLED_SECONDS)
@@ -72,6 +82,7 @@ def created(site: Cluster, count: int) -> float:
             w
             for w in site.writes()
             if (w["verb"], w["objectRef"]["resource"]) == ("create", "pods")
+            if "subresource" not in w["objectRef"] and "dryRun" not in w["requestURI"]
         ]
         made = [w["stageTimestamp"] for w in pods if w["responseStatus"]["code"] == 201]
         if len(made) >= count:
@@ -95,7 +106,7 @@ def _deployment(number: int) -> Object:
 def fleet() -> Iterator[Cluster]:
     with cluster(nodes=0) as site:
         site.install("--set=replicaCount=0")
-        ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+        ready = {"conditions": [{"type": "Ready", "status": "True"}], "capacity": {"pods": 2000}}
         site.create(
             {"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": ready}
         )

@@ -19,6 +19,7 @@ from stagewire.curve import KeyPair, control_socket, endpoint
 from stagewire.protocol import VERSION
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
+from stagewire_operator.api import UNPLACED_LABEL
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.cluster.kinds import LEASE, POD, SECRET, Object
 from stagewire_operator.cluster.kube import Namespace, load_configuration
@@ -27,6 +28,7 @@ from stagewire_operator.control.hub import control_context
 
 NODE = "simulated"
 _AT_ONCE = 8
+_PLACED = f"!{UNPLACED_LABEL}"
 
 
 class Node:
@@ -43,7 +45,8 @@ class Node:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._stay_alive())
             while True:  # a watch of whole pods would cost this process more than all else it does
-                for pod in await self._api.find(POD, fieldSelector="status.phase=Pending"):
+                bound = f"status.phase=Pending,spec.nodeName={NODE}"
+                for pod in await self._api.find(POD, fieldSelector=bound, labelSelector=_PLACED):
                     if pod["metadata"]["uid"] not in seen:
                         seen.add(pod["metadata"]["uid"])
                         group.create_task(self._start(pod))

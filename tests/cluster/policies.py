@@ -9,7 +9,8 @@ CARD = "example.com/card"
 FIRST_UID = 1000700000
 _POLICY = "admissionregistration.k8s.io/v1"
 _USERS = """(object.spec.containers + object.spec.?initContainers.orValue([])).all(c,
-  c.?securityContext.?runAsUser.orValue(object.spec.?securityContext.?runAsUser.orValue(0)) >= %d)"""
+  c.?securityContext.?runAsUser.orValue(
+    object.spec.?securityContext.?runAsUser.orValue(0)) >= %d)"""
 
 
 def thing(kind, name, version="v1", **fields):

@@ -27,15 +27,16 @@ class Injector(http.server.BaseHTTPRequestHandler):
                 if "exec" not in probe:
                     probe.pop("tcpSocket", None)
                     probe["httpGet"] = {"port": 15020}
-        same = {name: spec["containers"][0][name] for name in ("image", "command", "securityContext")}
-        spec["containers"].insert(0, {"name": "proxy", **same, "resources": {"requests": {"cpu": "10m"}}})
+        same = {key: spec["containers"][0][key] for key in ("image", "command", "securityContext")}
+        spec["containers"].insert(0, {"name": "proxy", **same})
         patch = json.dumps([{"op": "replace", "path": "/spec", "value": spec}]).encode()
         review["response"] = {"uid": request["uid"], "allowed": True, "patchType": "JSONPatch",
                               "patch": base64.b64encode(patch).decode()}
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", len(body := json.dumps(review).encode()))
         self.end_headers()
-        self.wfile.write(json.dumps(review).encode())
+        self.wfile.write(body)
 open("/tmp/pem", "w").write(os.environ["PEM"])
 (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("/tmp/pem")
 server = http.server.ThreadingHTTPServer(("", 8443), Injector)
@@ -53,7 +54,10 @@ def injector(kubectl, tmp_path):
     key, certificate = ((tmp_path / each).read_text() for each in ("key", "crt"))
     probe = {"tcpSocket": {"port": 8443}, "periodSeconds": 1}
     pod = template(
-        INJECTOR, env=[{"name": "PEM", "value": key + certificate}], readinessProbe=probe
+        INJECTOR,
+        on_node(kubectl.nodes()[0]),
+        env=[{"name": "PEM", "value": key + certificate}],
+        readinessProbe=probe,
     )
     kubectl.apply(
         thing("Pod", "", **pod) | {"metadata": {"name": "injector", "labels": {"a": "b"}}}

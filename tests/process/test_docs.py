@@ -88,6 +88,8 @@ def test_commands_have_the_options_and_files_that_they_name(page, text):
                 assert target in targets
             case ["stagewire", verb, *rest] | ["kubectl", "stagewire", verb, *rest]:
                 command = (cli.main if words[0] == "stagewire" else plugin.main).commands[verb]
+                if isinstance(command, click.Group):
+                    command = command.commands[rest.pop(0)]
                 command.make_parser(click.Context(command)).parse_args(rest)
         for path in (word for word in words if word.startswith(("examples/", "charts/"))):
             assert (ROOT / path).exists()

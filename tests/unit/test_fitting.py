@@ -102,6 +102,7 @@ def test_it_follows_what_the_namespace_adds_to_the_template():
     assert request == limit > memory_request(plan.agent.edges)
     assert agent["securityContext"]["runAsUser"] == 1000700000
     assert spec["imagePullSecrets"] == [{"name": "account"}, {"name": "ours"}]
+    assert "automountServiceAccountToken" not in spec  # which the proxy may need
 
 
 @pytest.mark.parametrize("whole", [{"limits": BOTH}, {"requests": BOTH}])

@@ -94,7 +94,6 @@ def test_stored_pods_stay_and_their_successors_are_built_as_they_were(samples):
 def as_its_programs_see(pod):
     """Without what only the cluster acts on, in which a later release may differ."""
     spec = copy.deepcopy(pod["spec"])
-    spec.pop("automountServiceAccountToken", None)
     for container in *spec["initContainers"], *spec["containers"]:
         env = container.get("env", ())
         container["env"] = [each for each in env if each["name"] != "NVIDIA_DRIVER_CAPABILITIES"]

@@ -36,6 +36,7 @@ def test_the_template_passes_through_with_the_agent_in_front():
     assert (metadata["labels"]["team"], metadata["labels"]["stagewire.dev/stage"]) == ("x", "a")
     assert [c["name"] for c in spec["initContainers"]] == ["stagewire-agent", "fetch"]
     assert spec["terminationGracePeriodSeconds"] == 310
+    assert spec["automountServiceAccountToken"] is False
     assert spec["imagePullSecrets"] == [{"name": "pull"}]
 
 

@@ -34,6 +34,11 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list]
+  # For whether it asks that pods get its token.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [default]
+    verbs: [list]
   - apiGroups: [scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
     verbs: [list, create, patch, delete]

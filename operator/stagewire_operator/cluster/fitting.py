@@ -6,7 +6,7 @@ containers state, keep to the namespace's limit ranges, and run as its first con
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from stagewire.pool.layout import EdgeEnd
@@ -29,6 +29,7 @@ class Admitted:
     spec: Object
     main: str  # the name of the template's first container, which an injector may have moved
     limit_ranges: Sequence[Object] = ()
+    account: Object = field(default_factory=dict)  # the default service account
 
     @property
     def containers(self) -> list[Object]:
@@ -72,7 +73,7 @@ def security_context(admitted: Admitted, settings: Iterable[Agent] = ()) -> Obje
     """It names no user of its own: the image has one, unless the pod or a policy gives another."""
     main = next(each for each in admitted.containers if each["name"] == admitted.main)
     pod, own = admitted.spec.get("securityContext", {}), main.get("securityContext", {})
-    context = {field: own[field] for field in _IDENTITY if own.get(field)}
+    context = {name: own[name] for name in _IDENTITY if own.get(name)}
     profile = own.get("seccompProfile") or pod.get("seccompProfile") or {}
     context |= {
         "allowPrivilegeEscalation": False,

@@ -9,7 +9,7 @@ from stagewire_operator.api import GANG_LABEL, UNPLACED_LABEL
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.cluster import added
 from stagewire_operator.cluster.fitting import Admitted
-from stagewire_operator.cluster.kinds import LIMIT_RANGE, POD, Object
+from stagewire_operator.cluster.kinds import ACCOUNT, LIMIT_RANGE, POD, Object
 from stagewire_operator.cluster.kube import ApiError, Namespace, gather
 from stagewire_operator.cluster.pod_groups import PodGroups
 from stagewire_operator.cluster.pods import READY_GATE, PodBuilder
@@ -72,7 +72,9 @@ class PodWriter:
         with self._refusals.recording(pod.stage, "its pod"):
             spec = (await self._api.create(POD, body, dry_run=True))["spec"]
             main = body["spec"]["containers"][0]["name"]
-            self._admitted[key] = Admitted(spec, main, await self._reader.namespace(LIMIT_RANGE))
+            ranges = await self._reader.namespace(LIMIT_RANGE)
+            account = await self._reader.namespace(ACCOUNT, fieldSelector="metadata.name=default")
+            self._admitted[key] = Admitted(spec, main, ranges, *account)
 
     async def _create(self, pods: list[PodPlan]) -> None:
         """A stage's, or a gang's. In doubling batches, so that a refusal costs one request."""

@@ -33,7 +33,8 @@ _UID = {"name": "STAGEWIRE_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "me
 _AGENT = ["python", "-m", "stagewire.agent"]
 _BARE_PYTHON = ["python", "-I", "-S", "-c"]
 # A service mesh sends HTTP probes through its proxy, which may start only after the agent has.
-_PROBE = """import os, socket
+_PROBE = """import os, socket, sys
+sys.tracebacklimit = 0
 agent = socket.create_connection((os.environ["STAGEWIRE_HOST"], {port}))
 agent.sendall(b"GET /healthz HTTP/1.0\\r\\n\\r\\n")
 assert b" 200 " in agent.recv(64)"""
@@ -77,7 +78,7 @@ def with_sidecars(
         label = {"fieldPath": f"metadata.labels['{UNPLACED_LABEL}']"}
         items = [{"path": "unplaced", "fieldRef": label}]
         volumes.append({"name": GANG_VOLUME, "downwardAPI": {"items": items}})
-    added = {
+    added: Object = {
         "initContainers": [*ours, *spec.get("initContainers", ())],
         "volumes": [*spec["volumes"], *volumes],
     }
@@ -86,7 +87,22 @@ def with_sidecars(
         added["imagePullSecrets"] = [
             {"name": n} for n in dict.fromkeys([*own, *image.pull_secrets])
         ]
+    if not _may_want_token(spec, admitted):
+        added["automountServiceAccountToken"] = False
     return pod | {"spec": spec | added}
+
+
+def _may_want_token(spec: Object, admitted: fitting.Admitted) -> bool:
+    """Whether anyone has said anything of it. An injected container may need it too."""
+    own = len(spec["containers"]) + len(spec.get("initContainers", ()))
+    return (
+        admitted.spec.get("serviceAccountName", "default") != "default"
+        or bool(
+            spec.keys() & {"automountServiceAccountToken", "serviceAccountName", "serviceAccount"}
+        )
+        or "automountServiceAccountToken" in admitted.account
+        or len(admitted.containers) > own
+    )
 
 
 def _agent_fields(plan: PodPlan) -> Object:

@@ -61,7 +61,7 @@ def status(kubectl: Kubectl, name: str, watch: bool, timeout: float) -> None:
             raise click.ClickException(f"the rollout of {name} did not end in time")
         time.sleep(_LOOK_SECONDS)
     if canary := pipeline.status.canary:
-        click.echo(_comparison(canary))
+        click.echo(_comparison(canary).rstrip())
 
 
 @rollout.command(short_help="List the kept revisions.")
@@ -85,7 +85,7 @@ def history(kubectl: Kubectl, name: str, number: int | None) -> None:
         (str(each.number), roles.get(each.number, ""), kept.changes(before, each))
         for before, each in zip([None, *revisions], revisions, strict=False)
     ]
-    click.echo(table(("REVISION", "ROLE", "CHANGE"), rows))
+    click.echo(table(("REVISION", "ROLE", "CHANGE"), rows).rstrip())
 
 
 @rollout.command(short_help="Roll out an earlier revision.")

@@ -113,7 +113,7 @@ class World:
         return pod
 
     def place(self, places, shares=None):
-        """Give each pod its Location. The receivers with one of the `shares` are of one revision."""
+        """Give each pod its Location. Receivers with the same of `shares` have one revision."""
         self._places, self._shares = places, shares
         self._assign()
 
