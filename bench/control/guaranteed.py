@@ -6,7 +6,7 @@ from functools import partial
 
 from bench import report
 from bench.control.site import Cluster, Object, cluster, pipeline, template
-from bench.samples import Samples, take_turns
+from bench.samples import Samples, Turns, take_turns
 from bench.targets import Target, at_least
 
 _LIMITS = {"cpu": "750m", "memory": "256Mi"}  # of the programs, in both pipelines
@@ -34,7 +34,9 @@ def measure(_: object, count: int, samples: Samples) -> None:
         site.kubectl("wait", "--for=condition=Ready", "spl", "--all", "--timeout=180s")
         classes = {pod["status"]["qosClass"] for pod in site.get("pods", f"-l{_of(_GUARANTEED)}")}
         assert classes == {"Guaranteed"}
-        turns = [{c: partial(_turn, site, n, c) for c in _CASES} for n in (_GUARANTEED, _FREE)]
+        turns: list[Turns] = [
+            {c: partial(_turn, site, n, c) for c in _CASES} for n in (_GUARANTEED, _FREE)
+        ]
         take_turns(turns, count, samples)
 
 
