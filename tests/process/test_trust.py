@@ -125,7 +125,7 @@ def test_only_the_operators_key_can_assign(edge):
 
 
 def send_assignment(dealer, assignment):
-    """What the agent holds afterwards."""
+    """The summary of what the agent holds afterwards."""
     dealer.send(msgspec.msgpack.encode(assignment))
     while isinstance(
         heard := msgspec.msgpack.decode(dealer.recv(), type=Report | Heartbeat), Heartbeat
@@ -138,9 +138,9 @@ def test_a_deposed_leader_is_ignored_also_after_a_restart_and_draws_no_reports(e
     rig, _, b = edge()
     routes, keys = rig.reports[b.uid].assignment.routes, KeyPair.derive(rig.secret, "operator")
     rig.stop_operator()
-    current = Assignment(b.uid, 1, routes, term=5)
+    current = (whole := Assignment(b.uid, 1, routes, term=5)).summary()
     with control(rig, b, keys, term=5) as (leader, _):
-        assert send_assignment(leader, current) == current
+        assert send_assignment(leader, whole) == current
         with control(rig, b, keys, term=4) as (deposed, _):
             assert send_assignment(deposed, Assignment(b.uid, 99, Routes(), term=4)) == current
             for _ in range(2):
@@ -157,8 +157,9 @@ def test_an_older_number_or_another_pods_assignment_is_ignored(edge):
     rig.stop_operator()
     with control(rig, b, KeyPair.derive(rig.secret, "operator")) as (dealer, _):
         assign = partial(send_assignment, dealer)
-        assert assign(Assignment(b.uid, held.number, Routes())) == held
-        assert assign(Assignment(a.uid, 99, Routes())) == held
+        assert assign(Assignment(b.uid, held.number, Routes())) == held.summary()
+        assert assign(Assignment(a.uid, 99, Routes())) == held.summary()
+        assert_serves(a, b)
         assert assign(Assignment(b.uid, 99, Routes())).number == 99
     rig.push()  # a new operator, which has no idea of that number
     wait_until(lambda: b.uid in rig.reports and rig.reports[b.uid].assignment.number > 99)

@@ -159,6 +159,16 @@ def test_a_router_that_nobody_wrote_is_fitted_as_prefill_is():
         assert container["resources"]["limits"].keys() == BOTH.keys()
 
 
+@pytest.mark.parametrize("prefix", [None, "", "OTHER_"])
+def test_no_variable_of_ours_hides_one_that_may_come_from_a_config_map(prefix):
+    sources = [] if prefix is None else [{"prefix": prefix, "configMapRef": {"name": "c"}}]
+    template = {"spec": {"containers": [{"name": "m", "envFrom": sources}]}}
+    site = settled(vllm({"template": template, "accelerator": {"type": "Ascend"}}))
+    (main,) = pod_of(site, site.live("prefill")[0].plan)["spec"]["containers"]
+    names = {each["name"] for each in main["env"] if not each["name"].startswith("STAGEWIRE_")}
+    assert names == {"PYTHONPATH", *(() if prefix == "" else ("HCCL_IF_IP", "VLLM_HOST_IP"))}
+
+
 def observed(change, status, now=100):
     site = settled(manifest())
     pod = pod_of(site, site.pods[0].plan)

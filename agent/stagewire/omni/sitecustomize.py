@@ -42,5 +42,7 @@ def _complete_arguments() -> None:
 
 if __name__ == "sitecustomize":
     _restore(Path(__file__).parent)
+    if host := os.environ.get("STAGEWIRE_HOST"):  # a pod with `envFrom` is not given this
+        os.environ.setdefault("VLLM_HOST_IP", host)
     _complete_arguments()
     _run_image_sitecustomize(Path(__file__).parent)

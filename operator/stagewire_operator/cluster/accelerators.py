@@ -1,10 +1,10 @@
 """What a stage's first container needs in order to use its accelerators."""
 
 from stagewire_operator.api.spec import Accelerator
+from stagewire_operator.cluster.containers import HOST, unset_in
 from stagewire_operator.cluster.kinds import Object
 
 _RESOURCES = {"NVIDIA": "nvidia.com/gpu", "Ascend": "huawei.com/Ascend910"}
-_POD_ADDRESS = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _ASCEND_FILES = {
     "hccn": ("/etc/hccn.conf", "File"),
     "install": ("/etc/ascend_install.info", "File"),
@@ -23,9 +23,9 @@ def add_accelerators(spec: Object, accelerator: Accelerator, count: int) -> None
         spec["tolerations"].append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
 
     # Never ASCEND_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES, which are the device plug-in's to set.
-    own = {variable["name"] for variable in container.setdefault("env", [])}
-    if accelerator.type == "Ascend" and "HCCL_IF_IP" not in own:
-        container["env"].insert(0, {"name": "HCCL_IF_IP", **_POD_ADDRESS})
+    if accelerator.type == "Ascend":
+        address = unset_in(container, [HOST | {"name": "HCCL_IF_IP"}])
+        container["env"] = [*address, *container.get("env", ())]
 
     add_shared_memory(spec)
     for name, (path, kind) in _ASCEND_FILES.items() if accelerator.type == "Ascend" else ():

@@ -13,6 +13,7 @@ _POOL_FOLDER = "/run/stagewire"
 SOCKET = f"{_POOL_FOLDER}/{SOCKET_NAME}"
 POOL_MOUNT = {"name": POOL_VOLUME, "mountPath": _POOL_FOLDER}
 HOST = {"name": "STAGEWIRE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+_ADDRESSES = "VLLM_HOST_IP", "HCCL_IF_IP"
 _PROGRAM = re.compile(r"(?:^|/)(python[\d.]*|vllm)$")
 _INHERITED_FIELDS = (
     *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
@@ -46,6 +47,17 @@ def _python(command: list[str]) -> list[str]:
         if found := _PROGRAM.search(word):
             return [*command[:at], word if found[1] != "vllm" else "python3"]
     return ["python3"]
+
+
+def unset_in(container: Object, defaults: list[Object]) -> list[Object]:
+    """The variables that would override none of the user's.
+
+    We cannot see into `envFrom`. Beside one, an address is left for the program to find.
+    """
+    own = {variable["name"] for variable in container.get("env", ())}
+    prefixes = tuple(source.get("prefix", "") for source in container.get("envFrom", ()))
+    own |= {name for name in _ADDRESSES if name.startswith(prefixes)}
+    return [variable for variable in defaults if variable["name"] not in own]
 
 
 def variables(values: dict[str, str]) -> list[Object]:

@@ -6,6 +6,7 @@ from stagewire_operator.cluster.accelerators import add_shared_memory
 from stagewire_operator.cluster.containers import (
     init_step_like,
     our_container,
+    unset_in,
     variables,
 )
 from stagewire_operator.cluster.fitting import Admitted, security_context
@@ -26,8 +27,7 @@ def run_program(
 ) -> None:
     """A program of ours is fitted to the namespace by the pod spec `like`, which a user wrote."""
     main = spec["containers"][0]
-    own = {variable["name"] for variable in main["env"]}
-    main["env"] += [variable for variable in program.env if variable["name"] not in own]
+    main["env"] += unset_in(main, program.env)
     if program.env_from:
         main["envFrom"] = [*program.env_from, *main.get("envFrom", ())]
     if program.is_ours:
