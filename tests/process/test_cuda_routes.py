@@ -103,6 +103,26 @@ def test_tensors_whose_memory_is_not_their_values_arrive_as_their_values(wires):
         assert torch.equal(found.to_dense(), each.to_dense())
 
 
+@pytest.mark.parametrize("source", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_conjugated_and_negated_views_keep_their_signs_at_either_end(wires, source, target):
+    def views(device):
+        def new(*shape):
+            return torch.randn(*shape, dtype=torch.complex64, device=device)
+
+        conjugated = [new(200, 200).conj(), new(200, 200).t().conj(), new(200, 400)[:, ::2].conj()]
+        negated = [new(200, 200).conj().imag, new(200, 200).t().conj().imag, new(200, 200).real]
+        return [*conjugated, *negated]
+
+    a, b = wires
+    sent, order = views(source), list(range(200))
+    for as_pages in False, True:
+        for into in views(target), [torch.empty_like(each, device=target) for each in sent]:
+            a.put("b", "k", [Pages(each, order) for each in sent] if as_pages else sent)
+            b.get("a", "k", into=[Pages(each, order) for each in into] if as_pages else into)
+            assert [x.tolist() == y.tolist() for x, y in zip(into, sent, strict=True)] == [True] * 6
+
+
 def test_many_layers_of_pages_go_from_cache_to_cache(wires):
     a, b = wires
     source = noise(24, 2, 300, 16, 128, dtype=torch.bfloat16).transpose(1, 2)

@@ -94,7 +94,7 @@ def fill(tensor: torch.Tensor, selection: Selection | None, source: Any) -> None
         move(address, source.data_ptr(), len(source))
     else:
         whole, rows = _as_words(tensor[None], source)
-        whole.copy_(rows)
+        torch_values.copy_values(whole, rows)
 
 
 def _scatter(pages: torch.Tensor, rows: torch.Tensor, selection: Selection) -> None:

@@ -51,7 +51,16 @@ def _copy(tensor: torch.Tensor, as_stored: bool, target: memoryview) -> None:
         bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
         view(target, bits.dtype, bits.shape).copy_(bits)
     else:
-        view(target, tensor.dtype, tensor.shape).copy_(tensor.detach())
+        copy_values(view(target, tensor.dtype, tensor.shape), tensor.detach())
+
+
+def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between devices, `copy_` can lose the sign of a conjugated or negated view."""
+    if target.device != source.device:
+        source = source.resolve_conj().resolve_neg()
+        if target.is_conj() or target.is_neg():
+            source = source.to(target.device)
+    target.copy_(source)
 
 
 def size_of(dtype: torch.dtype, shape: Sequence[int]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stagewire.codec.buffers import Buffer
+from stagewire.codec.torch_values import copy_values
 from stagewire.errors import EngineUnavailable
 from stagewire.units import format_size
 
@@ -51,16 +52,16 @@ class DeviceMemory:
         if buffer.on_device is not None and buffer.gather_to:
             buffer.gather_to(target)
         elif (tensor := buffer.on_device) is not None:
-            target.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            copy_values(target.view(tensor.dtype).view(tensor.shape), tensor.detach())
         else:
             staged = bytearray(buffer.size)
             buffer.copy_to(memoryview(staged))
             target.copy_(torch.frombuffer(staged, dtype=torch.uint8))
 
     def read(self, block: torch.Tensor) -> memoryview:
-        copy = bytearray(len(block))
-        torch.frombuffer(copy, dtype=torch.uint8).copy_(block)
-        return memoryview(copy)
+        """Through pinned memory, which torch keeps for the next call."""
+        copy = torch.empty(len(block), dtype=torch.uint8, device="cpu", pin_memory=block.is_cuda)
+        return copy.copy_(block).numpy().data
 
     def zero(self, block: torch.Tensor) -> None:
         block.zero_()
