@@ -818,6 +818,12 @@ spec:
                             errors:
                               description: How many of those failed in them.
                               type: integer
+                            cancelled:
+                              description: How many nobody wanted any more, as after a timeout.
+                              type: integer
+                            unfinished:
+                              description: How many are queued or executing now.
+                              type: integer
                             meanLatency:
                               description: Of a call to a handler.
                               type: string
@@ -827,6 +833,8 @@ spec:
                           required:
                           - requests
                           - errors
+                          - cancelled
+                          - unfinished
                           description: In the old revision's pods.
                         canary:
                           type: object
@@ -837,6 +845,12 @@ spec:
                             errors:
                               description: How many of those failed in them.
                               type: integer
+                            cancelled:
+                              description: How many nobody wanted any more, as after a timeout.
+                              type: integer
+                            unfinished:
+                              description: How many are queued or executing now.
+                              type: integer
                             meanLatency:
                               description: Of a call to a handler.
                               type: string
@@ -846,6 +860,8 @@ spec:
                           required:
                           - requests
                           - errors
+                          - cancelled
+                          - unfinished
                           description: In the new revision's pods.
                       required:
                       - name
@@ -913,6 +929,9 @@ spec:
                     provenRevision:
                       description: Until a replica of `revision` has served, the hash of the last that
                         did.
+                      type: string
+                    outgoingRevision:
+                      description: While its rollout is paused, the hash of the pods that were being replaced.
                       type: string
                     service:
                       description: The Service for its ports.

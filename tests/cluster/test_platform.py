@@ -119,6 +119,16 @@ def test_a_mesh_is_injected_and_labels_and_a_services_type_change_with_no_new_po
     assert kubectl.uids() == uids
 
 
+def test_a_pipeline_can_be_deleted_and_leave_its_objects(kubectl):
+    odd = {"y": "n", "text": "<é & \U0001f600\u2028>"}
+    kubectl.apply(manifest([stage("a", replicas=0)], [], commonMetadata={"annotations": odd}))
+    (revision,) = eventually(lambda: kubectl.get("controllerrevisions")["items"])
+    assert revision["data"]["pipeline"]["spec"]["commonMetadata"]["annotations"] == odd
+    kubectl("delete", "stagepipeline", "p", "--cascade=orphan", "--timeout=60s")
+    (revision,) = kubectl.get("controllerrevisions")["items"]
+    assert "ownerReferences" not in revision["metadata"]
+
+
 @pytest.mark.parametrize(("role", "may_edit"), [("view", False), ("edit", True), ("admin", True)])
 def test_the_clusters_own_roles_cover_pipelines(kubectl, role, may_edit):
     def can(*deed):

@@ -34,7 +34,7 @@ def pod_of(site, plan, settings=SETTINGS, limit_ranges=(), admit=lambda spec: sp
     revisions = [replace(each, image=image) for each in site.revisions]
     owners = {s: {"metadata": {"name": f"p-{s}", "uid": x.uid}} for s, x in site.scales.items()}
     builder = PodBuilder(OWNER, owners, revisions, settings)
-    spec = builder.without_sidecars(plan)["spec"]
+    spec = builder.without_sidecars(plan, limit_ranges)["spec"]
     main = spec["containers"][0]["name"]
     return builder.whole(plan, Admitted(admit(spec), main, limit_ranges))
 

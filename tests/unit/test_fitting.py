@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.quantities import parse_quantity
 from stagewire_operator.api.spec import Agent, Resources
 from stagewire_operator.cluster import added
@@ -235,3 +236,32 @@ def test_only_what_we_added_is_changed_or_removed():
     metadata = patched(metadata, {"labels": {"a": "2"}})
     assert metadata["labels"] == own["labels"] | {"a": "2"}
     assert patched(metadata, {}) == own
+
+
+def test_a_limit_ranges_default_gives_our_containers_no_card():
+    cards = {kind: {"nvidia.com/gpu": "4"} for kind in ("max", "default", "defaultRequest")}
+    spec, _ = fitted({"resources": RESOURCES["a card"]}, ranges=[{"type": "Container", **cards}])
+    none = {"requests": {"nvidia.com/gpu": "0"}, "limits": {"nvidia.com/gpu": "0"}}
+    assert [each["resources"] for each in ours(spec)] == [none] * 2
+
+
+def test_zeros_that_satisfy_a_quota_are_stated_too():
+    spec, _ = fitted({"resources": {"requests": dict.fromkeys(BOTH, 0)}})
+    assert ours(spec)[-1]["resources"] == {"requests": dict.fromkeys(BOTH, "0")}
+
+
+def test_a_small_request_lowers_no_limit_and_a_limit_below_the_pool_is_refused():
+    small, guaranteed = {"cpu": "20m", "memory": "128Mi"}, {"resources": RESOURCES["limits"]}
+    spec, _ = fitted(guaranteed, agent={"resources": {"requests": small}})
+    assert ours(spec)[-1]["resources"] == ours(fitted(guaranteed)[0])[-1]["resources"]
+    with pytest.raises(InvalidSpec, match="memory is 128Mi, and with its pool the agent needs 3"):
+        fitted(agent={"resources": {"limits": small}})
+
+
+def test_the_router_keeps_to_the_limit_ranges():
+    limits = {"type": "Container", "min": {"cpu": "250m"}, "default": BOTH, "defaultRequest": BOTH}
+    limits["maxLimitRequestRatio"] = {"cpu": "4", "memory": "2"}
+    site = settled(vllm())
+    pod = pod_of(site, site.live("router")[0].plan, limit_ranges=[{"spec": {"limits": [limits]}}])
+    (cpu, most_cpu), (memory, most_memory) = (amounts(*pod["spec"]["containers"], n) for n in BOTH)
+    assert (0.25 <= cpu <= most_cpu <= 4 * cpu, 0 < most_memory <= 2 * memory) == (True, True)

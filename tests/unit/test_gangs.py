@@ -69,7 +69,8 @@ class Cluster:
                 is_released = not all(pod.unplaced for pod in gang)
                 assert all(pod.node for pod in gang) or not is_released
                 is_whole = not any(pod.terminating for pod in gang)
-                placing += is_whole and not is_released and any(pod.opened for pod in gang)
+                is_bound = all(pod.node for pod in gang)
+                placing += is_whole and not is_bound and any(pod.opened for pod in gang)
         assert placing <= 1
 
     def ready(self):
@@ -235,3 +236,24 @@ def test_volcanos_least_resources_count_the_agent_and_its_pool():
             "memory": f"{2 * (1024 + int(agent['memory'].removesuffix('Mi')))}Mi",
         },
     }
+
+
+@pytest.mark.parametrize("step", ["open", "release"])
+def test_a_gang_whose_pods_cannot_be_marked_gives_way(step):
+    cluster = Cluster(8, ganged(), ganged(replicas=0))
+    stuck, other = cluster.sites
+
+    def refused():
+        steps = stuck.plan()
+        what = [f"refused marking the pod {pod.plan.name}" for pod in getattr(steps.gangs, step)]
+        stuck.act(dataclasses.replace(steps, gangs=dataclasses.replace(steps.gangs, **{step: []})))
+        stuck.previous = (
+            stuck.status(refusals={"a": Problem("Refused", *what[:1])}) if what else stuck.previous
+        )
+
+    stuck.step = refused
+    cluster.run(2)
+    first = {pod.uid for pod in stuck.pods}
+    other.apply(ganged())
+    cluster.run(22)
+    assert (cluster.ready(), first & {pod.uid for pod in stuck.pods}) == ([0, 4], set())

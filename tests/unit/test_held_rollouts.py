@@ -11,7 +11,7 @@ from stagewire_operator.api import PROMOTED_ANNOTATION, RESTART_PREFIX
 from stagewire_operator.cluster import owned
 from stagewire_operator.cluster.kinds import SERVICE
 from stagewire_operator.plan.canary import Comparison
-from stagewire_operator.plan.revisions import HISTORY, fingerprint
+from stagewire_operator.plan.revisions import HISTORY, promotion
 from stagewire_operator.plan.world import Image, Phase, Problem
 from stagewire_operator.plugin import history
 from stagewire_operator.plugin.overview import Resource
@@ -57,7 +57,7 @@ def undone(site, document, number=None):
     resource = msgspec.convert(document | {"status": msgspec.to_builtins(site.previous)}, Resource)
     target = next((each for each in site.revisions if each.number == number), None)
     _, spec, annotations = history.undo_patch(
-        resource, target or history.previous(resource, site.revisions)
+        resource, target or history.previous(resource, site.revisions), site.revisions[-1]
     )
     document["spec"], document["metadata"]["annotations"] = spec["value"], annotations["value"]
     return document
@@ -114,13 +114,49 @@ def test_a_promoted_canary_keeps_its_pods_and_the_next_edit_is_a_canary_again(ed
     site.apply(row(edit, CANARY))
     site.settle()
     canary, document = uids(site) - old, row(edit, CANARY if by_command else None)
-    marks = {PROMOTED_ANNOTATION: fingerprint(site.revisions[-1])} if by_command else {}
+    marks = (
+        {PROMOTED_ANNOTATION: promotion(site.revisions[-1], site.revisions[-1])}
+        if by_command
+        else {}
+    )
     site.apply(document | {"metadata": {"name": "p", "annotations": marks}})
     site.settle()
     assert (canary <= uids(site), len(uids(site)), progress(site)) == (True, 12, "Settled")
     site.apply(row({"b": 2}, CANARY) | {"metadata": {"name": "p", "annotations": marks}})
     site.settle()
     assert progress(site) == "Canary"
+    for versions, rollout in ({}, None), (edit, CANARY):  # and so is the same edit, later
+        site.apply(row(versions, rollout) | {"metadata": {"name": "p", "annotations": marks}})
+        site.settle()
+    assert progress(site) == "Canary"
+
+
+@edits
+def test_applying_the_old_manifest_in_mid_promotion_keeps_the_old_pods_that_remain(edit):
+    site = settled(row(rollout=CANARY, count=10))
+    old = uids(site)
+    site.apply(row(edit, CANARY, count=10))
+    site.settle()
+    site.apply(row(edit, count=10))
+    while site.previous.serving_set == "0":
+        site.now += 100
+        site.become_ready()
+        site.step()
+    left = old & uids(site)
+    site.apply(row(rollout=CANARY, count=10))
+    site.settle()
+    assert (left <= uids(site), len(site.pods), progress(site)) == (True, 30, "Settled")
+
+
+def test_undo_passes_over_a_canary_that_was_aborted():
+    site = settled(row())
+    first = site.revisions[-1].hashes
+    for versions, rollout in ({"a": 1}, None), ({"a": 2}, CANARY), ({"a": 1}, CANARY):
+        site.apply(document := row(versions, rollout))
+        site.settle()
+    site.apply(undone(site, document))
+    site.settle()
+    assert {pod.plan.stage_hash for pod in site.pods} == set(first.values())
 
 
 def test_both_revisions_are_compared_over_the_canarys_time_alone():
@@ -143,8 +179,8 @@ def test_both_revisions_are_compared_over_the_canarys_time_alone():
     comparison.update(site.plan().sets, site.world())
     report(new, 5, 1, 0.2)  # its agent has restarted
     (found,) = comparison.update(site.plan().sets, site.world())
-    assert msgspec.structs.astuple(found.stable) == (90, 1, "20ms", "25ms")
-    assert msgspec.structs.astuple(found.canary) == (15, 5, "200ms", "250ms")
+    assert msgspec.structs.astuple(found.stable) == (90, 1, 0, 0, "20ms", "25ms")
+    assert msgspec.structs.astuple(found.canary) == (15, 5, 0, 0, "200ms", "250ms")
 
 
 def halfway(edit):
@@ -269,3 +305,23 @@ def test_a_canary_is_still_one_after_a_suspension(edit):
     site.apply(row(edit, CANARY))
     site.settle()
     assert (Counter(pod.plan.revision for pod in site.pods), progress(site)) == (before, "Canary")
+
+
+@edits
+@pytest.mark.parametrize("stop", [{"suspend": True}, {"count": 0}])
+def test_a_paused_rollout_gets_no_further_for_having_had_no_pods(edit, stop):
+    site, old = halfway(edit)
+    hashes = {pod.plan.stage_hash for pod in site.pods if pod.uid in old}
+    for change in {}, stop, {}:
+        site.apply(row(edit, {"paused": True}, **change))
+        site.settle()
+    assert ({pod.plan.stage_hash for pod in site.pods}, len(site.pods)) == (hashes, 12)
+
+
+def test_suspension_starts_a_stage_at_zero_for_the_work_that_waits_for_it():
+    stages = [stage("a"), stage("b", replicas=0, autoscale={"min": 0, "max": 2})]
+    site = settled(manifest(stages))
+    site.busy[site.pods[0].uid] = figures("b", backlog=3)
+    site.apply(manifest(stages, suspend=True))
+    assert (site.step(), site.step()) == (["+b0", "-a0"], [])
+    assert site.settle() == [["-b0"]]

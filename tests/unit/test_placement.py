@@ -193,3 +193,16 @@ def test_every_offer_comes_once_across_zones_under_faults(seed):
     actions = [offer, take, take, lambda: world.tick(rng.choice([0.002, 0.06]))] * 10 + [cut]
     havoc.run_until(world, rng, lambda: len(world.received) == 60, actions)
     assert sorted(world.received) == sorted(world.sent)
+
+
+def test_a_canary_that_takes_nothing_leaves_room_for_the_stable_revisions_offers():
+    world = World(1, 2, budget=1 << 20)
+    world.place(dict.fromkeys(world.pods, Location()), [0.7, 0.3])
+    for number in range(40):
+        world.put(world.senders[0], str(number), bytes(200_000), offered=True, timeout=0)
+        world.settle()
+        world.get(world.receivers[0], None, 0.1)
+        world.settle()
+        world.tick(0.2)
+        world.settle()
+    assert (len(world.sent), len(world.received)) == (40, 38)

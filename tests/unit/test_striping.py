@@ -7,7 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagewire.engines.stream.striping import Meter, Width, is_straggling, pieces
+from stagewire.engines.stream.striping import (
+    Meter,
+    Speed,
+    Width,
+    is_straggling,
+    longest_piece,
+    pieces,
+)
 from stagewire.units import GiB, MiB
 
 
@@ -113,3 +120,11 @@ def test_pieces_are_never_empty_and_never_more_than_is_left(left, free, busy):
     sizes = pieces(2 * left, left, free, busy, 0.001)
     assert 0 < min(sizes) <= sum(sizes) <= left
     assert len(sizes) == len(free) or sum(sizes) == left
+
+
+def test_pieces_do_not_dwindle_where_each_takes_long_whatever_its_size():
+    speed, size = Speed(), 4 << 20
+    for _ in range(20):
+        speed.carried(size, 0.2)
+        size = longest_piece(speed.rate, 0.0001, is_followed=False)
+    assert size >= 512 << 10

@@ -99,6 +99,7 @@ class Outbound(msgspec.Struct, frozen=True):
     # By revision, the replica number of each of `receivers`; -1 unless it has that, and gets work.
     numbers: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)
     shares: dict[str, float] = msgspec.field(default_factory=dict)  # by revision, with a canary
+    canary: str = ""  # which of those that is
     location: Location = Location()  # this pod's
     locations: tuple[Location, ...] = ()  # of each of `receivers`, where distance matters
 

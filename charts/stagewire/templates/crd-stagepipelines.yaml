@@ -821,6 +821,12 @@ spec:
                             errors:
                               description: How many of those failed in them.
                               type: integer
+                            cancelled:
+                              description: How many nobody wanted any more, as after a timeout.
+                              type: integer
+                            unfinished:
+                              description: How many are queued or executing now.
+                              type: integer
                             meanLatency:
                               description: Of a call to a handler.
                               type: string
@@ -830,6 +836,8 @@ spec:
                           required:
                           - requests
                           - errors
+                          - cancelled
+                          - unfinished
                           description: In the old revision's pods.
                         canary:
                           type: object
@@ -840,6 +848,12 @@ spec:
                             errors:
                               description: How many of those failed in them.
                               type: integer
+                            cancelled:
+                              description: How many nobody wanted any more, as after a timeout.
+                              type: integer
+                            unfinished:
+                              description: How many are queued or executing now.
+                              type: integer
                             meanLatency:
                               description: Of a call to a handler.
                               type: string
@@ -849,6 +863,8 @@ spec:
                           required:
                           - requests
                           - errors
+                          - cancelled
+                          - unfinished
                           description: In the new revision's pods.
                       required:
                       - name
@@ -916,6 +932,9 @@ spec:
                     provenRevision:
                       description: Until a replica of `revision` has served, the hash of the last that
                         did.
+                      type: string
+                    outgoingRevision:
+                      description: While its rollout is paused, the hash of the pods that were being replaced.
                       type: string
                     service:
                       description: The Service for its ports.

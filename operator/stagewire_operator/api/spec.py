@@ -496,7 +496,7 @@ class Pipeline:
     restarts: dict[str, str]  # by stage, the mark of the last `kubectl stagewire restart`
     renewal: str = ""  # the mark of the last `kubectl stagewire renew-secret`
     unstated: tuple[str, ...] = ()  # see `old_defaults`
-    promoted: str = ""  # the fingerprint of the revision that needs no canary
+    promoted: str = ""  # the mark of the last `kubectl stagewire rollout promote` or `undo`
     # The spec before an integration added its defaults, if that differs.
     written: PipelineSpec | None = dataclasses.field(default=None, compare=False)
 

@@ -50,6 +50,9 @@ class StageStatus(ApiType, kw_only=True, frozen=True):
     proven_revision: Annotated[
         str, doc("Until a replica of `revision` has served, the hash of the last that did.")
     ] = ""
+    outgoing_revision: Annotated[
+        str, doc("While its rollout is paused, the hash of the pods that were being replaced.")
+    ] = ""
     service: Annotated[str, doc("The Service for its ports.")] = ""
     reason: Annotated[str, doc("The problem in one word.")] = ""
     problem: Annotated[str, doc("What could not be done for it, or how its handler fails.")] = ""
@@ -77,6 +80,8 @@ class EdgeStatus(ApiType, kw_only=True, frozen=True):
 class Outcomes(ApiType, kw_only=True, frozen=True):
     requests: Annotated[int, doc("How many the stage's handlers have finished.")]
     errors: Annotated[int, doc("How many of those failed in them.")]
+    cancelled: Annotated[int, doc("How many nobody wanted any more, as after a timeout.")]
+    unfinished: Annotated[int, doc("How many are queued or executing now.")]
     mean_latency: Annotated[str, doc("Of a call to a handler.")] = ""
     p95_latency: Annotated[str, doc("A bound that 95% of those calls met.")] = ""
 

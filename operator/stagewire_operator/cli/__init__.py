@@ -38,7 +38,10 @@ def check(kubectl: Kubectl, file: BinaryIO, server: bool) -> None:
     documents = [each for each in objects if each.get("kind") == "StagePipeline"]
     is_admitted = True
     for pipeline, document in zip(pipelines, documents, strict=True):
-        print_plan(pipeline, is_offline=not server)
+        try:
+            print_plan(pipeline, is_offline=not server)
+        except InvalidSpec as error:
+            raise click.ClickException(f"{file.name} is not valid:\n  {error}") from None
         for is_well, line in dry_run(kubectl, document, pipeline) if server else ():
             click.echo(line, err=not is_well)
             is_admitted &= is_well

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.spec import Pipeline
 from stagewire_operator.cluster.fitting import Admitted, qos_of
 from stagewire_operator.cluster.kinds import Object
@@ -45,13 +46,13 @@ def dry_run(kubectl: Kubectl, document: Object, pipeline: Pipeline) -> Iterator[
 
     for stage, plan in first_pods(pipeline).items():
         try:
-            bare = builder.without_sidecars(plan := _in_gang(plan, pipeline))
+            bare = builder.without_sidecars(plan := _in_gang(plan, pipeline), ranges)
             admitted = Admitted(create(bare), bare["spec"]["containers"][0]["name"], ranges)
             yield (
                 True,
                 f"Stage {stage}: admitted as {qos_of(create(builder.whole(plan, admitted)))}.",
             )
-        except KubectlFailed as error:
+        except (InvalidSpec, KubectlFailed) as error:
             yield False, f"Stage {stage}: refused: {error}"
     yield True, "Each pod was tried by itself, so a quota may still refuse them all together."
 

@@ -7,12 +7,14 @@ from rich.table import Table
 
 from stagewire.pool.layout import pool_size
 from stagewire.units import format_size
+from stagewire_operator.api.quantities import parse_quantity
 from stagewire_operator.api.spec import Pipeline, Stage
-from stagewire_operator.cluster.fitting import qos_of
+from stagewire_operator.cluster.fitting import Admitted, agent_resources, qos_of
 from stagewire_operator.plan.pods import child_name, first_pods
 from stagewire_operator.plan.rollout import has_outages
 from stagewire_operator.plan.sizing import memory_request
 from stagewire_operator.plan.views import describe_engine_pool, describe_ports
+from stagewire_operator.plan.world import PodPlan
 
 
 def print_plan(pipeline: Pipeline, is_offline: bool = True) -> None:
@@ -25,7 +27,7 @@ def print_plan(pipeline: Pipeline, is_offline: bool = True) -> None:
             stage.name,
             _replicas(stage),
             format_size(pool_size(pod.agent.edges)),
-            format_size(memory_request(pod.agent.edges)),
+            format_size(_agent_memory(pipeline, stage, pod)),
             describe_ports(pod),
             child_name(pipeline.name, stage.name) if stage.ports else "-",
         )
@@ -71,6 +73,14 @@ def print_plan(pipeline: Pipeline, is_offline: bool = True) -> None:
     console.print()
     if is_offline:
         console.print("Kubernetes checks the rest of each pod template; --server asks it to.")
+
+
+def _agent_memory(pipeline: Pipeline, stage: Stage, pod: PodPlan) -> int:
+    """What it requests, or else what it needs. Raises InvalidSpec."""
+    settings = [pipeline.spec.agent] if pipeline.spec.agent else []
+    found = agent_resources(pod.agent.edges, Admitted(stage.template["spec"], ""), settings)
+    request = parse_quantity(found.get("requests", {}).get("memory"))
+    return int(request) or memory_request(pod.agent.edges)
 
 
 def _replicas(stage: Stage) -> str:

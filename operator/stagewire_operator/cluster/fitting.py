@@ -8,9 +8,11 @@ containers state, keep to the namespace's limit ranges, and run as its first con
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 from stagewire.pool.layout import EdgeEnd
 from stagewire.units import MiB
+from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.quantities import format_quantity, parse_quantity
 from stagewire_operator.api.spec import Agent, Resources
 from stagewire_operator.cluster.kinds import Object
@@ -18,8 +20,17 @@ from stagewire_operator.plan.sizing import cpu_limit, memory_limit, memory_reque
 
 _QOS = "cpu", "memory"
 _IDLE_CPU, _LEAST_CPU = Decimal("0.02"), Decimal("0.1")
-_LOGS = Decimal(128 * MiB)
 _IDENTITY = "runAsUser", "runAsGroup", "seLinuxOptions", "appArmorProfile"
+
+
+class Need(NamedTuple):
+    rest: Decimal  # what it takes when idle
+    least: Decimal  # with which it works at all
+    most: Decimal  # that it can use
+
+
+_LOGS = Need(Decimal(0), Decimal(MiB), Decimal(128 * MiB))
+_NOTHING = Need(Decimal(0), Decimal(0), Decimal(0))
 
 
 @dataclass(frozen=True)
@@ -35,10 +46,25 @@ class Admitted:
     def containers(self) -> list[Object]:
         return [*self.spec.get("initContainers", ()), *self.spec["containers"]]
 
+    @property
+    def defaulted(self) -> list[str]:
+        """The resources that a container is given if it says nothing of them."""
+        return [
+            name for item in self._items("Container") for name in item.get("defaultRequest", ())
+        ]
+
     def bound(self, kind: str, name: str, types: Iterable[str]) -> list[Decimal]:
-        items = (item for each in self.limit_ranges for item in each["spec"].get("limits") or ())
-        found = (item.get(kind, {}).get(name) for item in items if item["type"] in types)
+        found = (item.get(kind, {}).get(name) for item in self._items(*types))
         return [parse_quantity(each) for each in found if each is not None]
+
+    def all_state(self, name: str, *kinds: str) -> bool:
+        """As a quota sees it, for which 0 counts."""
+        found = (each.get("resources") or {} for each in self.containers)
+        return all(any(name in each.get(kind, ()) for kind in kinds) for each in found)
+
+    def _items(self, *types: str) -> list[Object]:
+        items = (item for each in self.limit_ranges for item in each["spec"].get("limits") or ())
+        return [item for item in items if item["type"] in types]
 
 
 def qos_of(spec: Object) -> str:
@@ -51,14 +77,27 @@ def qos_of(spec: Object) -> str:
     return "Guaranteed" if all(request == limit > 0 for request, limit in stated) else "Burstable"
 
 
-def resources(edges: Sequence[EdgeEnd], admitted: Admitted, settings: Iterable[Agent]) -> Object:
-    """For the agent. Each of `settings` overrides those before it."""
+def agent_resources(
+    edges: Sequence[EdgeEnd], admitted: Admitted, settings: Iterable[Agent]
+) -> Object:
+    """Each of `settings` overrides those before it. Raises InvalidSpec if they leave no room."""
     memory = Decimal(memory_request(edges))
-    needs = {  # what it takes at rest, the least that it works with, and the most that it uses
-        "cpu": (_IDLE_CPU, _LEAST_CPU, cpu_limit(edges)),
-        "memory": (memory, memory, Decimal(memory_limit(edges))),
-        "ephemeral-storage": (Decimal(0), Decimal(MiB), _LOGS),
-    }
+    cpu = Need(_IDLE_CPU, _LEAST_CPU, cpu_limit(edges))
+    found = resources(cpu, Need(memory, memory, Decimal(memory_limit(edges))), admitted, settings)
+    if 0 < parse_quantity(limit := found.get("limits", {}).get("memory")) < memory:
+        raise InvalidSpec(
+            f"agent.resources.limits.memory is {limit}, and with its pool the agent needs"
+            f" {format_quantity(memory)}; raise that, or lower payloadSize or inFlight"
+        )
+    return found
+
+
+def resources(
+    cpu: Need, memory: Need, admitted: Admitted, settings: Iterable[Agent] = ()
+) -> Object:
+    """A limit range's default for any other resource, such as a GPU, is not for us."""
+    needs = {"cpu": cpu, "memory": memory, "ephemeral-storage": _LOGS}
+    needs = dict.fromkeys(admitted.defaulted, _NOTHING) | needs
     given = [each.resources for each in settings if each.resources]
     found: Object = {"requests": {}, "limits": {}}
     for name in dict.fromkeys([*needs, *(n for e in given for n in (*e.requests, *e.limits))]):
@@ -90,7 +129,7 @@ def security_context(admitted: Admitted, settings: Iterable[Agent] = ()) -> Obje
 
 def _amounts(
     name: str,
-    need: tuple[Decimal, Decimal, Decimal] | None,
+    need: Need | None,
     admitted: Admitted,
     given: Sequence[Resources],
 ) -> tuple[Decimal | None, Decimal | None]:
@@ -106,11 +145,8 @@ def _amounts(
             limit = limit if limit is None else max(request, limit)
     is_whole = any(_stated(admitted.spec, name))
     if name in _QOS and not is_whole and qos_of(admitted.spec) == "Guaranteed":
-        limit_is_given = any(name in each.limits for each in given)
-        if not request_is_given:
-            request = limit
-        elif not limit_is_given:
-            limit = request
+        is_given_apart = request_is_given and any(name in each.limits for each in given)
+        request = request if is_given_apart else limit
     elif limit is not None and request is not None and not request_is_given:
         ratios = admitted.bound("maxLimitRequestRatio", name, ["Container", "Pod"])
         request = max([request, *(_rounded_up(limit / ratio, name) for ratio in ratios if ratio)])
@@ -120,11 +156,17 @@ def _amounts(
 def _defaults(
     name: str, rest: Decimal, least: Decimal, most: Decimal, admitted: Admitted
 ) -> tuple[Decimal | None, Decimal | None]:
-    stated = [_stated(each, name) for each in admitted.containers]
     whole_request, whole_limit = _stated(admitted.spec, name)
-    is_reserved = name in _QOS and qos_of(admitted.spec) != "BestEffort" and not whole_request
-    has_limit = all(limit for _, limit in stated) or (is_reserved and name == "memory")
-    if not (is_reserved or has_limit or all(request for request, _ in stated)):
+    is_defaulted = name in admitted.defaulted
+    has_request = is_defaulted or admitted.all_state(name, "requests", "limits")
+    has_limit = admitted.all_state(name, "limits") or bool(
+        admitted.bound("default", name, ["Container"])
+    )
+    if name in _QOS and not is_defaulted and qos_of(admitted.spec) == "BestEffort":
+        return Decimal(0) if has_request else None, Decimal(0) if has_limit else None
+    is_reserved = name in _QOS and not whole_request
+    has_limit |= is_reserved and name == "memory"
+    if not (is_reserved or has_request):
         return None, None
     lowest = max(admitted.bound("min", name, ["Container"]), default=Decimal(0))
     request = max(rest if is_reserved else Decimal(0), lowest)

@@ -31,7 +31,10 @@ class History:
         api = self._reader.api
         if plan.revision.number not in self._stored:
             self._reader.invalidate(REVISION)
-            await api.create(REVISION, builders.build_revision(self._resource, plan.revision))
+            # `data` is immutable, byte for byte. Unless it is normalized, every patch of the owners
+            # is refused, and `kubectl delete --cascade=orphan` never ends.
+            body = builders.build_revision(self._resource, plan.revision)
+            await api.create_normalized(REVISION, body)
         for revision in plan.obsolete:
             self._reader.invalidate(REVISION)
             metadata = self._stored[revision.number]["metadata"]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+import yaml
 from kubernetes.aio import client, config
 
 from stagewire_operator.cluster.kinds import POD, Kind, Object
@@ -95,6 +96,16 @@ class Namespace:
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return await self._request("POST", kind, query=query, body=body)
+
+    async def create_normalized(self, kind: Kind, body: Object) -> Object:
+        """Create an object whose raw JSON field must be stored as the server would write it.
+
+        The server keeps such a field's bytes from JSON, and writes its own from YAML.
+        """
+        body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
+        # All quoted, since the server reads a bare `y` or `n` as a boolean.
+        text = yaml.dump(body, Dumper=yaml.CSafeDumper, default_style='"', default_flow_style=True)
+        return await self._request("POST", kind, body=text, content="application/yaml")
 
     async def replace(self, kind: Kind, body: Object) -> Object:
         """Replace the object, if it is still at the body's resourceVersion."""

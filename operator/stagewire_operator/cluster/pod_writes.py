@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from stagewire_operator.api import GANG_LABEL, UNPLACED_LABEL
+from stagewire_operator.api import GANG_LABEL, UNPLACED_LABEL, InvalidSpec
 from stagewire_operator.api.quantities import timestamp
 from stagewire_operator.cluster import added
 from stagewire_operator.cluster.fitting import Admitted
@@ -17,7 +17,7 @@ from stagewire_operator.cluster.providers import OPENED_ANNOTATION, PROVIDERS
 from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.refusals import Refusals
 from stagewire_operator.plan.planner import Plan
-from stagewire_operator.plan.world import Gang, Pod, PodPlan
+from stagewire_operator.plan.world import Gang, Pod, PodPlan, Problem
 
 _LARGEST_BATCH = 16
 
@@ -67,14 +67,19 @@ class PodWriter:
 
     async def _dry_run(self, pod: PodPlan) -> None:
         """See what the namespace makes of the stage's pods, before our containers are added."""
-        key, body = (pod.stage, pod.revision_number), self._builder.without_sidecars(pod)
+        key, reader = (pod.stage, pod.revision_number), self._reader
         self._admitted[key] = None
         with self._refusals.recording(pod.stage, "its pod"):
+            ranges = await reader.namespace(LIMIT_RANGE)
+            account = await reader.namespace(ACCOUNT, fieldSelector="metadata.name=default")
+            body = self._builder.without_sidecars(pod, ranges)
             spec = (await self._api.create(POD, body, dry_run=True))["spec"]
-            main = body["spec"]["containers"][0]["name"]
-            ranges = await self._reader.namespace(LIMIT_RANGE)
-            account = await self._reader.namespace(ACCOUNT, fieldSelector="metadata.name=default")
-            self._admitted[key] = Admitted(spec, main, ranges, *account)
+            admitted = Admitted(spec, body["spec"]["containers"][0]["name"], ranges, *account)
+            try:
+                self._builder.whole(pod, admitted)
+                self._admitted[key] = admitted
+            except InvalidSpec as fault:
+                self._refusals.setdefault(pod.stage, Problem("Refused", str(fault)))
 
     async def _create(self, pods: list[PodPlan]) -> None:
         """A stage's, or a gang's. In doubling batches, so that a refusal costs one request."""

@@ -72,24 +72,27 @@ class PodBuilder:
         self._by_number = {each.number: each for each in revisions}
         self._pipeline, self._owners, self._settings = pipeline, owners, settings
 
-    def without_sidecars(self, plan: PodPlan, index_in_gang: int = 0) -> Object:
+    def without_sidecars(
+        self, plan: PodPlan, limit_ranges: Sequence[Object], index_in_gang: int = 0
+    ) -> Object:
         revision = self._by_number[plan.revision_number]
         spec = revision.pipeline.spec
         stage = next(stage for stage in spec.stages if stage.name == plan.stage)
         template = copy.deepcopy(stage.template)
         pod = {
             "metadata": self._metadata(template, plan),
-            "spec": self._spec(template["spec"], spec, stage, plan, self._image(revision)),
+            "spec": self._spec(
+                template["spec"], spec, stage, plan, self._image(revision), limit_ranges
+            ),
         }
         if plan.gang:
             PROVIDERS[plan.gang.provider].mark(pod, plan.gang, index_in_gang)
         return added.with_added(pod, added.common(self._pipeline))
 
     def whole(self, plan: PodPlan, admitted: Admitted, index_in_gang: int = 0) -> Object:
-        revision, pod = (
-            self._by_number[plan.revision_number],
-            self.without_sidecars(plan, index_in_gang),
-        )
+        """Raises InvalidSpec."""
+        revision = self._by_number[plan.revision_number]
+        pod = self.without_sidecars(plan, admitted.limit_ranges, index_in_gang)
         settings = self._settings.agent, revision.pipeline.spec.agent or Agent()
         return with_sidecars(
             pod, plan, self._image(revision), revision.secret.name, admitted, settings
@@ -123,7 +126,13 @@ class PodBuilder:
         return metadata
 
     def _spec(
-        self, spec: Object, whole: PipelineSpec, stage: Stage, plan: PodPlan, image: AgentImage
+        self,
+        spec: Object,
+        whole: PipelineSpec,
+        stage: Stage,
+        plan: PodPlan,
+        image: AgentImage,
+        limit_ranges: Sequence[Object],
     ) -> Object:
         apply_ports(spec, stage, plan)
         peers = peers_service(self._owners[plan.stage])
@@ -146,7 +155,8 @@ class PodBuilder:
             first = Template.read(stage.template).spec.containers[0]
             program = integration.program(stage, first, site_of(plan, programs.FOLDER, head))
             like = next((s.template["spec"] for s in whole.stages if s.name in plan.calls), spec)
-            programs.run_program(spec, program, plan, image, like)
+            theirs = Admitted(like, like["containers"][0]["name"], limit_ranges)
+            programs.run_program(spec, program, plan, image, theirs)
         if any(end.engine for end in plan.ends):
             step = init_step_like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES)
             spec["initContainers"] = [*spec.get("initContainers", ()), step]

@@ -1,6 +1,10 @@
 """Making a pod run an integration's program: the client, the command, probes and the drain."""
 
+from dataclasses import replace
+from decimal import Decimal
+
 from stagewire.protocol.omni import IMAGE_PATH_FILE
+from stagewire.units import MiB
 from stagewire_operator.api import CONFIG_CONTAINER, PLUGIN_VOLUME
 from stagewire_operator.cluster.accelerators import add_shared_memory
 from stagewire_operator.cluster.containers import (
@@ -9,7 +13,7 @@ from stagewire_operator.cluster.containers import (
     unset_in,
     variables,
 )
-from stagewire_operator.cluster.fitting import Admitted, security_context
+from stagewire_operator.cluster.fitting import Admitted, Need, resources, security_context
 from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
 from stagewire_operator.integrations.base import API_PORT, Program
@@ -18,14 +22,15 @@ from stagewire_operator.plan.world import PodPlan
 
 FOLDER = "/opt/stagewire-plugin"
 MOUNT = {"name": PLUGIN_VOLUME, "mountPath": FOLDER}
-_ROUTING = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "1Gi"}}
+_ROUTING_CPU = Need(Decimal("0.1"), Decimal("0.1"), Decimal("1.5"))
+_ROUTING_MEMORY = Need(Decimal(256 * MiB), Decimal(256 * MiB), Decimal(2048 * MiB))
 _LOADING_SECONDS = 3600
 
 
 def run_program(
-    spec: Object, program: Program, plan: PodPlan, image: AgentImage, like: Object
+    spec: Object, program: Program, plan: PodPlan, image: AgentImage, like: Admitted
 ) -> None:
-    """A program of ours is fitted to the namespace by the pod spec `like`, which a user wrote."""
+    """A program of ours is fitted to the namespace as `like` is, which a user wrote."""
     main = spec["containers"][0]
     main["env"] += unset_in(main, program.env)
     if program.env_from:
@@ -48,24 +53,15 @@ def run_program(
         main.setdefault("lifecycle", {})["preStop"] = {"httpGet": released}
 
 
-def _run_our_image(spec: Object, image: AgentImage, like: Object) -> None:
-    main, theirs = spec["containers"][0], like["containers"][0]
+def _run_our_image(spec: Object, image: AgentImage, like: Admitted) -> None:
+    main = spec["containers"][0]
     if not main.get("image"):
-        if "securityContext" in like:
-            spec.setdefault("securityContext", like["securityContext"])
-        context = security_context(Admitted(spec | {"containers": [theirs]}, theirs["name"]))
-        ours = our_container(main["name"], image, []) | {"securityContext": context}
+        if "securityContext" in like.spec:
+            spec.setdefault("securityContext", like.spec["securityContext"])
+        ours = our_container(main["name"], image, []) | {"securityContext": security_context(like)}
         main |= {field: main.get(field) or value for field, value in ours.items()}
-    # It states only what they do. A quota may demand that, and a limit range gives the rest.
-    stated = theirs.get("resources") or {}
-    stated = stated | {"requests": stated.get("limits", {}) | stated.get("requests", {})}
-    main.setdefault(
-        "resources",
-        {
-            kind: {name: amount for name, amount in amounts.items() if name in stated.get(kind, ())}
-            for kind, amounts in _ROUTING.items()
-        },
-    )
+    alone = replace(like, spec={"containers": like.spec["containers"]})
+    main.setdefault("resources", resources(_ROUTING_CPU, _ROUTING_MEMORY, alone))
 
 
 def _inject_client(spec: Object, program: Program) -> None:

@@ -56,7 +56,7 @@ def with_sidecars(
     spec = pod["spec"]
     # Each step ends before the agent starts, so to give it the same resources adds nothing.
     fit = {
-        "resources": fitting.resources(plan.agent.edges, admitted, settings),
+        "resources": fitting.agent_resources(plan.agent.edges, admitted, settings),
         "securityContext": fitting.security_context(admitted, settings),
     }
     agent: Object = our_container(AGENT_CONTAINER, image, _AGENT) | fit | _agent_fields(plan)

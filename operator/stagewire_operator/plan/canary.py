@@ -24,19 +24,25 @@ def with_shares(routes: Mapping[str, Routes], sets: Sets, share: float) -> dict[
     result = dict(routes)
     if not sets.is_splitting:
         return result
-    shared = (pod for pod in sets.current.pods if pod.plan.pod_set != sets.current.name)
+    entries = _shared(sets)
+    shared = (pod for pod in sets.current.pods if pod.plan.stage in entries)
     for uid in (pod.uid for pod in shared if pod.uid in routes):
         outbound = {
-            stage: replace(each, shares=_shares(each.revisions, sets.current.name, share))
+            stage: replace(each, shares=_shares(each.revisions, canary, share), canary=canary)
             for stage, each in routes[uid].outbound.items()
+            for canary in [f"{sets.current.name}/{sets.current.revisions[-1].hashes.get(stage)}"]
         }
         result[uid] = replace(routes[uid], outbound=outbound)
     return result
 
 
+def _shared(sets: Sets) -> set[str]:
+    return {stage for stage in sets.current.stages if sets.current.shares(stage, sets.serving)}
+
+
 def _shares(revisions: Mapping[str, Sequence[str]], canary: str, share: float) -> dict[str, float]:
     """A set that has two revisions divides its share by their numbers of pods."""
-    is_new = {name: name.startswith(f"{canary}/") for name in revisions}
+    is_new = {name: name == canary for name in revisions}
     pods = Counter(is_new[name] for name, uids in revisions.items() for _ in uids)
     return {
         name: (share if is_new[name] else 1 - share) * len(uids) / pods[is_new[name]]
@@ -50,7 +56,7 @@ def canary_status(
     if not sets.is_canary:
         return None
     share = float(sets.current in sets.working)
-    if sets.is_splitting and sets.current.shared:
+    if sets.is_splitting and _shared(sets):
         share = pipeline.rollout.share
     elif sets.is_splitting:
         entries = graph_of(pipeline, world).entries or sets.current.stages
@@ -65,6 +71,7 @@ def canary_status(
 class _Totals:
     requests: int = 0
     errors: int = 0
+    cancelled: int = 0
     seconds: float = 0.0
     latencies: Counter[int] = field(default_factory=Counter)  # by bucket
 
@@ -73,13 +80,15 @@ class _Totals:
             before = RequestFigures()
         self.requests += now.requests - before.requests
         self.errors += max(now.errors - before.errors, 0)
+        self.cancelled += max(now.cancelled - before.cancelled, 0)
         self.seconds += max(now.handler_seconds.sum - before.handler_seconds.sum, 0)
         earlier = Counter(dict(enumerate(before.handler_seconds.counts)))
         self.latencies += Counter(dict(enumerate(now.handler_seconds.counts))) - earlier
 
-    @property
-    def outcomes(self) -> Outcomes:
-        found = Outcomes(requests=self.requests, errors=self.errors)
+    def outcomes(self, load: int) -> Outcomes:
+        found = Outcomes(
+            requests=self.requests, errors=self.errors, cancelled=self.cancelled, unfinished=load
+        )
         if not (calls := self.latencies.total()):
             return found
         within = accumulate(self.latencies[bucket] for bucket in range(len(LATENCY_BOUNDS)))
@@ -102,19 +111,23 @@ class Comparison:
             self._totals.clear()
         if sets.is_canary and sets.current in sets.working:
             self._canary = sets.current.name
+        shared, loads = _shared(sets), Counter[tuple[str, bool]]()
         for pod_set in (sets.current, sets.serving) if self._canary else ():
-            own = (pod for pod in pod_set.pods if pod.plan.stage not in sets.current.shared)
+            own = (pod for pod in pod_set.pods if pod.plan.stage not in shared)
             for pod in (pod for pod in own if pod.uid in world.heartbeats):
                 now = world.heartbeats[pod.uid].figures.requests
                 totals = self._totals[pod.plan.stage, pod_set is sets.current]
                 totals.add(now, self._last.get(pod.uid, now))
                 self._last[pod.uid] = now
+                loads[pod.plan.stage, pod_set is sets.current] += world.heartbeats[
+                    pod.uid
+                ].figures.load
         busy = {stage for (stage, _), totals in self._totals.items() if totals.requests}
         return [
             StageComparison(
                 name=stage,
-                stable=self._totals[stage, False].outcomes,
-                canary=self._totals[stage, True].outcomes,
+                stable=self._totals[stage, False].outcomes(loads[stage, False]),
+                canary=self._totals[stage, True].outcomes(loads[stage, True]),
             )
             for stage in sorted(busy)
         ]

@@ -71,6 +71,8 @@ def turn_of(members: Sequence[Pod]) -> Turn | None:
         return None
     if any(pod.terminating or pod.is_gated_by_others for pod in members):
         return None
+    if all(pod.node and pod.opened for pod in members):  # it needs the scheduler no more
+        return None
     is_waiting = not any(pod.opened for pod in members)
     return Turn(is_waiting, min(pod.created for pod in members), min(pod.uid for pod in members))
 
@@ -93,6 +95,10 @@ class _Scheduler:
         gang, steps = members[0].plan.gang, self.steps
         assert gang is not None
         failed = next((pod for pod in members if pod.phase is Phase.FAILED), None)
+        stages = filter(None, map(self._before.get, gang.stages))
+        names = [pod.plan.name for pod in members] if len(members) == gang.size else [""]
+        refusals = (each.problem for each in stages if each.reason == "Refused")
+        refusal = next((each for each in refusals if any(name in each for name in names)), "")
         if not all(pod.unplaced for pod in members):  # the operator stopped halfway through this
             self._release(members)
         elif any(pod.terminating for pod in members):
@@ -100,9 +106,9 @@ class _Scheduler:
         elif failed:
             self._give_up(members, gang, _problem_of([failed]) or "one of its pods failed")
         elif len(members) < gang.size:
-            refused = (self._before.get(stage) for stage in gang.stages)
-            causes = (each.problem for each in refused if each and each.reason == "Refused")
-            self._give_up(members, gang, next(causes, "not all of its pods were created"))
+            self._give_up(members, gang, refusal or "not all of its pods were created")
+        elif refusal and self._world.now >= max(pod.created for pod in members) + _TURN_SECONDS:
+            self._give_up(members, gang, refusal)  # as to remove its gate or its label
         elif any(pod.uid in stopped for pod in members):
             self._delete(members, "another pod of its gang was stopped")
         elif all(pod.node for pod in members) and all(pod.opened for pod in members):

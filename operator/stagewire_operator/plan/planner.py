@@ -27,6 +27,7 @@ from stagewire_operator.plan.replicas import (
     live_heads,
     numbers_of,
     outgoing_hash,
+    paused_hash,
     wanted_replicas,
 )
 from stagewire_operator.plan.retirement import SWITCH_SECONDS, Retirement
@@ -82,15 +83,23 @@ def plan(pipeline: Pipeline, world: World) -> Plan:
     result = Plan(revision, obsolete(revisions, sets.all[1:]), sets, routes, gates=_gates(sets))
     result.asked_on_all = asked_on_all(roles)
     if pipeline.spec.suspend:
-        for each in sets.all:
-            stopping = Retirement(pipeline, each, sets, world).pods_to_stop()
-            result.delete += [(pod, "the pipeline is suspended") for pod in stopping]
+        _suspend(pipeline, wanted, world, result)
     else:
         _advance_all(pipeline, wanted, world, result)
     _hold_back(pipeline, wanted, world, result)
     result.retry_at = [at for at in result.retry_at if at > world.now]
     result.obstacles |= _refusals(pipeline, sets.current, world)
     return result
+
+
+def _suspend(pipeline: Pipeline, wanted: Mapping[str, int], world: World, result: Plan) -> None:
+    """A stage that was autoscaled to zero still starts for the work that waits for it."""
+    asleep = {s.name for s in pipeline.spec.stages if s.autoscale and wanted.get(s.name) == 0}
+    for each in result.sets.all:
+        retirement = Retirement(pipeline, each, result.sets, world)
+        result.delete += [(pod, "the pipeline is suspended") for pod in retirement.pods_to_stop()]
+        woken = dict.fromkeys(retirement.awaited_stages() & asleep, 1)
+        _advance(each, each.proven_revision, woken, None, world, result)
 
 
 def _advance_all(pipeline: Pipeline, wanted: Mapping[str, int], world: World, result: Plan) -> None:
@@ -188,7 +197,7 @@ def _advance(
                 proven = None if head_stage else _last_proven(stage.name, target, pod_set, world)
                 if rollout and rollout.paused and not (proven or head_stage):
                     proven = _revision_with(
-                        stage.name, outgoing_hash(target, replicas), pod_set, world
+                        stage.name, paused_hash(stage.name, target, replicas, world), pod_set, world
                     )
                 steps = steps_toward(target, rollout, replicas, world, proven is not None)
             if proven and steps.restore:

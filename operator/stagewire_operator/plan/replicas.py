@@ -146,6 +146,14 @@ def outgoing_hash(target: Target, replicas: Iterable[Replica]) -> str:
     return max(hashes, key=hashes.__getitem__, default="")
 
 
+def paused_hash(stage: str, target: Target, replicas: list[Replica], world: World) -> str:
+    """The same in a pause. The status remembers it, as those pods may all be stopped meanwhile."""
+    ready = [each for each in replicas if each.phase is Phase.READY and not each.stopping]
+    is_done = 0 < target.replicas <= sum(target.is_current(each.first) for each in ready)
+    kept = (each.outgoing_revision for each in world.previous.stages if each.name == stage)
+    return outgoing_hash(target, replicas) or ("" if is_done else next(kept, ""))
+
+
 def numbers_of(stage: str, replicas: Iterable[Replica], revision: Revision | None) -> int:
     """How many numbers an old revision of a stage was made for, though it may have lost some."""
     declared = revision.pipeline.spec.stages if revision else ()

@@ -61,9 +61,10 @@ class Retirement:
         return [pod for pod in self._pods if pod.plan.stage in stages and not pod.terminating]
 
     def stages_to_restore(self) -> set[str]:
+        return self.awaited_stages() if self._world.now < self._overdue_at else set()
+
+    def awaited_stages(self) -> set[str]:
         """The stages that have payloads waiting and no replica, as after scaling to zero."""
-        if self._world.now >= self._overdue_at:
-            return set()
         heartbeats = filter(None, (self._world.heartbeats.get(pod.uid) for pod in self._pods))
         edges = (edge for heartbeat in heartbeats for edge in heartbeat.figures.outbound.items())
         awaited = {stage for stage, edge in edges if edge.backlog} - self._graph.entries

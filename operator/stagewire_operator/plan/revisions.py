@@ -68,6 +68,17 @@ def fingerprint(revision: Revision) -> str:
     return digest([revision.hashes, image, unchecked])[:10]
 
 
+def promotion(target: Revision, latest: Revision) -> str:
+    """The mark by which `target`'s pods need no canary, until an edit after `latest` has others."""
+    return f"{fingerprint(target)}-{latest.number}"
+
+
+def is_promoted(mark: str, revisions: Sequence[Revision]) -> bool:
+    wanted, _, number = mark.rpartition("-")
+    later = [each for each in revisions if not number.isdecimal() or each.number > int(number)]
+    return all(fingerprint(each) == wanted for each in [*later, revisions[-1]])
+
+
 def revision_for(pipeline: Pipeline, world: World) -> Revision:
     """The revision to run: a new one if the manifest has changed, or else the latest.
 

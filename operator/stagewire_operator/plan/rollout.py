@@ -23,7 +23,7 @@ from stagewire_operator.plan.graph import graph_of
 from stagewire_operator.plan.links import count_links
 from stagewire_operator.plan.readiness import awaited_call
 from stagewire_operator.plan.replicas import numbers_of
-from stagewire_operator.plan.revisions import fingerprint
+from stagewire_operator.plan.revisions import is_promoted
 from stagewire_operator.plan.roles import asked_on_all, roles_in
 from stagewire_operator.plan.rolling import bounds
 from stagewire_operator.plan.sets import PodSet
@@ -108,8 +108,7 @@ class _Rollout:
         has_served = bool(previous.serving_set) or any(map(self._is_complete, [current, *older]))
         stable = next((old for old in older if old.name == previous.serving_set), None)
         rollout = self._pipeline.rollout
-        is_promoted = self._pipeline.promoted == fingerprint(current.revisions[-1])
-        if stable and stable.revisions and rollout.canary and not is_promoted:
+        if stable and stable.revisions and rollout.canary and self._is_on_trial(stable):
             return self._canary(stable)
         if rollout.paused and older and has_served:
             return self._paused(older, stable or current)
@@ -131,6 +130,12 @@ class _Rollout:
         able = [] if self._in_one_step else filter(self._is_complete, [current, *kept])
         sets = self._sets(counts, serving, [serving, *able], has_served)
         return replace(sets, outage=outage and has_served)
+
+    def _is_on_trial(self, stable: PodSet) -> bool:
+        """A return to the set that it was taking over from is no canary."""
+        revisions = [*self._world.revisions, self._current.revisions[-1]]
+        is_newer = self._current.first_revision > stable.first_revision
+        return is_newer and not is_promoted(self._pipeline.promoted, revisions)
 
     def _canary(self, stable: PodSet) -> Sets:
         current, share = self._current, 1 if self._in_one_step else self._pipeline.rollout.share

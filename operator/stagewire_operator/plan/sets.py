@@ -39,6 +39,12 @@ class PodSet:
             for end in pod.plan.ends
         }
 
+    @property
+    def first_revision(self) -> int:
+        """The number of the earliest that is known."""
+        own = (pod.plan.revision_number for pod in self.pods if pod.plan.pod_set == self.name)
+        return min([*own, *(each.number for each in self.revisions)], default=0)
+
     def label(self, stage: str) -> str:
         return self.shared.get(stage, self.name)
 

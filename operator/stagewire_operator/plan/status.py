@@ -101,7 +101,10 @@ def _held(pipeline: Pipeline, status: PipelineStatus, progress: _Verdict) -> dic
         return {"Progressing": (False, "Paused", "no pod is replaced until it is resumed")}
     if status.canary and status.canary.share != "0%":
         serves = f"revision {status.revision} serves {status.canary.share} of the requests"
-        return {"Progressing": (False, "Canary", f"{serves}; promote it, or abort it")}
+        advice = (
+            "see Degraded before you promote it" if problems(status) else "promote it, or abort it"
+        )
+        return {"Progressing": (False, "Canary", f"{serves}; {advice}")}
     return {}
 
 

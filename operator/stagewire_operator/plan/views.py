@@ -15,6 +15,7 @@ from stagewire_operator.plan.replicas import (
     Replica,
     Target,
     last_proven_hash,
+    paused_hash,
     problem_of,
     representatives,
 )
@@ -72,6 +73,9 @@ class StageView:
             ready_replicas=self.ready,
             revision=self.target.stage_hash,
             proven_revision=last_proven_hash(self.stage.name, self.target, own, world),
+            outgoing_revision=paused_hash(self.stage.name, self.target, own, world)
+            if self.pipeline.rollout.paused
+            else "",
             service=child_name(self.pipeline.name, self.stage.name) if self.stage.ports else "",
             reason=obstacle.reason if obstacle else "",
             problem=obstacle.message[:LONGEST_MESSAGE] if obstacle else "",
@@ -95,6 +99,8 @@ class StageView:
         name, target = self.stage.name, self.target
         loading = [pod.plan.name for pod in self.pods if pod.loading and not pod.terminating]
         wait = f", and waits for {loading[0]} to ask for work (see readyWhen)" if loading else ""
+        if any(pod.unplaced and not pod.opened for pod in self.pods):
+            wait = ", and its gang waits for another pipeline's to be placed"
         if target.stage_hash != stage_hash(self.pipeline, self.stage):
             held = (
                 f"stage {name}'s edit waits for the requests from before the last rollout to pass"

@@ -8,7 +8,13 @@ import msgspec
 from stagewire_operator.api import PROMOTED_ANNOTATION, RESTART_PREFIX
 from stagewire_operator.api.spec import Pipeline, Rollout
 from stagewire_operator.integrations import integration_of
-from stagewire_operator.plan.revisions import as_of, fingerprint, makes_same_pods
+from stagewire_operator.plan.revisions import (
+    as_of,
+    fingerprint,
+    is_promoted,
+    makes_same_pods,
+    promotion,
+)
 from stagewire_operator.plan.world import Revision
 from stagewire_operator.plugin.overview import Resource
 
@@ -29,14 +35,25 @@ def changes(before: Revision | None, after: Revision) -> str:
 
 
 def previous(pipeline: Resource, revisions: Sequence[Revision]) -> Revision | None:
-    """The stable revision beside a canary. Otherwise the latest whose pods are not the current."""
+    """The stable revision beside a canary. Otherwise the latest with other pods that served."""
     if canary := pipeline.status.canary:
         return next((each for each in revisions if each.number == canary.stable_revision), None)
-    current = fingerprint(revisions[-1])
-    return next((each for each in revisions[::-1] if fingerprint(each) != current), None)
+    current, passed = fingerprint(revisions[-1]), abandoned(revisions)
+    others = (each for each in revisions[::-1] if fingerprint(each) != current)
+    return next((each for each in others if each.number not in passed), None)
 
 
-def undo_patch(pipeline: Resource, target: Revision) -> list[dict[str, Any]]:
+def abandoned(revisions: Sequence[Revision]) -> set[int]:
+    """The numbers of those after which the pipeline went back to a set that still had its pods."""
+    found, last_at = set[int](), dict[str, int]()
+    for at, revision in enumerate(revisions):
+        between = revisions[last_at.get(revision.pod_set, at) + 1 : at]
+        found.update(each.number for each in between)
+        last_at[revision.pod_set] = at
+    return found
+
+
+def undo_patch(pipeline: Resource, target: Revision, latest: Revision) -> list[dict[str, Any]]:
     """It fails if the spec has changed meanwhile. It also ends a pause, and needs no canary."""
     spec = as_of(pipeline.spec, target.pipeline.written or target.pipeline.spec)
     if spec.rollout:
@@ -44,7 +61,7 @@ def undo_patch(pipeline: Resource, target: Revision) -> list[dict[str, Any]]:
     marks = {RESTART_PREFIX + stage: mark for stage, mark in target.pipeline.restarts.items()}
     kept = pipeline.metadata.annotations.items()
     annotations = {name: value for name, value in kept if not name.startswith(RESTART_PREFIX)}
-    annotations |= marks | {PROMOTED_ANNOTATION: fingerprint(target)}
+    annotations |= marks | {PROMOTED_ANNOTATION: promotion(target, latest)}
     return [
         {"op": "test", "path": "/metadata/generation", "value": pipeline.metadata.generation},
         {"op": "replace", "path": "/spec", "value": msgspec.to_builtins(spec)},
@@ -67,9 +84,9 @@ def is_observed(pipeline: Resource, revisions: Sequence[Revision]) -> bool:
     if not (revisions and status.stages) or (pipeline.spec.rollout or Rollout()).paused:
         return True
     latest = revisions[-1]
-    is_promoted = metadata.annotations.get(PROMOTED_ANNOTATION) == fingerprint(latest)
+    promoted = is_promoted(metadata.annotations.get(PROMOTED_ANNOTATION, ""), revisions)
     is_current = dict(_restarts(pipeline)) == latest.pipeline.restarts
-    return is_current and status.revision == latest.number and not (is_promoted and status.canary)
+    return is_current and status.revision == latest.number and not (promoted and status.canary)
 
 
 def _restarts(pipeline: Resource) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ import yaml
 from stagewire_operator.api import PROMOTED_ANNOTATION
 from stagewire_operator.api.quantities import DURATION_PATTERN, parse_duration
 from stagewire_operator.api.status import CanaryStatus
-from stagewire_operator.plan.revisions import fingerprint
+from stagewire_operator.plan.revisions import promotion
 from stagewire_operator.plan.world import Revision
 from stagewire_operator.plugin import history as kept
 from stagewire_operator.plugin.drawing import table
@@ -81,6 +81,7 @@ def history(kubectl: Kubectl, name: str, number: int | None) -> None:
     roles = (
         {canary.stable_revision: "stable", current: "canary"} if canary else {current: "current"}
     )
+    roles = dict.fromkeys(kept.abandoned(revisions), "abandoned") | roles
     rows = [
         (str(each.number), roles.get(each.number, ""), kept.changes(before, each))
         for before, each in zip([None, *revisions], revisions, strict=False)
@@ -90,7 +91,9 @@ def history(kubectl: Kubectl, name: str, number: int | None) -> None:
 
 @rollout.command(short_help="Roll out an earlier revision.")
 @click.argument("name")
-@click.option("--to-revision", "number", default=0, help="By default, the last with other pods.")
+@click.option(
+    "--to-revision", "number", default=0, help="By default, the last that served with other pods."
+)
 @with_kubectl
 def undo(kubectl: Kubectl, name: str, number: int) -> None:
     """Put an earlier revision's spec back, with the replica counts of now. It ends a pause."""
@@ -99,8 +102,8 @@ def undo(kubectl: Kubectl, name: str, number: int) -> None:
     if not pipeline.status.stages or kept.holds_an_edit(pipeline, revisions):
         target = target or revisions[-1]  # the latest edit has become no revision
     if not (target := target or kept.previous(pipeline, revisions)):
-        raise click.ClickException(f"{name} has no earlier revision with other pods")
-    kubectl.patch(name, "json", kept.undo_patch(pipeline, target))
+        raise click.ClickException(f"{name} has no earlier revision that served; see its history")
+    kubectl.patch(name, "json", kept.undo_patch(pipeline, target, revisions[-1]))
     click.echo(f"stagepipeline/{name}: returning to revision {target.number}")
 
 
@@ -128,7 +131,7 @@ def resume(kubectl: Kubectl, name: str) -> None:
 def promote(kubectl: Kubectl, name: str) -> None:
     """Roll the canary's revision out in full."""
     pipeline, revisions = _with_canary(kubectl, name)
-    metadata = {"annotations": {PROMOTED_ANNOTATION: fingerprint(revisions[-1])}}
+    metadata = {"annotations": {PROMOTED_ANNOTATION: promotion(revisions[-1], revisions[-1])}}
     kubectl.patch(name, "merge", {"metadata": metadata, "spec": {"rollout": {"paused": False}}})
     click.echo(f"stagepipeline/{name}: promoting revision {pipeline.status.revision}")
 
@@ -141,7 +144,7 @@ def abort(kubectl: Kubectl, name: str) -> None:
     pipeline, revisions = _with_canary(kubectl, name)
     stable = kept.previous(pipeline, revisions)
     assert stable is not None
-    kubectl.patch(name, "json", kept.undo_patch(pipeline, stable))
+    kubectl.patch(name, "json", kept.undo_patch(pipeline, stable, revisions[-1]))
     click.echo(f"stagepipeline/{name}: returning to revision {stable.number}")
 
 
@@ -183,17 +186,11 @@ def _progress(pipeline: Resource, revisions: Sequence[Revision]) -> tuple[str, s
 
 def _comparison(canary: CanaryStatus) -> str:
     rows = [
-        (
-            stage.name,
-            role,
-            str(each.requests),
-            str(each.errors),
-            each.mean_latency,
-            each.p95_latency,
-        )
+        (stage.name, role, *map(str, msgspec.structs.astuple(each)))
         for stage in canary.stages
         for role, each in (("stable", stage.stable), ("canary", stage.canary))
     ]
     if not rows:
         return "No handler of a Stage has finished a request since the canary began."
-    return table(("STAGE", "REVISION", "REQUESTS", "ERRORS", "MEAN", "P95 WITHIN"), rows)
+    counts = "REQUESTS", "ERRORS", "CANCELLED", "UNFINISHED"
+    return table(("STAGE", "REVISION", *counts, "MEAN", "P95 WITHIN"), rows)

@@ -252,6 +252,7 @@ class World:
         for uid, share in zip(receivers, self._shares or (), strict=False):
             outbound.revisions[str(share)] = (*outbound.revisions.get(str(share), ()), uid)
             outbound.shares[str(share)] = share
+        outbound = replace(outbound, canary=str(min(self._shares)) if self._shares else "")
         for pod in self.pods:
             own = replace(outbound, location=self._places.get(pod, Location()))
             pod.ledger.assign(Routes({SENDER: senders}, {RECEIVER: own}))

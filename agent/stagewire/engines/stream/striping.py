@@ -30,6 +30,8 @@ _REST_BEFORE_NARROWING = 16  # on a capped link, that trial halves the throughpu
 
 _PIECE_SECONDS = 0.05  # so that a connection that slows down holds up little
 _FIRST_PIECE = 4 * MiB  # before its rate is known
+# On a busy host any piece takes that long, so each smaller one would measure a lower rate still.
+_LEAST_LIMIT = 512 * KiB
 _PIECE_ROUND_TRIPS = 32  # but each piece costs one
 # Of a payload whose front is being used while the rest arrives.
 _FOLLOWED_PIECE, _FOLLOWED_ROUND_TRIPS = 4 * MiB, 8
@@ -136,7 +138,9 @@ def longest_piece(rate: float, round_trip: float, is_followed: bool) -> int:
     size = rate * max(_PIECE_SECONDS, _PIECE_ROUND_TRIPS * round_trip)
     if is_followed:
         size = min(size, max(_FOLLOWED_PIECE, rate * _FOLLOWED_ROUND_TRIPS * round_trip))
-    return min(round_up(int(size), PAGE) or _FIRST_PIECE, LARGEST_PIECE)
+    return min(
+        round_up(int(max(size, _LEAST_LIMIT)), PAGE) if rate else _FIRST_PIECE, LARGEST_PIECE
+    )
 
 
 def pieces(

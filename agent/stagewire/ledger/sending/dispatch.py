@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 _REFRESH_SECONDS = 0.001  # for each receiver
 TOLD_AT_ONCE = 1  # of the receivers that think there is no offer
+_CANARY_OFFERS = 1024  # a quarter of the fewest that a pool holds
 _ALL = ""
 
 Replica = tuple[str, int]  # a revision, and a number
@@ -53,13 +54,15 @@ _by_rank, _by_idle_slots, _by_distance = map(attrgetter, ("rank", "idle", "dista
 
 
 class Dispatcher:
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, outbox: Outbox, budget: int) -> None:
         self.asked: Replicas | None = None  # whom new offers to all replicas are for
         self._outbox = outbox
+        self._budget = budget
         self._time = outbox.ledger.time
         self._policy: Policy = Pull()
         self._revisions: set[str] = set()
         self._shares: dict[str, float] = {}
+        self._canary = ""
         self._zones = Zones()
         self._numbers: dict[str, tuple[int, ...]] = {}  # as in the route
         self._by_replica: dict[Replica, list[Receiver]] = {}  # two, while a pod is being replaced
@@ -140,6 +143,7 @@ class Dispatcher:
         self._zones.set_receivers(linked, route)
         must_deal = self._revisions != route.revisions.keys() or self._shares != route.shares
         self._revisions, self._shares = set(route.revisions), route.shares
+        self._canary = route.canary
         if type(self._policy) is not (kind := policy_for(route)):
             self._policy, must_deal = kind(), True
         must_deal |= self._policy.set_receivers(linked, route)
@@ -205,7 +209,19 @@ class Dispatcher:
     def _revision_of(self, payload: Payload) -> str:
         if payload.header and payload.header.revision in self._revisions:
             return payload.header.revision
-        return revision_by_share(payload, self._shares) if self._shares else _ALL
+        revision = revision_by_share(payload, self._shares) if self._shares else _ALL
+        if revision and revision == self._canary and self._would_crowd(payload):
+            return max(self._shares, key=lambda each: (each != revision, self._shares[each]))
+        return revision
+
+    def _would_crowd(self, payload: Payload) -> bool:
+        """Whether the canary has so much of the pool that, if it hung, it would stop the rest."""
+        workers = [each for each in self._told if each.revision == self._canary]
+        audiences: list[Audience] = [self._canary, *workers]
+        waiting = chain(*filter(None, map(self._queues.get, audiences)))
+        held = {payload, *waiting, *chain(*(each.claims.values() for each in workers))}
+        size = sum(each.body.size for each in held)
+        return len(held) > 1 and (2 * size > self._budget or len(held) > _CANARY_OFFERS)
 
     def _workers_for(self, payload: Payload) -> Iterator[Receiver]:
         revision = self._revision_of(payload)

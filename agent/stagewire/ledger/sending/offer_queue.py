@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import takewhile
 
 from stagewire.ledger.sending.payloads import Payload
@@ -12,6 +13,9 @@ class OfferQueue:
         self.first: Payload | None = None
         self._levels: list[int] = []  # negated priorities, in order
         self._by_level: dict[int, OrderedDict[Payload, None]] = {}
+
+    def __iter__(self) -> Iterator[Payload]:
+        return (payload for level in self._levels for payload in self._by_level[level])
 
     def add(self, payload: Payload) -> None:
         """In its place, which is at the back unless the agent heard of a later offer first."""

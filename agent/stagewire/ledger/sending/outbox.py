@@ -64,7 +64,7 @@ class Outbox:
         self.admission = Admission(self, region)
         self.eviction = Eviction(self, region)
         self.subscriptions = Subscriptions(self)
-        self.offers = Dispatcher(self)
+        self.offers = Dispatcher(self, region.edge.budget)
         self.replies = Replies(self)
         self.requests = Requests(self)
         self.streams = Streams(self, region)
