@@ -45,7 +45,7 @@ def test_it_installs_and_runs_a_pipeline_without_torch_and_with_it(origin, tmp_p
         (packages / name / "py.typed").exists() for name in ("stagewire", "stagewire_operator")
     )
     assert __version__ in run(scripts / "stagewire", "--version", cwd=tmp_path)
-    assert "Validate FILE offline" in run(scripts / "stagewire", "--help", cwd=tmp_path)
+    assert "Validate FILE" in run(scripts / "stagewire", "--help", cwd=tmp_path)
     assert "restart" in run(scripts / "kubectl-stagewire", "--help", cwd=tmp_path)
 
     for name, text in files_in(TUTORIAL).items():

@@ -10,11 +10,12 @@ import pytest
 
 import stagewire
 from dev.rig import wait_until
+from stagewire import codec
 from stagewire.core import sending
 from stagewire.core.mapping import Mapping
 from stagewire.ledger.receiving.matching import LAPSE_SECONDS
 from tests.process.helpers import KiB, MiB, inbound, is_payload, outbound, payload, poll
-from tests.process.shared_rigs import running_rig, wait_freed
+from tests.process.shared_rigs import running_rig, stopped, wait_freed
 
 # An agent that counts its function calls, and reports the count as its `strangers`.
 COUNTING = """
@@ -99,12 +100,15 @@ def test_the_agents_steps_for_a_payload_do_not_depend_on_a_crowd(counted, crowd)
 
 
 def test_copies_that_are_queued_hold_few_locks(pods, monkeypatch):
-    (a, b), resume, locked = pods, threading.Event(), []
-    write, lock = sending._write, Mapping.lock
+    (a, b), resume, locked, encoded = pods, threading.Event(), [], []
+    write, lock, encode = sending._write, Mapping.lock, codec.encode
+    monkeypatch.setattr(codec, "encode", lambda *args: encoded.append(None) or encode(*args))
     monkeypatch.setattr(Mapping, "lock", lambda *args: locked.append(None) or lock(*args))
     monkeypatch.setattr(sending, "_write", lambda *args: resume.wait() and write(*args))
     try:
-        puts = [a.wire.start_put("b", str(n), [n] * 300) for n in range(500)]
+        with stopped(a):  # or the first copies could take the threads that encode the others
+            puts = [a.wire.start_put("b", str(n), [n] * 300) for n in range(500)]
+            wait_until(lambda: len(encoded) == 500)
         wait_until(lambda: len(locked) >= 64)
         wait_until(lambda: outbound(a).records > 64)
         a.wire.start_get("b", "a round trip on their connection", 0).exception()

@@ -219,7 +219,9 @@ def _last_proven(stage: str, target: Target, pod_set: PodSet, world: World) -> R
 
 
 def _revision_with(stage: str, wanted: str, pod_set: PodSet, world: World) -> Revision | None:
-    found = (each for each in reversed(pod_set.revisions) if each.hashes.get(stage) == wanted)
+    """One that differs in this stage alone. With any other, a request could meet two manifests."""
+    hashes = pod_set.revisions[-1].hashes | {stage: wanted} if pod_set.revisions else {}
+    found = (each for each in reversed(pod_set.revisions) if each.hashes == hashes)
     return next((each for each in found if world.has_secret(each.secret.fingerprint)), None)
 
 
