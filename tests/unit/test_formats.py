@@ -6,8 +6,9 @@ import json
 
 import msgspec
 import pytest
+import yaml
 
-from dev import ROOT
+from dev import ROOT, releases
 from stagewire.protocol import control
 from stagewire_operator.api import PLAN_ANNOTATION
 from stagewire_operator.api.parse import parse_pipeline
@@ -43,6 +44,25 @@ def test_control_messages_are_still_read(samples):
     for name, sample in samples.items():
         message = msgspec.msgpack.decode(bytes.fromhex(sample["bytes"]), type=kinds)
         assert holds(json.loads(msgspec.json.encode(message)), sample["fields"]), name
+
+
+@pytest.mark.parametrize("commit", releases.COMMITS.values())
+def test_the_crd_fills_in_no_field_that_an_earlier_operator_would_refuse(commit):
+    def spec(root):
+        (version,) = yaml.safe_load((root / "crds/stagepipelines.yaml").read_text())["spec"][
+            "versions"
+        ]
+        return version["schema"]["openAPIV3Schema"]["properties"]["spec"]
+
+    def new_defaults(now, then):
+        now, then = (each.get("items", each).get("properties", {}) for each in (now, then))
+        for name, field in now.items():
+            if name in then:
+                yield from new_defaults(field, then[name])
+            elif "default" in field:
+                yield name
+
+    assert list(new_defaults(spec(ROOT), spec(releases.source_of(commit)))) == []
 
 
 def running(body):

@@ -6,6 +6,8 @@ import pytest
 
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.status import PipelineStatus
+from stagewire_operator.plan.status import blocked
+from stagewire_operator.plan.world import Problem
 from tests.specs import edge, manifest
 from tests.unit.planning import settled
 
@@ -49,9 +51,11 @@ def test_checksums_come_on_unless_a_user_wrote_false(document, checked):
     assert is_checked(upgraded(document)) == checked
 
 
-def test_they_come_on_too_if_the_pipeline_was_blocked_at_the_upgrade():
+@pytest.mark.parametrize("has_pods", [True, False])
+def test_they_come_on_too_if_the_pipeline_was_blocked_at_the_upgrade(has_pods):
     site = settled(stored())
-    site.revisions, site.previous = [], PipelineStatus()
+    site.revisions, site.pods = [], site.pods if has_pods else []
+    site.previous = blocked(Problem("InvalidSpec", ""), 1, PipelineStatus(), site.now)
     site.step()
     assert is_checked(site)
 

@@ -535,9 +535,8 @@ spec:
                       share of the requests, beside all the old pods. Remove it, or run `kubectl stagewire
                       rollout promote`, to go on.
                   paused:
-                    description: Hold a rollout where it is, and begin none. Scaling and repairs go on.
                     type: boolean
-                    default: false
+                    description: Hold a rollout where it is, and begin none. Scaling and repairs go on.
                 description: How pods are replaced. Changing it replaces none.
                 x-kubernetes-validations:
                 - rule: '!has(self.maxUnavailable) || ![self.maxSurge, self.maxUnavailable].all(x, string(x)
@@ -546,9 +545,8 @@ spec:
                 - rule: '!has(self.canary) || !(string(self.maxSurge) in [''0'', ''0%''])'
                   message: a canary runs beside the old pods, so maxSurge cannot be 0
               suspend:
-                description: Stop every pod, once it has passed its work on. Replica counts are remembered.
                 type: boolean
-                default: false
+                description: Stop every pod, once it has passed its work on. Replica counts are remembered.
               scheduling:
                 type: object
                 properties:

@@ -352,9 +352,9 @@ class Rollout(ApiType, kw_only=True, frozen=True):
         ),
     ] = None
     paused: Annotated[
-        bool,
+        bool | None,
         doc("Hold a rollout where it is, and begin none. Scaling and repairs go on."),
-    ] = False
+    ] = None
 
     @property
     def share(self) -> float:
@@ -426,9 +426,9 @@ class PipelineSpec(ApiType, kw_only=True, frozen=True):
         None
     )
     suspend: Annotated[
-        bool,
+        bool | None,
         doc("Stop every pod, once it has passed its work on. Replica counts are remembered."),
-    ] = False
+    ] = None
     scheduling: Annotated[
         Scheduling | None, doc("Start pods in gangs. A change applies to pods made from then on.")
     ] = None

@@ -128,7 +128,7 @@ def _effective(
     if last:
         old_defaults = tuple(field for field in pipeline.unstated if field in last.old_defaults)
     else:  # only a pipeline that was planned for, but has no revision, can be that old
-        old_defaults = pipeline.unstated if world.previous.stages or world.pods else ()
+        old_defaults = pipeline.unstated if world.previous.conditions or world.pods else ()
     spec = without_old_defaults(pipeline.spec, old_defaults, last.pipeline.spec if last else None)
     bare = dataclasses.replace(
         pipeline, spec=spec, generation=0, renewal="", unstated=(), promoted=""

@@ -67,7 +67,7 @@ def steps_toward(
     loading = bool(currents) and all(
         world.now < each.proven_at and not each.is_unschedulable for each in currents
     )
-    is_paused = rollout is not None and rollout.paused
+    is_paused = bool(rollout and rollout.paused)
     in_doubt = stalled or loading or is_paused
     slots = [_choose(target, n, by_number.get(n, []), world.now, in_doubt, steps) for n in numbers]
     if rollout and stalled and can_restore:

@@ -121,7 +121,7 @@ def pause(kubectl: Kubectl, name: str) -> None:
 @with_kubectl
 def resume(kubectl: Kubectl, name: str) -> None:
     """End a pause."""
-    kubectl.patch(name, "merge", {"spec": {"rollout": {"paused": False}}})
+    kubectl.patch(name, "merge", {"spec": {"rollout": {"paused": None}}})
     click.echo(f"stagepipeline/{name}: resumed")
 
 
@@ -132,7 +132,7 @@ def promote(kubectl: Kubectl, name: str) -> None:
     """Roll the canary's revision out in full."""
     pipeline, revisions = _with_canary(kubectl, name)
     metadata = {"annotations": {PROMOTED_ANNOTATION: promotion(revisions[-1], revisions[-1])}}
-    kubectl.patch(name, "merge", {"metadata": metadata, "spec": {"rollout": {"paused": False}}})
+    kubectl.patch(name, "merge", {"metadata": metadata, "spec": {"rollout": {"paused": None}}})
     click.echo(f"stagepipeline/{name}: promoting revision {pipeline.status.revision}")
 
 
