@@ -27,6 +27,13 @@ _JSON, _JSON_PATCH = "application/json", "application/json-patch+json"
 _MERGE_PATCH = "application/merge-patch+json"
 
 
+class _QuotingDumper(yaml.CSafeDumper):
+    """It quotes every string, since the server reads a bare `y` or `n` as a boolean."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if tag.endswith(":str") else style)
+
+
 class ApiError(Exception):
     """A request has failed. `status` is the HTTP status, or 0 if there was no answer."""
 
@@ -103,8 +110,7 @@ class Namespace:
         The server keeps such a field's bytes from JSON, and writes its own from YAML.
         """
         body = {"apiVersion": kind.api_version, "kind": kind.name, **body}
-        # All quoted, since the server reads a bare `y` or `n` as a boolean.
-        text = yaml.dump(body, Dumper=yaml.CSafeDumper, default_style='"', default_flow_style=True)
+        text = yaml.dump(body, Dumper=_QuotingDumper, default_flow_style=True)
         return await self._request("POST", kind, body=text, content="application/yaml")
 
     async def replace(self, kind: Kind, body: Object) -> Object:
