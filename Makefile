@@ -23,13 +23,9 @@ demo-vllm: .venv/base  ## The same with real vLLM, on this machine's CPU
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
-test: lint  ## Run every check and test; all at once, on two clusters, with PARALLEL=1
-ifdef PARALLEL
-	$(BIN)/pytest --numprocesses=4 --dist=loadgroup
-else
+test: lint  ## Run every check and test
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup tests/unit tests/process
-	$(BIN)/pytest tests/cluster
-endif
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup tests/cluster
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering
 	$(BIN)/ruff check .
