@@ -96,4 +96,4 @@ def _restarts(pipeline: Resource) -> Iterator[tuple[str, str]]:
 
 
 def _resumed(rollout: Rollout) -> Rollout:
-    return msgspec.structs.replace(rollout, paused=False)
+    return msgspec.structs.replace(rollout, paused=None)
