@@ -44,6 +44,14 @@ def test_the_width_follows_a_link_that_changes():
         assert collections.Counter(widths(width, flows, 400)).most_common(1)[0][0] == flows
 
 
+def test_connections_that_come_to_share_a_cap_are_widened_without_waiting_for_the_next_trial():
+    width = Width()
+    widths(width, 16)
+    for _ in range(8):
+        width.measured(15 if width.current == 16 else min(width.current, 16))
+    assert collections.Counter(widths(width, 16, 10))[32] == 10
+
+
 def test_throughput_is_measured_only_while_pieces_are_on_their_way():
     class Recorder(list):
         measured = list.append

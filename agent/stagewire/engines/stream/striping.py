@@ -48,6 +48,7 @@ class Width:
     def __init__(self) -> None:
         self.current = self._kept = NARROWEST
         self._rates: deque[float] = deque(maxlen=3)  # the latest, at the kept width
+        self._wider_rate = 0.0  # what twice that width gave when it was last in use
         self._is_settled = False  # a sample after a change has pieces from before it
         self._tries_wider = True
         self._rest, self._rested = 1, 0
@@ -62,25 +63,39 @@ class Width:
         elif was_settled:
             self._rates.append(rate)
             self._rested += 1
-            if self._kept in (NARROWEST, WIDEST):
+            if self._has_fallen_behind:
+                self._tries_wider, self._rest = True, _SHORTEST_REST
+            elif self._kept in (NARROWEST, WIDEST):
                 self._tries_wider = self._kept == NARROWEST
             if self._rested >= max(self._rest, 0 if self._tries_wider else _REST_BEFORE_NARROWING):
                 self._begin_trial()
 
     @property
+    def _gain(self) -> float:
+        return _FIRST_GAIN if self._kept == NARROWEST else _GAIN
+
+    @property
+    def _has_fallen_behind(self) -> bool:
+        """Steadily, and so not by noise: as when two of the connections now share a cap."""
+        is_steady = len(self._rates) > 2 and max(self._rates) < min(self._rates) * _GAIN
+        return is_steady and max(self._rates) * self._gain < self._wider_rate
+
+    @property
     def _needed(self) -> float:
         """For the trial's width to be kept."""
         if self._tries_wider:
-            return max(self._rates) * (_FIRST_GAIN if self._kept == NARROWEST else _GAIN)
+            return max(self._rates) * self._gain
         share = _FIRST_KEPT if self.current == NARROWEST else _KEPT
         return statistics.median(self._rates) * share
 
     def _judge(self, rate: float) -> None:
         if rate < self._needed:
+            self._wider_rate = rate if self._tries_wider else self._wider_rate
             self._rest = min(max(2 * self._rest, _SHORTEST_REST), _LONGEST_REST)
             self._tries_wider = not self._tries_wider
             self._change_to(self._kept)
             return
+        self._wider_rate = 0.0 if self._tries_wider else min(self._rates)
         self._kept, self._rest = self.current, _SHORTEST_REST
         self._rates.clear()
         self._rates.append(rate)
