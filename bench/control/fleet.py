@@ -26,7 +26,7 @@ def measure(samples: Samples) -> None:
         with fleet() as site, operator(site, 0) as pid:
             _pipelines(site, pid, pods, samples)
     with fleet() as site, operator(site, 0) as pid:
-        _pipelines(site, pid, min(PODS), samples, in_gangs=True)
+        _pipelines(site, pid, max(PODS), samples, in_gangs=True)
     with fleet() as site:
         began, count = time.time(), max(PODS)
         site.create(*map(_deployment, range(count // _PER_PIPELINE)))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
@@ -11,7 +11,7 @@ from stagewire_operator.api.status import PipelineStatus
 from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
-from stagewire_operator.cluster.kinds import PIPELINE, Kind, Object
+from stagewire_operator.cluster.kinds import PIPELINE, Key, Kind, Object
 from stagewire_operator.cluster.kube import Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.nodes import Nodes
@@ -28,14 +28,6 @@ from stagewire_operator.plan.world import Problem, World
 _REQUESTS_AT_ONCE = 32
 
 
-class Key(NamedTuple):
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
-
-
 class Controller:
     def __init__(self, api_client: Any, settings: OperatorSettings, term: Term) -> None:
         self._api_client = api_client
@@ -45,7 +37,8 @@ class Controller:
         self._context = control_context()
         self._queue: WorkQueue[Key] = WorkQueue(self._reconcile)
         watched = [Namespace(api_client, name) for name in settings.watched or [""]]
-        self._shared = Shared(HostPorts(watched), Turns(watched), Nodes(Namespace(api_client, "")))
+        self._turns = Turns(watched, self._queue.add)
+        self._shared = Shared(HostPorts(watched), self._turns, Nodes(Namespace(api_client, "")))
         self._readers: dict[Key, Reader] = {}
         self._reconcilers: dict[Key, dict[str, Reconciler]] = {}  # by UID, as names are reused
         self._ending: dict[Key, str] = {}  # the UIDs of pipelines whose namespace is being deleted
@@ -74,7 +67,9 @@ class Controller:
         api = Namespace(self._api_client, key.namespace, self._throttle)
         reader = self._readers.setdefault(key, Reader(api, key.name))
         with PASSES.time():
+            await self._turns.load()
             resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
+            self._turns.record(key, found)
             await let_go(api, found)
             metadata = resource["metadata"] if resource else {}
             ending = "deletionTimestamp" in metadata or metadata.get("uid") == self._ending.get(key)

@@ -1,11 +1,21 @@
 """The kinds of object that the operator handles, all as plain dicts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagewire_operator.api import API_VERSION
 
 Object = dict[str, Any]
+
+
+class Key(NamedTuple):
+    """Names a pipeline."""
+
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.history import History
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
-from stagewire_operator.cluster.kinds import STAGE, Object
+from stagewire_operator.cluster.kinds import STAGE, Key, Object
 from stagewire_operator.cluster.kube import ApiError
 from stagewire_operator.cluster.nodes import Nodes
 from stagewire_operator.cluster.reads import Reader, observe_all
@@ -117,7 +117,7 @@ class Reconciler:
             await writer.scale(change.stage, change.after)
         world = self._refreshed(replace(world, stages=writer.scales))
 
-        async with self._planned(pipeline, world, uid) as steps:
+        async with self._planned(pipeline, world) as steps:
             with _refusal_of("ControllerRevision"):
                 await history.write(steps)
             hub.assign(pods, steps.routes)
@@ -163,16 +163,19 @@ class Reconciler:
         return bool(unheard) and time.monotonic() < self._wait_until
 
     @contextlib.asynccontextmanager
-    async def _planned(self, pipeline: Pipeline, world: World, uid: str) -> AsyncIterator[Plan]:
-        """Others' gangs and host ports are read only if needed, and stay as they were read."""
-        steps, shared = plan(pipeline, world), self._shared
+    async def _planned(self, pipeline: Pipeline, world: World) -> AsyncIterator[Plan]:
+        """A plan whose turn, quota and host ports no other pipeline takes until the block ends."""
+        shared, key = self._shared, Key(world.namespace, pipeline.name)
+        steps = plan(pipeline, replace(world, turns=shared.turns.of_others(key)))
         async with contextlib.AsyncExitStack() as stack:
-            if steps.gangs.takes_turn:
-                turns = await stack.enter_async_context(shared.turns.of_others(uid))
-                steps = plan(pipeline, world := replace(world, turns=turns))
+            if any(pod.gang and pod.gang.provider == "Default" for pod in steps.create):
+                await stack.enter_async_context(shared.turns.creating(key.namespace))
             if any(pod.host_network for pod in steps.create):
                 host = replace(world.shared_host, busy=await shared.host_ports.busy())
-                steps = plan(pipeline, replace(world, shared_host=host))
+                world = replace(world, shared_host=host, turns=shared.turns.of_others(key))
+                steps = plan(pipeline, world)
+            if steps.gangs.open:
+                shared.turns.begin(key)
             with shared.host_ports.reserve(steps.create):
                 yield steps
 

@@ -1,34 +1,63 @@
-"""The unplaced gangs of all pipelines, which take turns at the default scheduler."""
+"""The unplaced gangs of all pipelines, which take turns at the default scheduler.
+
+They are listed once. From then on each pass records its own pipeline's, from the pods that it reads
+anyway, and the pipeline whose turn has come is woken. So a turn costs the same however many wait.
+"""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakValueDictionary
 
-from stagewire_operator.api import UNPLACED_LABEL
-from stagewire_operator.cluster.children import pipeline_uid
-from stagewire_operator.cluster.kinds import POD
+from stagewire_operator.api import PIPELINE_LABEL, UNPLACED_LABEL
+from stagewire_operator.cluster.kinds import POD, Key, Object
 from stagewire_operator.cluster.kube import Namespace
 from stagewire_operator.cluster.observe import observe
 from stagewire_operator.plan.gangs import turn_of, unplaced_gangs
-from stagewire_operator.plan.world import Pod, Turn
+from stagewire_operator.plan.world import Turn
 
 
 class Turns:
-    def __init__(self, namespaces: Sequence[Namespace]) -> None:
-        self._namespaces = namespaces
-        self._lock = asyncio.Lock()
+    def __init__(self, namespaces: Sequence[Namespace], wake: Callable[[Key], None]) -> None:
+        self._unlisted, self._wake = list(namespaces), wake
+        self._listing = asyncio.Lock()
+        self._creating = WeakValueDictionary[str, asyncio.Lock]()
+        self._turns: dict[Key, Turn] = {}  # each pipeline's first
 
-    @contextlib.asynccontextmanager
-    async def of_others(self, pipeline: str) -> AsyncIterator[list[Turn]]:
-        """Until the block ends, no other pipeline creates a gang or lets one through."""
-        async with self._lock:
-            by_pipeline: dict[str, list[Pod]] = {}
-            for api in self._namespaces:
-                for found in await api.find(POD, labelSelector=UNPLACED_LABEL):
-                    if (uid := pipeline_uid(found)) != pipeline and (
-                        pod := observe(found, time.time())
-                    ):
-                        by_pipeline.setdefault(uid, []).append(pod)
-            gangs = (gang for pods in by_pipeline.values() for gang in unplaced_gangs(pods))
-            yield list(filter(None, map(turn_of, gangs)))
+    async def load(self) -> None:
+        """Learn what an earlier leader left. A pass calls this before it reads its pods."""
+        async with self._listing:
+            while self._unlisted:
+                by_pipeline = defaultdict(list)
+                selector = f"{PIPELINE_LABEL},{UNPLACED_LABEL}"
+                for pod in await self._unlisted[-1].find(POD, labelSelector=selector):
+                    metadata = pod["metadata"]
+                    key = Key(metadata["namespace"], metadata["labels"][PIPELINE_LABEL])
+                    by_pipeline[key].append(pod)
+                self._unlisted.pop()
+                for key, pods in by_pipeline.items():
+                    self.record(key, pods)
+                    self._wake(key)  # its pods may be gone before a watch has seen them
+
+    def record(self, key: Key, found: Iterable[Object]) -> None:
+        """`found` has the pipeline's pods."""
+        unplaced = (pod for pod in found if UNPLACED_LABEL in pod["metadata"]["labels"])
+        pods = filter(None, (observe(pod, time.time()) for pod in unplaced))
+        before = self._turns.pop(key, None)
+        if turn := min(filter(None, map(turn_of, unplaced_gangs(pods))), default=None):
+            self._turns[key] = turn
+        if before and before != turn and self._turns:
+            self._wake(min(self._turns, key=self._turns.__getitem__))
+
+    def of_others(self, key: Key) -> list[Turn]:
+        """The caller must then plan, and call `begin` if that opens a gang, without awaiting."""
+        return [turn for other, turn in self._turns.items() if other != key]
+
+    def begin(self, key: Key) -> None:
+        """The pipeline's gang is being let through."""
+        self._turns[key] = self._turns[key]._replace(is_waiting=False)
+
+    def creating(self, namespace: str) -> asyncio.Lock:
+        """Held while a gang is created, so that two never take half of a quota each."""
+        return self._creating.setdefault(namespace, asyncio.Lock())

@@ -26,7 +26,7 @@ from stagewire_operator.api.status import Backoff
 from stagewire_operator.plan.sizing import digest
 from stagewire_operator.plan.world import Gang, Phase, Pod, PodPlan, Turn, World
 
-_LOOK_SECONDS = 1.0  # other pipelines' pods start no pass
+_LOOK_SECONDS = 1.0  # at a gang that is being placed, whose time may be up
 _TURN_SECONDS = 15.0  # for a gang that has no node at all, while another waits
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 60.0
 
@@ -40,7 +40,6 @@ class GangSteps:
     delete: list[tuple[Pod, str]] = field(default_factory=list)
     backoffs: dict[str, Backoff] = field(default_factory=dict)  # by stage
     retry_at: list[float] = field(default_factory=list)
-    takes_turn: bool = False  # the steps depend on `World.turns`
 
 
 def schedule(
@@ -92,7 +91,7 @@ class _Scheduler:
         }
 
     def advance(self, members: list[Pod], stopped: set[str]) -> None:
-        gang, steps = members[0].plan.gang, self.steps
+        gang = members[0].plan.gang
         assert gang is not None
         failed = next((pod for pod in members if pod.phase is Phase.FAILED), None)
         stages = filter(None, map(self._before.get, gang.stages))
@@ -114,7 +113,6 @@ class _Scheduler:
         elif all(pod.node for pod in members) and all(pod.opened for pod in members):
             self._release(members)
         else:
-            steps.retry_at.append(self._world.now + _LOOK_SECONDS)
             self._wait(members, gang)
 
     def admit(self) -> _Pods:
@@ -128,7 +126,6 @@ class _Scheduler:
         admitted += [each[0] for each in gangs if len(each) == 1]
         gangs = [each for each in gangs if len(each) > 1 and self._is_due(each)]
         if gangs and not self._unplaced:
-            self.steps.takes_turn = True
             admitted += self._as_gang(self._next(gangs))
         return admitted
 
@@ -137,7 +134,8 @@ class _Scheduler:
         bound = [pod for pod in members if pod.node]
         opened = max(pod.opened for pod in members)
         turn = turn_of(members)
-        self.steps.takes_turn |= turn is not None
+        if not (turn and turn.is_waiting):  # or else its pipeline is woken for its turn
+            self.steps.retry_at.append(now + _LOOK_SECONDS)
         others_wait = bool(self._world.turns) or any(
             pod.stage not in gang.stages and pod.size > 1 for pod in self._wanted
         )

@@ -1,0 +1,51 @@
+"""The operator's record of whose gang is next."""
+
+import asyncio
+
+from stagewire_operator.api import UNPLACED_LABEL
+from stagewire_operator.cluster.kinds import Key
+from stagewire_operator.cluster.turns import Turns
+from tests.unit.planning import Site, pod_of
+from tests.unit.test_gangs import ganged
+
+A, B, C = (Key(name, "p") for name in "abc")
+
+
+def waiting_gang(key, minute):
+    site = Site(ganged())
+    site.step()
+    pods = [pod_of(site, pod.plan) for pod in site.pods]
+    for number, pod in enumerate(pods):
+        pod["status"] = {"phase": "Pending"}
+        pod["metadata"] |= {
+            "uid": f"{key}{number}",
+            "namespace": key.namespace,
+            "creationTimestamp": f"2026-01-01T00:{minute:02}:00Z",
+        }
+    assert all(UNPLACED_LABEL in pod["metadata"]["labels"] for pod in pods)
+    return pods
+
+
+def test_only_the_oldest_gang_is_woken_and_only_when_a_turn_ends():
+    turns = Turns([], (woken := []).append)
+    for key, minute in (A, 1), (B, 3), (C, 2), (B, 3):
+        turns.record(key, waiting_gang(key, minute))
+    turns.begin(A)
+    assert woken == []
+    assert [turn.is_waiting for turn in sorted(turns.of_others(B))] == [False, True]
+    turns.record(A, [])
+    assert woken == [C]
+
+
+def test_a_new_leader_lists_the_gangs_once():
+    class Api(list):
+        async def find(self, kind, **selectors):
+            self.append(kind)
+            return waiting_gang(A, 1)
+
+    async def two_passes():
+        await asyncio.gather(turns.load(), turns.load())
+
+    turns = Turns([lists := Api()], (woken := []).append)
+    asyncio.run(two_passes())
+    assert (len(lists), woken, len(turns.of_others(B)), turns.of_others(A)) == (1, [A], 1, [])
