@@ -37,7 +37,6 @@ def test_workers_start_as_soon_as_the_head_exists_and_not_when_it_is_ready():
     (head,) = site.live("a")
     assert [each[1] for each in head.plan.registration.layout["stages"]] == [1, 2]
     assert site.status().edges[0].budget == "2Gi"
-    assert site.routes[head.uid].outbound["b"].evict_after == 60
 
 
 @pytest.mark.parametrize("fate", ["deleted", "restarted", "edited"])

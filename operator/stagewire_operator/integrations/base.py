@@ -51,8 +51,6 @@ class Integration:
     # A stage that sends requests to the ports `http` of the `servers`, and not over edges.
     router: str | None = None
     servers: tuple[str, ...] = ()
-    # As in an agent's routes.
-    evict_after = 0.0
 
     def __init__(self, spec: PipelineSpec) -> None:
         self.spec = spec

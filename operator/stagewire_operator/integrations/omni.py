@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stagewire.protocol.control import ORPHAN_SECONDS
 from stagewire.protocol.omni import CONFIG_FILE, LAYOUT_VARIABLE, Layout, StageLayout
 from stagewire_operator.api.devices import device_count, engine_setup
 from stagewire_operator.api.spec import Edge, PipelineSpec, Port, Stage, VllmOmni
@@ -20,7 +19,6 @@ _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
 
 class Omni(Integration):
     field, title = "vllmOmni", "vLLM-Omni"
-    evict_after = ORPHAN_SECONDS
 
     def __init__(self, spec: PipelineSpec, settings: VllmOmni) -> None:
         super().__init__(spec)

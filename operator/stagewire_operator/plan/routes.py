@@ -17,7 +17,6 @@ from stagewire.protocol.control import MAX_ANNOUNCED, Outbound, Routes, Sender
 from stagewire.protocol.local import EdgeRoles, Replicas
 from stagewire_operator.api.quantities import parse_duration
 from stagewire_operator.api.spec import Edge, PipelineSpec
-from stagewire_operator.integrations import integration_of
 from stagewire_operator.plan.fan_out import asked_replicas, with_replicas
 from stagewire_operator.plan.rollout import Sets
 from stagewire_operator.plan.sets import PodSet
@@ -32,10 +31,9 @@ def routes_by_set(spec: PipelineSpec, sets: Sets, wanted: Mapping[str, int]) -> 
     takers: dict[str, Pod] = {}  # by UID, the pods that may get new work
     for pod_set in sets.all:
         own = spec.edges if pod_set is sets.current else _edges_as_built(pod_set, spec.edges, sets)
-        built = pod_set.revisions[-1].pipeline.spec if pod_set.revisions else spec
-        evict_after, paused = integration_of(built).evict_after, _paused_senders(pod_set, sets)
+        paused = _paused_senders(pod_set, sets)
         running = [pod for pod in pod_set.pods if pod.running]
-        for uid, part in routes_for(own, running, paused, evict_after).items():
+        for uid, part in routes_for(own, running, paused).items():
             routes[uid] = _merged(routes[uid], part) if uid in routes else part
         if pod_set in sets.working or not paused:
             takers |= {pod.uid: pod for pod in running if not pod.terminating}
@@ -113,10 +111,7 @@ def _merged(first: Routes, other: Routes) -> Routes:
 
 
 def routes_for(
-    edges: Sequence[Edge],
-    pods: Iterable[Pod],
-    paused: Collection[str] = (),
-    evict_after: float = 0.0,
+    edges: Sequence[Edge], pods: Iterable[Pod], paused: Collection[str] = ()
 ) -> dict[str, Routes]:
     """By pod UID, within one set. Only pods that were built with an edge have a part in it.
 
@@ -155,11 +150,7 @@ def routes_for(
         turns = tuple(pod.uid for pod in able) if edge.dispatch == "RoundRobin" else None
         for pod, _ in senders:
             routes[pod.uid].outbound[edge.receiver] = Outbound(
-                parse_duration(edge.ttl),
-                uids,
-                announce,
-                turns,
-                evict_after,
+                parse_duration(edge.ttl), uids, announce, turns
             )
     for leader, members in replicas.items():
         if leader:
