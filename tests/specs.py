@@ -69,6 +69,11 @@ ACCEPTED = {
         transport={"protocol": "rdma"},
         networkPolicy=False,
     ),
+    "RDMA cards": manifest(
+        edges=[edge(engine="Mooncake")],
+        transport={"protocol": "rdma", "rdmaResource": "rdma/hca_shared_devices_a"},
+        networkPolicy=True,
+    ),
     "accelerator": with_stage(accelerator={"type": "Ascend", "resourceName": "huawei.com/a-1"}),
     "readiness": with_stage(readyWhen="AskingForWork"),
     "agent image": manifest(agent={"image": "example.com:5000/stagewire@sha256:0a"}),
@@ -168,6 +173,20 @@ REFUSED = {
             networkPolicy=True,
         ),
         "spec.stages[1].pool.device: Yuanrong moves only NPU memory",
+    ),
+    "RDMA cards over TCP": (
+        manifest(
+            edges=[edge(engine="Mooncake")], transport={"rdmaResource": "a/b"}, networkPolicy=True
+        ),
+        "spec.transport: rdmaResource needs transport.protocol: rdma",
+    ),
+    "RDMA cards for Stream": (
+        manifest(transport={"protocol": "rdma", "rdmaResource": "a/b"}),
+        "and an edge with engine: Mooncake",
+    ),
+    "RDMA cards with no domain": (
+        manifest(transport={"rdmaResource": "hca"}),
+        "rdmaResource: expected a resource with its domain",
     ),
     "unknown accelerator": (with_stage(accelerator={"type": "TPU"}), "expected Ascend or NVIDIA"),
     "resource with no domain": (

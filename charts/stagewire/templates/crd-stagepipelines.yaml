@@ -456,7 +456,15 @@ spec:
                     - tcp
                     type: string
                     description: 'The engines'' protocol. If it is left out: tcp for Mooncake, and ascend
-                      for Yuanrong.'
+                      for Yuanrong. Neither falls back to TCP. Stream always uses TCP.'
+                  rdmaResource:
+                    title: a resource with its domain, such as rdma/hca
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    description: 'The RDMA cards, as the nodes advertise them. The first container of
+                      each stage with a Mooncake edge gets one, unless it states a number, and IPC_LOCK,
+                      so the namespace must allow privileged pods. It needs protocol: rdma.'
                 description: How payloads travel. Changing it replaces every pod that it concerns.
               agent:
                 type: object
@@ -710,6 +718,10 @@ spec:
                 != s.name)))'
               message: 'Yuanrong moves only NPU memory; set pool.device: npu at both ends, or leave it
                 out'
+            - rule: '!has(self.transport) || !has(self.transport.rdmaResource) || (has(self.transport.protocol)
+                && self.transport.protocol == ''rdma'' && has(self.edges) && self.edges.exists(e, e.engine
+                == ''Mooncake''))'
+              message: 'rdmaResource needs transport.protocol: rdma, and an edge with engine: Mooncake'
             - rule: '!has(self.vllmOmni) || self.stages.exists(s, s.name == (has(self.vllmOmni.head) ?
                 self.vllmOmni.head : self.stages[0].name))'
               message: vllmOmni.head names an unknown stage

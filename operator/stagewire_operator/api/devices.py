@@ -20,5 +20,11 @@ def engine_setup(spec: PipelineSpec, stage: Stage) -> EngineSetup:
     return EngineSetup(device, (spec.transport and spec.transport.protocol) or "")
 
 
+def rdma_resource(spec: PipelineSpec, stage: Stage) -> str | None:
+    """Only Mooncake uses the host's cards. Yuanrong uses the NPUs' own."""
+    uses_cards = "Mooncake" in engines_of(spec, stage)
+    return spec.transport.rdma_resource if spec.transport and uses_cards else None
+
+
 def device_count(stage: Stage) -> int:
     return (stage.accelerator and stage.accelerator.count) or stage.ranks

@@ -35,6 +35,7 @@ OPEN_PORTS = (
     " admit only this pipeline's pods there, or to false to admit anyone"
 )
 _NOT_ON_NPU = "Yuanrong moves only NPU memory; set pool.device: npu at both ends, or leave it out"
+_RDMA_UNUSED = "rdmaResource needs transport.protocol: rdma, and an edge with engine: Mooncake"
 _NO_HEAD = "vllmOmni.head names an unknown stage"
 _ONE_HEAD = "vLLM-Omni's head can have only one replica"
 _NOT_WITH_OMNI = (
@@ -96,6 +97,12 @@ CEL: dict[str, list[dict[str, str]]] = {
             " !has(s.pool) || !has(s.pool.device) || s.pool.device == 'npu' || self.edges.all(e,"
             " e.engine != 'Yuanrong' || (e.from != s.name && e.to != s.name)))",
             "message": _NOT_ON_NPU,
+        },
+        {
+            "rule": "!has(self.transport) || !has(self.transport.rdmaResource)"
+            " || (has(self.transport.protocol) && self.transport.protocol == 'rdma'"
+            " && has(self.edges) && self.edges.exists(e, e.engine == 'Mooncake'))",
+            "message": _RDMA_UNUSED,
         },
         {
             "rule": f"!has(self.vllmOmni) || self.stages.exists(s, s.name == {_HEAD})",
@@ -210,6 +217,10 @@ def _engine_rules(spec: PipelineSpec) -> Iterator[str]:
             yield f"spec.edges[{index}].engine: {_TLS_AND_ENGINE}"
         if edge.engine != "Stream" and spec.network_policy is None:
             yield f"spec.edges[{index}].engine: {OPEN_PORTS}"
+    if (transport := spec.transport) and transport.rdma_resource:
+        has_mooncake = any(edge.engine == "Mooncake" for edge in spec.edges)
+        if transport.protocol != "rdma" or not has_mooncake:
+            yield f"spec.transport: {_RDMA_UNUSED}"
     on_npu = {end for e in spec.edges if e.engine == "Yuanrong" for end in (e.sender, e.receiver)}
     for index, stage in enumerate(spec.stages):
         if stage.name in on_npu and stage.pool and stage.pool.device not in (None, "npu"):

@@ -28,6 +28,7 @@ MAX_STAGES = 32
 MAX_EDGES = 128
 MAX_PODS = 10_000  # of one pipeline, so that any agent's routes fit in one message
 SCRATCH_SIZE = "64Mi"
+_RESOURCE = "[a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*"
 
 
 class Port(ApiType, kw_only=True, frozen=True):
@@ -83,7 +84,7 @@ class Accelerator(ApiType, kw_only=True, frozen=True):
     resource_name: Annotated[
         str,
         Meta(
-            pattern="^([a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)?$",
+            pattern=f"^({_RESOURCE})?$",
             max_length=253,
             title="a resource with its domain, such as huawei.com/ascend-1980",
         ),
@@ -278,7 +279,26 @@ class Transport(ApiType, kw_only=True, frozen=True):
     ] = ""
     protocol: Annotated[
         Literal["tcp", "rdma", "ascend"] | None,
-        doc("The engines' protocol. If it is left out: tcp for Mooncake, and ascend for Yuanrong."),
+        doc(
+            "The engines' protocol. If it is left out: tcp for Mooncake, and ascend for Yuanrong."
+            " Neither falls back to TCP. Stream always uses TCP."
+        ),
+    ] = None
+    rdma_resource: Annotated[
+        Annotated[
+            str,
+            Meta(
+                pattern=f"^{_RESOURCE}$",
+                max_length=253,
+                title="a resource with its domain, such as rdma/hca",
+            ),
+        ]
+        | None,
+        doc(
+            "The RDMA cards, as the nodes advertise them. The first container of each stage with a"
+            " Mooncake edge gets one, unless it states a number, and IPC_LOCK, so the namespace"
+            " must allow privileged pods. It needs protocol: rdma."
+        ),
     ] = None
 
 

@@ -32,16 +32,28 @@ def our_container(name: str, image: AgentImage, command: list[str]) -> Object:
 
 
 def init_step_like(container: Object, name: str, arguments: list[str]) -> Object:
-    """An init container that runs Python with `container`'s image, environment and resources."""
+    """An init container that runs Python with `container`'s image, environment and resources.
+
+    It gets no devices. Some plug-ins, such as Ascend's under Volcano, allocate once for a pod.
+    """
     same = {
         field: copy.deepcopy(container[field]) for field in _INHERITED_FIELDS if field in container
     }
+    for kind in "requests", "limits":
+        amounts = (same.get("resources") or {}).get(kind, {})
+        for device in list(filter(is_device, amounts)):
+            del amounts[device]
     ending = {"terminationMessagePolicy": "FallbackToLogsOnError"}
-    command = [*_python(container.get("command", [])), *arguments]
+    command = [*python_of(container.get("command", [])), *arguments]
     return {"name": name, "command": command, **same, **ending}
 
 
-def _python(command: list[str]) -> list[str]:
+def is_device(resource: str) -> bool:
+    """Whether a plug-in provides it. Kubernetes's own, such as hugepages-2Mi, have no domain."""
+    return "/" in resource
+
+
+def python_of(command: list[str]) -> list[str]:
     """The command that starts Python, with any wrapper that precedes `python` or `vllm`."""
     for at, word in enumerate(takewhile(lambda word: not word.startswith("-"), command)):
         if found := _PROGRAM.search(word):

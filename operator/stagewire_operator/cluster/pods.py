@@ -10,7 +10,6 @@ from stagewire.pool.layout import pool_size
 from stagewire.protocol.control import MAX_MESSAGE
 from stagewire.units import format_size
 from stagewire_operator.api import (
-    ENGINE_CONTAINER,
     GANG_LABEL,
     GROUP,
     HOST_NETWORK_LABEL,
@@ -24,20 +23,15 @@ from stagewire_operator.api import (
     STAGE_LABEL,
     UNPLACED_LABEL,
 )
-from stagewire_operator.api.devices import device_count
+from stagewire_operator.api.devices import device_count, rdma_resource
 from stagewire_operator.api.quantities import parse_size
 from stagewire_operator.api.spec import Agent, PipelineSpec, Stage
 from stagewire_operator.api.template import Template
 from stagewire_operator.cluster import added, programs
-from stagewire_operator.cluster.accelerators import add_accelerators
+from stagewire_operator.cluster.accelerators import add_accelerators, add_rdma
 from stagewire_operator.cluster.children import labels, owned_by, peers_service
-from stagewire_operator.cluster.containers import (
-    HOST,
-    POOL_MOUNT,
-    SOCKET,
-    init_step_like,
-    variables,
-)
+from stagewire_operator.cluster.containers import HOST, POOL_MOUNT, SOCKET, variables
+from stagewire_operator.cluster.engine_check import add_engine_check
 from stagewire_operator.cluster.fitting import Admitted
 from stagewire_operator.cluster.kinds import STAGE, Object
 from stagewire_operator.cluster.podports import apply_ports
@@ -52,7 +46,6 @@ from stagewire_operator.plan.world import PodPlan, Revision
 
 READY_GATE = f"{GROUP}/replica-ready"
 
-_TRY_ENGINES = ["-m", "stagewire.doctor.readiness"]
 _SAVED_STATE = 3 * MAX_MESSAGE  # room beside the pool for the saved assignment and its replacement
 _PREFERENCES = {"replica": 100, "stages": 50}  # weights
 
@@ -145,6 +138,8 @@ class PodBuilder:
             ]
         if stage.accelerator:
             add_accelerators(spec, stage.accelerator, device_count(stage))
+        if cards := rdma_resource(whole, stage):
+            add_rdma(spec, cards)
         for each in affinities(whole, stage, plan.index):
             self._add_affinity(spec, each, plan)
         leader = f"{plan.leader}.{peers}.{domain}" if plan.leader else ""
@@ -158,8 +153,7 @@ class PodBuilder:
             theirs = Admitted(like, like["containers"][0]["name"], limit_ranges)
             programs.run_program(spec, program, plan, image, theirs)
         if any(end.engine for end in plan.ends):
-            step = init_step_like(spec["containers"][0], ENGINE_CONTAINER, _TRY_ENGINES)
-            spec["initContainers"] = [*spec.get("initContainers", ()), step]
+            add_engine_check(spec, Admitted(spec, "", limit_ranges).defaulted)
         size = pool_size(plan.agent.edges) + _SAVED_STATE + parse_size(stage.scratch_size)
         pool = {"medium": "Memory", "sizeLimit": format_size(size)}
         spec["volumes"] = [*spec.get("volumes", ()), {"name": POOL_VOLUME, "emptyDir": pool}]

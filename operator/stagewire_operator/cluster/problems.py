@@ -35,6 +35,7 @@ _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
 _PULL_PREFIX = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
 _STOPPED_BY_SIGNAL = {0, 137, 143}  # exit codes; 0 from a program that handles SIGTERM
 _STEPS = {ENGINE_CONTAINER: "EngineUnavailable", CONFIG_CONTAINER: "InvalidBaseConfig"}
+_ENGINE_FAULT = re.compile(r"engine \w+ does not work: .*")  # as the engine check ends
 _LONGEST_DETAIL = 400
 
 
@@ -164,8 +165,12 @@ def _container_problem(
         if meant_to_end or not restarts:
             return None
     signalled = ended["exitCode"] in _STOPPED_BY_SIGNAL and ended.get("reason") != "OOMKilled"
-    if signalled and (probe := _failed_probe(name, warnings)):
-        return Problem("ProbeFailed", f"the kubelet keeps stopping container {name}: {probe}")
+    probe = _failed_probe(name, warnings) if signalled else ""
+    if fault := _ENGINE_FAULT.search(probe or ended.get("message", "")):
+        return Problem("EngineUnavailable", _brief(fault[0]))
+    if probe:
+        what = f"the kubelet keeps stopping container {name}"
+        return Problem("ProbeFailed", f"{what}: {_brief(probe)}")
     if restarts or reason == "CrashLoopBackOff":
         return Problem("CrashLoop", f"container {name} keeps exiting: {_exit(name, ended)}")
     return Problem("Crashed", f"container {name} exited: {_exit(name, ended)}")
@@ -190,7 +195,7 @@ def _failed_probe(container: str, warnings: Sequence[Object]) -> str:
         if event["involvedObject"].get("fieldPath", "").endswith(f"{{{container}}}")
         and event.get("message", "").startswith(("Liveness probe", "Startup probe"))
     ]
-    return _brief(_latest(failures)["message"]) if failures else ""
+    return _latest(failures)["message"] if failures else ""
 
 
 def _latest_warning(

@@ -6,6 +6,8 @@ import msgspec
 
 from stagewire_operator.api import (
     AGENT_CONTAINER,
+    CONFIG_CONTAINER,
+    ENGINE_CONTAINER,
     GANG_CONTAINER,
     GANG_VOLUME,
     NODE_CONTAINER,
@@ -17,7 +19,14 @@ from stagewire_operator.api import (
 )
 from stagewire_operator.api.spec import Agent
 from stagewire_operator.cluster import fitting, programs
-from stagewire_operator.cluster.containers import HOST, POOL_MOUNT, SOCKET, our_container, variables
+from stagewire_operator.cluster.containers import (
+    HOST,
+    POOL_MOUNT,
+    SOCKET,
+    is_device,
+    our_container,
+    variables,
+)
 from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.podports import container_port
 from stagewire_operator.cluster.settings import AgentImage
@@ -78,8 +87,9 @@ def with_sidecars(
         label = {"fieldPath": f"metadata.labels['{UNPLACED_LABEL}']"}
         items = [{"path": "unplaced", "fieldRef": label}]
         volumes.append({"name": GANG_VOLUME, "downwardAPI": {"items": items}})
+    steps = [_without_default_devices(each, admitted) for each in spec.get("initContainers", ())]
     added: Object = {
-        "initContainers": [*ours, *spec.get("initContainers", ())],
+        "initContainers": [*ours, *steps],
         "volumes": [*spec["volumes"], *volumes],
     }
     if image.pull_secrets:  # a pod that names any is not given its service account's
@@ -90,6 +100,15 @@ def with_sidecars(
     if not _may_want_token(spec, admitted):
         added["automountServiceAccountToken"] = False
     return pod | {"spec": spec | added}
+
+
+def _without_default_devices(step: Object, admitted: fitting.Admitted) -> Object:
+    """A step of ours in the user's image must say 0, or a limit range would give it devices."""
+    none = {name: "0" for name in admitted.defaulted if is_device(name)}
+    if not none or step["name"] not in (CONFIG_CONTAINER, ENGINE_CONTAINER):
+        return step
+    own = step.get("resources") or {}
+    return step | {"resources": own | {k: own.get(k, {}) | none for k in ("requests", "limits")}}
 
 
 def _may_want_token(spec: Object, admitted: fitting.Admitted) -> bool:

@@ -17,6 +17,7 @@ TRAFFIC_REASONS = (
     "NoReplicas",
     "HandlerFailing",
     "HandlerHung",
+    "ProtocolUnused",
 )
 
 
@@ -73,4 +74,13 @@ def edge_problem(
         return Problem("InFlightLimited", f"{what}; raise {room}")
     if causes & {"pressure", "window"}:
         return Problem("PoolPressure", f"senders keep waiting for room; raise {more} or {room}")
-    return None
+    return _unused_protocol(spec) if edge == spec.edges[0] else None
+
+
+def _unused_protocol(spec: PipelineSpec) -> Problem | None:
+    protocol = spec.transport and spec.transport.protocol
+    if protocol in (None, "tcp") or any(edge.engine != "Stream" for edge in spec.edges):
+        return None
+    what = f"spec.transport.protocol is {protocol}, but every edge has Stream, which uses TCP"
+    engine = "Mooncake" if protocol == "rdma" else "Yuanrong"
+    return Problem("ProtocolUnused", f"{what}; give an edge engine: {engine}, or remove it")

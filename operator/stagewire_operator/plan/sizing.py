@@ -12,7 +12,7 @@ from stagewire.pool.layout import EdgeEnd, pool_size, with_engine
 from stagewire.protocol.address import REPLICA_EDGE
 from stagewire.protocol.control import Transport
 from stagewire.units import KiB, MiB, round_up
-from stagewire_operator.api.devices import engine_setup
+from stagewire_operator.api.devices import engine_setup, rdma_resource
 from stagewire_operator.api.quantities import parse_duration, parse_size
 from stagewire_operator.api.spec import SCRATCH_SIZE, Edge, Pipeline, PipelineSpec, Stage
 from stagewire_operator.integrations import integration_of
@@ -101,6 +101,7 @@ def stage_hash(pipeline: Pipeline, stage: Stage) -> str:
         "engines": [(end.role, end.stage, end.engine) for end in ends if end.engine],
         "engineSetup": msgspec.to_builtins(engine_setup(spec, stage)),
         "accelerator": stage.accelerator,
+        "rdmaResource": rdma_resource(spec, stage),
         "ids": {name: numbered[name] for name in known_ids(spec, stage) if name in numbered},
         integration.field: integration.hashed(stage),
         "affinity": [*affinities(spec, stage, 0), *affinities(spec, stage, 1)],
