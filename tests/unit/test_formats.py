@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ import yaml
 
 from dev import ROOT, releases
 from stagewire.protocol import control
+from stagewire.protocol.vllm import MODEL_VARIABLE
 from stagewire_operator.api import PLAN_ANNOTATION
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.status import PipelineStatus, StageStatus
@@ -121,10 +123,25 @@ def as_its_programs_see(pod):
             container["command"] = container["command"][-1]
             for field in "resources", "securityContext", "startupProbe", "livenessProbe":
                 container.pop(field, None)
+    if "--omni" in spec["containers"][0].get("args", ()):
+        without_additions_for_omni(spec)
     spec["initContainers"].sort(key=lambda each: each["name"] != "stagewire-agent")
     volumes = {each["name"]: each for each in spec.pop("volumes")}
     del volumes["stagewire-pool"]["emptyDir"]["sizeLimit"]
     return spec, volumes
+
+
+def without_additions_for_omni(spec):
+    """None of these needs anything of the client, which may be of an earlier release."""
+    main = spec["containers"][0]
+    main["args"] = re.sub(r" --(stage-)?init-timeout \d+", "", " ".join(main["args"]))
+    for field in "startupProbe", "readinessProbe", "livenessProbe", "lifecycle":
+        main.pop(field, None)
+    spec.pop("enableServiceLinks", None)
+    spec["volumes"] = [each for each in spec["volumes"] if each["name"] != "stagewire-shm"]
+    for container in main, *spec["initContainers"]:
+        for field, name in ("env", MODEL_VARIABLE), ("volumeMounts", "stagewire-shm"):
+            container[field] = [each for each in container[field] if each["name"] != name]
 
 
 def annotated_plan(pod):

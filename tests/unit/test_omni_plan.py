@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from stagewire.protocol.vllm import flag_value
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.template import Container
@@ -35,7 +36,7 @@ def test_workers_start_as_soon_as_the_head_exists_and_not_when_it_is_ready():
     site = Site(omni())
     assert [site.step(), site.step(), site.step()] == [["+a0"], ["+b0", "+b1"], []]
     (head,) = site.live("a")
-    assert [each[1] for each in head.plan.registration.layout["stages"]] == [1, 2]
+    assert [each[1] for each in head.plan.registration.layout["stages"]] == [1, 1]  # not 2
     assert site.status().edges[0].budget == "2Gi"
 
 
@@ -81,15 +82,12 @@ def test_on_the_host_the_heads_ports_are_assigned_and_its_workers_are_told():
     assert {http, master} <= set(plan.agent.stage_ports) & set(range(20000, 30000))
     main = head["containers"][0]
     assert {port["hostPort"] for port in main["ports"]} == {http, master}
-    assert (main["args"][-2:], main["readinessProbe"]["httpGet"]["port"]) == (
-        ["--port", str(http)],
-        http,
-    )
+    assert f"--port {http} " in " ".join(main["args"])
+    assert main["readinessProbe"]["httpGet"]["port"] == http
     address = f"{head['hostname']}.{head['subdomain']}.n.svc"
     assert f"address {address} --omni-master-port {master}" in " ".join(
         worker["containers"][0]["args"]
     )
-    assert "readinessProbe" not in worker["containers"][0]
 
 
 def test_in_a_local_run_the_heads_api_listens_on_loopback(tmp_path, monkeypatch):
@@ -100,6 +98,78 @@ def test_in_a_local_run_the_heads_api_listens_on_loopback(tmp_path, monkeypatch)
     programs = Programs(integration_of(spec), "127.0.0.1")
     container = programs.prepare(spec.stages[0], Container(name="main"), head)
     assert "--host 127.0.0.1" in " ".join(container.args)
+
+
+def shared(**container):
+    """One template for the head and its workers, as with a YAML anchor."""
+    fields = {"template": {"spec": {"containers": [{"name": "main", **container}]}}}
+    return omni(fields, fields, vllmOmni={"model": "org/m"})
+
+
+SH = ["/bin/sh", "-c"]
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        {"args": ["--own"]},
+        {"args": ["vllm", "serve", "org/m", "--omni", "--own"]},
+        {"command": ["vllm-omni", "serve", "org/m", "--omni", "--own"]},
+        {"command": SH, "args": ["true && exec vllm serve org/m --omni --own | cat"]},
+        {"command": SH, "args": ["vllm-omni serve --own"]},
+        {"command": ["start.sh"], "args": ["org/m", "--own"]},
+        {"command": ["opaque.sh"]},
+        {"args": ["--own", "--port", "8091"]},
+        {"command": SH, "args": ["vllm serve org/m --own --port 8091"]},
+    ],
+)
+def test_the_flags_reach_the_server_however_its_command_is_written(serve_arguments, container):
+    head, worker = (serve_arguments(shared(**container), name) for name in "ab")
+    for words, number in (head, "0"), (worker, "1"):
+        assert (words[0], words.count("org/m"), words.count("--stage-id")) == ("org/m", 1, 1)
+        assert {"--omni", "--own"} <= {*words}
+        assert (flag_value(words, "--stage-id"), "--headless" in words) == (number, number == "1")
+    assert flag_value(head, "--port") == ("8091" if "8091" in str(container) else "8000")
+
+
+def test_an_ipv6_head_is_given_an_address_that_fits_in_a_url(serve_arguments):
+    words = serve_arguments(shared(), "a", "fd00::1")
+    assert flag_value(words, "--omni-master-address") == "[fd00::1]"
+    assert flag_value(words, "--host") == "::"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--deploy-config", "my.yaml"], "name yours in spec.vllmOmni.baseConfig"),
+        (["--stage_id=1"], "--stage-id cannot be used, as Stagewire sets it"),
+        (["other/m"], "it serves 'other/m'; remove that, or make it spec.vllmOmni.model"),
+    ],
+)
+def test_what_a_template_must_leave_out_is_named(args, message):
+    assert message in parse_pipeline(shared(args=args)).template_faults["a"]
+
+
+@pytest.mark.parametrize("accelerator", [{"accelerator": {"type": "NVIDIA"}}, {}])
+def test_a_templates_own_gpus_are_its_ranks(serve_arguments, accelerator):
+    document = shared(resources={"limits": {"nvidia.com/gpu": 4}})
+    document["spec"]["stages"][1] |= accelerator
+    layout = settled(document).live("b")[0].plan.registration.layout
+    assert layout["stages"][1] == [1, 1, 4, 4]
+    assert "--tensor-parallel-size" not in serve_arguments(document, "a")  # it is for all stages
+
+
+@pytest.mark.parametrize("port", [None, 8091, "api"])
+def test_no_probe_of_the_head_fails_for_a_worker_and_no_worker_is_probed_at_the_api(port):
+    probe = {"httpGet": {"path": "/health", "port": port}}
+    probes = dict.fromkeys(["livenessProbe", "readinessProbe"] if port else [], probe)
+    site = settled(shared(ports=[{"name": "api", "containerPort": 8091}], **probes))
+    head, worker = (built(site, name) for name in "ab")
+    assert head["enableServiceLinks"] is worker["enableServiceLinks"] is False
+    head, worker = head["containers"][0], worker["containers"][0]
+    assert head["livenessProbe"]["httpGet"]["path"] == "/version"
+    assert head["readinessProbe"]["httpGet"]["path"] == "/health"
+    assert ("livenessProbe" in worker, next(iter(worker["readinessProbe"]))) == (False, "exec")
 
 
 def test_a_models_name_stays_text():

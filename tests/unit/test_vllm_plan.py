@@ -1,14 +1,11 @@
 """What the parser, the planner and the pod builder make of spec.vllm."""
 
 import json
-import os
-import subprocess
 import sys
 
 import pytest
 from msgspec.structs import replace
 
-from stagewire.omni.inject import inject
 from stagewire.protocol.control import Report, Warnings
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_pipelines
@@ -46,34 +43,10 @@ def checked(document):
     return read_pipelines(json.dumps(document).encode())[0]
 
 
-@pytest.fixture(scope="module")
-def injected(tmp_path_factory):
-    inject(folder := tmp_path_factory.mktemp("plugin"))
-    return folder
-
-
 @pytest.fixture
-def arguments_of(tmp_path, injected):
-    """Runs a pod's command, with programs that print what `vllm serve` would be given."""
-    printing = "import sys; print(*sys.argv[{}:], sep='\\n')"
-    programs = {
-        "bin/vllm": f"#!{sys.executable}\n{printing.format(2)}",
-        "vllm/entrypoints/openai/api_server.py": printing.format(1),
-        "bin/start.sh": '#!/bin/sh\nexec vllm serve "$@"',
-        "bin/opaque.sh": "#!/bin/sh\nexec vllm serve org/m --own",
-    }
-    for name, script in programs.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-
+def arguments_of(serve_arguments):
     def run(document, host="10.0.0.1"):
-        checked(document)
-        template = {"spec": {"containers": [main_of(document)]}}
-        argv, variables = resolve(Template.read(template).spec.containers[0], {})
-        env = variables | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "STAGEWIRE_HOST": host}
-        env |= {"PYTHONPATH": str(injected)}
-        words = subprocess.check_output(argv, env=env, text=True, cwd=tmp_path).splitlines()
+        words = serve_arguments(document, "prefill", host)
         at = words.index(OURS)
         assert json.loads(words[at + 1])["kv_role"] == "kv_producer"
         return " ".join(words[:at] + words[at + 2 :])

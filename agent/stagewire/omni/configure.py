@@ -14,7 +14,13 @@ import msgspec
 import yaml
 
 from stagewire.omni.overlay import Config, inherit, mismatches, overlay
-from stagewire.protocol.omni import CONFIG_FILE, IMAGE_PATH_FILE, LAYOUT_VARIABLE, Layout
+from stagewire.protocol.omni import (
+    CONFIG_FILE,
+    IMAGE_PATH_FILE,
+    LAYOUT_VARIABLE,
+    LOADING_FILE,
+    Layout,
+)
 
 _LONGEST_CHAIN = 16
 
@@ -26,20 +32,22 @@ class BadBase(Exception):
 def main(folder: str) -> None:
     layout = msgspec.json.decode(os.environ[LAYOUT_VARIABLE], type=Layout)
     try:
-        config = configure(layout)
+        config = configure(layout, int(os.environ["STAGEWIRE_STAGE_ID"]))
     except BadBase as error:
         sys.exit(f"spec.vllmOmni.baseConfig: {error}")
     # The stage's containers have PYTHONPATH set, which hides the image's. This one does not.
     Path(folder, IMAGE_PATH_FILE).write_text(os.environ.get("PYTHONPATH", ""))
     Path(folder, CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
+    Path(folder, LOADING_FILE).touch()
 
 
-def configure(layout: Layout) -> Config:
+def configure(layout: Layout, own: int) -> Config:
+    """`own` is the id of this pod's stage."""
     path = _find(layout)
     try:
-        base = inherit(_chain(path) if path else [])
+        base = inherit(_chain(path))
         faults = list(mismatches(layout, base))
-        config = overlay(layout, base, str(path) if path else None)
+        config = overlay(layout, base, str(path), own)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadBase(f"{path} is not a deploy config of vLLM-Omni ({error!r})") from None
     if faults:
@@ -47,13 +55,11 @@ def configure(layout: Layout) -> Config:
     return config
 
 
-def _find(layout: Layout) -> Path | None:
+def _find(layout: Layout) -> Path:
     package = importlib.util.find_spec("vllm_omni")  # without importing it, which takes long
     folders = [
         Path(each, "deploy") for each in (package and package.submodule_search_locations) or ()
     ]
-    if not layout.base_config and not folders:
-        return None
     name = layout.base_config or _default_config(layout)
     candidates = [Path(name), *(folder / n for folder in folders for n in (name, f"{name}.yaml"))]
     for candidate in candidates:

@@ -16,12 +16,13 @@ Config = dict[str, Any]
 # For other connectors, and wrong in a pod. The rest of `extra` is the model's own settings.
 _ADDRESSING = frozenset(
     {
-        *("role", "host", "zmq_port", "rpc_port", "sender_host", "sender_zmq_port"),
+        *("host", "zmq_port", "rpc_port", "sender_host", "sender_zmq_port"),
         *("protocol", "device_name", "memory_pool_size", "memory_pool_device"),
     }
 )
-# The head adds 1024 for each replica that has ever joined, and fails past 65535. Nothing listens.
-_LOW_PORT = 1024
+_LOW_PORT = 1024  # the head works out others from it, on which nothing listens
+_SIDES = "input_connectors", "output_connectors"
+_BACKEND = "distributed_executor_backend"
 _PLATFORMS = "cuda", "npu"
 
 
@@ -29,6 +30,7 @@ def inherit(chain: Sequence[Config]) -> Config:
     """Merge the connectors, stages and platforms of a chain of configs, given base first."""
     merged: Config = {"connectors": {}, "stages": {}, "platforms": {}}
     for config in chain:
+        merged |= {key: config[key] for key in ("edges", _BACKEND) if key in config}
         for name, connector in (config.get("connectors") or {}).items():
             extra = merged["connectors"].setdefault(name, {})
             extra.update(connector.get("extra") or {})
@@ -50,21 +52,25 @@ def mismatches(layout: Layout, base: Config) -> Iterator[str]:
         yield f"the base config has a stage {missing}, and spec.stages has none with that id"
     for extra in sorted(ids - base["stages"].keys()) if base["stages"] else ():
         yield f"spec.stages has a stage with id {extra}, and the base config has none"
-    for sender, receiver in sorted(_connectors_of(base).keys() - set(layout.edges)):
+    listed = {(int(edge["from"]), int(edge["to"])) for edge in base.get("edges") or ()}
+    for sender, receiver in sorted((listed | _connectors_of(base).keys()) - set(layout.edges)):
         yield f"the base config has an edge from stage {sender} to {receiver}; add it to spec.edges"
 
 
-def overlay(layout: Layout, base: Config, base_path: str | None) -> Config:
-    connectors = {_name(edge): _connector(edge, layout, base) for edge in layout.edges}
+def overlay(layout: Layout, base: Config, base_path: str, own_id: int) -> Config:
+    """It has the base's edges and no others, as a stage's role follows from its connectors."""
+    edges = list(_connectors_of(base))
+    connectors = {_name(edge): _connector(edge, layout, base) for edge in edges}
     stages = []
     for stage in layout.stages:
         own = base["stages"].get(stage.id, {})
-        inbound = [edge for edge in layout.edges if edge[1] == stage.id]
-        outbound = [edge for edge in layout.edges if edge[0] == stage.id]
-        entry = _placement(stage, [own]) | {
-            "input_connectors": {f"from_stage_{edge[0]}": _name(edge) for edge in inbound},
-            "output_connectors": {f"to_stage_{edge[1]}": _name(edge) for edge in outbound},
-        }
+        inbound = [edge for edge in edges if edge[1] == stage.id]
+        outbound = [edge for edge in edges if edge[0] == stage.id]
+        entry = _placement(stage, [own])
+        for side in filter(own.get, _SIDES):
+            entry[side] = {end: _name(_edge(stage.id, end)) for end in own[side]}
+        if stage.id != own_id and not _has_backend(base, own):
+            entry[_BACKEND] = "mp"  # or the head checks the stage's size against its own GPUs
         if kv := own.get("omni_kv_config"):
             for edge in (outbound if kv.get("need_send_cache") else inbound)[:1]:
                 if mapping := connectors[_name(edge)]["extra"].get("rank_mapping"):
@@ -74,8 +80,13 @@ def overlay(layout: Layout, base: Config, base_path: str | None) -> Config:
         name: {"stages": [_placement(s, _layers(base, s.id, [name])) for s in layout.stages]}
         for name in sorted({*_PLATFORMS, *base["platforms"]})
     }
-    inherited = {"base_config": base_path} if base_path else {}
-    return {**inherited, "connectors": connectors, "stages": stages, "platforms": platforms}
+    ours = {"connectors": connectors, "stages": stages, "platforms": platforms}
+    return {"base_config": base_path, **ours}
+
+
+def _has_backend(base: Config, stage: Config) -> bool:
+    places = base, stage, stage.get("engine_args", {}), stage.get("engine_extras", {})
+    return any(each.get(_BACKEND) for each in places)
 
 
 def _connector(edge: tuple[int, int], layout: Layout, base: Config) -> Config:
@@ -126,13 +137,17 @@ def _connectors_of(base: Config) -> dict[tuple[int, int], Config]:
     """By edge, the `extra` that the base gives it."""
     found: dict[tuple[int, int], Config] = {}
     for id_, stage in base["stages"].items():
-        named = {**(stage.get("input_connectors") or {}), **(stage.get("output_connectors") or {})}
-        for end, connector in named.items():
-            other = int(end.rpartition("_")[2])
+        for end, connector in (pair for side in _SIDES for pair in (stage.get(side) or {}).items()):
             inline = isinstance(connector, dict)
             extra = connector.get("extra") if inline else base["connectors"].get(connector)
-            found.setdefault((other, id_) if end.startswith("from") else (id_, other), extra or {})
+            found.setdefault(_edge(id_, end), extra or {})
     return found
+
+
+def _edge(id_: int, end: str) -> tuple[int, int]:
+    """`end` is such as from_stage_0."""
+    other = int(end.rpartition("_")[2])
+    return (other, id_) if end.startswith("from") else (id_, other)
 
 
 def _name(edge: tuple[int, int]) -> str:

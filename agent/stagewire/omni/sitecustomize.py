@@ -1,13 +1,15 @@
 """The `sitecustomize` of an injected folder, which every Python process of the container runs.
 
 It gives back the image's own PYTHONPATH: a pod can only replace that variable, and Ascend images
-need theirs to find CANN. With `spec.vllm`, it also has vLLM's arguments completed.
+need theirs to find CANN. It also has vLLM's arguments completed, and vLLM-Omni patched.
 """
 
 import importlib
+import importlib.machinery
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def _restore(folder: Path) -> None:
@@ -40,9 +42,55 @@ def _complete_arguments() -> None:
             importlib.import_module("stagewire.vllm.arguments").complete(program)
 
 
+class _OmniFinder:
+    """Finds vLLM-Omni's modules as Python would, and has each patched once it has run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if not name.startswith("vllm_omni."):
+            return None
+        serving = importlib.import_module("stagewire.omni.serving")
+        spec: Any = name in serving.PATCHES and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_patch(module: Any) -> None:
+            run(module)
+            serving.patch(module, self._folder)
+
+        spec.loader.exec_module = run_and_patch
+        return spec
+
+
+def _prepare_omni(folder: Path) -> None:
+    sys.meta_path.insert(0, _OmniFinder(folder))
+    if "--headless" in sys.argv:  # the folder outlasts a container's restart
+        (folder / "loading").touch()
+        for name in "serving", "stopping":
+            (folder / name).unlink(missing_ok=True)
+    if ":" in os.environ.get("STAGEWIRE_HOST", ""):
+        _allow_ipv6(importlib.import_module("zmq"))
+
+
+def _allow_ipv6(zmq: Any) -> None:
+    """vLLM-Omni does not set this option on its own sockets."""
+    create = zmq.Context.__init__
+
+    def created(context: Any, *arguments: Any, **keywords: Any) -> None:
+        create(context, *arguments, **keywords)
+        context.setsockopt(zmq.IPV6, 1)
+
+    zmq.Context.__init__ = created
+
+
 if __name__ == "sitecustomize":
     _restore(Path(__file__).parent)
     if host := os.environ.get("STAGEWIRE_HOST"):  # a pod with `envFrom` is not given this
         os.environ.setdefault("VLLM_HOST_IP", host)
     _complete_arguments()
+    if Path(__file__).with_name("deploy.yaml").exists():
+        _prepare_omni(Path(__file__).parent)
     _run_image_sitecustomize(Path(__file__).parent)

@@ -1,4 +1,4 @@
-"""What the operator and the programs of a `spec.vllm` pipeline agree on."""
+"""What the operator and the programs of a `spec.vllm` or `vllmOmni` pipeline agree on."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ SEPARATOR = "\x1f"  # between flags. Quoting would not survive the kubelet's exp
 
 TENSOR_SIZE, DATA_SIZE = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
 
+_COMMANDS = "vllm", "vllm.entrypoints.cli.main", "vllm-omni", "vllm_omni.entrypoints.cli.main"
 # These take their model as a flag.
 _API_SERVERS = "vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry"
 _MAY_NAME_A_MODEL = re.compile("model|tokenizer|config")  # a flag with that in its name
@@ -34,7 +35,7 @@ class ServeCall(NamedTuple):
     def find(cls, words: Sequence[str]) -> ServeCall | None:
         for at, word in enumerate(words):
             before = words[at - 1].rpartition("/")[2] if at else ""
-            is_serve = word == "serve" and before in ("vllm", "vllm.entrypoints.cli.main")
+            is_serve = word == "serve" and before in _COMMANDS
             if is_serve or word in _API_SERVERS:
                 return cls(list(words[: at + 1]), list(words[at + 1 :]))
         return None

@@ -1,7 +1,7 @@
 """Completing the arguments of `vllm serve`, in its own process and before it reads them.
 
 Only there are they known, if a script or a variable gives them. The injected `sitecustomize` calls
-this, in a pod of `spec.vllm`.
+this, in a pod of `spec.vllm` or `spec.vllmOmni`.
 """
 
 import os
@@ -18,9 +18,14 @@ def complete(program: str) -> None:
         os.environ[name].split(vllm.SEPARATOR) if os.environ.get(name) else []
         for name in (vllm.FIRST_VARIABLE, vllm.LAST_VARIABLE)
     )
-    ranks = int(os.environ["STAGEWIRE_RANKS"])
+    is_omni = "--omni" in (*first, *call.arguments)
+    if is_omni and {*first, *last} <= {*call.arguments}:  # a wrapper has passed them on
+        first = last = []
+    ranks = 1 if is_omni else int(os.environ["STAGEWIRE_RANKS"])  # its deploy config has them
     arguments = call.completed(os.environ[vllm.MODEL_VARIABLE], ranks, first, last)
     is_ipv6 = ":" in os.environ.get("STAGEWIRE_HOST", "")
     if is_ipv6 and vllm.flag_value(arguments, "--host") in (None, "0.0.0.0"):
         arguments += ["--host", "::"]
+    if ":" in (master := vllm.flag_value(arguments, "--omni-master-address") or ""):
+        arguments += ["--omni-master-address", f"[{master}]"]  # it is put in URLs as it is
     sys.argv[len(call.program) :] = arguments

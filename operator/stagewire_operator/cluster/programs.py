@@ -16,7 +16,7 @@ from stagewire_operator.cluster.containers import (
 from stagewire_operator.cluster.fitting import Admitted, Need, resources, security_context
 from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
-from stagewire_operator.integrations.base import API_PORT, Program
+from stagewire_operator.integrations.base import API_PORT, Headless, Program
 from stagewire_operator.plan.retirement import SWITCH_SECONDS
 from stagewire_operator.plan.world import PodPlan
 
@@ -24,7 +24,7 @@ FOLDER = "/opt/stagewire-plugin"
 MOUNT = {"name": PLUGIN_VOLUME, "mountPath": FOLDER}
 _ROUTING_CPU = Need(Decimal("0.1"), Decimal("0.1"), Decimal("1.5"))
 _ROUTING_MEMORY = Need(Decimal(256 * MiB), Decimal(256 * MiB), Decimal(2048 * MiB))
-_LOADING_SECONDS = 3600
+_LOADING_SECONDS, _NO_LIMIT = 3600, 1 << 30
 
 
 def run_program(
@@ -39,15 +39,17 @@ def run_program(
         _run_our_image(spec, image, like)
     else:
         _inject_client(spec, program)
-    main["command"], main["args"] = program.command, program.args
-    if program.serves:
-        _probe_server(main, plan)
-    if plan.calls:
-        _probe_router(main, plan)
-    if plan.is_server:
         add_shared_memory(spec)
         # Or a Service named vllm would set VLLM_PORT, which vLLM takes for its own setting.
         spec.setdefault("enableServiceLinks", False)
+    main["command"], main["args"] = program.command, program.args
+    if program.serves:
+        _probe_server(main, plan)
+    if program.headless:
+        _probe_worker(main, program.headless)
+    if plan.calls:
+        _probe_router(main, plan)
+    if plan.is_server:
         # The agent answers when no router will call, and no request is open.
         released = {"path": "/released", "port": plan.agent.ports.metrics}
         main.setdefault("lifecycle", {})["preStop"] = {"httpGet": released}
@@ -86,15 +88,28 @@ def _inject_client(spec: Object, program: Program) -> None:
 def _probe_server(main: Object, plan: PodPlan) -> None:
     request = {"path": "/health", "port": plan.ports[API_PORT]}
     health = {"httpGet": request, "timeoutSeconds": 5, "periodSeconds": 5}
-    main.setdefault("startupProbe", health | {"failureThreshold": _LOADING_SECONDS // 5})
+    patience = _NO_LIMIT if plan.is_head else _LOADING_SECONDS // 5  # it waits for its workers
+    main.setdefault("startupProbe", health | {"failureThreshold": patience})
     main.setdefault("readinessProbe", health)
-    main.setdefault("livenessProbe", health | {"failureThreshold": 12})
+    liveness = main.setdefault("livenessProbe", health | {"failureThreshold": 12})
+    if plan.is_head and liveness.get("httpGet", {}).get("path") == "/health":
+        # That fails while any stage has no worker, and a restart would end all the others.
+        main["livenessProbe"] = liveness | {"httpGet": liveness["httpGet"] | {"path": "/version"}}
+
+
+def _probe_worker(main: Object, worker: Headless) -> None:
+    for kind in worker.api_probes:
+        del main[kind]
+    probe = {"exec": {"command": worker.is_ready}, "timeoutSeconds": 5, "periodSeconds": 2}
+    main.setdefault("readinessProbe", probe)
+    if worker.drain:
+        main.setdefault("lifecycle", {})["preStop"] = {"exec": {"command": worker.drain}}
 
 
 def _probe_router(main: Object, plan: PodPlan) -> None:
     """It listens only once it has workers. With an API key, its /health would refuse a probe."""
     listening = {"tcpSocket": {"port": plan.ports[API_PORT]}, "periodSeconds": 2}
-    main.setdefault("startupProbe", listening | {"failureThreshold": 1 << 30})
+    main.setdefault("startupProbe", listening | {"failureThreshold": _NO_LIMIT})
     main.setdefault("readinessProbe", listening | {"successThreshold": 2})
     pause = ["python", "-c", f"import time; time.sleep({SWITCH_SECONDS})"]  # to leave its Service
     main.setdefault("lifecycle", {}).setdefault("preStop", {"exec": {"command": pause}})

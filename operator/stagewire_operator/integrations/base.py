@@ -24,6 +24,15 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Headless:
+    """Commands that stand in for the port which a worker lacks."""
+
+    is_ready: list[str]
+    drain: list[str]  # its preStop hook, if not empty
+    api_probes: list[str]  # those of the template that only the head could answer
+
+
+@dataclass(frozen=True)
 class Program:
     """How the first container of a stage's pod is run. Its words are for the kubelet to expand."""
 
@@ -36,6 +45,7 @@ class Program:
     setup: str = ""  # a module whose `main(folder)` runs first, in the stage's image
     setup_env: dict[str, str] = field(default_factory=dict)
     serves: bool = False  # it answers at /health on its port `http`
+    headless: Headless | None = None
     devices: int = 0  # how many accelerators it takes for itself alone
 
 
@@ -67,7 +77,7 @@ class Integration:
         """What else the user wrote that the stage's pods depend on."""
         return None
 
-    def layout(self, replicas: Mapping[str, int], is_local: bool) -> Any:
+    def layout(self, is_local: bool) -> Any:
         """With a head: what every pod is told of the whole pipeline, as plain data."""
         return None
 

@@ -1,27 +1,45 @@
 """`spec.vllmOmni`: vLLM-Omni's head and workers, from an unmodified image."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from stagewire.protocol.omni import CONFIG_FILE, LAYOUT_VARIABLE, Layout, StageLayout
+from stagewire.protocol.omni import (
+    CONFIG_FILE,
+    LAYOUT_VARIABLE,
+    LOADING_FILE,
+    LOADING_SECONDS,
+    SERVING_FILE,
+    STOPPING_FILE,
+    Layout,
+    StageLayout,
+)
+from stagewire.protocol.vllm import ServeCall
 from stagewire_operator.api.devices import device_count, engine_setup
-from stagewire_operator.api.spec import Edge, PipelineSpec, Port, Stage, VllmOmni
+from stagewire_operator.api.spec import Edge, PipelineSpec, Stage, VllmOmni
 from stagewire_operator.api.template import Container
-from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
+from stagewire_operator.integrations.base import API_PORT, Headless, Program, Site, literal
+from stagewire_operator.integrations.serve_command import ServeCommand
+from stagewire_operator.integrations.serving import OURS, Serving, has_own_stop_hook, probed_ports
 
 _PAYLOAD_SIZE = "512Mi"  # its KV caches reach 439 MB
 _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
+_REFUSED = {
+    "--deploy-config": "Stagewire writes one; name yours in spec.vllmOmni.baseConfig",
+    **dict.fromkeys(["--stage-id", "--headless", "--omni-replica-address"], OURS),
+    **dict.fromkeys(["--omni-master-address", "-oma", "--omni-master-port", "-omp"], OURS),
+}
 
 
-class Omni(Integration):
+class Omni(Serving):
     field, title = "vllmOmni", "vLLM-Omni"
 
     def __init__(self, spec: PipelineSpec, settings: VllmOmni) -> None:
-        super().__init__(spec)
+        super().__init__(spec, settings.model, settings.args)
         self.api = self.head = spec.omni_head
         self._settings = settings
 
@@ -29,19 +47,20 @@ class Omni(Integration):
         spec = self.spec
         in_order = sorted(spec.ids, key=spec.ids.__getitem__)
         edges = spec.edges or [Edge(sender=a, receiver=b) for a, b in pairwise(in_order)]
-        stages = [_stage(stage, stage.name == self.head) for stage in spec.stages]
+        stages = list(map(self._stage, spec.stages))
         return replace(spec, stages=stages, edges=list(map(_edge, edges)))
 
-    def hashed(self, stage: Stage) -> object:
-        return self._settings, self.head, self.layout({}, is_local=False)
+    def template_faults(self, stage: Stage, container: Container, path: str) -> Iterator[str]:
+        return self._command_faults(ServeCommand(container), path, _REFUSED)
 
-    def layout(self, replicas: Mapping[str, int], is_local: bool) -> Any:
+    def hashed(self, stage: Stage) -> object:
+        return self._settings, self.head, self.layout(is_local=False)
+
+    def layout(self, is_local: bool) -> Any:
         """In a local run, the base config assigns the devices."""
         spec, ids, omni = self.spec, self.spec.ids, self._settings
         stages = (
-            StageLayout(
-                ids[s.name], replicas.get(s.name, 1), s.ranks, 0 if is_local else device_count(s)
-            )
+            StageLayout(ids[s.name], 1, s.ranks, 0 if is_local else device_count(s))
             for s in sorted(spec.stages, key=lambda stage: ids[stage.name])
         )
         edges = sorted((ids[edge.sender], ids[edge.receiver]) for edge in spec.edges)
@@ -56,6 +75,27 @@ class Omni(Integration):
         return msgspec.json.decode(msgspec.json.encode(layout))
 
     def program(self, stage: Stage, container: Container, site: Site) -> Program:
+        serve, is_head = ServeCommand(container), stage.name == self.head
+        first, last = [*self._flags(stage, site), *self._args], []
+        if is_head:
+            last += ["--host", site.listen] if site.listen else []
+            port = str(site.ports[API_PORT])
+            if not serve.plain or self._value(serve, "--port") not in (None, port):
+                last += ["--port", port]
+        program = self._serve(serve, 1, site, first, last)  # the deploy config has the ranks
+        if serve.is_wrapper:
+            arguments = ServeCall(serve.command, serve.args)
+            args = arguments.completed(literal(self._model), 1, first, last)
+            program = dataclasses.replace(program, args=args)
+        return dataclasses.replace(
+            program,
+            setup="stagewire.omni.configure",
+            setup_env={LAYOUT_VARIABLE: literal(msgspec.json.encode(site.layout).decode())},
+            serves=is_head,
+            headless=None if is_head else self._headless(container, site.folder),
+        )
+
+    def _flags(self, stage: Stage, site: Site) -> list[str]:
         is_head = stage.name == self.head
         flags = {
             "--deploy-config": f"{site.folder}/{CONFIG_FILE}",
@@ -63,32 +103,31 @@ class Omni(Integration):
             "--omni-master-address": _OWN_ADDRESS if is_head else site.head_address,
             "--omni-master-port": site.head_port,
         }
-        words = ["--omni", *(str(word) for pair in flags.items() for word in pair)]
         if is_head:
-            words += ["--host", site.listen] if site.listen else []
-            words += ["--port", str(site.ports[API_PORT])]
-        else:
-            words += ["--headless", "--omni-replica-address", _OWN_ADDRESS]
-        return Program(
-            container.command or ["vllm", "serve"],
-            [literal(self._settings.model), *words, *self._settings.args, *container.args],
-            # Without this, vLLM finds its address by dialling a public one.
-            env=[{"name": "VLLM_HOST_IP", "value": _OWN_ADDRESS}],
-            setup="stagewire.omni.configure",
-            setup_env={LAYOUT_VARIABLE: literal(msgspec.json.encode(site.layout).decode())},
-            serves=is_head,  # a worker has nothing to probe
+            flags["--port"] = site.ports[API_PORT]
+            flags |= dict.fromkeys(["--init-timeout", "--stage-init-timeout"], LOADING_SECONDS)
+        words = ["--omni", *(str(word) for pair in flags.items() for word in pair)]
+        return words if is_head else [*words, "--headless", "--omni-replica-address", _OWN_ADDRESS]
+
+    def _headless(self, container: Container, folder: str) -> Headless:
+        head = next(each for each in self.spec.stages if each.name == self.head)
+        api = {API_PORT, self._number(ServeCommand(container), "--port")}
+        api |= {port.port for port in head.ports if port.name == API_PORT}
+        stop = f"cd {folder}; : >{STOPPING_FILE}; while [ -e {SERVING_FILE} ]; do sleep 1; done"
+        return Headless(
+            is_ready=["sh", "-c", f"test ! -e {folder}/{LOADING_FILE}"],
+            drain=[] if has_own_stop_hook(container) else ["sh", "-c", stop],
+            api_probes=[kind for kind, port in probed_ports(container) if port in api],
         )
+
+    def _stage(self, stage: Stage) -> Stage:
+        if stage.ranks == 1:
+            count = stage.accelerator and stage.accelerator.count
+            stage = replace(stage, ranks=count or self._ranks(stage))
+        return self._with_api_port(stage) if stage.name == self.head else stage
 
 
 def _edge(edge: Edge) -> Edge:
     plain = Edge(sender=edge.sender, receiver=edge.receiver)
     unsized = (edge.payload_size, edge.in_flight) == (plain.payload_size, plain.in_flight)
     return replace(edge, payload_size=_PAYLOAD_SIZE) if unsized else edge
-
-
-def _stage(stage: Stage, is_head: bool) -> Stage:
-    if stage.ranks == 1 and stage.accelerator and stage.accelerator.count:
-        stage = replace(stage, ranks=stage.accelerator.count)
-    if is_head and all(port.name != API_PORT for port in stage.ports):
-        stage = replace(stage, ports=[*stage.ports, Port(name=API_PORT, port=8000)])
-    return stage

@@ -27,7 +27,7 @@ _VARIABLE = re.compile(r"\$(?:\((\w+)\)|\{(\w+)\}|(\w+))")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 # What may stand before `vllm serve` in a script. After anything else, it may be only text.
 _LEADING = re.compile(
-    r"exec|env|then|else|do|nohup|time|uv|run|\{|-.*|\w+=.*|(.*/)?(vllm|python)[\w.]*|serve"
+    r"exec|env|then|else|do|nohup|time|uv|run|\{|-.*|\w+=.*|(.*/)?(vllm|python)[-\w.]*|serve"
 )
 _DEEPEST = 3  # of scripts within scripts
 
@@ -40,6 +40,7 @@ class ServeCommand:
         script, call = _script_in(words), ServeCall.find(words)
         # The call itself, if the container's words are all its arguments, with nothing to expand.
         self.plain = call if call and not script and "$" not in "".join(call.arguments) else None
+        self.is_wrapper = not (call or script)  # some other program
         self.environment = dict(self._variables)  # with what a script sets for vLLM
         expanded = [self._expanded(word) for word in words]
         direct = ServeCall.find(expanded)

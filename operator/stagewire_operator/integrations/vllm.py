@@ -1,8 +1,7 @@
 """`spec.vllm`: prefill and decode from an unmodified vLLM image, behind vllm-router."""
 
-import contextlib
+import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,36 +11,35 @@ from msgspec.structs import replace
 
 from stagewire.protocol.vllm import (
     API_KEY,
-    DATA_SIZE,
     DECODE,
-    FIRST_VARIABLE,
-    LAST_VARIABLE,
     LISTEN_VARIABLE,
-    MODEL_VARIABLE,
     PREFILL,
     ROUTER,
-    SEPARATOR,
     TENSOR_SIZE,
     WORKERS_PREFIX,
-    ServeCall,
 )
 from stagewire.units import KiB, format_size
-from stagewire_operator.api import InvalidSpec, spec
-from stagewire_operator.api.spec import Edge, PipelineSpec, Pool, Port, Stage
-from stagewire_operator.api.template import Container, Template, Variable
-from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
+from stagewire_operator.api import spec
+from stagewire_operator.api.spec import Edge, PipelineSpec, Pool, Stage
+from stagewire_operator.api.template import Container, Variable
+from stagewire_operator.integrations.base import API_PORT, Program, Site
 from stagewire_operator.integrations.serve_command import ServeCommand
+from stagewire_operator.integrations.serving import (
+    OURS,
+    Serving,
+    devices_of,
+    has_own_stop_hook,
+    with_ports,
+)
 
 # The operator never sees the model. This is Llama 3 8B's in 16 bits, and a 70B has 2.5 times it.
 _TOKEN_BYTES = 128 * KiB
 _TYPICAL_TOKENS, _MOST_TOKENS = 8192, 16384
-_PORTS = {API_PORT: 8000, "prometheus": 29000}
-_DEVICES = re.compile(r"(nvidia|amd)\.com/gpu|huawei\.com/(ascend|npu).*", re.IGNORECASE)
+_ROUTER_PORTS = {API_PORT: 8000, "prometheus": 29000}
 
-_OURS = "Stagewire sets it; remove it"
 _NO_API = "the router needs plain HTTP at a port; remove it"
 _REFUSED = {
-    "--kv-transfer-config": _OURS,
+    "--kv-transfer-config": OURS,
     "--kv-offloading-size": "it would replace Stagewire's connector; remove it",
     "--api-key": f"the router must know it too; set the variable {API_KEY} instead",
     **dict.fromkeys(["--headless", "--uds", "--grpc", "--ssl-certfile"], _NO_API),
@@ -55,16 +53,15 @@ _AT_MOST_ONE = (
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _OWN_ALLOCATOR = "--enable-cumem-allocator", "--enable-sleep-mode"
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
-_SLEEP = re.compile(r"(\S*sh -\w*c )?\S*sleep \w+;?\s*")
 
 
-class Vllm(Integration):
+class Vllm(Serving):
     field, title = "vllm", "vLLM"
     api = router = ROUTER
     servers = PREFILL, DECODE
 
     def __init__(self, spec: PipelineSpec, settings: spec.Vllm) -> None:
-        super().__init__(spec)
+        super().__init__(spec, settings.model, settings.args)
         self._settings = settings
 
     def with_defaults(self) -> PipelineSpec:
@@ -84,20 +81,14 @@ class Vllm(Integration):
         if stage.name not in self.servers:
             return
         serve = ServeCommand(container)
-        if serve.replaces_path:
-            yield f"{path}: its script drops the connector from PYTHONPATH; append :$PYTHONPATH"
-        if other := next((name for name in serve.models if name != self._settings.model), None):
-            yield f"{path}: it serves {other!r}; remove that, or make it spec.vllm.model"
+        yield from self._command_faults(serve, path, dict(self._refused_flags(serve)))
         expands = "expandable_segments:True" in serve.environment.get(_ALLOCATOR, "")
         if expands and self._value(serve, *_OWN_ALLOCATOR) is None:
             yield (
                 f"{path}.env: vLLM refuses any KV connector while {_ALLOCATOR} has"
                 " expandable_segments:True; remove that, or add --enable-cumem-allocator"
             )
-        for flag, why in self._refused_flags(serve):
-            is_shared = serve.value(flag) is None
-            yield f"{'spec.vllm.args' if is_shared else path}: {flag} cannot be used, as {why}"
-        if (hook := container.lifecycle.get("preStop")) and not _only_sleeps(hook):
+        if has_own_stop_hook(container):
             yield f"{path}.lifecycle.preStop: Stagewire needs it to finish open requests; remove it"
 
     def hashed(self, stage: Stage) -> object:
@@ -108,7 +99,7 @@ class Vllm(Integration):
     def program(self, stage: Stage, container: Container, site: Site) -> Program:
         if stage.name == ROUTER:
             return self._router(container, site)
-        serve, devices = ServeCommand(container), _devices(stage, container)
+        serve = ServeCommand(container)
         config = {
             "kv_connector": "StagewireKVConnector",
             "kv_connector_module_path": "stagewire.vllm",
@@ -117,28 +108,14 @@ class Vllm(Integration):
             if stage.name == PREFILL
             else {"from": PREFILL},
         }
-        first = self._settings.args
         last = ["--kv-transfer-config", json.dumps(config)]
         if site.listen:  # a local run, in which only the router may be reached from elsewhere
             last += ["--host", "$(STAGEWIRE_HOST)"]
         port = str(site.ports[API_PORT])
         if not serve.plain or self._value(serve, "--port") != port:
             last += ["--port", port]
-        env = {"VLLM_HOST_IP": "$(STAGEWIRE_HOST)"}  # or vLLM dials a public one to find its own
-        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if site.listen else {}
-        model, command, args = literal(self._settings.model), serve.command, serve.args
-        env[MODEL_VARIABLE] = model
-        if call := serve.plain:
-            command, args = call.program, call.completed(model, stage.ranks, first, last)
-        else:
-            env |= {FIRST_VARIABLE: SEPARATOR.join(first), LAST_VARIABLE: SEPARATOR.join(last)}
-        return Program(
-            command,
-            args,
-            env=[{"name": name, "value": value} for name, value in env.items()],
-            serves=True,
-            devices=devices,
-        )
+        program = self._serve(serve, stage.ranks, site, self._args, last)
+        return dataclasses.replace(program, serves=True, devices=devices_of(stage, container))
 
     def _router(self, container: Container, site: Site) -> Program:
         env, env_from = self._api_key_sources()
@@ -171,24 +148,17 @@ class Vllm(Integration):
 
     def _stage(self, stage: Stage, has_engine: bool) -> Stage:
         if stage.name == ROUTER:
-            return _with_ports(stage, _PORTS)
+            return with_ports(stage, _ROUTER_PORTS)
         if stage.name not in self.servers:
             return stage
-        container = self._container(stage.name)
-        serve = ServeCommand(container)
         if stage.ranks == 1:
-            flags = [each for each in (TENSOR_SIZE, DATA_SIZE) if self._value(serve, *each)]
-            sized = math.prod(self._number(serve, *each) for each in flags) if flags else 0
-            stage = replace(stage, ranks=min(sized or _devices(stage, container) or 1, 64))
+            stage = replace(stage, ranks=self._ranks(stage))
         over_tcp = not (self.spec.transport and self.spec.transport.protocol in ("rdma", "ascend"))
         pool = stage.pool or Pool()
         is_mooncake = any(edge.engine == "Mooncake" for edge in self.spec.edges)
         if has_engine and is_mooncake and over_tcp and pool.device is None:
             stage = replace(stage, pool=replace(pool, device="cpu"))  # vLLM takes a device's memory
-        port = self._number(serve, "--port") or _probed_port(container)
-        if not port and self._value(serve, "--port") and container.ports:
-            port = container.ports[0].container_port
-        return _with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else _PORTS[API_PORT]})
+        return self._with_api_port(stage)
 
     def _payload_size(self) -> str:
         """Room for one long prompt of a typical model."""
@@ -197,9 +167,7 @@ class Vllm(Integration):
         return format_size(_TOKEN_BYTES * min(-(-tokens // 1024) * 1024, _MOST_TOKENS))
 
     def _refused_flags(self, serve: ServeCommand) -> Iterator[tuple[str, str]]:
-        for flag, why in _REFUSED.items():
-            if self._value(serve, flag) is not None:
-                yield flag, why
+        yield from _REFUSED.items()
         for flags in _AT_MOST_ONE:
             if self._number(serve, *flags) > 1:
                 given = next(flag for flag in flags if self._value(serve, flag) is not None)
@@ -210,57 +178,5 @@ class Vllm(Integration):
         for flag in ("--distributed-executor-backend", "--data-parallel-backend"):
             if self._value(serve, flag) == "ray":
                 yield flag, "the connector does not run under Ray; use mp"
-        shared = ServeCall([], self._settings.args).model
-        if shared is not None and serve.value("--model") is None:
-            yield "a model", "spec.vllm.model names it; remove it"
         if self._value(serve, "--host") in ("localhost", "127.0.0.1", "::1"):
             yield "--host", "the router could not reach a loopback address; remove it"
-
-    def _container(self, name: str) -> Container:
-        """The first of a stage. One whose template is not valid gets no pods."""
-        with contextlib.suppress(InvalidSpec):
-            stage = next(stage for stage in self.spec.stages if stage.name == name)
-            return Template.read(stage.template).spec.containers[0]
-        return Container(name=name)
-
-    def _value(self, serve: ServeCommand, *flags: str) -> str | None:
-        return serve.value(*flags, earlier=self._settings.args)
-
-    def _number(self, serve: ServeCommand, *flags: str) -> int:
-        """0 if it is not given as a number, which may end in k."""
-        found = re.fullmatch(r"([0-9]{1,9})([kK]?)", self._value(serve, *flags) or "")
-        return int(found[1]) * {"": 1, "k": 1000, "K": 1024}[found[2]] if found else 0
-
-
-def _devices(stage: Stage, container: Container) -> int:
-    """As in the pod, the template's own limit wins."""
-    named = stage.accelerator.resource_name if stage.accelerator else ""
-    for name, amount in container.resources.limits.items():
-        if (name == named or _DEVICES.fullmatch(name)) and re.fullmatch("[0-9]{1,4}", str(amount)):
-            return int(amount)
-    return (stage.accelerator.count or stage.ranks) if stage.accelerator else 0
-
-
-def _probed_port(container: Container) -> int:
-    """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
-    named = {port.name: port.container_port for port in container.ports}
-    for probe in (container.readiness_probe, container.startup_probe, container.liveness_probe):
-        action = probe and (probe.get("httpGet") or probe.get("tcpSocket"))
-        if isinstance(action, dict) and isinstance(port := action.get("port"), int | str):
-            return port if isinstance(port, int) else named.get(port, 0)
-    return named.get(API_PORT, 0)
-
-
-def _with_ports(stage: Stage, wanted: dict[str, int]) -> Stage:
-    named = {port.name for port in stage.ports}
-    added = [Port(name=name, port=port) for name, port in wanted.items() if name not in named]
-    return replace(stage, ports=[*stage.ports, *added])
-
-
-def _only_sleeps(hook: dict[str, Any] | str) -> bool:
-    """Such a hook waits for requests to stop coming, which ours does in its place."""
-    action = hook.get("exec") if isinstance(hook, dict) else None
-    command = action.get("command") if isinstance(action, dict) else None
-    return "sleep" in hook or (
-        isinstance(command, list) and bool(_SLEEP.fullmatch(" ".join(map(str, command))))
-    )

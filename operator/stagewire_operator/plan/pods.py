@@ -59,7 +59,6 @@ class PodPlanner:
         self._world = world
         self._awaits: dict[str, Awaits] = {}  # by stage
         self._head = head
-        self._scales = {name: scale.replicas for name, scale in world.stages.items()}
         self._integration = integration = integration_of(pipeline.spec)
         # The API's stage is first to choose a port, for where they all share a host.
         stages = sorted(pipeline.spec.stages, key=lambda stage: stage.name != integration.router)
@@ -147,7 +146,7 @@ class PodPlanner:
         integration, head = self._integration, self._head
         if integration.head is None:
             return None
-        layout = integration.layout(self._scales | {integration.head: 1}, self._local)
+        layout = integration.layout(self._local)
         if stage.name == integration.head:
             return Registration(layout, master_port)
         if head is None or head.plan.registration is None:  # only to show what such a pod would get

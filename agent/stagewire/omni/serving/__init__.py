@@ -1,0 +1,48 @@
+"""What `spec.vllmOmni` changes in vLLM-Omni, so that its workers can come and go as pods do.
+
+The injected `sitecustomize` applies each patch as its module is imported, in every process.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stagewire.omni.connector import StagewireConnector
+from stagewire.omni.serving import head, worker
+from stagewire.protocol.omni import LOADING_SECONDS
+
+log = logging.getLogger(__name__)
+
+
+def _replace_default_connector(factory: Any, folder: Path) -> None:
+    """Stages use it where the config names none, and it reaches no other pod."""
+    factory.OmniConnectorFactory._registry["SharedMemoryConnector"] = StagewireConnector
+
+
+def _share_ports(initialization: Any, folder: Path) -> None:
+    """Nothing listens on the ports that it gives replicas, which would run out at the 60th."""
+    initialization.KV_REPLICA_PORT_STRIDE = 0
+
+
+def _wait_for_head(startup: Any, folder: Path) -> None:
+    startup._DEFAULT_STARTUP_TIMEOUT_S = LOADING_SECONDS
+
+
+PATCHES: dict[str, Callable[[Any, Path], None]] = {
+    "vllm_omni.distributed.omni_connectors.factory": _replace_default_connector,
+    "vllm_omni.distributed.omni_connectors.utils.initialization": _share_ports,
+    "vllm_omni.distributed.omni_coordinator.omni_coord_client_for_stage": worker.follow_pod,
+    "vllm_omni.engine.stage_engine_startup": _wait_for_head,
+    "vllm_omni.engine.stage_pool": head.skip_stopping_workers,
+    "vllm_omni.engine.stage_runtime": head.attach_workers_as_they_load,
+}
+
+
+def patch(module: Any, folder: Path) -> None:
+    try:
+        PATCHES[module.__name__](module, folder)
+    except AttributeError as error:
+        log.warning("this release of vLLM-Omni may not survive the loss of a worker: %s", error)
