@@ -23,7 +23,8 @@ from stagewire.protocol.local import SOCKET_NAME, EdgeRoles, Replicas
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.control.hub import Hub, Term, control_context
-from stagewire_operator.local.runner import PortsInUse, write_secret
+from stagewire_operator.local.ports import PortsInUse
+from stagewire_operator.local.runner import write_secret
 from stagewire_operator.plan.environment import agent_environment
 from stagewire_operator.plan.events import Event
 from stagewire_operator.plan.fan_out import asked_replicas, with_replicas

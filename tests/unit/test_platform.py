@@ -9,7 +9,7 @@ from stagewire.omni import StagewireConnector
 from stagewire.ranks.futex import SIZE, Futex
 from stagewire.standalone import membership
 from stagewire_operator.api.parse import parse_pipeline
-from stagewire_operator.local import runner
+from stagewire_operator.local import RunFailed, folder, runner
 from stagewire_operator.local.manifest import Manifest
 from tests.specs import manifest
 
@@ -28,6 +28,6 @@ def test_a_bare_host_with_no_shared_memory(monkeypatch, tmp_path):
 
 
 def test_a_local_run_with_no_shared_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(runner, "_MEMORY_FOLDER", tmp_path / "shm")
-    with pytest.raises(runner.RunFailed, match="shm; mount a writable tmpfs there"):
+    monkeypatch.setattr(folder, "MEMORY_FOLDER", tmp_path / "shm")
+    with pytest.raises(RunFailed, match="shm; mount a writable tmpfs there"):
         runner.run(Manifest(parse_pipeline(manifest()), {}, []), None)

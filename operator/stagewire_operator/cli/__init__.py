@@ -12,12 +12,12 @@ from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.manifest import read_objects, read_pipelines
 from stagewire_operator.cli.dry_run import dry_run
 from stagewire_operator.cli.plan_tables import print_plan
-from stagewire_operator.local import runner
+from stagewire_operator.local import HOST, RunFailed
 from stagewire_operator.local.command import fixed_count
 from stagewire_operator.local.manifest import Manifest
-from stagewire_operator.local.pod import HOST
 from stagewire_operator.plugin.kubectl import Kubectl
 from stagewire_operator.plugin.options import with_kubectl
+from stagewire_operator.plugin.output import write_any_text
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ T = TypeVar("T")
 @click.version_option(package_name="stagewire")
 def main() -> None:
     """Check a StagePipeline manifest, run it on this machine, or try an engine here."""
+    write_any_text()
 
 
 @main.command(short_help="Validate FILE, and print each pod's plan.")
@@ -69,6 +70,9 @@ def run(file: BinaryIO, until: str | None, host: str, reload: bool) -> None:
     Each replica runs its first container's command, args and env in the current folder, with the
     ConfigMaps and Secrets that are in FILE. One that fails is restarted. Ctrl-C stops everything.
     """
+    _require_linux("run")
+    from stagewire_operator.local import runner  # which cannot be imported elsewhere
+
     if reload and (until or not Path(file.name).is_file()):
         raise click.UsageError("--reload needs a regular FILE, and cannot be used with --until")
     manifest = _read(file, Manifest.read)
@@ -78,7 +82,7 @@ def run(file: BinaryIO, until: str | None, host: str, reload: bool) -> None:
         raise click.BadParameter(message, param_hint="--until")
     try:
         sys.exit(runner.run(manifest, until, host, Path(file.name) if reload else None))
-    except (InvalidSpec, runner.RunFailed) as error:
+    except (InvalidSpec, RunFailed) as error:
         raise click.ClickException(str(error)) from None
 
 
@@ -102,9 +106,15 @@ def doctor(engine: str, device: str | None, protocol: str, host: str) -> None:
     Two processes take part, on a device each if there are two. It needs torch. While it runs, an
     engine's own ports are open to anyone who can reach them, and Mooncake's are on every interface.
     """
+    _require_linux("doctor")
     device = device or ("npu" if engine == "Yuanrong" else "cpu")
     argv = [sys.executable, "-P", "-m", "stagewire.doctor", engine, device, protocol, host]
     os.execv(argv[0], argv)
+
+
+def _require_linux(command: str) -> None:
+    if sys.platform != "linux":
+        raise click.ClickException(f"`stagewire {command}` needs Linux; use a container or WSL")
 
 
 def _read(file: BinaryIO, parse: Callable[[bytes], T]) -> T:

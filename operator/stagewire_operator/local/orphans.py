@@ -1,37 +1,38 @@
-"""Ending what a stage's program leaves running: in its process group, or outside, as daemons do."""
+"""Ending what a stage's program leaves running: in its process group, or outside, as daemons do.
+
+Multiprocessing's tracker is spared at first. It removes the others' files in /dev/shm, and exits.
+"""
 
 import contextlib
-import ctypes
 import os
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-def adopt_orphans() -> None:
-    """Become the parent of every orphan among our descendants."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+_TRACKER = "from multiprocessing.resource_tracker import main"
+_TRACKER_SECONDS = 2.0
 
 
 def kill_group(group: int) -> None:
-    """Spare multiprocessing's tracker, which removes the others' files in /dev/shm and exits."""
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            if os.getpgid(process.pid) == group and not _is_tracker(process.cmdline()):
+            if os.getpgid(process.pid) == group and not _is_tracker(process):
                 process.kill()
-
-
-def _is_tracker(argv: list[str]) -> bool:
-    return any(
-        word.startswith("from multiprocessing.resource_tracker import main") for word in argv
-    )
 
 
 def kill_orphans() -> None:
     """Kill all our remaining children, and then theirs, which we have adopted by then."""
     while children := psutil.Process().children():
-        for child in children:
+        doomed = [child for child in children if not _is_tracker(child)]
+        if not doomed:
+            _, doomed = psutil.wait_procs(children, _TRACKER_SECONDS)
+        for child in doomed:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
-        psutil.wait_procs(children)
+        psutil.wait_procs(doomed)
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    try:
+        return any(word.startswith(_TRACKER) for word in process.cmdline())
+    except psutil.Error:
+        return False

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from stagewire.protocol.local import SOCKET_NAME
 from stagewire_operator.api.template import Container
+from stagewire_operator.local import HOST
 from stagewire_operator.local.command import resolve
 from stagewire_operator.local.supervisor import Supervisor
 from stagewire_operator.plan.environment import agent_environment, stage_environment
 from stagewire_operator.plan.replicas import member_name
 from stagewire_operator.plan.world import Phase, Pod, PodPlan
-
-HOST = "127.0.0.1"
 
 
 def _as_utf8(text: str) -> str:
@@ -40,12 +39,15 @@ class LocalPod:
         self.folder = secret_file.parent / self.uid[:8]
         self._socket = str(self.folder / SOCKET_NAME)
         self._changed = changed
-        self._agent = Supervisor(f"{self.label} agent")
+        # Held until it serves: a shortage fails every agent alike, and is worth only one line.
+        self._agent = Supervisor(f"{self.label} agent", hold_output=True)
         self._program = Supervisor(self.label)
         self._has_served = False
 
     def observe(self, has_reported: bool) -> Pod:
-        self._has_served |= has_reported
+        if has_reported:
+            self._has_served = True
+            self._agent.show_output()
         phase = Phase.READY if self._has_served else Phase.STARTING
         return Pod(self.plan, self.uid, self._owner, phase, self._created, self._created, host=HOST)
 
@@ -62,7 +64,8 @@ class LocalPod:
         }
 
         def on_exit(status: int) -> None:
-            self.fault = f"the agent of {self.label} could not start (exit status {status})"
+            why = self._agent.shortage or f"exit status {status}"
+            self.fault = f"the agent of {self.label} could not start: {why}"
             self._changed()
 
         argv = [sys.executable, "-P", "-m", "stagewire.agent"]
@@ -102,6 +105,8 @@ class LocalPod:
     async def stop_agent(self) -> None:
         """Stop it at once. The whole pipeline is stopping, so there is no receiver to drain to."""
         await self._agent.stop(grace=0)
+        if not self._agent.shortage:
+            self._agent.show_output()
 
     def kill(self) -> None:
         self._program.signal(signal.SIGKILL)

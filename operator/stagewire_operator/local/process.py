@@ -1,20 +1,17 @@
-"""A child process with prefixed output, whose process group is killed when it exits."""
+"""A child process whose output is read by lines, and whose group is killed when it exits."""
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
+from stagewire_operator.local import prctl
 from stagewire_operator.local.orphans import kill_group
 
-_PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 1 << 16
 _OUTPUT_SECONDS = 1.0  # how long to wait for output that something else still holds open
-_prctl = ctypes.CDLL(None).prctl
 
 
 def say(prefix: str, line: str | bytes) -> None:
@@ -36,15 +33,17 @@ class Process(asyncio.SubprocessProtocol):
         self._transport: asyncio.SubprocessTransport
 
     @classmethod
-    async def start(cls, prefix: str, argv: Sequence[str], env: Mapping[str, str]) -> "Process":
+    async def start(
+        cls, write_line: Callable[[bytes], None], argv: Sequence[str], env: Mapping[str, str]
+    ) -> "Process":
         transport, process = await asyncio.get_running_loop().subprocess_exec(
-            lambda: cls(partial(say, prefix)),
+            lambda: cls(write_line),
             *argv,
             env=env,
             stdin=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C reaches only us, and we stop things in order
-            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=lambda: prctl.signal_when_parent_dies(signal.SIGKILL),
         )
         process._transport = transport
         return process

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from stagewire_operator.api.spec import Stage
 from stagewire_operator.api.template import Container, Variable
 from stagewire_operator.integrations import Integration, Program
+from stagewire_operator.local import HOST
 from stagewire_operator.local.command import resolve
-from stagewire_operator.local.pod import HOST, LocalPod
+from stagewire_operator.local.pod import LocalPod
 from stagewire_operator.plan.environment import site_of
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"

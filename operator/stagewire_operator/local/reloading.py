@@ -1,6 +1,7 @@
 """`stagewire run --reload`: noticing edits to the programs and to the manifest."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 
 import watchfiles
@@ -8,6 +9,8 @@ import watchfiles
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.local.manifest import Manifest
 from stagewire_operator.local.process import say
+
+_POLL_MILLISECONDS = 1000
 
 
 async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
@@ -22,9 +25,7 @@ async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
         root = next((each for each in Path(name).parents if each in roots), Path("/"))
         return Path(name) == path or is_python(change, str(Path(name).relative_to(root)))
 
-    async for changes in watchfiles.awatch(
-        *roots, watch_filter=matters, ignore_permission_denied=True
-    ):
+    async for changes in _changes(roots, matters):
         names = {Path(name) for _, name in changes}
         try:
             edited = Manifest.read(path.read_bytes()) if path in names else manifest
@@ -34,3 +35,19 @@ async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
         if edited != manifest or names != {path}:
             say("stagewire", f"reloading, as {min(each.name for each in names)} has changed")
             yield edited
+
+
+async def _changes(
+    roots: set[Path], matters: Callable[[watchfiles.Change, str], bool]
+) -> AsyncIterator[set[tuple[watchfiles.Change, str]]]:
+    watch = partial(watchfiles.awatch, *roots, watch_filter=matters, ignore_permission_denied=True)
+    try:
+        async for changes in watch():
+            yield changes
+    except (OSError, RuntimeError) as error:
+        limits = {"watch limit": "max_user_watches", "Too many open files": "max_user_instances"}
+        if not (limit := next((limits[words] for words in limits if words in str(error)), "")):
+            raise
+        say("stagewire", f"out of inotify, so polling for edits; raise sysctl fs.inotify.{limit}")
+    async for changes in watch(force_polling=True, poll_delay_ms=_POLL_MILLISECONDS):
+        yield changes

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import os
 import random
 import secrets
-import signal
 import socket
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+import zmq
 
 from stagewire.addresses import family_of
 from stagewire.pool.layout import pool_size
@@ -20,29 +23,31 @@ from stagewire_operator.control.hub import Hub, Term, control_context
 from stagewire_operator.control.identity import SECRET_FILE, secret_files
 from stagewire_operator.integrations import integration_of
 from stagewire_operator.integrations.base import API_PORT
+from stagewire_operator.local import HOST, RunFailed
 from stagewire_operator.local.command import fixed_count
+from stagewire_operator.local.folder import run_folder
+from stagewire_operator.local.limits import raise_descriptor_limit, require_room
 from stagewire_operator.local.manifest import Manifest
-from stagewire_operator.local.orphans import adopt_orphans, kill_orphans
-from stagewire_operator.local.pod import HOST, LocalPod
+from stagewire_operator.local.orphans import kill_orphans
+from stagewire_operator.local.pod import LocalPod
+from stagewire_operator.local.ports import PortsOfOthers
 from stagewire_operator.local.process import say
 from stagewire_operator.local.programs import Programs, wait_for_api
 from stagewire_operator.local.reloading import edits
+from stagewire_operator.local.shortages import MORE_PORTS, shortage_in
+from stagewire_operator.local.watchdog import KILL_PROGRAMS, STOP_SIGNALS, fork_watchdog
+from stagewire_operator.plan.environment import port_variable
 from stagewire_operator.plan.planner import plan
 from stagewire_operator.plan.readiness import NO_CONNECTOR
 from stagewire_operator.plan.status import describe
 from stagewire_operator.plan.views import describe_ports
-from stagewire_operator.plan.world import PORT_RANGE, Scale, SharedHost, World
+from stagewire_operator.plan.world import PORT_RANGE, PodPlan, Scale, SharedHost, World
 
 STOP_SECONDS = 5.0  # for programs to exit after SIGTERM
 _OPEN_TO_ALL = (
     "Mooncake listens on every interface, with no authentication, and no network policy applies"
     " here; run it with engine: Stream, or accept that with networkPolicy: false"
 )
-_MEMORY_FOLDER = Path("/dev/shm")
-
-
-class RunFailed(Exception):
-    """Something that the run needs could not be started."""
 
 
 def run(
@@ -51,47 +56,58 @@ def run(
     """Run until stopped, or until the programs (of stage `until`, or all) have exited.
 
     `listen` is the address of an integration's API. If the manifest's file is `watched`, only a
-    signal ends the run, and edits restart it.
+    signal ends the run, and edits restart it. This process forks, and must have no other threads.
     """
-    if not os.access(_MEMORY_FOLDER, os.W_OK):
-        raise RunFailed(f"pools live in {_MEMORY_FOLDER}; mount a writable tmpfs there")
+    raise_descriptor_limit()
     try:
         socket.create_server((listen, 0), family=family_of(listen)).close()
     except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise RunFailed(f"no ephemeral port is free; {MORE_PORTS}") from None
         raise RunFailed(f"cannot listen on {listen!r}: {error}") from None
-    adopt_orphans()
     if watched:  # Python would take its cache for current after two edits within a second
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     outcome: Manifest | int = manifest
-    while isinstance(outcome, Manifest):
-        spec = outcome.pipeline.spec
-        if spec.network_policy and any(edge.engine == "Mooncake" for edge in spec.edges):
-            raise RunFailed(_OPEN_TO_ALL)
-        for warning in outcome.warnings:
-            say("stagewire", f"warning: {warning}")
-        with tempfile.TemporaryDirectory(prefix="stagewire-", dir=_MEMORY_FOLDER) as folder:
-            try:
-                outcome = asyncio.run(_Run(outcome, until, listen, Path(folder), watched).run())
-            finally:
-                kill_orphans()
+    with _naming_shortages(), run_folder() as folder:
+        fork_watchdog(folder)
+        while isinstance(outcome, Manifest):
+            outcome = _run_once(outcome, until, listen, folder, watched)
     return outcome
+
+
+def _run_once(
+    manifest: Manifest, until: str | None, listen: str, parent: Path, watched: Path | None
+) -> Manifest | int:
+    spec = manifest.pipeline.spec
+    if spec.network_policy and any(edge.engine == "Mooncake" for edge in spec.edges):
+        raise RunFailed(_OPEN_TO_ALL)
+    for warning in manifest.warnings:
+        say("stagewire", f"warning: {warning}")
+    with tempfile.TemporaryDirectory(prefix="", dir=parent) as folder:
+        try:
+            return asyncio.run(_Run(manifest, until, listen, Path(folder), watched).run())
+        finally:
+            kill_orphans()
+
+
+@contextlib.contextmanager
+def _naming_shortages() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError, zmq.ZMQError) as error:
+        if shortage := shortage_in(f"{type(error).__name__}: {error}"):
+            raise RunFailed(shortage) from None
+        raise
 
 
 def write_secret(folder: Path, secret: bytes) -> Path:
     for name, data in secret_files(secret).items():
-        (folder / name).write_bytes(data)
-    return folder / SECRET_FILE
-
-
-class PortsInUse:
-    """Contains the ports that cannot be bound on loopback just now."""
-
-    def __contains__(self, port: object) -> bool:
         try:
-            socket.create_server((HOST, port)).close()
-        except OSError:
-            return True
-        return False
+            (folder / name).write_bytes(data)
+        except OSError as error:
+            error.filename = str(folder / name)  # which a failed write does not name
+            raise
+    return folder / SECRET_FILE
 
 
 class _Run:
@@ -110,18 +126,19 @@ class _Run:
         self._pods: list[LocalPod] = []
         self._programs_started = False
         self._signum: int | None = None
+        self._ports = PortsOfOthers(listen)
         self._world = World(
             now=0.0,
             stages={s.name: Scale(s.name, fixed_count(s)) for s in pipeline.spec.stages},
-            # A random start, so that two runs that begin together do not pick the same ports.
-            shared_host=SharedHost(PortsInUse(), random.choice(PORT_RANGE)),
+            shared_host=SharedHost(self._ports, random.choice(PORT_RANGE)),
         )
 
     async def run(self) -> Manifest | int:
         """Returns the exit status, or another manifest to run."""
         watching = asyncio.create_task(self._watch(self._watched)) if self._watched else None
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for signum in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, self._interrupt, signum)
+        asyncio.get_running_loop().add_signal_handler(KILL_PROGRAMS, self._kill_programs)
         with control_context() as context:
             hub = Hub(context, {"": self._secret_file.read_bytes()}, self._changed.set, Term())
             try:
@@ -138,6 +155,7 @@ class _Run:
                     watching.cancel()
                 await self._stop_programs()
                 await asyncio.gather(*(pod.stop_agent() for pod in self._pods))
+                self._ports.release()
         return 128 + self._signum if self._signum and isinstance(status, Manifest) else status
 
     async def _stop_programs(self) -> None:
@@ -148,7 +166,7 @@ class _Run:
             async for manifest in edits(path, self._manifest):
                 self._edited = manifest
                 self._changed.set()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             say("stagewire", f"cannot watch for edits, so --reload does nothing: {error}")
 
     def _step(self, hub: Hub) -> None:
@@ -157,7 +175,10 @@ class _Run:
         world = dataclasses.replace(self._world, now=time.time(), pods=pods, reports=reports)
         steps = plan(self._pipeline, world)
         for stage, obstacle in steps.obstacles.items():
-            raise RunFailed(f"stage {stage}: {obstacle.message.partition(';')[0]}")
+            remedy = f"; {MORE_PORTS}" * (obstacle.reason == "PortsExhausted")
+            raise RunFailed(f"stage {stage}: {obstacle.message.partition(';')[0]}{remedy}")
+        if steps.create:
+            require_room(steps.create)
         hub.assign(pods, steps.routes)
         for event in hub.take_events():
             say("stagewire", event.message)
@@ -165,6 +186,7 @@ class _Run:
             pod = LocalPod(planned, planned.stage, self._secret_file, self._changed.set)
             pool = format_size(pool_size(planned.agent.edges))
             say("stagewire", f"{pod.label}: pool {pool}, {HOST} ports {describe_ports(planned)}")
+            self._say_if_moved(planned, steps.create)
             pod.start_agent()
             self._pods.append(pod)
             self._changed.set()
@@ -177,6 +199,16 @@ class _Run:
                 )
                 say("stagewire", f"{self._pipeline.name}: {message}")
                 self._start_programs(hub)
+
+    def _say_if_moved(self, pod: PodPlan, created: list[PodPlan]) -> None:
+        """Of each declared port that no pod of this run could have."""
+        ours = {port for each in created for port in each.ports.values()}
+        declared = (p for s in self._pipeline.spec.stages if s.name == pod.stage for p in s.ports)
+        for port in declared if pod.replica == pod.index == 0 else ():
+            if port.port not in ours:
+                given = pod.ports[port.name]
+                moved = f"so stage {pod.stage} gets {given}, in {port_variable(port.name)}"
+                say("stagewire", f"port {port.port} is not available, {moved}")
 
     def _start_programs(self, hub: Hub) -> None:
         self._programs_started = True
@@ -222,6 +254,7 @@ class _Run:
             say("stagewire", "stopping")
             self._signum = signum
             self._changed.set()
-        else:
-            for pod in self._pods:
-                pod.kill()
+
+    def _kill_programs(self) -> None:
+        for pod in self._pods:
+            pod.kill()

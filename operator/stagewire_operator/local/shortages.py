@@ -1,0 +1,61 @@
+"""Naming the resource that has run short, with the remedy, from how a process failed."""
+
+import re
+import signal
+from pathlib import Path
+
+SMALLER_POOLS = "lower the edges' payloadSize or inFlight"
+MORE_SHARED_MEMORY = (
+    f"{SMALLER_POOLS}, or enlarge it with `sudo mount -o remount,size=SIZE /dev/shm`"
+    " or Docker's --shm-size"
+)
+MORE_MEMORY = f"close other programs, run fewer replicas, or {SMALLER_POOLS}"
+MORE_DESCRIPTORS = "raise `ulimit -n`, or run fewer replicas"
+MORE_PROCESSES = "raise `ulimit -u` or the container's limit on PIDs, or run fewer replicas"
+MORE_PORTS = "stop what holds them, which `ss -tanp` lists, or run fewer replicas"
+
+# By what an error's message has in it. The first that matches counts.
+_SHORTAGES = {
+    "Too many open files in system": "the system is out of open files; raise sysctl fs.file-max",
+    "Too many open files": f"out of file descriptors; {MORE_DESCRIPTORS}",
+    "File too large": "a file is larger than `ulimit -f` allows; raise that",
+    "Cannot allocate memory|^MemoryError|failed to map segment": (
+        f"out of memory; raise any `ulimit -v`, {MORE_MEMORY}"
+    ),
+    "(?:/dev/shm|shared memory).*No space left|No space left.*/dev/shm": (
+        f"/dev/shm is full; {MORE_SHARED_MEMORY}"
+    ),
+    "can't start new thread|Resource temporarily unavailable": (
+        f"out of processes or threads; {MORE_PROCESSES}"
+    ),
+    "(?i:address already in use)|holds port": (
+        "a port is in use; stop what holds it, which `ss -tlnp` lists, or declare it in the"
+        " stage's ports and listen on $STAGEWIRE_PORT_<NAME>"
+    ),
+}
+
+
+def shortage_in(message: str) -> str:
+    """What the message says has run short, with the remedy. Empty if it is about anything else."""
+    found = (said for words, said in _SHORTAGES.items() if re.search(words, message, re.MULTILINE))
+    return next(found, "")
+
+
+class OomKills:
+    """Tells the kernel's SIGKILL from anyone else's, by its count of such kills."""
+
+    def __init__(self) -> None:
+        self._before = self._count()
+
+    def explain(self, status: int) -> str:
+        """Empty unless a process that began with this object was killed for lack of memory."""
+        if status == 128 + signal.SIGKILL and self._count() != self._before:
+            return f"out of memory, so the kernel killed it; {MORE_MEMORY}"
+        return ""
+
+    @staticmethod
+    def _count() -> list[str]:
+        try:
+            return re.findall(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+        except OSError:
+            return []
