@@ -6,10 +6,9 @@ with stagewire.connect() as wire:
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from stagewire.codec import Pages, convert, register_type
-from stagewire.core import CompletionQueue, Transfer
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -26,23 +25,25 @@ from stagewire.errors import (
     UnknownEdge,
     UnsupportedValue,
 )
-from stagewire.ranks.queue import RankQueue
-from stagewire.ranks.signals import Signal
-from stagewire.stage.notes import Timing
-from stagewire.stage.serving.request import Request
-from stagewire.stage.to import To
-from stagewire.streams.merging import Merger
-from stagewire.streams.reader import StreamReader
-from stagewire.streams.tickets import Ticket
-from stagewire.streams.writer import StreamWriter
 from stagewire.version import __version__
-from stagewire.wire import Wire, connect
 
 if TYPE_CHECKING:
     from stagewire.aio import AsyncWire, connect_async
+    from stagewire.codec import Pages, convert, register_type
+    from stagewire.core import CompletionQueue, Transfer
+    from stagewire.ranks.queue import RankQueue
+    from stagewire.ranks.signals import Signal
     from stagewire.stage.calling.caller import AsyncCaller, Caller
     from stagewire.stage.calling.calls import AsyncCall, Call, Result
+    from stagewire.stage.notes import Timing
+    from stagewire.stage.serving.request import Request
     from stagewire.stage.serving.stage import Stage
+    from stagewire.stage.to import To
+    from stagewire.streams.merging import Merger
+    from stagewire.streams.reader import StreamReader
+    from stagewire.streams.tickets import Ticket
+    from stagewire.streams.writer import StreamWriter
+    from stagewire.wire import Wire, connect
 
 __all__ = [
     "AgentUnavailable",
@@ -86,11 +87,36 @@ __all__ = [
     "register_type",
 ]
 
+# Imported on first use. They need Linux, which the command line does not, and some load asyncio.
+_MODULES = {
+    "aio": ("AsyncWire", "connect_async"),
+    "codec": ("Pages", "convert", "register_type"),
+    "core": ("CompletionQueue", "Transfer"),
+    "ranks.queue": ("RankQueue",),
+    "ranks.signals": ("Signal",),
+    "stage.calling.caller": ("AsyncCaller", "Caller"),
+    "stage.calling.calls": ("AsyncCall", "Call", "Result"),
+    "stage.notes": ("Timing",),
+    "stage.serving.request": ("Request",),
+    "stage.serving.stage": ("Stage",),
+    "stage.to": ("To",),
+    "streams.merging": ("Merger",),
+    "streams.reader": ("StreamReader",),
+    "streams.tickets": ("Ticket",),
+    "streams.writer": ("StreamWriter",),
+    "wire": ("Wire", "connect"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    """The names that need asyncio, which a program that has no use for them does not load."""
-    modules = "aio", "stage.serving.stage", "stage.calling.calls", "stage.calling.caller"
-    for module in modules if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-            return found
+    if sys.platform != "linux" and name in (*__all__, "testing"):
+        raise ImportError(f"stagewire.{name} needs Linux; run this program in a container or WSL")
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -11,7 +11,7 @@ from dev.fuzz.headers import payload_headers
 from dev.fuzz.subject import LAYOUTS, PUT_B, PUT_K, Subject
 from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
-from stagewire.pool.records import RECORD_SIZE
+from stagewire.pool.layout import RECORD_SIZE
 from stagewire.protocol import handshake, local, peer
 from stagewire.protocol.control import Assignment
 from stagewire.protocol.framing import FrameReader, frame

@@ -12,12 +12,12 @@ from typing import Literal
 
 import msgspec
 
-from stagewire.pool.records import RECORD_SIZE
 from stagewire.units import KiB, MiB, round_up
 
 PAGE = 4 * KiB
 HEADER_SIZE = PAGE
 CHANGES_AT, WATCHES_AT = 60, 64  # counters, which fill the rest of the header
+RECORD_SIZE = 64
 ALIGNMENT = 64
 SMALL = 68 * KiB  # 64 KiB and its header: a payload that uses the lane, and travels on the link
 SMALLEST_KEPT = 256 * KiB  # less is copied out, so a program that keeps thousands holds no locks

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from stagewire.pool.fences import fence
+from stagewire.pool.layout import RECORD_SIZE
 from stagewire.pool.states import FREE, READY, State
 
 # state, leased, viewed, attempts, envelope size or holder, stamp, token, id, offset, size, peer
@@ -21,7 +22,6 @@ _STARTED = 0x80  # in the byte of attempts
 _HOLDER, _SPENT_AT = slice(4, 8), slice(4, 16)
 _TOKEN, _SIZE, _PEER = slice(16, 24), slice(40, 48), slice(48, 64)
 _STATES = tuple(State)
-RECORD_SIZE = _FORMAT.size
 HOLDER_LIMIT = 1 << 32
 
 

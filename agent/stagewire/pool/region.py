@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 from stagewire.pool.allocator import Allocator
 from stagewire.pool.fences import fence
-from stagewire.pool.layout import ALIGNMENT, SMALL, RegionLayout
-from stagewire.pool.records import RECORD_SIZE, Record, Slot
+from stagewire.pool.layout import ALIGNMENT, RECORD_SIZE, SMALL, RegionLayout
+from stagewire.pool.records import Record, Slot
 from stagewire.pool.states import AT_A_RECEIVER, AT_A_SENDER, CREDIT, FREE, RECEIPT
 from stagewire.pool.tokens import TOKEN_LIMIT
 

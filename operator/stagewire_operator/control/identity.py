@@ -6,10 +6,6 @@ the same reason it does not expire: a new secret renews it.
 
 from datetime import UTC, datetime
 
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
 from stagewire.protocol.control import IDENTITY_FILE
 from stagewire.protocol.handshake import derive_key
 
@@ -17,6 +13,11 @@ SECRET_FILE = "secret"
 
 
 def secret_files(secret: bytes) -> dict[str, bytes]:
+    # Here, as `stagewire check` imports this module where cryptography is not installed.
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
     key = Ed25519PrivateKey.from_private_bytes(derive_key(secret, "tls"))
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "stagewire agent")])
     certificate = x509.CertificateBuilder(

@@ -14,8 +14,10 @@ from stagewire_operator.api import RENEWAL_ANNOTATION, RESTART_PREFIX
 from stagewire_operator.plugin import drawing, measuring, tracing
 from stagewire_operator.plugin.kubectl import Kubectl, KubectlFailed
 from stagewire_operator.plugin.options import kubectl_options, with_kubectl
+from stagewire_operator.plugin.output import write_any_text
 from stagewire_operator.plugin.overview import Resource, overview
 from stagewire_operator.plugin.rollout import rollout
+from stagewire_operator.plugin.sampling import sampler
 
 _SAMPLE_SECONDS = 2.0
 
@@ -25,8 +27,10 @@ _SAMPLE_SECONDS = 2.0
 @kubectl_options
 def main() -> None:
     """Look into a running StagePipeline, steer its rollouts, or renew its Secret."""
-    for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
-        signal.signal(signum, lambda number, _: sys.exit(128 + number))
+    write_any_text()
+    if sys.platform != "win32":
+        for signum in (signal.SIGTERM, signal.SIGHUP):  # so that `kubectl proxy` ends with us
+            signal.signal(signum, lambda number, _: sys.exit(128 + number))
 
 
 main.add_command(rollout)
@@ -40,7 +44,7 @@ main.add_command(rollout)
 def status(kubectl: Kubectl, name: str, watch: bool, output: str | None) -> None:
     """Draw the pipeline with its throughput, backlog and pool use, and name the bottleneck."""
     pipeline = kubectl.pipeline(name)
-    with kubectl.sampler() as sample:
+    with sampler(kubectl) as sample:
         after = sample(pipeline)
         for _ in itertools.count() if watch else [0]:
             time.sleep(_SAMPLE_SECONDS)

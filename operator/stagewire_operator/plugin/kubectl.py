@@ -1,30 +1,22 @@
 """Reaching the cluster through the user's own kubectl, and so with the user's own rights."""
 
-import contextlib
-import http.client
-import socket
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from stagewire.protocol.figures import Figures, Sightings
+from stagewire.protocol.figures import Sightings
 from stagewire_operator.api import AGENT_CONTAINER, PIPELINE_LABEL, SECRET_VOLUME, STAGE_LABEL
-from stagewire_operator.api.status import PodStatus
 from stagewire_operator.cluster.children import PIPELINE_UID_LABEL
 from stagewire_operator.plan.world import Revision
-from stagewire_operator.plugin.overview import Resource, Sample
+from stagewire_operator.plugin.overview import Resource
 from stagewire_operator.plugin.tracing import AgentTrace
 
-_ANSWER_SECONDS = 5
 _EXEC_SECONDS = 30
-_AT_ONCE = 16
+AT_ONCE = 16  # pods to ask
 _AGENT = "python", "-m", "stagewire.agent", "--"
 
 
@@ -34,12 +26,12 @@ class KubectlFailed(Exception):
 
 class Kubectl:
     def __init__(self, options: list[str]) -> None:
-        self._argv = ["kubectl", *options]
+        self.argv = ["kubectl", *options]
 
     def __call__(
         self, *arguments: str, timeout: float | None = None, stdin: bytes | None = None
     ) -> bytes:
-        argv = [*self._argv, *arguments]
+        argv = [*self.argv, *arguments]
         try:
             done = subprocess.run(argv, input=stdin, capture_output=True, timeout=timeout)
         except FileNotFoundError:
@@ -95,31 +87,10 @@ class Kubectl:
             (path := Path(folder, "patch.json")).write_bytes(msgspec.json.encode(patch))
             self("patch", resource, f"--type={kind}", f"--patch-file={path}")
 
-    @contextlib.contextmanager
-    def sampler(self) -> Iterator[Callable[[Resource], dict[str, Sample | str]]]:
-        """Yields a function that returns, by pod, its agent's figures or why there are none."""
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_AT_ONCE) as threads:
-            path = f"{folder}/api"
-            argv = [*self._argv, "proxy", f"--unix-socket={path}"]
-            output: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            with subprocess.Popen(argv, **output) as proxy:
-
-                def sample(pipeline: Resource) -> dict[str, Sample | str]:
-                    pods = [p for stage in pipeline.status.stages for p in stage.pods if p.host]
-                    found = threads.map(partial(_sample, path, pipeline.metadata.namespace), pods)
-                    return dict(zip((pod.name for pod in pods), found, strict=True))
-
-                try:
-                    if not (proxy.stdout and proxy.stdout.readline()):
-                        raise KubectlFailed("`kubectl proxy` did not start")
-                    yield sample
-                finally:
-                    proxy.kill()
-
     def in_agent(self, pod: str, *arguments: str) -> list[str]:
         """The command that runs the agent's command line in that pod, with our input."""
         where = pod, f"--container={AGENT_CONTAINER}"
-        return [*self._argv, "exec", "--stdin", *where, "--", *_AGENT, *arguments]
+        return [*self.argv, "exec", "--stdin", *where, "--", *_AGENT, *arguments]
 
     def trace(self, pipeline: str, key: str) -> list[AgentTrace]:
         """Ask every agent about a key. It uses `exec`, as the metrics port never shows keys."""
@@ -138,27 +109,5 @@ class Kubectl:
 
         selector = f"--selector={PIPELINE_LABEL}={pipeline},{STAGE_LABEL}"
         pods = msgspec.json.decode(self("get", "pods", selector, "--output=json"))["items"]
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
+        with ThreadPoolExecutor(AT_ONCE) as threads:
             return list(threads.map(ask, pods))
-
-
-def _sample(proxy: str, namespace: str, pod: PodStatus) -> Sample | str:
-    port = dict(each.split() for each in reversed(pod.ports.split(", ")))["metrics"]
-    connection = http.client.HTTPConnection("localhost")
-    connection.sock = socket.socket(socket.AF_UNIX)
-    try:
-        connection.sock.settimeout(_ANSWER_SECONDS)
-        connection.sock.connect(proxy)
-        connection.request(
-            "GET", f"/api/v1/namespaces/{namespace}/pods/{pod.name}:{port}/proxy/figures"
-        )
-        response = connection.getresponse()
-        if response.status == 403:
-            return "you may not get pods/proxy"
-        if response.status != 200:
-            return f"no figures ({response.reason})"
-        return Sample(time.monotonic(), msgspec.json.decode(response.read(), type=Figures))
-    except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
-        return f"no figures ({error})"
-    finally:
-        connection.close()

@@ -53,7 +53,7 @@ def _probe(argv: Sequence[str]) -> Iterator[Ask]:
 
         def ask(line: str) -> list[float]:
             assert process.stdin and process.stdout  # noqa: PT018
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(OSError):  # a broken pipe, which is EINVAL on Windows
                 process.stdin.write(f"{line}\n".encode())
             if answer := process.stdout.readline():
                 return list(map(float, answer.split()))
