@@ -9,10 +9,10 @@ export PROMPT
 # Or each of the tests' thousand processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-vllm demo-down test lint quick gpu bench soak fuzz images generate
+.PHONY: help demo demo-vllm demo-down test test-processes test-cluster lint quick gpu bench soak fuzz images package generate
 
 help:  ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 demo: .venv/base  ## Run the chat example on a throwaway cluster; takes PROMPT="..."
 	@$(BIN)/python -m dev.demo
@@ -23,8 +23,13 @@ demo-vllm: .venv/base  ## The same with real vLLM, on this machine's CPU
 demo-down: .venv/base  ## Remove that cluster
 	@$(BIN)/python -m dev.demo down
 
-test: lint  ## Run every check and test
+.NOTPARALLEL:
+test: lint test-processes test-cluster  ## Run every check and test that this machine can
+
+test-processes: .venv/dev  ## Run the unit and process tests
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup tests/unit tests/process
+
+test-cluster: .venv/dev  ## Run the cluster tests
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup tests/cluster
 
 lint: .venv/dev  ## Run ruff, mypy and the import layering
@@ -53,6 +58,9 @@ fuzz: .venv/dev  ## Fuzz every parser for five minutes; takes ARGS="--help"
 images: .venv/base  ## Write dist/stagewire.tar, an archive of localhost/stagewire:dev
 	@$(BIN)/python -m dev.images
 
+package: .venv/base  ## Write a release's wheel and chart to dist/release; takes REPOSITORY=...
+	@$(BIN)/python -m dev.package "$$REPOSITORY" "$$TAG"
+
 generate: .venv/base  ## Rewrite the CRDs and the field reference from the spec's types
 	$(BIN)/python -m dev.generate
 
@@ -65,6 +73,7 @@ generate: .venv/base  ## Rewrite the CRDs and the field reference from the spec'
 
 .venv/dev: .venv/base examples/requirements.txt
 	@echo "==> Installing torch, transformers and the test tools into .venv"
+	@$(BIN)/python examples/install_torch.py
 	@$(PIP) --requirement examples/requirements.txt
 	@$(PIP) --editable '.[operator,vllm,dev]'
 	@touch $@

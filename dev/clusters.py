@@ -71,7 +71,7 @@ class Kind(Cluster):
 
     def prepare(self) -> None:
         if not docker_works():
-            raise Unavailable("no Docker engine answers")
+            raise Unavailable("no Docker engine answers; install Docker and join its group")
         tools.install_kind()
 
     def down(self) -> None:
@@ -95,7 +95,7 @@ class Namespaces(Cluster):
 
     def prepare(self) -> None:
         if sys.platform != "linux" or os.geteuid() != 0:
-            raise Unavailable("it needs root on Linux")
+            raise Unavailable("it needs root on Linux; use sudo")
         if (CGROUPS / "cgroup.controllers").exists():
             raise Unavailable("it needs cgroup v1, and this machine has only v2")
         if not succeeds("unshare", "--net", "--mount", "--pid", "--fork", "true"):

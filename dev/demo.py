@@ -32,15 +32,8 @@ def _run_locally(prompt: str) -> None:
     if sys.platform != "linux":
         raise Unavailable("`stagewire run` needs Linux; start Docker, and the demo will use kind")
     with step("Installing torch and transformers"):
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "-r",
-            EXAMPLE.parent / "requirements.txt",
-        )
+        run(sys.executable, "examples/install_torch.py")
+        run(sys.executable, "-m", "pip", "install", "--quiet", "-r", "examples/requirements.txt")
     with step(f"Asking: {prompt}"):
         stagewire = Path(sys.executable).with_name("stagewire")
         run(stagewire, "run", "pipeline.yaml", "--until=front", env={"PROMPT": prompt}, cwd=EXAMPLE)

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from dev import CACHE, ROOT
-from dev.shell import Unavailable, alone
+from dev.shell import Unavailable, alone, succeeds
 
 COMMITS = {1: "a3993d7"}  # by format version, the release that first wrote it
 
@@ -25,6 +25,10 @@ def source_of(commit: str) -> Path:
     folder = CACHE / "releases" / commit
     with alone("releases"):
         if not folder.exists():
+            if not succeeds("git", "-C", ROOT, "cat-file", "-e", commit):
+                raise Unavailable(
+                    f"it needs the commit {commit}; use a git clone, with `git fetch --unshallow`"
+                )
             archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
             folder.parent.mkdir(parents=True, exist_ok=True)
             partial = tempfile.mkdtemp(dir=folder.parent)

@@ -15,7 +15,7 @@ TOOL_FOLDERS = [CACHE / "tools/bin", CACHE / "downloads"]
 
 
 class Unavailable(Exception):
-    """This machine cannot do it. The message says why."""
+    """This machine cannot do it. The message says what is missing, and how to get it."""
 
 
 def use_cached_tools() -> None:

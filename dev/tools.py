@@ -5,6 +5,7 @@ import io
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -12,7 +13,7 @@ import urllib.request
 from pathlib import Path
 
 from dev import CACHE
-from dev.shell import Unavailable, run, step, succeeds, use_cached_tools
+from dev.shell import Unavailable, alone, run, step, succeeds, use_cached_tools
 
 KUBERNETES = "1.34.3"
 
@@ -53,7 +54,8 @@ def install_system_packages(needed: dict[str, str]) -> None:
     if not missing:
         return
     if os.geteuid() != 0 or not shutil.which("apt-get"):
-        raise Unavailable(f"it needs {', '.join(missing)}, and cannot run apt-get as root")
+        packages = " ".join(missing)
+        raise Unavailable(f"it needs system packages; on Debian, `sudo apt-get install {packages}`")
     with step(f"Installing {', '.join(missing)} with apt-get"):
         run("apt-get", "update", "-qq")
         env = {"DEBIAN_FRONTEND": "noninteractive"}
@@ -66,14 +68,32 @@ def install_kubernetes() -> None:
     done = prefix / "installed"
     if done.exists() and done.read_text().split() == _FROM_CONDA:
         return
+    _create_with_conda(prefix, f"Kubernetes {KUBERNETES} and Helm", _FROM_CONDA)
+    done.write_text("\n".join(_FROM_CONDA))
+
+
+def install_from_conda(**packages: str) -> None:
+    """Each program that is missing, from the package that is given for it."""
+    for program, package in packages.items():
+        with alone(program):
+            if not shutil.which(program):
+                _create_with_conda(prefix := CACHE / "programs" / program, program, [package])
+                (link := CACHE / "downloads" / program).parent.mkdir(exist_ok=True)
+                link.unlink(missing_ok=True)
+                link.symlink_to(prefix / "bin" / program)
+
+
+def _create_with_conda(prefix: Path, what: str, packages: list[str]) -> None:
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if conda is None:
-        raise Unavailable("it installs Kubernetes with micromamba, mamba or conda, and found none")
-    with step(f"Installing Kubernetes {KUBERNETES} and Helm from conda-forge"):
+        raise Unavailable(f"it needs {what}; install micromamba, mamba or conda, which fetch it")
+    with step(f"Installing {what} from conda-forge"):
         shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "-c", "conda-forge"]
-        run(conda, "create", "-q", "-y", "-p", prefix, *channel, *_FROM_CONDA)
-    done.write_text("\n".join(_FROM_CONDA))
+        try:
+            run(conda, "create", "-q", "-y", "-p", prefix, *channel, *packages)
+        except subprocess.CalledProcessError:
+            raise Unavailable(f"it needs {what}; let {conda} reach conda-forge") from None
 
 
 def install_promtool() -> None:
@@ -83,7 +103,7 @@ def install_promtool() -> None:
     with step("Fetching promtool"), tempfile.TemporaryDirectory() as folder:
         fetch = "apt-get download -qq promtool || apt-get download -qq prometheus"
         if not succeeds("sh", "-c", f"cd {folder} && ({fetch}) && dpkg-deb -x *.deb ."):
-            raise Unavailable("promtool is not installed, and apt-get cannot download it")
+            raise Unavailable("it needs promtool; install Prometheus, which has it")
         (CACHE / "downloads").mkdir(parents=True, exist_ok=True)
         shutil.move(f"{folder}/usr/bin/promtool", CACHE / "downloads")
 

@@ -2,11 +2,13 @@
 ARG BASE=docker.io/library/python:3.11-slim
 FROM ${BASE}
 
-ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL HF_HUB_DISABLE_XET HF_HUB_DOWNLOAD_TIMEOUT HF_HUB_ETAG_TIMEOUT
+ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL TORCH_INDEX_URL
+ARG HF_HUB_DISABLE_XET HF_HUB_DOWNLOAD_TIMEOUT HF_HUB_ETAG_TIMEOUT
 ENV PATH=/opt/stages/bin:$PATH PYTHONUNBUFFERED=1 HF_HOME=/opt/models
 
-COPY examples/requirements.txt /src/
-RUN python3 -m venv /opt/stages && pip install --quiet --no-cache-dir -r /src/requirements.txt \
+COPY examples/install_torch.py examples/requirements.txt /src/
+RUN python3 -m venv /opt/stages && PIP_NO_CACHE_DIR=1 python /src/install_torch.py \
+ && pip install --quiet --no-cache-dir -r /src/requirements.txt \
  && rm -rf /opt/stages/lib/*/site-packages/torch/include /opt/stages/lib/*/site-packages/torch/test
 
 # The models are built in, so pods need no route out.

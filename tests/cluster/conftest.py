@@ -21,7 +21,7 @@ def cluster(tmp_path_factory):
             "test" + os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
         )
     except Unavailable as reasons:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no cluster: {reasons}")
+        raise Unavailable(f"it needs a cluster ({reasons})") from None
     images.build(images.STAGEWIRE)
     try:
         cluster.up()

@@ -4,11 +4,9 @@ import json
 import re
 import subprocess
 
-import pytest
 import yaml
 
 from dev import tools
-from dev.shell import Unavailable
 from tests.cluster.helpers import CHART, edge, eventually, name_of, stage, template
 from tests.specs import manifest
 
@@ -95,10 +93,7 @@ def test_a_slow_stage_is_named_by_status_trace_metrics_and_conditions(kubectl, s
 
 
 def test_prometheus_accepts_every_query_and_fires_the_alerts(system, tmp_path):
-    try:
-        tools.install_promtool()
-    except Unavailable as reason:
-        pytest.skip(str(reason))
+    tools.install_promtool()
     panels, alerts = queries(system)
     records = [
         {"record": "panel", "expr": expr.replace("$__rate_interval", "1m")} for expr in panels

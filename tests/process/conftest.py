@@ -1,7 +1,6 @@
 import contextlib
 import ctypes
 import itertools
-import os
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -96,12 +95,17 @@ def background():
     pool.shutdown(wait=False, cancel_futures=True)
 
 
+@pytest.fixture(scope="session")
+def root():
+    """For a test that makes namespaces, or mounts."""
+    loopback.require_permission()
+
+
 @pytest.fixture
-def own_network():
+def own_network(root):
     """Puts this thread, and all that it starts, where there is only loopback."""
     with Path("/proc/thread-self/ns/net").open() as original:
-        if not loopback.enter():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs a network namespace")
+        assert loopback.enter()
         try:
             yield
         finally:

@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import os
 import random
 import shutil
 import signal
@@ -14,7 +13,7 @@ import torch
 
 import stagewire
 from dev.rig import wait_until
-from dev.shell import run, succeeds
+from dev.shell import run
 from tests.process.helpers import (
     KiB,
     MiB,
@@ -232,15 +231,14 @@ def test_a_transfer_to_a_suspended_receiver_finishes_afterwards(edge, background
 
 
 @pytest.fixture
-def confine():
+def confine(root):
     """Starts a pod afresh on a volume that its pool all but fills."""
     with contextlib.ExitStack() as stack:
 
         def confine(pod):
             pod.kill()
             size = (pod.folder / "pool").stat().st_size + MiB
-            if not succeeds("mount", "-t", "tmpfs", "-o", f"size={size}", "pod", pod.folder):
-                (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs to mount a tmpfs")
+            run("mount", "-t", "tmpfs", "-o", f"size={size}", "pod", pod.folder)
             stack.callback(run, "umount", "--lazy", pod.folder)
             pod.start()
 

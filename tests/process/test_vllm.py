@@ -1,6 +1,5 @@
 """Runs tests/vllm with the Python that has real vLLM, where there is only loopback."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,15 +7,12 @@ from pathlib import Path
 import pytest
 
 from dev import ROOT, vllm_cpu
-from dev.shell import Unavailable, alone
+from dev.shell import alone
 
 
 @pytest.fixture(scope="session")
 def installed():
-    try:
-        vllm_cpu.install()
-    except Unavailable as reason:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+    vllm_cpu.install()
 
 
 @pytest.mark.timeout(1200)
