@@ -2,7 +2,8 @@
 
 Its makers publish only a CUDA wheel on the package index. This installs that beside CPU torch, and
 compiles from their source archive the few kernels that a dense model needs: no mixture of experts,
-MLA or FP8, heads of 64 or 128, and float32. VLLM_VERSION chooses the release.
+MLA or FP8, heads of 64 or 128, and float32. VLLM_VERSION chooses the release. The default one
+comes with vLLM-Omni, less what only some of its models need.
 """
 
 import os
@@ -46,6 +47,13 @@ _MODEL_FILES = (
 )
 _TORCH = "torch==2.13.0"
 _FOR_TESTS = "pytest", "pytest-timeout", "hypothesis", "xxhash", "uvloop", "rich", "cryptography"
+_HAS_OMNI = peers.VLLM_OMNI.endswith(f"=={VERSION}")
+_FOR_OMNI = (
+    *("transformers>=5.13,<5.15", "diffusers==0.40.0", "accelerate==1.12.0", "cache-dit==1.5.0"),
+    *("aenum==3.1.16", "av", "gguf", "imageio", "janus", "msgpack", "omegaconf", "prettytable"),
+    *("pydantic-settings", "scipy", "soundfile", "soxr"),
+)
+_TORCH_MEDIA = "torchvision==0.28.0", "torchaudio==2.11.0"
 _FOR_NVIDIA = re.compile(
     "torch|PyNv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instantt|quack|tokenspeed|humming",
     re.IGNORECASE,
@@ -92,7 +100,8 @@ def environment() -> dict[str, str]:
 
 
 def _recipe() -> str:
-    return f"{VERSION} {_TORCH} {_FOR_TESTS} {peers.MOONCAKE} {MODEL} {sys.version_info[:2]}"
+    packages = _TORCH, _FOR_TESTS, _FOR_OMNI, _TORCH_MEDIA, peers.MOONCAKE, peers.VLLM_OMNI
+    return f"{VERSION} {packages} {MODEL} {sys.version_info[:2]}"
 
 
 def _pip(*arguments: str | Path) -> None:
@@ -105,11 +114,17 @@ def _install_wheel(work: Path) -> None:
     metadata = zipfile.Path(wheel, f"vllm-{VERSION}.dist-info/METADATA").read_text()
     required = re.findall("^Requires-Dist: (.*)", metadata, re.MULTILINE)
     needs = [each for each in required if "extra ==" not in each and not _FOR_NVIDIA.match(each)]
-    _pip("install", _TORCH, *_FOR_TESTS, *needs)
+    _pip("install", _TORCH, *_FOR_TESTS, *needs, *_FOR_OMNI * _HAS_OMNI)
     _pip("install", "--no-deps", wheel, peers.MOONCAKE)
     _pip("uninstall", "--yes", "triton")  # this and the libraries are 1.6 GB that only a GPU uses
     for library in (SITE / "vllm").rglob("_*.so"):
         if "rust" not in library.name:
+            library.unlink()
+    if _HAS_OMNI:
+        _pip("install", "--no-deps", peers.VLLM_OMNI, *_TORCH_MEDIA)
+        # These two are built for CUDA. vLLM-Omni only has to import them.
+        (SITE / "torchvision/_meta_registrations.py").write_text("")
+        for library in (SITE / "torchaudio/lib").glob("*.so"):
             library.unlink()
 
 

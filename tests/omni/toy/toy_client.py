@@ -1,0 +1,44 @@
+"""toy_client.py URL COUNT prints a line for each request: "ok" if its audio spells its text."""
+
+import array
+import base64
+import io
+import json
+import sys
+import urllib.request
+import wave
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COUNTRIES = "France", "Italy", "Japan", "Peru"
+
+
+def post(url, question, **options):
+    messages = [{"role": "user", "content": question}]
+    body = {"model": MODEL, "modalities": ["text", "audio"], "messages": messages, **options}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
+    return urllib.request.urlopen(request, timeout=120)
+
+
+def verdict(url, question, tokenizer):
+    messages = [choice["message"] for choice in json.load(post(url, question))["choices"]]
+    text = next(each["content"] for each in messages if each.get("content"))
+    audio = next(each["audio"]["data"] for each in messages if each.get("audio"))
+    with wave.open(io.BytesIO(base64.b64decode(audio))) as sound:
+        heard = array.array("h", sound.readframes(sound.getnframes()))[120::240]
+    said = tokenizer.encode(text).ids  # without the token that ends it
+    is_alike = all(abs(sample - token / 2) <= 1 for sample, token in zip(heard, said, strict=False))
+    return "ok" if is_alike and len(heard) - len(said) in (0, 1) else f"{said} sounded as {heard}"
+
+
+if __name__ == "__main__":
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    for number in range(int(sys.argv[2])):
+        question = f"What is the capital of {COUNTRIES[number % len(COUNTRIES)]}?"
+        try:
+            print(verdict(sys.argv[1], question, tokenizer), flush=True)
+        except OSError as error:
+            print(repr(error), flush=True)
