@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -19,14 +20,17 @@ from PIL import Image
 
 import stagewire
 from dev.rig import wait_until
-from stagewire.omni import StagewireConnector, register
-from tests.process.helpers import MiB, outbound
+from stagewire.omni import StagewireConnector, register, settings
+from stagewire.omni.keys import token_of
+from stagewire.omni.reporter import Reporter
+from stagewire.protocol.local import AskRequest
+from stagewire.standalone import running_agents
+from tests.process.helpers import MiB, outbound, wait_empty
 
 
 @pytest.fixture
 def make(own_network, monkeypatch):
     monkeypatch.delenv("STAGEWIRE_SOCKET", raising=False)
-    before = set(Path("/dev/shm").glob("stagewire-0-*"))
     with contextlib.ExitStack() as stack:
 
         def make(pod=None, **config):
@@ -37,7 +41,7 @@ def make(own_network, monkeypatch):
                 return stack.enter_context(StagewireConnector(usual | config))
 
         yield make
-    assert set(Path("/dev/shm").glob("stagewire-0-*")) <= before
+    assert running_agents() == []
 
 
 @pytest.fixture(params=["pod", "host"])
@@ -219,18 +223,128 @@ def test_auto_is_the_address_on_the_default_route(make):
     assert (sender.host, through((sender, make(zmq_port=0, token="t")), 1)) == ("10.2.0.1", 1)
 
 
-def test_a_blocked_put_evicts_only_what_nobody_has_asked_for(make):
-    connector = make(orphan_timeout=0.5, put_timeout=20)
-    for key in ("wanted", "old", "new"):
-        connector.put("0", "1", key, bytes(2 * MiB))
-    assert connector.get("0", "1", "wanted") is None  # which claims it
-    wait_until(lambda: connector._route.wire.figures().outbound["~peers"].claimed)
-    assert connector.put("0", "1", "big", bytes(4 * MiB))[0]
-    deadline = time.monotonic() + 1
-    left = [
-        k for k in ("wanted", "old") if connector.get_with_deadline("0", "1", k, deadline=deadline)
-    ]
-    assert left == ["wanted"]
+@pytest.mark.parametrize("host", ["::1", "[::1]"])
+def test_an_ipv6_address_may_have_brackets(make, host):
+    sender = make(host=host, zmq_port=0)
+    configured = make(zmq_port=0, sender_host=host, sender_zmq_port=sender.zmq_port)
+    (told := make(zmq_port=0)).update_sender_info(host, sender.zmq_port)
+    for receiver in (configured, told):
+        sender.put("0", "1", "k", 7)
+        assert wait_until(lambda r=receiver: r.get("0", "1", "k"))[0] == 7
+
+
+class Head:
+    """Reports requests as the plug-in does in vLLM-Omni's head."""
+
+    def __init__(self, *live):
+        self._live, self._ended, self._lock = set(live), [], threading.Lock()
+        self.reporter = Reporter(self._collect)
+
+    def end(self, request):
+        with self._lock:
+            self._live.discard(request)
+            self._ended.append(request)
+
+    def _collect(self):
+        with self._lock:
+            ended, self._ended = self._ended, []
+            return list(self._live), ended
+
+
+@pytest.fixture
+def start_head(own_network, monkeypatch):
+    with contextlib.ExitStack() as stack:
+
+        def start(*live, pod=None):
+            if pod:
+                monkeypatch.setenv("STAGEWIRE_SOCKET", str(pod.socket))
+            stack.callback((head := Head(*live)).reporter.stop)
+            return head
+
+        yield start
+
+
+def figures(connector):
+    (found,) = connector._route.wire.figures().outbound.values()
+    return found
+
+
+def state_at(connector, request):
+    return connector._route.wire.client.call(AskRequest(token_of(request)), 30).state
+
+
+def test_an_ended_request_is_freed_at_every_replica_however_far(make, make_rig, start_head):
+    rig = make_rig([{"from": x, "to": y} for x, y in ("ab", "bc", "cd")])
+    a, _, *holders, d = (rig.add(name) for name in "abccd")
+    rig.wait_connected()
+    senders, receiver = [make(pod) for pod in holders], make(d)
+    head = start_head("gone", "kept", pod=a)
+    keys = "{}_2_0", "{}_2_10", "{}_2_0_1_0", "omni_2_to_3_kv_cache_{}"
+    for sender, key in zip(senders * 2, keys, strict=True):
+        for request in ("gone", "kept"):
+            assert sender.put("2", "3", key.format(request), bytes(MiB))[0]
+    head.end("gone")
+    wait_until(lambda: [figures(each).backlog for each in senders] == [2, 2])
+    for size in (1, MiB):  # a put that comes late succeeds, and holds nothing
+        assert senders[0].put("2", "3", "gone_2_11", bytes(size))[0]
+    for key in keys:
+        assert receiver.get("2", "3", key.format("kept"), {"data_size": MiB})[1] == MiB
+    wait_empty(*holders)
+    assert [figures(each).expired for each in senders] == [0, 0]
+
+
+@pytest.fixture
+def blocked(make, start_head, background, monkeypatch):
+    """On a bare host, a put behind a payload that fills the edge. Both requests are live."""
+    monkeypatch.setattr(settings, "PUT_SECONDS", 0.2)
+    connector, head = make(put_timeout=None, ttl=3), start_head("first", "second")
+    wait_until(lambda: state_at(connector, "second") == "live")
+    assert connector.put("0", "1", "first_0_0", bytes(5 * MiB))[0]
+    put = background(connector.put, "0", "1", "second_0_0", bytes(5 * MiB))
+    wait_until(lambda: figures(connector).refused)
+    return connector, head, put
+
+
+def test_behind_a_slow_stage_no_put_fails_and_nothing_expires(blocked):
+    connector, _, put = blocked
+    assert connector.put("0", "1", "second_0_1", bytes(9 * MiB)) == (False, 0, None)  # too large
+    wait_until(lambda: figures(connector).oldest_age >= 5, "the ttl to pass")
+    for key in ("first_0_0", "second_0_0"):
+        assert connector.get("0", "1", key, {"data_size": MiB})[1] == 5 * MiB
+    assert put.result()[0]
+
+
+@pytest.mark.parametrize(("ended", "left"), [("first", "second"), ("second", "first")])
+def test_an_abort_ends_a_wait_for_room(blocked, ended, left):
+    connector, head, put = blocked
+    head.end(ended)
+    assert put.result(30)[0]
+    assert connector.get("0", "1", f"{left}_0_0", {"data_size": MiB})[1] == 5 * MiB
+    wait_until(lambda: not figures(connector).backlog)
+    assert figures(connector).expired == 0
+
+
+def test_a_heads_requests_end_with_it(blocked):
+    connector, head, put = blocked
+    head.reporter.stop()
+    assert put.result(30)[0]
+    wait_until(lambda: not figures(connector).backlog)
+    assert figures(connector).expired == 0
+
+
+def test_an_agent_that_starts_later_hears_of_earlier_ends(make, start_head):
+    first, head = make(zmq_port=0), start_head()
+    head.end("early")
+    wait_until(lambda: state_at(first, "early") == "ended")
+    later = make(zmq_port=0)
+    wait_until(lambda: state_at(later, "early") == "ended")
+
+
+def test_a_put_timeout_that_is_set_holds_for_a_live_request_too(make, start_head):
+    connector = make(put_timeout=0.2)
+    start_head("r")
+    wait_until(lambda: state_at(connector, "r") == "live")
+    assert [connector.put("0", "1", f"r_0_{n}", bytes(5 * MiB))[0] for n in (0, 1)] == [True, False]
 
 
 def test_old_metadata_never_gives_a_later_payloads_bytes(make):

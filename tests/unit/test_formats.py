@@ -24,6 +24,8 @@ from stagewire_operator.plan.revisions import revision_for
 from stagewire_operator.plan.world import Image, Revision, Scale, Secret, World
 from tests.unit.planning import SETTINGS
 
+RETIRED = {"evict_after"}  # optional fields, which are no longer sent, and are ignored if they come
+
 
 def every_format_of(name):
     paths = sorted((ROOT / "tests/formats").glob(f"*/{name}.json"))
@@ -34,7 +36,8 @@ def every_format_of(name):
 def holds(now, then):
     """Fields may have been added since."""
     if isinstance(then, dict):
-        return all(name in now and holds(now[name], value) for name, value in then.items())
+        kept = then.keys() - RETIRED
+        return all(name in now and holds(now[name], then[name]) for name in kept)
     if isinstance(then, list):
         return len(now) >= len(then) and all(map(holds, now, then))
     return now == then

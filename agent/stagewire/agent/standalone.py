@@ -148,7 +148,6 @@ class StandaloneController:
 
     def _publish(self) -> None:
         self._number += 1
-        config = self._config
-        outbound = Outbound(config.ttl, tuple(self._receivers), evict_after=config.evict_after)
+        outbound = Outbound(self._config.ttl, tuple(self._receivers))
         routes = Routes({PEERS_EDGE: tuple(self._senders)}, {PEERS_EDGE: outbound})
         self._assign(Assignment(self._settings.uid, self._number, routes))

@@ -9,6 +9,7 @@ from stagewire.errors import UnknownEdge
 from stagewire.ledger.events import EventQueues
 from stagewire.ledger.interfaces import Call, Time
 from stagewire.ledger.leases import Leases, OpenLease
+from stagewire.ledger.lifetimes import Lifetimes
 from stagewire.ledger.loads import Loads
 from stagewire.ledger.locating import Locator
 from stagewire.ledger.peers import Peer
@@ -49,6 +50,7 @@ class Ledger:
         self.loads = Loads(self.leases.is_alive, time.now)
         self.locator = Locator(self, stage, uid)
         self.relay = Relay(self, stage, uid)
+        self.lifetimes = Lifetimes(self)
         self._awaiting_change: set[Call[Any]] = set()
         regions = [Region(pool, layout) for layout in lay_out(edges)]
         self.outboxes = {r.edge.stage: Outbox(self, r) for r in regions if r.edge.role == "sender"}
@@ -86,6 +88,8 @@ class Ledger:
             self.relay.cancel_by_id(call)
         elif isinstance(request, local.Trace):
             call.answer(self.trace(request.key))
+        elif isinstance(request, local.AskRequest):
+            call.answer(self.lifetimes.state_of(request.request))
         else:
             self._hear(call.program.wire, request)
             call.answer(local.Done())
@@ -185,6 +189,7 @@ class Ledger:
         """Let time pass. Returns the keys that expired, by receiving stage."""
         self.leases.sweep()
         self.relay.tick()
+        self.lifetimes.tick()
         for inbox in self.inboxes.values():
             inbox.tick()
         expired = {stage: outbox.tick() for stage, outbox in self.outboxes.items()}
@@ -264,6 +269,8 @@ class Ledger:
             self._notify(request)
         elif isinstance(request, local.Relay):
             self.relay.send(request.notice)
+        elif isinstance(request, local.ReportRequests):
+            self.lifetimes.report(wire, request)
         elif isinstance(request, local.Load):
             self.loads.report(wire, request)
             for inbox in self.inboxes.values() if request.ranks else ():

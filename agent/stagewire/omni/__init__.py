@@ -3,7 +3,9 @@
 import importlib.util
 import sys
 
+from stagewire.omni import orchestrator
 from stagewire.omni.connector import StagewireConnector
+from stagewire.omni.importing import when_imported
 from stagewire.protocol.omni import CONNECTOR_NAME
 
 __all__ = ["StagewireConnector", "register"]
@@ -17,3 +19,4 @@ def register() -> None:
 
     if CONNECTOR_NAME not in OmniConnectorFactory.list_registered_connectors():
         OmniConnectorFactory.register_connector(CONNECTOR_NAME, StagewireConnector)
+    when_imported(orchestrator.MODULE, orchestrator.follow_requests)

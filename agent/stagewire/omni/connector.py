@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from stagewire.core import AS_ARRIVED
+from stagewire.core import AS_ARRIVED, run
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -20,15 +20,19 @@ from stagewire.errors import (
     Timeout,
 )
 from stagewire.omni.buffers import RawBuffer, as_flat_bytes
+from stagewire.omni.keys import request_of, token_of
 from stagewire.omni.routes import InPod, OnHost
 from stagewire.omni.settings import ConnectorSettings
 from stagewire.omni.values import Flattener, rebuild
-from stagewire.protocol.local import AwaitChange
+from stagewire.protocol.address import Header
+from stagewire.protocol.local import AskRequest, AwaitChange, RequestState
+from stagewire.wire import Wire
 
 log = logging.getLogger(__name__)
 
 _COUNTS = "puts", "gets", "bytes_transferred", "errors", "timeouts"
 _FIND_SECONDS, _SLOWEST_LINK = 5.0, 20e6  # the wait for a payload that is known to have been put
+_ASK_SECONDS = 30.0  # the agent may be restarting
 _LONGEST_SLEEP = 1.0  # polls must renew their subscriptions
 _UNHEALTHY_SECONDS = 60.0  # after an engine has failed to start
 _REPEAT_SECONDS = 10.0  # callers poll every millisecond, and an error would fill the log
@@ -58,17 +62,20 @@ class StagewireConnector:
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, dict[str, Any] | None]:
-        """Send `data`. It waits for room, as a failure would end the request or the stage."""
+        """Send `data`. It waits for room, as a failure would end the request or the stage.
+
+        If the request has ended, it succeeds, and nothing is kept.
+        """
         route = self._open()
         try:
             flattener, flat = Flattener(), as_flat_bytes(data)
             body = flattener.flatten(data) if flat is None else flat
             size, is_raw = flattener.size if flat is None else len(flat), flat is not None
             stage, key = route.outbound(from_stage, to_stage, put_key)
-            value, timeout = (is_raw, size, body), self._settings.put_timeout
+            request = token_of(request_of(str(put_key), from_stage, to_stage))
             # In the agent's pool the buffer turns copy-on-write. Nothing protects an engine's pool.
             in_place = isinstance(data, RawBuffer) and not route.wire.client.engine("sender", stage)
-            route.wire.put(stage, key, value, timeout, in_place=in_place)
+            self._put(route.wire, stage, key, (is_raw, size, body), request, in_place)
         except StagewireError as error:
             self._failed(error, timed_out=isinstance(error, PoolFull))
             return False, 0, None
@@ -179,6 +186,24 @@ class StagewireConnector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _put(
+        self, wire: Wire, stage: str, key: str, value: object, request: int, in_place: bool
+    ) -> None:
+        """Try again after each `put_timeout`, for as long as the head reports the request live."""
+        header, timeout = Header(request=request), self._settings.put_timeout
+        while True:
+            began, io = time.monotonic(), wire.client.blocking
+            try:
+                return run(wire.operations.put(io, stage, key, value, timeout, header, in_place))
+            except PoolFull:
+                has_waited = time.monotonic() - began > timeout / 2  # not if it can never fit
+                state = wire.client.call(AskRequest(request), _ASK_SECONDS)
+                if state == RequestState("ended"):
+                    return None
+                may_wait = has_waited and self._settings.waits_while_live
+                if not (may_wait and state == RequestState("live")):
+                    raise
 
     def _get(
         self, source: str, target: str, key: str, metadata: Mapping[str, Any] | None, timeout: float

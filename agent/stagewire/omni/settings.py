@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stagewire.addresses import is_loopback, main_address
-from stagewire.protocol.control import ORPHAN_SECONDS
 from stagewire.protocol.local import EngineSetup
 from stagewire.standalone import StandaloneConfig
 from stagewire.units import GiB
 
 DEFAULT_PORT = 50051  # vLLM-Omni's, for its own connectors
+PUT_SECONDS = 20.0  # the wait for room, unless the head reports the request as live
 _CHOOSE = frozenset({"", "auto", "*", "0.0.0.0", "::"})
+_DELIVERY_SECONDS = 86_400.0
 _LOOPBACK = "127.0.0.1"
 _NO_TOKEN = b"stagewire, with no token"  # no secret: the agents check each other's user instead
 _UNSET = re.compile(r"\$\{?(\w+)")
@@ -28,14 +29,23 @@ class ConnectorSettings:
     """A connector's validated config. A bad value raises a ValueError that names its key."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = {k: os.path.expandvars(v) if type(v) is str else v for k, v in config.items()}
+        self.config: dict[str, Any] = {
+            k: os.path.expandvars(v) if type(v) is str else v for k, v in config.items()
+        }
         if (role := self._text("role", "sender").lower()) not in ("sender", "receiver"):
             raise ValueError(f"role is {role!r}; it must be sender or receiver")
         self.stage_id = self._integer("stage_id", -1, least=-1)
         self.port = self._port("zmq_port") if "zmq_port" in config else DEFAULT_PORT
         self.rpc_port, self.sender_port = self._port("rpc_port"), self._port("sender_zmq_port")
         self.sender_host = host_or_none(self.config.get("sender_host"))
-        self.put_timeout = self._seconds("put_timeout", 20.0)  # its callers give up at 30 s
+        self.put_timeout = self._seconds("put_timeout", PUT_SECONDS)
+        self.waits_while_live = not self._text("put_timeout")
+        # The runner's data plane stops its stage if a put takes 30 s, unless this says otherwise.
+        # Models read their settings from `extra` if there is one, so it has them all.
+        self.config["extra"] = {
+            "delivery_timeout_s": _DELIVERY_SECONDS,
+            **(self.config.get("extra") or self.config),
+        }
 
     @property
     def may_leave_host(self) -> bool:
@@ -86,7 +96,6 @@ class ConnectorSettings:
             engine,
             setup,
             self._seconds("ttl", 300.0),
-            self._seconds("orphan_timeout", ORPHAN_SECONDS),
             drain_timeout=self._seconds("drain_timeout", 30.0),
             own_user_only=not self.may_leave_host,
         )
@@ -114,7 +123,7 @@ class ConnectorSettings:
             return host, host
         if not self.may_leave_host:
             return _LOOPBACK, _LOOPBACK
-        advertised = os.environ.get("VLLM_HOST_IP") or main_address()
+        advertised = host_or_none(os.environ.get("VLLM_HOST_IP")) or main_address()
         return "::" if ":" in advertised else "0.0.0.0", advertised
 
     def _token(self) -> str:
@@ -144,4 +153,6 @@ class ConnectorSettings:
 def host_or_none(value: object) -> str | None:
     """The host, or None for a spelling such as "auto" that leaves the choice to us."""
     host = "" if value is None else str(value).strip()
+    if host.startswith("[") and host.endswith("]"):  # IPv6, as ZMQ and URLs spell it
+        host = host[1:-1]
     return None if host.lower() in _CHOOSE else host

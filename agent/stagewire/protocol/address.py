@@ -72,7 +72,7 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     readers: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPLICAS)] = 1
     evictable: bool = False  # it is dropped if another payload needs its room
     yields_to_streams: bool = False  # it must leave room for streams, as their own batches do
-    request: Token = 0  # for a skip, whose address cannot name its request
+    request: Token = 0  # for a skip or a framework's put, whose address cannot name its request
     is_empty: bool = False  # it only tells a Stage that there is no value, so `take` passes over it
     priority: Priority = 0  # a higher one gets room, and a receiver, first
     affinity: Token = 0  # offers that share one go to the same worker, while that has room

@@ -14,7 +14,6 @@ from stagewire.protocol.local import EdgeRoles, Edges, EngineSetup, Position, Re
 IDENTITY_FILE = "tls.pem"  # beside the secret
 PORT_IN_USE = 98  # an agent's exit status
 HEARTBEAT_SECONDS = 4.0  # the longest that an agent says nothing
-ORPHAN_SECONDS = 60.0  # vLLM-Omni never withdraws what it put for a request that is then aborted
 MAX_MESSAGE = 16 << 20  # room for the routes of the largest pipeline, in a rollout
 OTHER_ZONE = 3  # the greatest distance
 MAX_ANNOUNCED = 1 << 18  # keys that one receiver hears of, from all the senders of an edge
@@ -42,7 +41,6 @@ class Standalone(msgspec.Struct, frozen=True):
 
     advertised: str  # its address for others, as it may listen on all
     ttl: float
-    evict_after: float
     own_user_only: bool = False  # it has no secret of its own, and listens on loopback
 
 
@@ -93,7 +91,6 @@ class Outbound(msgspec.Struct, frozen=True):
     receivers: tuple[str, ...]  # UIDs
     announce: int = 0  # tell receivers of each key, while there are at most this many
     turns: tuple[str, ...] | None = None  # with RoundRobin, the receivers that are dealt offers
-    evict_after: float = 0.0  # unasked for this long, a payload yields its room; 0 is never
     # The receivers that may get work, by revision. It is empty if all have the same.
     revisions: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
     # By revision, the replica number of each of `receivers`; -1 unless it has that, and gets work.

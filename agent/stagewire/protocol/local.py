@@ -17,6 +17,7 @@ call, and its request or reply. Any number of calls share a connection, and end 
     Inspect, Drain ─► Figures
     Trace        ─► Sightings
     ListServers  ─► Servers
+    AskRequest   ─► RequestState
     the others   ─► Done
 
 Any call can end in a Failure instead. A request with the id 0 gets no reply.
@@ -26,7 +27,7 @@ cancelled at any moment, and made again after the agent has restarted. `Cancel` 
 a lease that was already on its way is handed back.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -53,6 +54,10 @@ Edges = tuple[tuple[str, str], ...]  # of a whole pipeline, each as its sender a
 SOCKET_NAME = "agent.sock"
 MAX_AHEAD = 256  # credits in one grant, and offers prefetched for one `take`
 PREFETCH_SECONDS = 0.05  # prefetched offers go back to their sender unless taken by then
+MAX_LIVE, MAX_ENDED = 1 << 16, 1 << 14  # requests in one report, and that an agent remembers
+
+LiveRequests = Annotated[list[Token], msgspec.Meta(max_length=MAX_LIVE)]
+EndedRequests = Annotated[list[Token], msgspec.Meta(max_length=MAX_ENDED)]
 
 
 def progress_mark(rings: int) -> int:
@@ -291,6 +296,19 @@ class CancelById(Message):
     timeout: Seconds = 0.0  # for the other pods to hear; then the operator passes it on
 
 
+class ReportRequests(Message):
+    """From a framework's head, for every agent: all its live requests, and those just ended."""
+
+    live: LiveRequests
+    ended: EndedRequests
+
+
+class AskRequest(Message):
+    """What has the head reported of this request?"""
+
+    request: Token
+
+
 class PollEvents(Message):
     """Again is the answer if this has begun a subscription. Then ask for a snapshot."""
 
@@ -469,6 +487,10 @@ class Servers(Message):
     servers: tuple[Server, ...]
 
 
+class RequestState(Message):
+    state: Literal["live", "ended", "unknown"]
+
+
 class Done(Message):
     pass
 
@@ -494,7 +516,18 @@ class Failure(Message):
 
 OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
 InboundRequest = Receive | Adjust | NextPiece | Decline
-PodRequest = Notify | Relay | CancelById | PollEvents | AwaitChange | Load | Locate | Trace
+PodRequest = (
+    Notify
+    | Relay
+    | CancelById
+    | ReportRequests
+    | AskRequest
+    | PollEvents
+    | AwaitChange
+    | Load
+    | Locate
+    | Trace
+)
 LedgerRequest = OutboundRequest | InboundRequest | PodRequest
 AgentRequest = Ping | AddSender | Inspect | Drain | Warn | ListServers
 Request = LedgerRequest | AgentRequest
@@ -511,6 +544,7 @@ Reply = (
     | Events
     | Located
     | Servers
+    | RequestState
     | Done
     | Failure
 )

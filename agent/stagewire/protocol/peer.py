@@ -24,7 +24,8 @@ Times are on the sender's monotonic clock. The receiver converts them, by the cl
 A claim outlives the link and both processes. A new link therefore starts by repeating each
 unsettled Consumed and decline. Then comes Holding, which gives back every claim that it omits.
 
-The other messages are hints, which save time and decide no payload's fate.
+RequestStates goes both ways, and frees the puts of a framework's requests that have ended. The
+other messages are hints, which save time and decide no payload's fate.
 """
 
 import struct
@@ -37,7 +38,7 @@ import msgspec
 from stagewire.pool.layout import SMALL
 from stagewire.protocol import Message
 from stagewire.protocol.address import Address, Count, Header, Priority, Seconds, Token, Uid
-from stagewire.protocol.local import MAX_AHEAD, Extent, RankCount
+from stagewire.protocol.local import MAX_AHEAD, EndedRequests, Extent, LiveRequests, RankCount
 from stagewire.protocol.notices import (
     Disruption,
     IdCancel,
@@ -118,6 +119,14 @@ class Heard(Message):
 
     id: Token
     pod: Uid
+
+
+class RequestStates(Message):
+    """A head's report of its requests. Each pod passes on what it has not heard before."""
+
+    id: Token
+    live: LiveRequests
+    ended: EndedRequests
 
 
 # From a receiver
@@ -324,6 +333,7 @@ FromReceiver = (
     | HangUp
     | StreamAbort
     | RequestCancel
+    | RequestStates
     | Relayed
     | Search
     | Found
@@ -343,6 +353,7 @@ FromSender = (
     | RequestCancel
     | Disruption
     | JoinedElsewhere
+    | RequestStates
     | Relayed
     | Search
     | Found

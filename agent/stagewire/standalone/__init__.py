@@ -6,6 +6,6 @@ reports what it could not deliver, and ends.
 """
 
 from stagewire.standalone.launch import StandaloneConfig
-from stagewire.standalone.membership import StandaloneAgent
+from stagewire.standalone.membership import StandaloneAgent, running_agents
 
-__all__ = ["StandaloneAgent", "StandaloneConfig"]
+__all__ = ["StandaloneAgent", "StandaloneConfig", "running_agents"]

@@ -20,9 +20,12 @@ def make_private(folder: Path) -> None:
     """Create the folder, or check that it is this user's alone: its name is predictable."""
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o77:
+    if not is_private(folder.lstat()):
         raise AgentUnavailable(f"{folder} is not this user's own; remove it")
+
+
+def is_private(found: os.stat_result) -> bool:
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from stagewire.addresses import free_port
 from stagewire.core import Client
 from stagewire.errors import AgentUnavailable
 from stagewire.pool.layout import PEERS_EDGE, EdgeEnd, with_engine
-from stagewire.protocol.control import ORPHAN_SECONDS, AgentConfig, AgentPorts, Standalone
+from stagewire.protocol.control import AgentConfig, AgentPorts, Standalone
 from stagewire.protocol.local import SOCKET_NAME, EngineSetup, Ping
 from stagewire.standalone.folder import LOG, MEMBERS
 
@@ -41,7 +41,6 @@ class StandaloneConfig:
     engine: str = "Stream"
     setup: EngineSetup = field(default_factory=EngineSetup)
     ttl: float = 300.0
-    evict_after: float = ORPHAN_SECONDS
     drain_timeout: float = 0.0
     own_user_only: bool = False
 
@@ -65,9 +64,7 @@ def prepare(folder: Path, config: StandaloneConfig) -> None:
         drain_timeout=config.drain_timeout,
         stage_grace=30.0,
         engines=config.setup,
-        standalone=Standalone(
-            config.advertised, config.ttl, config.evict_after, config.own_user_only
-        ),
+        standalone=Standalone(config.advertised, config.ttl, config.own_user_only),
     )
     environment = {
         "STAGEWIRE_AGENT_CONFIG": msgspec.json.encode(agent).decode(),

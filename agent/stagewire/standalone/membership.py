@@ -24,6 +24,7 @@ from stagewire.standalone.folder import (
     MEMBERS,
     folder_lock,
     is_locked,
+    is_private,
     is_running,
     make_private,
 )
@@ -33,6 +34,7 @@ from stagewire.standalone.log_relay import LogRelay
 log = logging.getLogger(__name__)
 
 _MEMORY_FOLDER = Path("/dev/shm")
+_DIGEST_LENGTH = 16
 _ENDING_SECONDS = 10.0  # for an agent to end, once its drain is over
 _POLL_SECONDS, _WATCH_SECONDS = 0.05, 1.0
 
@@ -158,12 +160,21 @@ def _join(config: StandaloneConfig) -> _Member:
                 return member
 
 
+def running_agents() -> list[tuple[Path, int]]:
+    """This user's, in this network namespace: each one's socket, and the inode of its folder."""
+    found = []
+    for folder in _MEMORY_FOLDER.glob(f"{_prefix()}{'?' * _DIGEST_LENGTH}"):
+        with contextlib.suppress(FileNotFoundError):  # it has just ended
+            if is_private(status := folder.lstat()) and (folder / SOCKET_NAME).exists():
+                found.append((folder / SOCKET_NAME, status.st_ino))
+    return found
+
+
 def _folder_for(config: StandaloneConfig) -> Path:
-    network = Path("/proc/self/ns/net").stat().st_ino
-    name = (
-        f"{network}-{config.host}-{config.port}-{config.engine}"
-        if config.port
-        else os.urandom(16).hex()
-    )
-    digest = uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:16]
-    return _MEMORY_FOLDER / f"stagewire-{os.getuid()}-{digest}"
+    name = f"{config.host}-{config.port}-{config.engine}" if config.port else os.urandom(16).hex()
+    digest = uuid.uuid5(uuid.NAMESPACE_URL, name).hex[:_DIGEST_LENGTH]
+    return _MEMORY_FOLDER / f"{_prefix()}{digest}"
+
+
+def _prefix() -> str:
+    return f"stagewire-{os.getuid()}-{Path('/proc/thread-self/ns/net').stat().st_ino}-"

@@ -151,6 +151,7 @@ class Inbox:
         if self._ranks:
             link.send(peer.Ranks(self._ranks))
         sender.send_owed()
+        self.ledger.lifetimes.link_up(sender)
         self.matching.advance_all()
 
     def link_down(self, uid: str) -> None:
@@ -201,6 +202,8 @@ class Inbox:
                 self.ledger.locator.receive(sender, notice)
             case peer.Broadcast() | peer.Heard() | notices.RequestProgress():
                 self.ledger.relay.receive(sender, notice)
+            case peer.RequestStates():
+                self.ledger.lifetimes.receive(sender, notice)
 
     def fetch_ended(self, fetch: Fetch, outcome: Outcome) -> None:
         if fetch in self.bounce.running:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 RoomCall = Call[Reserve | Allocate]
 
 _SHORTEST_STALL = 1.0
+_ENDED = Failure.of(PoolFull, "its request has ended")
 
 
 @dataclass(eq=False, slots=True)
@@ -121,10 +122,13 @@ class Admission:
         self.grant_waiters()
 
     def refuse_all(self, failure: Failure) -> None:
-        self._is_granting = True  # a refused call's tensors may free room
-        for call in list(self.waiters):
-            self._refuse(call, failure)
-        self._is_granting = False
+        self._refuse_each(list(self.waiters), failure)
+
+    def refuse_ended(self) -> None:
+        has_ended = self._outbox.requests.has_ended
+        if calls := [call for call, put in self.blocked_puts() if has_ended(put.header)]:
+            self._refuse_each(calls, _ENDED)
+            self.grant_waiters()
 
     def blocked_puts(self) -> Iterator[tuple[RoomCall, Reserve]]:
         return ((c, c.request) for c in self.waiters if isinstance(c.request, Reserve))
@@ -158,6 +162,12 @@ class Admission:
     def _remove(self, call: RoomCall) -> None:
         del self._by_size[bisect_left(self._by_size, (self.waiters.pop(call).place,))]
 
+    def _refuse_each(self, calls: list[RoomCall], failure: Failure) -> None:
+        self._is_granting = True  # a refused call's tensors may free room
+        for call in calls:
+            self._refuse(call, failure)
+        self._is_granting = False
+
     def _refuse(self, call: RoomCall, failure: Failure) -> None:
         self._remove(call)
         call.answer(failure)
@@ -179,6 +189,8 @@ class Admission:
         """Why it could never be granted, if so."""
         if isinstance(request, Allocate):
             return self._too_large(request.size) if request.size > self._edge.budget else None
+        if self._outbox.requests.has_ended(request.header):
+            return _ENDED
         envelope = Envelope(request.address, request.size, request.header, request.spans)
         whole = body_start(len(pack(envelope))) + envelope.payload_size
         if request.content > self._edge.budget or whole > self._edge.capacity:

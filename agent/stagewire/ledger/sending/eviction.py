@@ -1,16 +1,14 @@
 """Dropping unclaimed payloads, oldest first, to make room for a call that waits.
 
-A put that its sender marked as evictable may go at any time, and its readers are told. On an edge
-with `evict_after`, any payload may go that nobody has asked for in that long.
+A put that its sender marked as evictable may go at any time, and its readers are told.
 """
 
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from stagewire.ledger.sending.payloads import Body, Payload
+from stagewire.ledger.sending.payloads import Body
 from stagewire.pool.layout import SMALL
 from stagewire.pool.region import Region
 from stagewire.protocol import reasons
@@ -32,7 +30,6 @@ class _Candidates:
 
 class Eviction:
     def __init__(self, outbox: Outbox, region: Region) -> None:
-        self.evict_after = 0.0
         self._outbox = outbox
         self._region = region
         self._by_pool: dict[int, _Candidates] = {}  # by rank; 0 is for the agent's pool
@@ -104,20 +101,3 @@ class Eviction:
     def _gives_room(self, body: Body, own_size: int) -> bool:
         spans = body.envelope.spans
         return any(span.buffer in self._freeable for span in spans) if spans else own_size > 0
-
-    def evict_orphans(self) -> list[Payload]:
-        """Those past `evict_after`, for as long as they hold up a call or the drain."""
-        outbox, evicted = self._outbox, list[Payload]()
-
-        def holds_up_agent() -> bool:
-            return outbox.ledger.draining or bool(outbox.admission.waiters)
-
-        if not self.evict_after or not (holds_up_agent() or outbox.remotes.waiters):
-            return evicted
-        cutoff = outbox.ledger.time.now() - self.evict_after
-        for payload in list(takewhile(lambda each: each.record.stamp < cutoff, outbox.payloads)):
-            unwanted = payload.claimant is None and payload.asked < cutoff
-            if unwanted and (holds_up_agent() or outbox.remotes.is_in_the_way(payload.body)):
-                outbox.withdraw(payload, "expired")
-                evicted.append(payload)
-        return evicted

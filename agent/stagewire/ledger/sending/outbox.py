@@ -103,7 +103,6 @@ class Outbox:
                 self.remotes.wait(call)
                 if shortfall and not call.answered:
                     self.eviction.evict_from(owner, shortfall)
-                self.eviction.evict_orphans()
             case local.Discard(key=key):
                 found = self._discard(Address("put", key)) | self._discard(Address("offer", key))
                 call.answer(local.Discarded(found))
@@ -155,6 +154,7 @@ class Outbox:
         self.subscriptions.link_up(receiver)
         self._update_policy()
         receiver.send_owed()
+        self.ledger.lifetimes.link_up(receiver)
 
     def link_down(self, uid: str) -> None:
         receiver = self.receivers[uid]
@@ -209,6 +209,8 @@ class Outbox:
                 self.ledger.locator.receive(receiver, notice)
             case peer.Broadcast() | peer.Heard() | notices.RequestProgress():
                 self.ledger.relay.receive(receiver, notice)
+            case peer.RequestStates():
+                self.ledger.lifetimes.receive(receiver, notice)
 
     def claim_of(self, uid: str, id_: int) -> Payload | None:
         return self.receivers[uid].claims.get(id_) if uid in self.receivers else None
@@ -229,7 +231,6 @@ class Outbox:
 
     def assign(self, route: Outbound) -> None:
         self.route, self.payloads.ttl = route, route.ttl
-        self.eviction.evict_after = route.evict_after
         for uid in self.receivers.keys() - route.receivers:
             self.link_down(uid)
             lost = list(self.receivers.pop(uid).claims.values())
@@ -272,10 +273,10 @@ class Outbox:
                 self.eviction.evict(payload.address, reasons.EXPIRED)
             elif payload.address.request:  # it has its request's deadline, and not the edge's ttl
                 self.withdraw(payload, "late" if payload.awaits_worker else "discarded")
-            else:
+            elif not self.requests.renew(payload, now):
                 self.withdraw(payload, "expired")
                 expired.append(payload)
-        return [payload.address.key for payload in expired + self.eviction.evict_orphans()]
+        return [payload.address.key for payload in expired]
 
     # A payload's life
 
@@ -294,6 +295,9 @@ class Outbox:
         batch = payload.header.batch if payload.header else None
         if self.route is _NO_ROUTE:  # the edge was removed while it was being written
             self.stats.dropped(payload, "removed")
+            return False
+        if payload.header and self.requests.has_ended(payload.header):
+            self.stats.dropped(payload, "discarded")
             return False
         if batch and not self.streams.published(payload, batch):
             return False

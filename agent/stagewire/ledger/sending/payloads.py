@@ -124,10 +124,15 @@ class PayloadIndex:
             del self._by_request[request][payload]
             if not self._by_request[request]:
                 del self._by_request[request]
-        if header and header.ttl is not None:
-            self._with_own_ttl.discard(payload)
-        else:
+        if payload in self._with_edge_ttl:
             del self._with_edge_ttl[payload]
+        else:
+            self._with_own_ttl.discard(payload)
+
+    def put_off(self, payload: Payload, due: float) -> None:
+        """It is to expire then, and not at the end of the edge's ttl."""
+        self._with_edge_ttl.pop(payload, None)
+        self._with_own_ttl.set(payload, due)
 
     def at(self, address: Address) -> list[Payload]:
         return list(self._by_address.get(address, ()))

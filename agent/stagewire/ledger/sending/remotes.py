@@ -60,10 +60,6 @@ class Remotes:
         owner = call.request.owner
         call.answer(Freed(list(self._freed.pop(owner, ())), self._counts[owner]))
 
-    def is_in_the_way(self, body: Body) -> bool:
-        remote = body.envelope.remote
-        return remote is not None and any(c.request.owner == remote.owner for c in self.waiters)
-
     def is_orphan(self, body: Body) -> bool:
         """Whether the rank that held its bulk has ended."""
         remote = body.envelope.remote

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from stagewire.ledger.sending.payloads import Payload
 from stagewire.ledger.sending.policies import join_key, preferred
 from stagewire.protocol import reasons
-from stagewire.protocol.address import Address
+from stagewire.protocol.address import Address, Header
 from stagewire.protocol.notices import JoinedElsewhere, LateWork, RequestCancel
 from stagewire.protocol.parts import Place, is_covered
 
@@ -33,6 +33,29 @@ class Requests:
         for payload in late:
             self._outbox.offers.joined(payload)
         self._drop(late, reasons.LATE_WORK, is_overdue=False)
+
+    def has_ended(self, header: Header | None) -> bool:
+        """Whether it names a request that a framework's head has reported as ended."""
+        request = header.request if header else 0
+        return request != 0 and self._outbox.ledger.lifetimes.has_ended(request)
+
+    def end(self, requests: Iterable[int]) -> None:
+        """Refuse their puts that wait, and then drop their payloads, whose room those would get."""
+        outbox = self._outbox
+        outbox.admission.refuse_ended()
+        for request in requests:
+            for payload in outbox.payloads.of_request(request):
+                outbox.withdraw(payload, "discarded")
+
+    def renew(self, payload: Payload, now: float) -> bool:
+        """Put off a put's expiry, if its request was live less than a ttl ago."""
+        header, payloads = payload.header, self._outbox.payloads
+        if not (header and header.request and header.ttl is None and payload.address.kind == "put"):
+            return False
+        due = self._outbox.ledger.lifetimes.last_live(header.request) + payloads.ttl
+        if due > now:
+            payloads.put_off(payload, due)
+        return due > now
 
     def drop_stranded(self) -> None:
         """The copies for a replica or a revision that is gone. Their caller replays them."""

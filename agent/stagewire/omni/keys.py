@@ -1,0 +1,25 @@
+"""Which request a key of vLLM-Omni's belongs to, and the token by which agents know it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+
+# What follows the request: its stage and a chunk's number, and for a KV cache's shard two ranks.
+_SUFFIX = re.compile(r"(.+?)_[0-9]+_[0-9]+(?:_[0-9]+_[0-9]+)?", re.DOTALL)
+
+
+def request_of(key: str, from_stage: str, to_stage: str) -> str:
+    """A key of no known form is taken to be the request's id."""
+    prefix = f"omni_{from_stage}_to_{to_stage}_kv_cache_"
+    if key.startswith(prefix):
+        return key[len(prefix) :]
+    found = _SUFFIX.fullmatch(key)
+    return found[1] if found else key
+
+
+@functools.lru_cache(maxsize=4096)
+def token_of(request: str) -> int:
+    digest = hashlib.blake2b(request.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 3 or 1
