@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dev import ROOT, loopback, peers
+from dev import ROOT, loopback, peers, vllm_cpu
 from dev.rig import Rig, wait_until
 from dev.shell import alone
 from tests.process.helpers import program
@@ -118,6 +118,11 @@ def peers_folder():
     with alone("tools"):
         peers.install(peers.MOONCAKE, peers.YUANRONG, peers.VLLM_OMNI)
     return peers.FOLDER
+
+
+@pytest.fixture(scope="session")
+def real_vllm(root):
+    vllm_cpu.install()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from stagewire_operator.plan.world import PodPlan
 _AGENT_MEMORY = 24 * MiB
 _DESCRIPTORS, _DESCRIPTORS_PER_POD = 32, 6  # of this process, which has one for each port too
 _THREADS, _THREADS_PER_POD = 2, 6
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def raise_descriptor_limit() -> None:
@@ -68,7 +68,7 @@ def _available_memory() -> int:
 def _cgroup_limits() -> Iterator[int]:
     """The memory limits of this process's cgroup and its ancestors, in version 1 or 2."""
     with contextlib.suppress(FileNotFoundError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
                 name = "memory.limit_in_bytes" if controllers else "memory.max"

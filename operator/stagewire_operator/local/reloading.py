@@ -11,6 +11,7 @@ from stagewire_operator.local.manifest import Manifest
 from stagewire_operator.local.process import say
 
 _POLL_MILLISECONDS = 1000
+_LIMITS = {"watch limit": "max_user_watches", "Too many open files": "max_user_instances"}
 
 
 async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
@@ -40,14 +41,16 @@ async def edits(path: Path, manifest: Manifest) -> AsyncIterator[Manifest]:
 async def _changes(
     roots: set[Path], matters: Callable[[watchfiles.Change, str], bool]
 ) -> AsyncIterator[set[tuple[watchfiles.Change, str]]]:
-    watch = partial(watchfiles.awatch, *roots, watch_filter=matters, ignore_permission_denied=True)
-    try:
+    watch = partial(
+        watchfiles.awatch, *roots, watch_filter=matters, poll_delay_ms=_POLL_MILLISECONDS
+    )
+    limit = ""
+    try:  # strictly at first, as `ignore_permission_denied` also hides a lack of watches
         async for changes in watch():
             yield changes
     except (OSError, RuntimeError) as error:
-        limits = {"watch limit": "max_user_watches", "Too many open files": "max_user_instances"}
-        if not (limit := next((limits[words] for words in limits if words in str(error)), "")):
-            raise
+        limit = next((name for words, name in _LIMITS.items() if words in str(error)), "")
+    if limit:
         say("stagewire", f"out of inotify, so polling for edits; raise sysctl fs.inotify.{limit}")
-    async for changes in watch(force_polling=True, poll_delay_ms=_POLL_MILLISECONDS):
+    async for changes in watch(ignore_permission_denied=True, force_polling=bool(limit) or None):
         yield changes

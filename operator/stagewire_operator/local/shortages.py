@@ -14,6 +14,7 @@ MORE_DESCRIPTORS = "raise `ulimit -n`, or run fewer replicas"
 MORE_PROCESSES = "raise `ulimit -u` or the container's limit on PIDs, or run fewer replicas"
 MORE_PORTS = "stop what holds them, which `ss -tanp` lists, or run fewer replicas"
 
+_COUNTERS = Path("/proc/vmstat")
 # By what an error's message has in it. The first that matches counts.
 _SHORTAGES = {
     "Too many open files in system": "the system is out of open files; raise sysctl fs.file-max",
@@ -56,6 +57,6 @@ class OomKills:
     @staticmethod
     def _count() -> list[str]:
         try:
-            return re.findall(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+            return re.findall(r"oom_kill (\d+)", _COUNTERS.read_text())
         except OSError:
             return []
