@@ -23,7 +23,7 @@ os.environ.setdefault("GOGC", "300")  # less collecting in kubectl and the names
 # For a parallel run. Each lane is one process, and the two that need a cluster have one each.
 _SECOND_CLUSTER = {
     *("test_day_two", "test_examples", "test_omni", "test_problems", "test_runtime"),
-    *("test_upgrade", "test_vllm"),
+    *("test_devices", "test_omni_serving", "test_upgrade", "test_vllm"),
 }
 # These make folders in /dev/shm, and some check that none is left.
 _COMMANDS = (
