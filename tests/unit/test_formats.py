@@ -1,5 +1,6 @@
 """What the operator has in common with the agents and objects of every earlier release."""
 
+import ast
 import copy
 import dataclasses
 import json
@@ -119,6 +120,7 @@ def test_stored_pods_stay_and_their_successors_are_built_as_they_were(samples):
 def as_its_programs_see(pod):
     """Without what only the cluster acts on, in which a later release may differ."""
     spec = copy.deepcopy(pod["spec"])
+    engine_check = take_engine_check(spec)
     for container in *spec["initContainers"], *spec["containers"]:
         env = container.get("env", ())
         container["env"] = [each for each in env if each["name"] != "NVIDIA_DRIVER_CAPABILITIES"]
@@ -131,7 +133,20 @@ def as_its_programs_see(pod):
     spec["initContainers"].sort(key=lambda each: each["name"] != "stagewire-agent")
     volumes = {each["name"]: each for each in spec.pop("volumes")}
     del volumes["stagewire-pool"]["emptyDir"]["sizeLimit"]
-    return spec, volumes
+    return spec, volumes, engine_check
+
+
+def take_engine_check(spec):
+    """Its arguments. Only the first container now has devices, and with them it runs the check."""
+    main, steps = spec["containers"][0], spec["initContainers"]
+    if not main.get("resources"):
+        return None
+    for step in steps:
+        step.pop("resources", None)
+    if steps[-1]["name"] == "stagewire-engine":
+        return steps.pop()["command"][1:]
+    source, *main["command"] = main["command"][main["command"].index("-c") + 1 :]
+    return ast.literal_eval(re.search(r"\*(\[.*?\])", source)[1])
 
 
 def without_additions_for_omni(spec):
