@@ -55,6 +55,27 @@ def test_the_real_yuanrong_starts_without_an_npu_and_fails_its_first_read(
     assert (status, "has no NPU runtime (CANN): code=8" in said) == (1, True), said
 
 
+@pytest.mark.parametrize(
+    ("engine", "protocol", "variable", "fault"),
+    [
+        ("Mooncake", "rdma", "", "it needs an active RDMA card"),
+        ("Mooncake", "rdma", "MC_FORCE_TCP", "with MC_FORCE_TCP set, Mooncake may use TCP"),
+        ("Mooncake", "ascend", "", "install a build of it that has ascend"),
+        ("Stream", "rdma", "", "Stream uses only TCP"),
+    ],
+)
+def test_no_other_protocol_falls_back_to_tcp(
+    engine, protocol, variable, fault, own_network, peers_folder, monkeypatch
+):
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    elif any(Path("/dev/infiniband").glob("uverbs*")):
+        pytest.skip("this machine has an RDMA card")
+    status, said = doctor("--engine", engine, "--protocol", protocol, path=peers_folder)
+    assert fault in said
+    assert status == 1
+
+
 def test_with_no_device_it_says_so():
     status, said = doctor("--engine", "Yuanrong")
     assert (status, "No module named 'torch_npu'" in said) == (1, True), said

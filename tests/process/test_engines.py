@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -16,6 +17,7 @@ import stagewire
 from dev import CACHE, ROOT, peers
 from dev.rig import wait_until
 from dev.shell import alone
+from stagewire_operator.cluster.engine_check import add_engine_check
 from tests.process.helpers import MiB, in_pool, outbound, payload, program, wait_empty
 
 
@@ -44,6 +46,59 @@ def test_large_payloads_bypass_the_agents_and_small_ones_need_no_engine(rank, ed
     wait_empty(a, b)
     assert outbound(a).delivered_bytes > 100 * MiB
     assert "needs payloadSize: 50Mi" in sender("put('k', 200 * MiB - 64)")
+
+
+@pytest.mark.parametrize("release", ["newest", "oldest"])
+def test_asking_for_rdma_with_no_card_sends_nothing_over_tcp(oldest_mooncake, rank, edge, release):
+    if any(Path("/dev/infiniband").glob("uverbs*")):
+        pytest.skip("this machine has an RDMA card")
+    _, a, _ = edge(engine="Mooncake", spec={"transport": {"protocol": "rdma"}})
+    sender = rank(a, "import os\n", **{"path": oldest_mooncake} if release == "oldest" else {})
+    assert re.match("EngineUnavailable: .*an active RDMA card.*rdmaResource", sender("put('k')"))
+    assert sender("[name for name in os.environ if 'MC_FORCE' in name]") == []
+
+
+def test_mooncake_on_an_npu_starts_and_registers_with_the_ranks_device_set(
+    rank, edge, peers_folder
+):
+    """The NPU is a double."""
+    _, a, _ = edge(
+        engine="Mooncake", spec={"stages": {"a": {"ranks": 2, "pool": {"device": "npu"}}}}
+    )
+    a.env["LOCAL_RANK"] = "1"
+    watching = """
+import torch, torch_npu
+from mooncake.engine import TransferEngine
+devices = []
+for name in "initialize", "register_memory":
+    def call(*arguments, method=getattr(TransferEngine, name)):
+        devices.append(getattr(torch_npu.current, "device", None))
+        return method(*arguments)
+    setattr(TransferEngine, name, call)
+"""
+    sender = rank(a, watching, f"{ROOT / 'tests/doubles'}:{peers_folder}")
+    assert sender("wire.put('b', 'k', torch.arange(100_000)) or devices") == [1, 1]
+
+
+@pytest.mark.parametrize("has_engine", [True, False])
+def test_a_stage_with_devices_runs_its_command_only_if_its_engine_works(
+    own_network, peers_folder, edge, has_engine
+):
+    _, a, _ = edge(engine="Mooncake")
+    command = ["sh", "-c", 'echo "$$ $0"; grep SigIgn /proc/$$/status']
+    main = {"command": command, "resources": {"limits": {"rdma/hca": 1}}}
+    add_engine_check({"containers": [main]}, defaulted=[])
+    env = a.env | {"PATH": f"{Path(sys.executable).parent}:{a.env['PATH']}"}
+    env |= {"PYTHONPATH": f"{peers_folder}:{env.get('PYTHONPATH', '')}"} if has_engine else {}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*main["command"], "an argument"], env=env, **pipes) as container:
+        output, errors = container.communicate()
+    if has_engine:
+        _, ignored = subprocess.check_output(command, text=True).splitlines()
+        assert output.splitlines()[-2:] == [f"{container.pid} an argument", ignored]
+    else:
+        assert (container.returncode, output) == (1, "")
+        assert errors.splitlines()[-1].startswith("engine Mooncake does not work: ")
 
 
 def test_a_put_into_a_full_pool_does_not_look_at_every_held_payload(rank, edge):

@@ -35,6 +35,9 @@ class Result(NamedTuple):
 
 def run_checks(target: Target) -> Iterator[Result]:
     """Yield each check's result. It stops at a failure, which leaves the processes out of step."""
+    if target.engine == "Stream" and target.protocol not in ("", "tcp"):
+        yield Result("It starts", f"Stream uses only TCP; for {target.protocol}, name an --engine")
+        return
     secret = os.urandom(32)
     with contextlib.ExitStack() as stack:
         try:
