@@ -27,6 +27,7 @@ FOLDER = CACHE / f"vllm-{VERSION}"
 SITE = Path(sysconfig.get_path("purelib", "venv", {"base": str(FOLDER)}))
 PYTHON = FOLDER / "bin/python"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FOLDER = FOLDER / "hub/model"  # given a name, vLLM-Omni wants every file of the repository
 # What it needs in this build, and on a machine where several servers share a few cores.
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -90,6 +91,8 @@ def install() -> None:
             shutil.rmtree(SITE / "torch" / unused)
         download = "download", MODEL, *_MODEL_FILES, "--quiet", "--cache-dir", FOLDER / "hub"
         run(FOLDER / "bin/hf", *download)
+        (snapshot,) = FOLDER.glob("hub/models--*/snapshots/*")
+        MODEL_FOLDER.symlink_to(snapshot.relative_to(MODEL_FOLDER.parent))
         stamp.write_text(_recipe())
 
 

@@ -72,8 +72,7 @@ def _inject_client(spec: Object, program: Program) -> None:
     spec.setdefault("volumes", []).append({"name": PLUGIN_VOLUME, "emptyDir": {}})
     # This step notes any PYTHONPATH from the image or elsewhere, and the client restores it.
     if program.setup:
-        source = f"import sys; sys.path.insert(0, '{FOLDER}'); from {program.setup} import main"
-        step = init_step_like(main, CONFIG_CONTAINER, ["-c", f"{source}; main('{FOLDER}')"])
+        step = init_step_like(main, CONFIG_CONTAINER, ["-c", program.setup_source(FOLDER)])
         step["env"] += variables(program.setup_env)
     else:
         note = ["sh", "-c", f'printf %s "$PYTHONPATH" >{FOLDER}/{IMAGE_PATH_FILE}']

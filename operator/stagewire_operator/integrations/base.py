@@ -48,6 +48,11 @@ class Program:
     headless: Headless | None = None
     devices: int = 0  # how many accelerators it takes for itself alone
 
+    def setup_source(self, folder: str) -> str:
+        """For `python -c`, so that the image's own PYTHONPATH holds."""
+        path = f"import sys; sys.path.insert(0, {folder!r})"
+        return f"{path}; from {self.setup} import main; main({folder!r})"
+
 
 class Integration:
     """As it stands, a pipeline of the user's own programs. Subclasses override what differs."""

@@ -5,10 +5,12 @@ import contextlib
 import importlib.util
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -55,8 +57,13 @@ class Programs:
 def _set_up(program: Program, container: Container, pod: LocalPod, folder: str) -> None:
     added = [Variable(name=name, value=value) for name, value in program.setup_env.items()]
     env = os.environ | resolve(replace(container, env=[*container.env, *added]), {})[1]
-    for module in filter(None, ["stagewire.omni.inject", program.setup]):
-        argv = [sys.executable, "-P", "-m", module, folder]
+    env["STAGEWIRE_STAGE_ID"] = str(pod.plan.agent.ids[pod.plan.stage])
+    steps = [[sys.executable, "-P", "-m", "stagewire.omni.inject", folder]]
+    if program.setup:  # with the framework's Python, as in a pod
+        server = shutil.which("vllm", path=env.get("PATH"))
+        beside = server and shutil.which("python3", path=Path(server).resolve().parent)
+        steps.append([beside or sys.executable, "-c", program.setup_source(folder)])
+    for argv in steps:
         if (done := subprocess.run(argv, env=env, capture_output=True, text=True)).returncode:
             pod.fault = done.stderr.strip().rpartition("\n")[2]
 

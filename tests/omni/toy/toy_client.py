@@ -4,20 +4,19 @@ import array
 import base64
 import io
 import json
+import os
 import sys
 import urllib.request
 import wave
 
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNTRIES = "France", "Italy", "Japan", "Peru"
 
 
 def post(url, question, **options):
     messages = [{"role": "user", "content": question}]
-    body = {"model": MODEL, "modalities": ["text", "audio"], "messages": messages, **options}
+    body = {"modalities": ["text", "audio"], "messages": messages, **options}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
     return urllib.request.urlopen(request, timeout=120)
@@ -35,7 +34,7 @@ def verdict(url, question, tokenizer):
 
 
 if __name__ == "__main__":
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(f"{os.environ['HF_HUB_CACHE']}/model/tokenizer.json")
     for number in range(int(sys.argv[2])):
         question = f"What is the capital of {COUNTRIES[number % len(COUNTRIES)]}?"
         try:
