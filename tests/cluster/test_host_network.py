@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from tests.cluster.helpers import edge, eventually, name_of, on_node, stage, template
 from tests.cluster.test_lifecycle import transfer
 from tests.specs import manifest
 
 FETCH = "import urllib.request as r; print(r.urlopen('http://p-b/', timeout=5).status)"
+SLOW = "tbf rate 50mbit burst 64k limit 1m"
 
 
 def on_host(node, **container):
@@ -87,19 +90,63 @@ def test_a_port_that_is_held_is_given_up_and_a_range_that_is_full_is_named(names
     eventually(lambda: re.match("PortsExhausted: stage a: .*31000 to 31007", kubectl.degraded()))
 
 
-def test_payloads_take_the_named_interface(namespaces, machine):
+@pytest.fixture
+def cards(machine):
+    """Two more links between the nodes, slow enough that a payload is always on its way."""
+    names = "card0", "card1"
+    for number, card in enumerate(names):
+        machine("control", f"ip link add {card} netns node1 type veth peer name {card} netns node2")
+        for host in 1, 2:
+            machine(f"node{host}", f"ip address add 10.202.{number}.{host}/24 dev {card}")
+            machine(f"node{host}", f"ip link set {card} up")
+        machine("node1", f"tc qdisc add dev {card} root {SLOW}")
+    yield names
+    for card in names:
+        machine("node1", f"ip link delete {card}")
+
+
+SEND = """
+import random, stagewire
+wire = stagewire.connect()
+for number in range(5000):
+    wire.put("b", str(number), random.Random(number).randbytes(4 << 20), timeout=300)
+"""
+RECEIVE = """
+import random, stagewire
+wire = stagewire.connect()
+for number in range(5000):
+    found = wire.get("a", str(number), timeout=300)
+    print(found == random.Random(number).randbytes(4 << 20), flush=True)
+"""
+
+
+def test_payloads_take_two_interfaces_and_none_is_lost_with_one_of_them(namespaces, cards, machine):
+    def received(card):
+        return int(machine("node2", f"cat /sys/class/net/{card}/statistics/rx_bytes"))
+
+    def carries(*names):
+        before = {name: received(name) for name in names}
+        eventually(lambda: all(received(name) > before[name] + (16 << 20) for name in names))
+
     kubectl = namespaces("privileged")
-    machine("control", "ip link add fast netns node1 type veth peer name fast netns node2")
-    try:
-        for index in (1, 2):
-            machine(
-                f"node{index}", f"ip address add 10.202.0.{index}/24 dev fast; ip link set fast up"
-            )
-        stages = [stage("a", template=on_host("node1")), stage("b", template=on_host("node2"))]
-        kubectl.apply(manifest(stages, [edge()], transport={"interface": "fast"}))
-        kubectl.wait_settled()
-        assert transfer(kubectl)
-        assert int(machine("node2", "cat /sys/class/net/fast/statistics/rx_bytes")) > 4 << 20
-        assert "Data Host: 10.202.0.1" in " ".join(kubectl("describe", "spl", "p").split())
-    finally:
-        machine("node1", "ip link delete fast")
+    a, b = on_host("node1", source=SEND), on_host("node2", source=RECEIVE)
+    stages = [stage("a", template=a), stage("b", template=b)]
+    edges, transport = [edge(payloadSize="5Mi")], {"interface": ",".join(cards)}
+    kubectl.apply(manifest(stages, edges, transport=transport, drainTimeout="1s"))
+    kubectl.wait_settled()
+    assert "Data Host: 10.202.0.1" in " ".join(kubectl("describe", "spl", "p").split())
+    carries(*cards)
+
+    first, second = cards
+    machine("node1", f"tc qdisc replace dev {first} root pfifo limit 0")  # in silence
+    carries(second)
+    machine("node1", f"tc qdisc replace dev {first} root {SLOW}")
+    carries(*cards)
+    machine("node1", f"ip link set {second} down")
+    carries(first)
+
+    (receiver,) = kubectl.pods("b")
+    assert set(kubectl("logs", name_of(receiver), "--container=main").split()) == {"True"}
+    statuses = (pod["status"] for pod in kubectl.pods())
+    containers = [c for s in statuses for c in s["containerStatuses"] + s["initContainerStatuses"]]
+    assert {each["restartCount"] for each in containers} == {0}
