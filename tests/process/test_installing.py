@@ -1,6 +1,7 @@
 """Stagewire as a stranger gets it: in a fresh environment, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from dev import ROOT
+from dev import ROOT, vllm_cpu
+from dev.rig import wait_until
+from dev.shell import alone
 from stagewire import __version__
 from tests.docs import TUTORIAL, files_in
+from tests.vllm.servers import Run, Server
 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -22,25 +26,58 @@ def run(*argv, cwd):
     return done.stdout
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_installs_and_runs_a_pipeline_without_torch_and_with_it(origin, tmp_path):
-    source, scripts = tmp_path / "source", tmp_path / "venv/bin"
+@pytest.fixture(scope="module", params=["git", "wheel"])
+def venv(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    source = folder / "source"
     ignored = (ROOT / ".gitignore").read_text().replace("/", "").split()
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".git", *ignored))
     pip = sys.executable, "-m", "pip", "--quiet"
-    if origin == "wheel":
-        run(*pip, "wheel", "--no-deps", source, cwd=tmp_path)
-        (wanted,) = tmp_path.glob("*.whl")
+    if request.param == "wheel":
+        run(*pip, "wheel", "--no-deps", source, cwd=folder)
+        url = next(folder.glob("*.whl")).as_uri()
     else:
         who = "-c user.name=test -c user.email=test@localhost"
         run("sh", "-ec", f"git init -q; git add .; git {who} commit -qm All", cwd=source)
-        wanted = f"git+file://{source}"
-    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
-    run(*pip, "--python", scripts / "python", "install", "--no-compile", wanted, cwd=tmp_path)
+        url = f"git+file://localhost{source}"  # pip 23 wants a host after a name
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    install = "--python", folder / "venv/bin/python", "install", "--no-compile"
+    run(*pip, *install, f"stagewire[vllm] @ {url}", cwd=folder)
     shutil.rmtree(source)
+    return folder / "venv"
 
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("venv", ["git"], indirect=True)  # from which pip builds the same wheel
+def test_it_runs_the_vllm_example_with_real_vllm(own_network, venv, real_vllm, tmp_path):
+    shutil.copy(ROOT / "examples/vllm/cpu.yaml", tmp_path)
+    env = vllm_cpu.environment()
+    env = {name: env[name] for name in env.keys() - {"PYTHONPATH", "VLLM_API_KEY"}}
+    argv = [venv / "bin/stagewire", "run", "cpu.yaml"]
+    with alone("vllm-servers"), (log := tmp_path / "log").open("w") as output:
+        process = subprocess.Popen(argv, cwd=tmp_path, env=env, stdout=output, stderr=output)
+        try:
+            ending = re.compile(r": ready at |exited with|^Error:", re.MULTILINE)
+            wait_until(lambda: ending.search(log.read_text()), "vLLM", 600, 1)
+            assert ": ready at http://127.0.0.1:8000/v1" in log.read_text()
+            question = {"role": "user", "content": "What is the capital of France?"}
+            reply = Server(8000, vllm_cpu.MODEL).post(
+                "/v1/chat/completions", messages=[question], max_tokens=8
+            )
+            assert "Paris" in reply["choices"][0]["message"]["content"]
+            decode = Run(process, log, vllm_cpu.MODEL).server("decode")
+            wait_until(lambda: any(decode.prompt_tokens()))
+            assert decode.prompt_tokens() == [0, reply["usage"]["prompt_tokens"]]
+        finally:
+            process.terminate()
+            process.wait()
+            print(log.read_text()[-20_000:])
+
+
+@pytest.mark.timeout(400)
+def test_it_runs_a_pipeline_without_torch_and_with_it(venv, tmp_path):
+    scripts = venv / "bin"
+    (packages,) = venv.glob("lib/*/site-packages")
     assert all(
         (packages / name / "py.typed").exists() for name in ("stagewire", "stagewire_operator")
     )
