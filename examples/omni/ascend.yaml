@@ -15,6 +15,9 @@ spec:
           containers:
             - name: vllm
               image: vllm-omni-npu:0.30.0  # yours, with openyuanrong-datasystem installed
+              volumeMounts: [{name: models, mountPath: /root/.cache/huggingface}]
+          volumes:  # it outlasts a restart; with a persistentVolumeClaim, also the pod
+            - {name: models, emptyDir: {}}
     - name: talker
       accelerator: {type: Ascend}
       template: *template

@@ -15,6 +15,9 @@ spec:
           containers:
             - name: vllm
               image: vllm/vllm-omni:v0.30.0
+              volumeMounts: [{name: models, mountPath: /root/.cache/huggingface}]
+          volumes:  # it outlasts a restart; with a persistentVolumeClaim, also the pod
+            - {name: models, emptyDir: {}}
     - name: talker
       replicas: 2
       accelerator: {type: NVIDIA}
