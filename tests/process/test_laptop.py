@@ -206,6 +206,15 @@ def test_a_cgroups_limit_on_memory_is_named(monkeypatch, tmp_path, line, file):
     limits.require_room(pods)
 
 
+def test_a_cgroups_limit_on_processes_is_named(monkeypatch, tmp_path):
+    for name, text in {"own": "0::/", "pids.max": "100", "pids.current": "95"}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
+    with pytest.raises(RunFailed, match=r"threads, and may have 5; raise .* limit on PIDs"):
+        limits.require_room([pod.plan for pod in settled(pipeline()).live("a")])
+
+
 def test_only_the_kernels_kill_is_put_down_to_memory(monkeypatch, tmp_path):
     monkeypatch.setattr(shortages, "_COUNTERS", counters := tmp_path / "vmstat")
     counters.write_text("pgfault 1\noom_kill 3\n")
@@ -237,6 +246,26 @@ def test_what_a_program_runs_short_of_is_named(start, source, remedy):
     run = start(pipeline(source), prefix=["prlimit", "--nofile=256"])
     assert remedy in line_with(run, "[stagewire] a-0: pool") + line_with(run, "[stagewire] a-0: ")
     assert run.wait() == 1
+
+
+def test_a_program_that_overfills_shared_memory_is_told_so(root, start):
+    source = "from multiprocessing.shared_memory import SharedMemory as S; size = 1 << 26\n"
+    source += "memory = S(create=True, size=size); memory.buf[:] = bytes(size)"
+    run = start(
+        pipeline(source), prefix=in_own("--mount", "mount -t tmpfs -o size=32m shm /dev/shm")
+    )
+    assert "/dev/shm is full" in run.communicate()[0]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "    data = sock.recv(1)\nBlockingIOError: [Errno 11] Resource temporarily unavailable",
+        "OSError: [Errno 28] No space left on device: '/home/me/model'",
+    ],
+)
+def test_a_like_error_is_not_taken_for_a_shortage(message):
+    assert shortages.shortage_at_exit(1, message) == ""
 
 
 def test_an_agent_that_fails_for_another_reason_shows_its_output(start):

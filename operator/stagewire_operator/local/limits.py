@@ -18,8 +18,9 @@ from stagewire_operator.plan.world import PodPlan
 # What a run uses at the least, beside its pools and its programs.
 _AGENT_MEMORY = 24 * MiB
 _DESCRIPTORS, _DESCRIPTORS_PER_POD = 32, 6  # of this process, which has one for each port too
-_THREADS, _THREADS_PER_POD = 2, 6
+_THREADS, _THREADS_PER_POD = 2, 10
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_NO_LIMIT = OSError, ValueError  # a cgroup has no such file, or it says "max"
 
 
 def raise_descriptor_limit() -> None:
@@ -38,7 +39,7 @@ def require_room(pods: Sequence[PodPlan]) -> None:
             f" {_size(space.free)} free; {shortages.MORE_SHARED_MEMORY}"
         )
     memory = pools + len(pods) * _AGENT_MEMORY
-    if memory > (available := min(_available_memory(), *_cgroup_limits(), memory)):
+    if memory > (available := min(_memory_left())):
         raise RunFailed(
             f"the agents and their pools need {_size(memory)} of memory, and"
             f" {_size(available)} is available; {shortages.MORE_MEMORY}"
@@ -50,7 +51,7 @@ def require_room(pods: Sequence[PodPlan]) -> None:
             f" {shortages.MORE_DESCRIPTORS}"
         )
     threads = _THREADS + len(pods) * _THREADS_PER_POD
-    if (left := _threads_left()) is not None and threads > left:
+    if threads > (left := min(_threads_left(), default=threads)):
         raise RunFailed(
             f"the run needs {threads} more processes and threads, and may have {max(left, 0)};"
             f" {shortages.MORE_PROCESSES}"
@@ -61,29 +62,31 @@ def _size(count: int) -> str:
     return format_size(round_up(count, MiB) if count > MiB else count)
 
 
-def _available_memory() -> int:
-    return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+def _memory_left() -> Iterator[int]:
+    yield psutil.virtual_memory().available + psutil.swap_memory().free
+    for cgroup in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(*_NO_LIMIT):
+                yield int((cgroup / name).read_text())
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """The memory limits of this process's cgroup and its ancestors, in version 1 or 2."""
+def _threads_left() -> Iterator[int]:
+    most, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
+    if most != resource.RLIM_INFINITY and user != 0:  # it counts all of a user's, but not root's
+        found = (each.info for each in psutil.process_iter(["uids", "num_threads"]))
+        mine = (each for each in found if each["uids"] and each["uids"].real == user)
+        yield most - sum(each["num_threads"] or 0 for each in mine)
+    for cgroup in _cgroups("pids"):
+        with contextlib.suppress(*_NO_LIMIT):
+            most, used = (int((cgroup / f"pids.{name}").read_text()) for name in ("max", "current"))
+            yield most - used
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in version 1 or 2."""
     with contextlib.suppress(FileNotFoundError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
+            if controllers in ("", controller):
                 own = Path(path.lstrip("/"))
-                for folder in (own, *own.parents):
-                    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                        yield int((_CGROUPS / controllers / folder / name).read_text())
-
-
-def _threads_left() -> int | None:
-    """Under `ulimit -u`, which counts all of the user's and does not bind root."""
-    most, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
-    if most == resource.RLIM_INFINITY or user == 0:
-        return None
-    found = (each.info for each in psutil.process_iter(["uids", "num_threads"]))
-    return most - sum(
-        each["num_threads"] or 0 for each in found if each["uids"] and each["uids"].real == user
-    )
+                yield from (_CGROUPS / controllers / each for each in (own, *own.parents))

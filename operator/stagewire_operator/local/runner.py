@@ -34,7 +34,7 @@ from stagewire_operator.local.ports import PortsOfOthers
 from stagewire_operator.local.process import say
 from stagewire_operator.local.programs import Programs, wait_for_api
 from stagewire_operator.local.reloading import edits
-from stagewire_operator.local.shortages import MORE_PORTS, shortage_in
+from stagewire_operator.local.shortages import MORE_PORTS, shortage_behind
 from stagewire_operator.local.watchdog import KILL_PROGRAMS, STOP_SIGNALS, fork_watchdog
 from stagewire_operator.plan.environment import port_variable
 from stagewire_operator.plan.planner import plan
@@ -95,7 +95,7 @@ def _naming_shortages() -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError, zmq.ZMQError) as error:
-        if shortage := shortage_in(f"{type(error).__name__}: {error}"):
+        if shortage := shortage_behind(error):
             raise RunFailed(shortage) from None
         raise
 

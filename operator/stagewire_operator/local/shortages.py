@@ -14,6 +14,7 @@ MORE_DESCRIPTORS = "raise `ulimit -n`, or run fewer replicas"
 MORE_PROCESSES = "raise `ulimit -u` or the container's limit on PIDs, or run fewer replicas"
 MORE_PORTS = "stop what holds them, which `ss -tanp` lists, or run fewer replicas"
 
+_SHARED_MEMORY_IS_FULL = f"/dev/shm is full; {MORE_SHARED_MEMORY}"
 _COUNTERS = Path("/proc/vmstat")
 # By what an error's message has in it. The first that matches counts.
 _SHORTAGES = {
@@ -23,11 +24,9 @@ _SHORTAGES = {
     "Cannot allocate memory|^MemoryError|failed to map segment": (
         f"out of memory; raise any `ulimit -v`, {MORE_MEMORY}"
     ),
-    "(?:/dev/shm|shared memory).*No space left|No space left.*/dev/shm": (
-        f"/dev/shm is full; {MORE_SHARED_MEMORY}"
-    ),
-    "can't start new thread|Resource temporarily unavailable": (
-        f"out of processes or threads; {MORE_PROCESSES}"
+    "(?:/dev/shm|shared memory).*No space left|No space left.*/dev/shm": (_SHARED_MEMORY_IS_FULL),
+    "can't start new thread|(?s:^(?=.*(fork|thread)).*Resource temporarily unavailable)": (
+        f"out of processes or threads; {MORE_PROCESSES}; `ulimit -v` also limits threads"
     ),
     "(?i:address already in use)|holds port": (
         "a port is in use; stop what holds it, which `ss -tlnp` lists, or declare it in the"
@@ -40,6 +39,19 @@ def shortage_in(message: str) -> str:
     """What the message says has run short, with the remedy. Empty if it is about anything else."""
     found = (said for words, said in _SHORTAGES.items() if re.search(words, message, re.MULTILINE))
     return next(found, "")
+
+
+def shortage_at_exit(status: int, last_lines: str) -> str:
+    """The same for a process that has exited."""
+    if status == 128 + signal.SIGBUS:
+        return f"SIGBUS, which most often means that {_SHARED_MEMORY_IS_FULL}"
+    return shortage_in(last_lines) if status else ""
+
+
+def shortage_behind(error: BaseException) -> str:
+    """The same for an error of this process, which gets EAGAIN only from a fork."""
+    source = "fork" if isinstance(error, BlockingIOError) else type(error).__name__
+    return shortage_in(f"{source}: {error}")
 
 
 class OomKills:

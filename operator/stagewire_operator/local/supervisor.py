@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stagewire_operator.local.process import Process, say
-from stagewire_operator.local.shortages import OomKills, shortage_in
+from stagewire_operator.local.shortages import OomKills, shortage_at_exit, shortage_behind
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0
 _CANNOT_RUN = 127
@@ -91,10 +91,10 @@ class Supervisor:
             status = await self._process.wait()
         except (OSError, RuntimeError, ValueError) as error:  # the second is for lack of a thread
             self._say("stagewire", f"{self._label} cannot run {argv[0]!r}: {error}")
-            self.shortage = shortage_in(str(error))
+            self.shortage = shortage_behind(error)
             return _CANNOT_RUN
-        said = b"\n".join(self._last_lines).decode(errors="replace") if status else ""
-        self.shortage = oom_kills.explain(status) or shortage_in(said)
+        said = b"\n".join(self._last_lines).decode(errors="replace")
+        self.shortage = oom_kills.explain(status) or shortage_at_exit(status, said)
         return status
 
     def _write_line(self, line: bytes) -> None:
