@@ -1,39 +1,30 @@
-"""One process of a vLLM-Omni stage with no model: upstream's own code, driven by a test.
+"""The processes of vLLM-Omni with no model: upstream's own code on real vLLM, driven by a test.
 
 It imports nothing of Stagewire. The connector comes in as a plug-in, by the name in the config.
 """
 
+import asyncio
 import hashlib
+import threading
 import time
 from types import SimpleNamespace
 
+import janus
 import torch
+from vllm_omni.config import stage_config
+from vllm_omni.data_entry_keys import CodesStruct, MetaStruct, OmniPayloadStruct
+from vllm_omni.distributed.omni_connectors import kv_transfer_manager
+from vllm_omni.distributed.omni_connectors.transfer_adapter import chunk_transfer_adapter
+from vllm_omni.distributed.omni_connectors.utils import initialization
+from vllm_omni.plugins import load_omni_general_plugins
+from vllm_omni.worker_v2.omni_data_plane import OmniRunnerDataPlane
 
-from tests.omni import stand_ins
+load_omni_general_plugins()  # before the orchestrator is imported, as `vllm serve` does
 
-stand_ins.install()
-
-from vllm_omni.config import stage_config  # noqa: E402
-from vllm_omni.data_entry_keys import CodesStruct, MetaStruct, OmniPayloadStruct  # noqa: E402
-from vllm_omni.distributed.omni_connectors import kv_transfer_manager  # noqa: E402
-from vllm_omni.distributed.omni_connectors.transfer_adapter import (  # noqa: E402
-    chunk_transfer_adapter,
-)
-from vllm_omni.distributed.omni_connectors.utils import initialization  # noqa: E402
-from vllm_omni.entrypoints.cli.serve import OmniServeCommand  # noqa: E402
-from vllm_omni.plugins import load_omni_general_plugins  # noqa: E402
-from vllm_omni.utils.tracking_parser import TrackingArgumentParser  # noqa: E402
-from vllm_omni.worker_v2.omni_data_plane import OmniRunnerDataPlane  # noqa: E402
+from vllm_omni.engine import duplex_orchestrator, messages, orchestrator  # noqa: E402
+from vllm_omni.engine.duplex.contracts import DuplexFence  # noqa: E402
 
 HEADS, HEAD_SIZE, BLOCK = 8, 128, 16
-
-
-def parse_arguments(argv):
-    """As `vllm serve` would, with vLLM-Omni's own definitions and checks."""
-    parser, command = TrackingArgumentParser(), OmniServeCommand()
-    command.subparser_init(parser.add_subparsers())
-    command.validate(arguments := parser.parse_args(["serve", *argv]))
-    return arguments
 
 
 def load_config(path, platform):
@@ -80,9 +71,53 @@ def _request(id_, finished=False, **fields):
     )
 
 
+class Head:
+    """The orchestrator, with no stages of its own to submit requests to."""
+
+    def __init__(self):
+        self._sessions, started = {}, threading.Event()
+
+        async def run():
+            self._loop, self._requests = asyncio.get_running_loop(), janus.Queue()
+            queues = self._requests.async_q, janus.Queue().async_q, janus.Queue().async_q
+            self._orchestrator = orchestrator.Orchestrator(*queues, [])
+            self._orchestrator.session_manager = self._sessions  # a real one needs a model
+            started.set()
+            await self._orchestrator.run()
+
+        threading.Thread(target=asyncio.run, args=[run()], daemon=True).start()
+        assert started.wait(60)
+
+    def admit(self, request, parent=None):
+        state = orchestrator.OrchestratorRequestState(request_id=request)
+        self._orchestrator.request_states[request] = state
+        if parent:
+            self._orchestrator._cfg_tracker.register_companion(parent, "cfg_text", request)
+
+    def admit_to_session(self, request, session):
+        self._sessions.setdefault(session, SimpleNamespace(epoch=0))
+        self._orchestrator.request_states[request] = (
+            duplex_orchestrator.DuplexOrchestratorRequestState(
+                request_id=request, session_owned=True, fence=DuplexFence(session)
+            )
+        )
+
+    def interrupt(self, session):
+        self._sessions[session].epoch += 1
+
+    def abort(self, request):
+        """As when its client disconnects."""
+        self._requests.sync_q.put(messages.AbortRequestMessage(request_ids=[request]))
+
+    def finish(self, request):
+        if (tracker := self._orchestrator._cfg_tracker).is_companion(request):
+            tracker.on_companion_completed(request)
+        ending = self._orchestrator._cleanup_request_ids([request])
+        asyncio.run_coroutine_threadsafe(ending, self._loop).result()
+
+
 class StageProcess:
     def __init__(self, config_path, stage_id, platform="cuda"):
-        load_omni_general_plugins()
         self._id = stage_id
         self.deploy, self._transfer = load_config(config_path, platform)
         self._callers = {}
@@ -126,6 +161,10 @@ class StageProcess:
         """Its class and config, and how it has fared."""
         connector = self._caller(caller).connector
         return type(connector).__module__, connector.config, connector.health()
+
+    def delivery_timeout(self):
+        """After which the runner's data plane stops its stage, if a put is still waiting."""
+        return self._caller("plane")._delivery_manager.delivery_timeout_s
 
     def _send(self, name, request, chunks):
         caller = self._caller(name)
