@@ -138,6 +138,15 @@ def test_polls_deadlines_and_wakeups(pair, background):
     ]
 
 
+@pytest.mark.parametrize("key", ["omni_0_to_1_kv_cache_r", "r_0_0_1_0"])
+def test_a_poll_for_a_kv_cache_needs_no_second_try(pair, key, monkeypatch):
+    sender, receiver = pair
+    assert (receiver.get("0", "1", key), receiver.health()["timeouts"]) == (None, 0)
+    monkeypatch.setattr("stagewire.omni.connector._KV_POLL_SECONDS", 60)
+    sender.put("0", "1", other := key.replace("r", "s"), bytes(MiB))
+    assert receiver.get("0", "1", other)[1] == MiB
+
+
 def test_cleanup_withdraws_and_a_failed_put_stops_nothing(pair):
     sender, receiver = pair
     with pytest.raises(ValueError, match="both"):

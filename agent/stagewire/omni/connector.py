@@ -20,7 +20,7 @@ from stagewire.errors import (
     Timeout,
 )
 from stagewire.omni.buffers import RawBuffer, as_flat_bytes
-from stagewire.omni.keys import request_of, token_of
+from stagewire.omni.keys import is_kv_cache, request_of, token_of
 from stagewire.omni.routes import InPod, OnHost
 from stagewire.omni.settings import ConnectorSettings
 from stagewire.omni.values import Flattener, rebuild
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _COUNTS = "puts", "gets", "bytes_transferred", "errors", "timeouts"
 _FIND_SECONDS, _SLOWEST_LINK = 5.0, 20e6  # the wait for a payload that is known to have been put
 _ASK_SECONDS = 30.0  # the agent may be restarting
+_KV_POLL_SECONDS = 0.5
 _LONGEST_SLEEP = 1.0  # polls must renew their subscriptions
 _UNHEALTHY_SECONDS = 60.0  # after an engine has failed to start
 _REPEAT_SECONDS = 10.0  # callers poll every millisecond, and an error would fill the log
@@ -90,10 +91,17 @@ class StagewireConnector:
         get_key: str,
         metadata: Mapping[str, Any] | None = None,
     ) -> tuple[Any, int] | None:
-        """Waits if `metadata` is what `put` returned. Otherwise it is a poll, and does not."""
+        """Waits if `metadata` is what `put` returned. Otherwise it is a poll.
+
+        One thread polls for the chunks of all requests, so that must not wait. A KV cache's caller
+        has only the one request, and sleeps for up to half a second after each miss.
+        """
         size = metadata.get("data_size") if metadata else None
-        timeout = _FIND_SECONDS + size / _SLOWEST_LINK if isinstance(size, int) else 0.0
-        return self._get(from_stage, to_stage, get_key, metadata, timeout)
+        if isinstance(size, int):
+            timeout = _FIND_SECONDS + size / _SLOWEST_LINK
+            return self._get(from_stage, to_stage, get_key, metadata, timeout, is_poll=False)
+        timeout = _KV_POLL_SECONDS if is_kv_cache(str(get_key), from_stage, to_stage) else 0.0
+        return self._get(from_stage, to_stage, get_key, metadata, timeout, is_poll=True)
 
     def get_with_deadline(
         self,
@@ -105,7 +113,7 @@ class StagewireConnector:
         deadline: float,
     ) -> tuple[Any, int] | None:
         timeout = max(0.0, deadline - time.monotonic())
-        return self._get(from_stage, to_stage, get_key, metadata, timeout)
+        return self._get(from_stage, to_stage, get_key, metadata, timeout, is_poll=not timeout)
 
     def cleanup(
         self, request_id: str, from_stage: str | None = None, to_stage: str | None = None
@@ -206,7 +214,14 @@ class StagewireConnector:
                     raise
 
     def _get(
-        self, source: str, target: str, key: str, metadata: Mapping[str, Any] | None, timeout: float
+        self,
+        source: str,
+        target: str,
+        key: str,
+        metadata: Mapping[str, Any] | None,
+        timeout: float,
+        *,
+        is_poll: bool,
     ) -> tuple[Any, int] | None:
         route = self._open()
         try:
@@ -214,10 +229,10 @@ class StagewireConnector:
                 route.add_sender(metadata.get("source_host"), metadata.get("source_port"))
             value = route.wire.get(*route.inbound(source, target, key), timeout, device=AS_ARRIVED)
         except ReadFailed as error:  # to the caller it is one more miss
-            self._failed(error, timed_out=timeout > 0)
+            self._failed(error, timed_out=not is_poll)
             return None
         except Timeout:
-            if timeout:
+            if not is_poll:
                 self._count(timeouts=1)
             return None
         except StagewireError as error:
