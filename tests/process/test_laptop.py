@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -103,11 +102,13 @@ def test_the_next_run_frees_what_is_abandoned_and_no_living_runs_pools(start):
     living, doomed = start(pipeline(WAITS)), start(pipeline(WAITS))
     kept, left = (folder_of(line_with(run, "] up").split()[-1]) for run in (living, doomed))
     both = [parent := psutil.Process(doomed.pid), *parent.children()]
-    for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for process in reversed(both):
-            process.send_signal(signum)
-    doomed.communicate()
+    for process in both:  # so that neither can clean up after the other
+        process.suspend()
+    wait_until(lambda: {process.status() for process in both} == {psutil.STATUS_STOPPED})
     assert list(left.rglob("pool"))
+    for process in reversed(both):
+        process.kill()
+    doomed.communicate()
     assert start(pipeline()).wait() == 0
     assert not left.exists()
     assert list(kept.rglob("pool"))

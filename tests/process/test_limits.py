@@ -98,7 +98,7 @@ def test_connections_from_a_receiver(edge):
 def test_connections_from_the_pod(edge):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limits[1] < MAX_CLIENTS + 1000:
-        pytest.skip("this machine allows a process fewer descriptors")
+        pytest.skip(f"it needs {MAX_CLIENTS + 1000:,} file descriptors; raise `ulimit -Hn`")
     _, a, b = edge()
     held = []
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1],) * 2)
@@ -138,7 +138,7 @@ def test_a_burst_of_calls_leaves_few_connections_open(edge):
 def test_a_payload_of_over_4_gib(make_rig):
     available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     if int(available) < 11 << 20:
-        pytest.skip("it needs 11 GiB of memory")
+        pytest.skip("it needs 11 GiB of free memory; close other programs, or use a larger machine")
     rig = make_rig([{"from": "a", "to": "b", "payloadSize": "4100Mi", "inFlight": 1}])
     a, b = rig.add("a"), rig.add("b")
     rig.wait_connected(120)
