@@ -19,7 +19,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from dev import CACHE, peers, tools
+from dev import CACHE, ROOT, peers, tools
 from dev.shell import Unavailable, alone, run, step
 
 VERSION = os.environ.get("VLLM_VERSION", "0.30.0")
@@ -80,6 +80,7 @@ def install() -> None:
         )
         run(sys.executable, "-m", "venv", "--clear", FOLDER)
         with step(f"Installing vLLM {VERSION} for a CPU"):
+            run(PYTHON, ROOT / "examples/install_torch.py")
             _pip("install", _TORCH, "unearth")
             with _compile_kernels(Path(work)) as compiler:
                 _install_wheel(Path(work))
@@ -89,6 +90,8 @@ def install() -> None:
             shutil.copy(Path(work, "kernels.so"), SITE / f"vllm/{name}.abi3.so")
         for unused in ("include", "test"):  # the image is quicker to build without them
             shutil.rmtree(SITE / "torch" / unused)
+        for source in SITE.rglob("*.py"):  # an image rounds times, which would outdate the bytecode
+            os.utime(source, (int(source.stat().st_mtime),) * 2)
         download = "download", MODEL, *_MODEL_FILES, "--quiet", "--cache-dir", FOLDER / "hub"
         run(FOLDER / "bin/hf", *download)
         (snapshot,) = FOLDER.glob("hub/models--*/snapshots/*")
@@ -103,8 +106,9 @@ def environment() -> dict[str, str]:
 
 
 def _recipe() -> str:
+    """Raise its first number when a step changes."""
     packages = _TORCH, _FOR_TESTS, _FOR_OMNI, _TORCH_MEDIA, peers.MOONCAKE, peers.VLLM_OMNI
-    return f"{VERSION} {packages} {MODEL} {sys.version_info[:2]}"
+    return f"2 {VERSION} {packages} {MODEL} {sys.version_info[:2]}"
 
 
 def _pip(*arguments: str | Path) -> None:

@@ -1,8 +1,11 @@
-# vLLM for a CPU, with a model and without Stagewire, where no registry's image can be pulled.
+# vLLM and vLLM-Omni for a CPU, with a model and without Stagewire, where no registry's image can be pulled.
 # Its context is the environment that dev/vllm_cpu.py makes, so BASE needs the same Python.
 ARG BASE=docker.io/library/python:3.11-slim
 FROM ${BASE}
 
+# For Mooncake.
+RUN dpkg --status libibverbs1 libcurl4 libnuma1 >/dev/null 2>&1 \
+ || (apt-get update -qq && apt-get install -qq -y --no-install-recommends libibverbs1 libcurl4 libnuma1)
 RUN python3 -m venv --without-pip /opt/vllm \
  && printf '#!/opt/vllm/bin/python\nfrom vllm.entrypoints.cli.main import main\nif __name__ == "__main__": main()\n' \
       >/opt/vllm/bin/vllm \

@@ -6,9 +6,9 @@ import uuid
 
 import pytest
 
-from dev import clusters, images
+from dev import clusters, images, vllm_cpu
 from dev.nscluster import lifecycle
-from dev.shell import Unavailable
+from dev.shell import Unavailable, alone
 from tests.cluster import reading
 from tests.cluster.helpers import CHART, OPERATOR_NAMESPACE, OPERATORS, Kubectl, eventually
 
@@ -50,11 +50,19 @@ def examples_image(cluster):
 
 
 @pytest.fixture(scope="session")
-def omni_image(cluster):
-    images.build(images.EXAMPLES)  # its base
-    images.build(images.OMNI)
-    cluster.load(images.OMNI)
-    return images.OMNI.tag
+def vllm_image(cluster):
+    """It has vLLM, vLLM-Omni and Mooncake, and no Stagewire."""
+    vllm_cpu.install()
+    images.build(images.VLLM)
+    cluster.load(images.VLLM)
+    return images.VLLM.tag
+
+
+@pytest.fixture
+def vllm_servers(vllm_image):
+    """The same, for a test that starts servers. There is memory for only one such at a time."""
+    with alone("vllm-servers"):
+        yield vllm_image
 
 
 @pytest.fixture
@@ -81,7 +89,7 @@ def reinstall(system):
 def machine(cluster):
     """Runs a command inside a node, or `control`, which only the namespace cluster allows."""
     if cluster.kind != "namespaces":
-        pytest.skip("it needs the namespace cluster")
+        pytest.skip("it needs the namespace cluster; run it as root with CLUSTER=namespaces")
 
     def run(name, command):
         argv = [*lifecycle.inside(cluster.folder, name).split(), "sh", "-ec", command]

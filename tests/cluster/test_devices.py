@@ -37,14 +37,14 @@ def with_mooncake(image, **container):
 
 @pytest.mark.timeout(600)
 def test_a_stage_with_devices_checks_its_engine_and_rdma_never_falls_back(
-    namespaces, cards, omni_image
+    namespaces, cards, vllm_image
 ):
     kubectl = namespaces("privileged")
     edges = [edge(engine="Mooncake", payloadSize="1Mi")]
 
-    own = with_mooncake(omni_image, resources={"limits": {CARDS: 1}})
+    own = with_mooncake(vllm_image, resources={"limits": {CARDS: 1}})
     kubectl.apply(manifest([stage(n, template=own) for n in "ab"], edges, networkPolicy=False))
-    stages = [stage(name, template=with_mooncake(omni_image)) for name in "ab"]
+    stages = [stage(name, template=with_mooncake(vllm_image)) for name in "ab"]
     transport = {"protocol": "rdma", "rdmaResource": CARDS}
     kubectl.apply(manifest(stages, edges, name="rdma", transport=transport, networkPolicy=False))
 

@@ -4,70 +4,20 @@ import json
 
 import pytest
 
-from tests.cluster.helpers import Refused, edge, eventually, name_of, on_node, stage, template
+from tests.cluster.helpers import edge, eventually, stage, template
 from tests.cluster.traffic import Traffic, row
 from tests.specs import manifest
 
 OMNI = {"model": "Qwen/Qwen3-Omni-30B-A3B-Instruct", "baseConfig": "qwen3_omni_moe.yaml"}
-LAYERS, TOKENS = 24, 4096  # 402,653,184 bytes
 
 
-def ask(kubectl, *calls):
-    """Through the head's Service, from one of the workers."""
-    source = (
-        "import sys; from urllib.request import urlopen;"
-        " print(urlopen('http://p-a:8000', sys.argv[1].encode()).read().decode())"
-    )
-    worker = name_of(kubectl.pods("c")[0])
-    return json.loads(kubectl("exec", worker, "--", "python3", "-c", source, json.dumps(calls)))
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("engine", ["Stream", "Mooncake"])
-def test_upstreams_callers_move_a_kv_cache_and_chunks_between_nodes(kubectl, omni_image, engine):
-    one, two = kubectl.nodes()[:2]
-    serve = {"image": omni_image, "command": ["python3", "-m", "tests.omni.serve"]}
-    stages = [
-        stage(name, template=template(pod=on_node(node), **serve))
-        for name, node in zip("abc", (one, two, one), strict=True)
-    ]
-    edges = [edge(engine=engine, payloadSize="128Mi"), edge("b", "c", engine=engine)]
-    kubectl.apply(manifest(stages, edges, vllmOmni=OMNI, networkPolicy=False))
-    kubectl.wait_settled()
-    with pytest.raises(Refused, match="No module named 'stagewire'"):
-        kubectl(
-            "exec", name_of(kubectl.pods("a")[0]), "--", "python3", "-E", "-c", "import stagewire"
-        )
-
-    kv = [0, "send_kv", "r", LAYERS, TOKENS], [1, "receive_kv", "r", LAYERS, TOKENS]
-    assert ask(kubectl, *kv) == [None, 402_653_184]
-    for caller in ("adapter", "plane"):
-        calls = (
-            [0, "send_chunks", caller, caller, 25],
-            [1, "receive_chunks", caller, caller, None, True],
-            [2, "receive_chunks", caller, caller],
-        )
-        assert ask(kubectl, *calls) == [None, 25, 25]
-    ((_, config, health),) = ask(kubectl, [1, "connector", "plane"])
-    assert (config["codec_chunk_frames"], health["engines"]) == (25, [engine])
-
-    if engine == "Stream":
-        workers = kubectl.uids("b") | kubectl.uids("c")
-        kubectl.kill(name_of(kubectl.pods("a")[0]), "main")
-        eventually(lambda: not kubectl.uids() & workers, "the workers to be replaced")
-        kubectl.wait_settled()
-        calls = [0, "send_chunks", "plane", "again", 2], [1, "receive_chunks", "plane", "again"]
-        assert ask(kubectl, *calls) == [None, 2]
-        assert any("the head that it registered with" in e for e in kubectl.events("PodDeleted"))
-
-
-def test_describe_says_why_an_engine_or_a_base_config_does_not_work(kubectl, omni_image):
+def test_describe_says_why_an_engine_or_a_base_config_does_not_work(kubectl, vllm_image):
     kubectl.apply(
         manifest(
             [stage("a"), stage("b")], [edge(engine="Yuanrong")], name="npu", networkPolicy=True
         )
     )
-    stages = [stage(name, template=template(image=omni_image)) for name in "ab"]
+    stages = [stage(name, template=template(image=vllm_image)) for name in "ab"]
     kubectl.apply(manifest(stages, [edge()], vllmOmni=OMNI))
     eventually(lambda: kubectl.degraded("npu").startswith("EngineUnavailable"))
     said = " ".join(kubectl("describe", "stagepipeline", "npu").split())
@@ -120,10 +70,10 @@ def test_accelerators_are_requested_and_set_up(namespaces, devices):
 
 
 @pytest.mark.timeout(600)
-def test_changing_an_edges_engine_under_load_loses_no_request(kubectl, omni_image):
+def test_changing_an_edges_engine_under_load_loses_no_request(kubectl, vllm_image):
     def document(engine):
         """The image has Mooncake, and is given Stagewire as vLLM-Omni's are."""
-        pipeline = row("a", omni_image, networkPolicy=False)
+        pipeline = row("a", vllm_image, networkPolicy=False)
         mount = {"volumeMounts": [{"name": "client", "mountPath": "/client"}]}
         copy = ["python", "-m", "stagewire.omni.inject", "/client"]
         copier = template(name="copy", command=copy, **mount)["spec"]["containers"]

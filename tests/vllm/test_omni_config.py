@@ -92,7 +92,8 @@ def test_the_examples(write, example, platform, placed):
 def test_in_every_config_of_upstreams_each_stage_keeps_its_role_and_settings(write):
     checked = 0
     for base in sorted(SHIPPED.glob("*.yaml")):
-        for platform in "cuda", *stage_config.resolve_deploy_yaml(base).get("platforms") or ():
+        sections = stage_config.resolve_deploy_yaml(base).get("platforms") or ()
+        for platform in "cuda", *sections:
             try:
                 stages, transfer = load(base, platform)
             except NotImplementedError:  # this config is not for this platform
