@@ -28,6 +28,7 @@ from bench import (
 from bench.awake import cores_awake
 from bench.control import failover, fleet, guaranteed, propagation
 from bench.graphs import measuring as graphs
+from bench.omni import measuring as omni
 from bench.pairs import METHODS, Site
 from bench.payloads import pattern_file
 from bench.requests import measuring as requests
@@ -46,11 +47,13 @@ _MODULES: dict[str, Any] = {
     "requests": requests,
     "graphs": graphs,
     "vllm": handover,
+    "omni": omni,
     "guaranteed": guaranteed,
 }
 _LINKS = {"cubic": "cubic", "bbr": "BBR", "25gbit": "cubic at 25 Gbit/s", _CHECKSUM: "cubic"}
 _AS_THEY_IDLE = {"requests", "graphs", "vllm", "guaranteed"}  # the other parts keep the cores awake
 _WITH_PEERS = {"cubic", "bbr", "capped", "delayed", "pages", "small"}
+_WITH_INSTALLS = {"requests", "graphs", "vllm", "omni"}
 PARTS = ["cubic", "bbr", "25gbit", "small", "scale", "runtime", *_MODULES, "shortcuts", "control"]
 _ON_A_SLOWER_LINK = [OURS, UNCHECKED, "Two sockets"]
 
@@ -94,9 +97,7 @@ def main(
         parts = parts or PARTS
         if _WITH_PEERS.intersection(parts):
             peers.install(peers.MOONCAKE, peers.VLLM_OMNI, *peers.NIXL)
-        for part in (
-            () if network.is_inside() else {"requests", "graphs", "vllm"}.intersection(parts)
-        ):
+        for part in () if network.is_inside() else _WITH_INSTALLS.intersection(parts):
             _MODULES[part].install()
         if {"control", "guaranteed"}.intersection(parts):
             clusters.Namespaces("bench").prepare()
