@@ -4,6 +4,7 @@ import asyncio
 
 from stagewire_operator.api import UNPLACED_LABEL
 from stagewire_operator.cluster.kinds import Key
+from stagewire_operator.cluster.kube import ApiError
 from stagewire_operator.cluster.turns import Turns
 from tests.unit.planning import Site, pod_of
 from tests.unit.test_gangs import ganged
@@ -37,7 +38,11 @@ def test_only_the_oldest_gang_is_woken_and_only_when_a_turn_ends():
     assert woken == [C]
 
 
-def test_a_new_leader_lists_the_gangs_once():
+def test_a_new_leader_lists_the_gangs_once_wherever_it_may():
+    class Forbidden:
+        async def find(self, kind, **selectors):
+            raise ApiError(403, "forbidden")
+
     class Api(list):
         async def find(self, kind, **selectors):
             self.append(kind)
@@ -46,6 +51,6 @@ def test_a_new_leader_lists_the_gangs_once():
     async def two_passes():
         await asyncio.gather(turns.load(), turns.load())
 
-    turns = Turns([lists := Api()], (woken := []).append)
+    turns = Turns([lists := Api(), Forbidden()], (woken := []).append)
     asyncio.run(two_passes())
     assert (len(lists), woken, len(turns.of_others(B)), turns.of_others(A)) == (1, [A], 1, [])

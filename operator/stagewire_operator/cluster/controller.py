@@ -12,7 +12,7 @@ from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
 from stagewire_operator.cluster.kinds import PIPELINE, Key, Kind, Object
-from stagewire_operator.cluster.kube import Namespace, NamespaceEnding
+from stagewire_operator.cluster.kube import ApiError, Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.nodes import Nodes
 from stagewire_operator.cluster.pod_writes import let_go, withdraw_gangs
@@ -67,9 +67,7 @@ class Controller:
         api = Namespace(self._api_client, key.namespace, self._throttle)
         reader = self._readers.setdefault(key, Reader(api, key.name))
         with PASSES.time():
-            await self._turns.load()
-            resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
-            self._turns.record(key, found)
+            resource, found = await self._read(api, reader, key)
             await let_go(api, found)
             metadata = resource["metadata"] if resource else {}
             ending = "deletionTimestamp" in metadata or metadata.get("uid") == self._ending.get(key)
@@ -83,11 +81,28 @@ class Controller:
             elif resource is None:
                 self._ending.pop(key, None)
             self._release_deleted(key, None, found)
-            await withdraw_gangs(api, found)
+            await self._withdraw_gangs(api, key, found)
         if key in self._reconcilers or key in self._ending:
             return UNSETTLED_SECONDS
         del self._readers[key]
         return None
+
+    async def _read(
+        self, api: Namespace, reader: Reader, key: Key
+    ) -> tuple[Object | None, list[Object]]:
+        await self._turns.load()
+        try:
+            resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
+        except ApiError as error:
+            if error.is_refusal:  # its gang can take no further step, and must hold up no other
+                self._turns.record(key, [])
+            raise
+        self._turns.record(key, found)
+        return resource, found
+
+    async def _withdraw_gangs(self, api: Namespace, key: Key, found: list[Object]) -> None:
+        await withdraw_gangs(api, found)
+        self._turns.record(key, [])
 
     async def _reconcile_live(
         self, reader: Reader, key: Key, resource: Object, found: list[Object]
@@ -102,7 +117,7 @@ class Controller:
         except Refused as error:
             problem, delay = Problem("Refused", str(error)), UNSETTLED_SECONDS
         await reporting.report_blocked(reader.api, resource, problem)
-        await withdraw_gangs(reader.api, found)
+        await self._withdraw_gangs(reader.api, key, found)
         return delay
 
     def _reconciler(self, reader: Reader, key: Key, resource: Object) -> Reconciler:

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from stagewire_operator.api import PIPELINE_LABEL, UNPLACED_LABEL
 from stagewire_operator.cluster.kinds import POD, Key, Object
-from stagewire_operator.cluster.kube import Namespace
+from stagewire_operator.cluster.kube import ApiError, Namespace
 from stagewire_operator.cluster.observe import observe
 from stagewire_operator.plan.gangs import turn_of, unplaced_gangs
 from stagewire_operator.plan.world import Turn
@@ -30,8 +30,7 @@ class Turns:
         async with self._listing:
             while self._unlisted:
                 by_pipeline = defaultdict(list)
-                selector = f"{PIPELINE_LABEL},{UNPLACED_LABEL}"
-                for pod in await self._unlisted[-1].find(POD, labelSelector=selector):
+                for pod in await _unplaced_pods(self._unlisted[-1]):
                     metadata = pod["metadata"]
                     key = Key(metadata["namespace"], metadata["labels"][PIPELINE_LABEL])
                     by_pipeline[key].append(pod)
@@ -61,3 +60,12 @@ class Turns:
     def creating(self, namespace: str) -> asyncio.Lock:
         """Held while a gang is created, so that two never take half of a quota each."""
         return self._creating.setdefault(namespace, asyncio.Lock())
+
+
+async def _unplaced_pods(api: Namespace) -> list[Object]:
+    try:
+        return await api.find(POD, labelSelector=f"{PIPELINE_LABEL},{UNPLACED_LABEL}")
+    except ApiError as error:
+        if not error.is_refusal:
+            raise
+        return []  # as when the namespace has been deleted, and our Role with it
