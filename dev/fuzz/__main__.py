@@ -8,7 +8,10 @@ import click
 
 from dev import CACHE
 
-NAMES = "peer_frames", "client_messages", "payload_headers", "assignments", "pool_records"
+NAMES = (
+    *("peer_frames", "client_messages", "payload_headers", "assignments", "pool_records"),
+    *("commands", "deploy_configs", "omni_keys"),
+)
 _FOLDER = CACHE / "fuzz"
 _ONE = """
 import sys, atheris, numpy, torch

@@ -9,6 +9,7 @@ import msgspec
 from dev.fuzz.draws import UIDS, Draws
 from dev.fuzz.headers import payload_headers
 from dev.fuzz.subject import LAYOUTS, PUT_B, PUT_K, Subject
+from dev.fuzz.texts import commands, deploy_configs, omni_keys
 from stagewire.agent.link_frames import LinkReader, link_frame
 from stagewire.errors import ProtocolError
 from stagewire.pool.layout import RECORD_SIZE
@@ -105,5 +106,8 @@ def pool_records(data: bytes) -> None:
 
 TARGETS: dict[str, Callable[[bytes], None]] = {
     target.__name__: target
-    for target in (peer_frames, client_messages, payload_headers, assignments, pool_records)
+    for target in (
+        *(peer_frames, client_messages, payload_headers, assignments, pool_records),
+        *(commands, deploy_configs, omni_keys),
+    )
 }
