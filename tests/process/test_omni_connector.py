@@ -383,6 +383,7 @@ def test_an_agent_that_dies_is_started_again_with_its_payloads(make, own_process
         ({"token": "$NO_SUCH_TOKEN"}, "token refers to an environment variable"),
         ({"engine": "Mooncake"}, "Mooncake listens on every interface"),
         ({"engine": "Yuanrong"}, "Yuanrong listens on a port that any user can reach"),
+        ({"engine": "Stream", "protocol": "rdma"}, "engine Stream has only TCP"),
         ({"drain_timeout": "soon"}, "drain_timeout is 'soon'"),
     ],
 )

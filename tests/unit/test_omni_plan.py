@@ -119,6 +119,9 @@ SH = ["/bin/sh", "-c"]
         {"command": SH, "args": ["vllm-omni serve --own"]},
         {"command": ["start.sh"], "args": ["org/m", "--own"]},
         {"command": ["opaque.sh"]},
+        {"command": [*SH, 'exec vllm serve "$@"', "--"], "args": ["--own"]},
+        {"command": [*SH, 'exec vllm serve org/m "$@"', "--"], "args": ["--own"]},
+        {"args": ["--own", "$(STAGEWIRE_STAGE)"]},
         {"args": ["--own", "--port", "8091"]},
         {"command": SH, "args": ["vllm serve org/m --own --port 8091"]},
     ],
@@ -130,6 +133,39 @@ def test_the_flags_reach_the_server_however_its_command_is_written(serve_argumen
         assert {"--omni", "--own"} <= {*words}
         assert (flag_value(words, "--stage-id"), "--headless" in words) == (number, number == "1")
     assert flag_value(head, "--port") == ("8091" if "8091" in str(container) else "8000")
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        {"args": ["--api-key", "$(KEY)"]},
+        {"command": ["bash", "-c", 'source env.sh && exec vllm serve "$@"', "--"]},
+        {"command": ["start.sh"]},
+    ],
+)
+def test_where_arguments_can_be_passed_on_a_client_of_any_release_gets_them(container):
+    args = built(settled(shared(**container)), "b")["containers"][0]["args"]
+    assert (args[:2], "--headless" in args) == (["org/m", "--omni"], True)
+
+
+@pytest.mark.parametrize(("flags", "ranks"), [(["--usp", "4"], 1), (["-pp=2", "-tp=2"], 2)])
+def test_gpus_that_flags_use_otherwise_are_not_all_ranks(flags, ranks):
+    site = settled(shared(args=flags, resources={"limits": {"nvidia.com/gpu": 4}}))
+    assert site.live("b")[0].plan.registration.layout["stages"][1] == [1, 1, ranks, 4]
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        {"httpGet": {"path": "/ping", "port": 8000}},
+        {"exec": {"command": ["curl", "-f", "http://localhost:8000/health"]}},
+    ],
+)
+def test_the_health_check_is_recognized_in_its_other_forms(probe):
+    site = settled(shared(livenessProbe=probe | {"periodSeconds": 7}))
+    head, worker = (built(site, name)["containers"][0] for name in "ab")
+    asked = {"httpGet": {"path": "/version", "port": 8000}, "periodSeconds": 7}
+    assert (head["livenessProbe"], worker.get("livenessProbe")) == (asked, None)
 
 
 def test_an_ipv6_head_is_given_an_address_that_fits_in_a_url(serve_arguments):

@@ -77,6 +77,8 @@ class ConnectorSettings:
         usual = "Yuanrong" if device == "npu" else "Mooncake" if protocol == "rdma" else "Stream"
         if (engine := self._text("engine", usual)) not in _ENGINES:
             raise ValueError(f"engine is {engine!r}; it must be {' or '.join(_ENGINES)}")
+        if engine == "Stream" and protocol == "rdma":
+            raise ValueError("engine Stream has only TCP; for protocol rdma, use Mooncake")
         if engine != "Stream" and not self.may_leave_host:
             where = "every interface" if engine == "Mooncake" else "a port that any user can reach"
             raise ValueError(

@@ -69,8 +69,8 @@ def _prepare_omni(folder: Path) -> None:
     sys.meta_path.insert(0, _OmniFinder(folder))
     if "--headless" in sys.argv:  # the folder outlasts a container's restart
         (folder / "loading").touch()
-        for name in "serving", "stopping":
-            (folder / name).unlink(missing_ok=True)
+        for marker in *folder.glob("serving-*"), folder / "stopping":
+            marker.unlink(missing_ok=True)
     if ":" in os.environ.get("STAGEWIRE_HOST", ""):
         _allow_ipv6(importlib.import_module("zmq"))
 

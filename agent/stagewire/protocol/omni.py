@@ -7,7 +7,7 @@ LAYOUT_VARIABLE = "STAGEWIRE_OMNI_LAYOUT"
 CONFIG_FILE = "deploy.yaml"
 IMAGE_PATH_FILE = "image-pythonpath"  # the value that the image gives PYTHONPATH
 # A worker's state, as files beside those. Its preStop hook makes the last.
-LOADING_FILE, SERVING_FILE, STOPPING_FILE = "loading", "serving", "stopping"
+LOADING_FILE, SERVING_PREFIX, STOPPING_FILE = "loading", "serving-", "stopping"
 LOADING_SECONDS = 1_000_000  # no limit, and still a valid count of milliseconds for ZMQ
 
 

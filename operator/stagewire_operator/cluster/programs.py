@@ -16,7 +16,7 @@ from stagewire_operator.cluster.containers import (
 from stagewire_operator.cluster.fitting import Admitted, Need, resources, security_context
 from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
-from stagewire_operator.integrations.base import API_PORT, Headless, Program
+from stagewire_operator.integrations.base import API_PORT, Headless, Program, asks_health
 from stagewire_operator.plan.retirement import SWITCH_SECONDS
 from stagewire_operator.plan.world import PodPlan
 
@@ -91,9 +91,11 @@ def _probe_server(main: Object, plan: PodPlan) -> None:
     main.setdefault("startupProbe", health | {"failureThreshold": patience})
     main.setdefault("readinessProbe", health)
     liveness = main.setdefault("livenessProbe", health | {"failureThreshold": 12})
-    if plan.is_head and liveness.get("httpGet", {}).get("path") == "/health":
+    if plan.is_head and asks_health(liveness):
         # That fails while any stage has no worker, and a restart would end all the others.
-        main["livenessProbe"] = liveness | {"httpGet": liveness["httpGet"] | {"path": "/version"}}
+        timing = {name: value for name, value in liveness.items() if name != "exec"}
+        asked = liveness.get("httpGet", request) | {"path": "/version"}
+        main["livenessProbe"] = timing | {"httpGet": asked}
 
 
 def _probe_worker(main: Object, worker: Headless) -> None:

@@ -1,5 +1,6 @@
 """The interface between a serving framework and the parser, the planner and both executors."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,11 @@ class Integration:
 
     def program(self, stage: Stage, container: Container, site: Site) -> Program:
         raise NotImplementedError
+
+
+def asks_health(action: object) -> bool:
+    """Whether a probe, or a part of one, names vLLM's health check: as a path, or in a command."""
+    return bool(re.search(r"""(?:['"\d)}]|localhost)/(?:health|ping)(?![\w.-])""", str(action)))
 
 
 def literal(text: str) -> str:

@@ -13,18 +13,34 @@ from stagewire.protocol.omni import (
     LAYOUT_VARIABLE,
     LOADING_FILE,
     LOADING_SECONDS,
-    SERVING_FILE,
+    SERVING_PREFIX,
     STOPPING_FILE,
     Layout,
     StageLayout,
 )
-from stagewire.protocol.vllm import ServeCall
+from stagewire.protocol.vllm import DATA_SIZE, TENSOR_SIZE
 from stagewire_operator.api.devices import device_count, engine_setup
 from stagewire_operator.api.spec import Edge, PipelineSpec, Stage, VllmOmni
 from stagewire_operator.api.template import Container
-from stagewire_operator.integrations.base import API_PORT, Headless, Program, Site, literal
+from stagewire_operator.integrations.base import (
+    API_PORT,
+    Headless,
+    Program,
+    Site,
+    asks_health,
+    literal,
+)
 from stagewire_operator.integrations.serve_command import ServeCommand
-from stagewire_operator.integrations.serving import OURS, Serving, has_own_stop_hook, probed_ports
+from stagewire_operator.integrations.serving import (
+    DEFAULT_PORT,
+    OURS,
+    Serving,
+    devices_of,
+    has_own_stop_hook,
+    probed_ports,
+    probes_of,
+    with_ports,
+)
 
 _PAYLOAD_SIZE = "512Mi"  # its KV caches reach 439 MB
 _OWN_ADDRESS = "$(STAGEWIRE_HOST)"
@@ -33,6 +49,10 @@ _REFUSED = {
     **dict.fromkeys(["--stage-id", "--headless", "--omni-replica-address"], OURS),
     **dict.fromkeys(["--omni-master-address", "-oma", "--omni-master-port", "-omp"], OURS),
 }
+_OTHER_PARALLELISM = (
+    *(*DATA_SIZE, "--pipeline-parallel-size", "-pp", "--cfg-parallel-size", "--use-hsdp"),
+    *("--usp", "--ulysses-degree", "--ring", "--ring-degree"),
+)
 
 
 class Omni(Serving):
@@ -60,7 +80,7 @@ class Omni(Serving):
         """In a local run, the base config assigns the devices."""
         spec, ids, omni = self.spec, self.spec.ids, self._settings
         stages = (
-            StageLayout(ids[s.name], 1, s.ranks, 0 if is_local else device_count(s))
+            StageLayout(ids[s.name], 1, s.ranks, 0 if is_local else self._devices(s))
             for s in sorted(spec.stages, key=lambda stage: ids[stage.name])
         )
         edges = sorted((ids[edge.sender], ids[edge.receiver]) for edge in spec.edges)
@@ -83,10 +103,9 @@ class Omni(Serving):
             if not serve.plain or self._value(serve, "--port") not in (None, port):
                 last += ["--port", port]
         program = self._serve(serve, 1, site, first, last)  # the deploy config has the ranks
-        if serve.is_wrapper:
-            arguments = ServeCall(serve.command, serve.args)
-            args = arguments.completed(literal(self._model), 1, first, last)
-            program = dataclasses.replace(program, args=args)
+        if call := serve.open_ended:  # then it does not matter which release the client is of
+            args = call.completed(literal(self._model), 1, first, last)
+            program = dataclasses.replace(program, command=call.program, args=args)
         return dataclasses.replace(
             program,
             setup="stagewire.omni.configure",
@@ -113,18 +132,37 @@ class Omni(Serving):
         head = next(each for each in self.spec.stages if each.name == self.head)
         api = {API_PORT, self._number(ServeCommand(container), "--port")}
         api |= {port.port for port in head.ports if port.name == API_PORT}
-        stop = f"cd {folder}; : >{STOPPING_FILE}; while [ -e {SERVING_FILE} ]; do sleep 1; done"
+        stop = f"cd {folder}; : >{STOPPING_FILE}; while ls {SERVING_PREFIX}*; do sleep 1; done"
+        scripted = [kind for kind, probe in probes_of(container) if asks_health(probe.get("exec"))]
         return Headless(
             is_ready=["sh", "-c", f"test ! -e {folder}/{LOADING_FILE}"],
             drain=[] if has_own_stop_hook(container) else ["sh", "-c", stop],
-            api_probes=[kind for kind, port in probed_ports(container) if port in api],
+            api_probes=[kind for kind, port in probed_ports(container) if port in api] + scripted,
         )
 
     def _stage(self, stage: Stage) -> Stage:
-        if stage.ranks == 1:
+        serve = ServeCommand(self._container(stage.name))
+        if stage.ranks == 1 and self._is_divided_otherwise(stage):
+            stage = replace(stage, ranks=self._number(serve, *TENSOR_SIZE) or 1)
+        elif stage.ranks == 1:
             count = stage.accelerator and stage.accelerator.count
             stage = replace(stage, ranks=count or self._ranks(stage))
-        return self._with_api_port(stage) if stage.name == self.head else stage
+        if stage.name != self.head:
+            return stage
+        probes = probes_of(self._container(stage.name))
+        has_port = self._value(serve, "--port") is not None or asks_health(probes)
+        return (
+            self._with_api_port(stage) if has_port else with_ports(stage, {API_PORT: DEFAULT_PORT})
+        )
+
+    def _is_divided_otherwise(self, stage: Stage) -> bool:
+        """Whether its flags use its devices for more than tensor parallelism."""
+        value = self._value(ServeCommand(self._container(stage.name)), *_OTHER_PARALLELISM)
+        return value not in (None, "1")
+
+    def _devices(self, stage: Stage) -> int:
+        own = self._is_divided_otherwise(stage) and devices_of(stage, self._container(stage.name))
+        return own or device_count(stage)
 
 
 def _edge(edge: Edge) -> Edge:

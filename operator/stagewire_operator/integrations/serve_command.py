@@ -40,7 +40,6 @@ class ServeCommand:
         script, call = _script_in(words), ServeCall.find(words)
         # The call itself, if the container's words are all its arguments, with nothing to expand.
         self.plain = call if call and not script and "$" not in "".join(call.arguments) else None
-        self.is_wrapper = not (call or script)  # some other program
         self.environment = dict(self._variables)  # with what a script sets for vLLM
         expanded = [self._expanded(word) for word in words]
         direct = ServeCall.find(expanded)
@@ -51,6 +50,10 @@ class ServeCommand:
         given = [each.value for each in container.env if each.name == "PYTHONPATH"]
         path = self.environment.get("PYTHONPATH")
         self.replaces_path = path not in (None, *given) and "PYTHONPATH" not in str(path)
+        # A call to which more arguments can be added, and will reach vLLM or some other program.
+        passes_on = script in self.command and re.search(r"\$\{?[@*]", script) and not self.models
+        is_open = passes_on or not script
+        self.open_ended = call or (ServeCall(self.command, self.args) if is_open else None)
 
     @property
     def models(self) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,7 +24,7 @@ from stagewire_operator.integrations.base import API_PORT, Integration, Program,
 from stagewire_operator.integrations.serve_command import ServeCommand
 
 OURS = "Stagewire sets it; remove it"
-_DEFAULT_PORT, _MOST_RANKS = 8000, 64
+DEFAULT_PORT, _MOST_RANKS = 8000, 64
 _DEVICES = re.compile(r"(nvidia|amd)\.com/gpu|huawei\.com/(ascend|npu).*", re.IGNORECASE)
 _SLEEP = re.compile(r"(\S*sh -\w*c )?\S*sleep \w+;?\s*")
 
@@ -80,7 +81,7 @@ class Serving(Integration):
         port = self._number(serve, "--port") or _probed_port(container)
         if not port and self._value(serve, "--port") and container.ports:
             port = container.ports[0].container_port
-        return with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else _DEFAULT_PORT})
+        return with_ports(stage, {API_PORT: port if 0 < port < 1 << 16 else DEFAULT_PORT})
 
     def _container(self, name: str) -> Container:
         """The first of a stage. One whose template is not valid gets no pods."""
@@ -123,16 +124,20 @@ def has_own_stop_hook(container: Container) -> bool:
     return not ("sleep" in hook or sleeps)
 
 
-def probed_ports(container: Container) -> Iterator[tuple[str, int | str]]:
-    """Each probe that calls a port, with its number if the container shows that, or its name."""
-    named: dict[int | str, int] = {port.name: port.container_port for port in container.ports}
+def probes_of(container: Container) -> list[tuple[str, dict[str, Any]]]:
     probes = {
         "readinessProbe": container.readiness_probe,
         "startupProbe": container.startup_probe,
         "livenessProbe": container.liveness_probe,
     }
-    for kind, probe in probes.items():
-        action = probe and (probe.get("httpGet") or probe.get("tcpSocket"))
+    return [(kind, probe) for kind, probe in probes.items() if probe]
+
+
+def probed_ports(container: Container) -> Iterator[tuple[str, int | str]]:
+    """Each probe that calls a port, with its number if the container shows that, or its name."""
+    named: dict[int | str, int] = {port.name: port.container_port for port in container.ports}
+    for kind, probe in probes_of(container):
+        action = probe.get("httpGet") or probe.get("tcpSocket")
         if isinstance(action, dict) and isinstance(port := action.get("port"), int | str):
             yield kind, named.get(port, port)
 

@@ -16,6 +16,8 @@ from stagewire.protocol.omni import LOADING_SECONDS
 
 log = logging.getLogger(__name__)
 
+_COORDINATION = "vllm_omni.distributed.omni_coordinator.omni_coord_client"
+
 
 def _replace_default_connector(factory: Any, folder: Path) -> None:
     """Stages use it where the config names none, and it reaches no other pod."""
@@ -34,9 +36,10 @@ def _wait_for_head(startup: Any, folder: Path) -> None:
 PATCHES: dict[str, Callable[[Any, Path], None]] = {
     "vllm_omni.distributed.omni_connectors.factory": _replace_default_connector,
     "vllm_omni.distributed.omni_connectors.utils.initialization": _share_ports,
-    "vllm_omni.distributed.omni_coordinator.omni_coord_client_for_stage": worker.follow_pod,
+    f"{_COORDINATION}_for_hub": head.note_drained_workers,
+    f"{_COORDINATION}_for_stage": worker.follow_pod,
     "vllm_omni.engine.stage_engine_startup": _wait_for_head,
-    "vllm_omni.engine.stage_pool": head.skip_stopping_workers,
+    "vllm_omni.engine.stage_pool": head.let_workers_drain,
     "vllm_omni.engine.stage_runtime": head.attach_workers_as_they_load,
 }
 

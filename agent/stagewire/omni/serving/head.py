@@ -8,7 +8,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from stagewire.omni.serving.worker import STOPPING
+from stagewire.omni.serving.worker import DRAINED, STOPPING
+
+_drained: set[str] = set()  # by address, which the head never gives out again
 
 
 def attach_workers_as_they_load(stage_runtime: Any, folder: Path) -> None:
@@ -67,11 +69,33 @@ class _Workers:
         return number
 
 
-def skip_stopping_workers(stage_pool: Any, folder: Path) -> None:
-    """They keep the requests that they have."""
-    candidates = stage_pool.StagePool._collect_serviceable_replicas
+def let_workers_drain(stage_pool: Any, folder: Path) -> None:
+    """A stopping worker keeps its requests and gets no more. Once drained, it may go unnoticed.
+
+    By itself the head fails each request that has passed through it and is still in a later stage.
+    """
+    base = stage_pool.StagePool
+    candidates, unbind = base._collect_serviceable_replicas, base.invalidate_addr
 
     def staying(pool: Any) -> list[tuple[Any, int]]:
-        return [each for each in candidates(pool) if each[0].queue_length != STOPPING]
+        return [
+            each for each in candidates(pool) if each[0].queue_length not in (STOPPING, DRAINED)
+        ]
 
-    stage_pool.StagePool._collect_serviceable_replicas = staying
+    def interrupted(pool: Any, address: str) -> list[str]:
+        requests: list[str] = unbind(pool, address)
+        return [] if address in _drained else requests
+
+    base._collect_serviceable_replicas, base.invalidate_addr = staying, interrupted
+
+
+def note_drained_workers(hub: Any, folder: Path) -> None:
+    """The head reads this list twice a second."""
+    listed = hub.OmniCoordClientForHub.get_replica_list
+
+    def noted(client: Any) -> Any:
+        found = listed(client)
+        _drained.update(each.input_addr for each in found.replicas if each.queue_length == DRAINED)
+        return found
+
+    hub.OmniCoordClientForHub.get_replica_list = noted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -10,11 +11,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from stagewire.protocol.omni import LOADING_FILE, SERVING_FILE, STOPPING_FILE
+from stagewire.errors import StagewireError
+from stagewire.protocol.omni import LOADING_FILE, SERVING_PREFIX, STOPPING_FILE
+from stagewire.wire import connect
 
-STOPPING = -1  # as its queue's length. The head fails the requests of a worker that says it is down
+# Sent as its queue's length, since the head fails every request of a worker that says it is down.
+STOPPING, DRAINED = -1, -2
 _POLL_SECONDS = 0.5
-_IDLE_POLLS = 6  # for the head to hear of it, and for requests that it had just assigned to come
+_POLLS_TO_BE_HEARD = 6  # by the head, and for any request that it had just assigned to come
 _STOP_SECONDS = 5.0  # for the kubelet's SIGTERM to reach the server
 
 
@@ -25,31 +29,45 @@ def follow_pod(coordination: Any, folder: Path) -> None:
 
     def created(client: Any, *arguments: Any, **keywords: Any) -> None:
         create(client, *arguments, **keywords)
-        (folder / SERVING_FILE).touch()
+        (serving := folder / f"{SERVING_PREFIX}{os.getpid()}").touch()
         (folder / LOADING_FILE).unlink(missing_ok=True)
-        threading.Thread(target=_drain, args=(client, folder), daemon=True).start()
+        threading.Thread(target=_stop_with_pod, args=(client, serving), daemon=True).start()
 
     def send_event(client: Any, kind: str) -> None:
-        if (folder / STOPPING_FILE).exists():
-            client._queue_length = STOPPING
+        client._queue_length = client.stop_state or client._queue_length
         send(client, kind)
 
-    base.__init__, base._send_event = created, send_event
+    base.__init__, base._send_event, base.stop_state = created, send_event, 0
 
 
-def _drain(client: Any, folder: Path) -> None:
-    while not (folder / STOPPING_FILE).exists():
+def _stop_with_pod(client: Any, serving: Path) -> None:
+    while not serving.with_name(STOPPING_FILE).exists():
         time.sleep(_POLL_SECONDS)
-    idle = 0
-    while idle < _IDLE_POLLS:
-        with client._send_lock:
-            if client._closed:
-                break
-            client._on_heartbeat()  # counts its requests
-            idle = 0 if client._queue_length else idle + 1
-            client._send_event("update")
-        time.sleep(_POLL_SECONDS)
-    (folder / SERVING_FILE).unlink(missing_ok=True)
+    for state in STOPPING, DRAINED:
+        client.stop_state, idle = state, 0
+        while idle < _POLLS_TO_BE_HEARD:
+            idle = 0 if _report(client) or _unsent() else idle + 1
+            time.sleep(_POLL_SECONDS)
+    serving.unlink()
     time.sleep(_STOP_SECONDS)
-    if server := multiprocessing.parent_process():  # a shell around it may pass on no signal
+    is_last = not any(serving.parent.glob(f"{SERVING_PREFIX}*"))  # of the pod's engines
+    if is_last and (server := multiprocessing.parent_process()):  # a shell may pass on no signal
         os.kill(server.pid or os.getpid(), signal.SIGTERM)
+
+
+def _report(client: Any) -> int:
+    """Returns how many requests its engine has."""
+    with client._send_lock:
+        if client._closed:
+            return 0
+        client._on_heartbeat()
+        requests: int = client._queue_length
+        client._send_event("update")
+        return requests
+
+
+def _unsent() -> int:
+    """Payloads that the next stage has yet to take. More may wait behind them, in this process."""
+    with contextlib.suppress(StagewireError), connect(timeout=_POLL_SECONDS) as wire:
+        return wire.figures().unsent
+    return 0
