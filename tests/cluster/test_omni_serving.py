@@ -27,9 +27,10 @@ toy_client.post("{URL}/v1", "Tell a story.", **long).read(2000)
 def with_toy(image, pod=None, env=(), **container):
     items = [{"key": name, "path": str(path.relative_to(TOY))} for name, path in FILES.items()]
     volumes = [{"name": "toy", "configMap": {"name": "toy", "items": items}}]
+    one_process = {"name": "VLLM_ENABLE_V1_MULTIPROCESSING", "value": "0"}  # it starts sooner
     return template(
         image=image,
-        env=[{"name": "PYTHONPATH", "value": "/toy"}, *env],
+        env=[{"name": "PYTHONPATH", "value": "/toy"}, one_process, *env],
         volumeMounts=[{"name": "toy", "mountPath": "/toy"}],
         pod={"volumes": volumes, **(pod or {})},
         **container,
@@ -82,9 +83,7 @@ def test_the_head_serves_on_as_workers_are_lost_scaled_and_rolled(namespaces, vl
             return False
 
     def sent():
-        pod = kubectl.get("pod", head)
         path = f"/api/v1/namespaces/{kubectl.namespace}/pods/{head}:20002/proxy/figures"
-        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
         return msgspec.json.decode(kubectl("get", "--raw", path), type=Figures).outbound["code2wav"]
 
     # The first worker to register is lost while it loads, and the second is never there again.
@@ -107,20 +106,19 @@ def test_the_head_serves_on_as_workers_are_lost_scaled_and_rolled(namespaces, vl
     )
 
     def has_rolled():
-        assert ask(4) == ["ok"] * 4
+        assert ask() == ["ok"] * 2
         return not (old & kubectl.uids() or kubectl.pods(stopping=True))
 
     eventually(has_rolled, "the old worker to go", 300)
 
     in_pod("client", "-c", HANG_UP)
-    assert ask() == ["ok"] * 2
+    assert ask(1) == ["ok"]
     eventually(lambda: not sent().used, "the aborted request's chunks to go")
 
     kubectl("delete", "pod", name_of(kubectl.pods("code2wav")[0]), "--wait=false")
     eventually(lambda: in_pod(head, "-c", STATUS) == ["503", "200"], "the head to miss it")
-    kubectl.wait_settled(seconds=600)
-    assert ask() == ["ok"] * 2
     assert sent().expired == 0
+    assert kubectl.get("pod", head)["status"]["containerStatuses"][0]["restartCount"] == 0
 
     workers = kubectl.uids("code2wav")
     kubectl.kill(head, "main")

@@ -6,6 +6,7 @@ def platform():
 
 
 def register():
+    import toy_models
     from vllm.model_executor.models import ModelRegistry
     from vllm_omni.config import pipeline_registry, stage_config
     from vllm_omni.model_executor.models.registry import OmniModelRegistry
@@ -13,8 +14,8 @@ def register():
     if "toy" in pipeline_registry.OMNI_PIPELINES:
         return
     for registry in ModelRegistry, OmniModelRegistry:
-        for name in "ToyTalker", "ToyVocoder":
-            registry.register_model(name, f"toy_models:{name}")
+        for model in toy_models.ToyTalker, toy_models.ToyVocoder:
+            registry.register_model(model.__name__, model)  # a name would cost a process to inspect
     talker = stage_config.StagePipelineConfig(
         stage_id=0,
         model_stage="talker",
