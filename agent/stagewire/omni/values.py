@@ -43,6 +43,8 @@ class Flattener:
             return value
         if depth > MAX_DEPTH:
             raise UnsupportedValue(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if isinstance(value, msgspec.Struct):
+            return self.flatten(_set_fields(value), depth + 1)
         if isinstance(value, enum.Enum):
             return self.flatten(value.value, depth + 1)
         if isinstance(value, (str, bytes, bytearray)):
@@ -51,10 +53,11 @@ class Flattener:
         if libraries.is_tensor(value) or libraries.is_array(value):
             self.size += value.nbytes
             return value
-        self._items += len(value) if isinstance(value, (Mapping, list, tuple)) else 0
+        is_mapping = type(value) is dict or isinstance(value, Mapping)
+        self._items += len(value) if is_mapping or isinstance(value, (list, tuple)) else 0
         if self._items > MAX_ITEMS:
             raise UnsupportedValue(f"it has over {MAX_ITEMS:,} items; send long lists as arrays")
-        if isinstance(value, Mapping):
+        if is_mapping:
             return {key: self.flatten(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):
             return [self.flatten(item, depth + 1) for item in value]
@@ -73,12 +76,6 @@ def _tagged(value: Any) -> tuple[str, Any] | None:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, msgspec.Struct):
-        names, defaults = value.__struct_fields__, value.__struct_defaults__
-        defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
-        items = (getattr(value, name) for name in names)
-        fields = zip(value.__struct_encode_fields__, items, defaults, strict=True)
-        return {name: item for name, item, default in fields if not _is_default(item, default)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, slice):
@@ -86,11 +83,23 @@ def _plain(value: Any) -> Any:
     return None
 
 
-def _is_default(item: Any, default: Any) -> bool:
+def _set_fields(value: msgspec.Struct) -> dict[str, Any]:
+    """Those that do not have their defaults. A chunk has dozens of fields, and sets a few."""
+    names, defaults = value.__struct_encode_fields__, value.__struct_defaults__
+    defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
+    fields = zip(names, msgspec.structs.astuple(value), defaults, strict=True)
+    return {
+        name: item
+        for name, item, default in fields
+        if item is not default and not _equals_default(item, default)
+    }
+
+
+def _equals_default(item: Any, default: Any) -> bool:
     if (factory := getattr(default, "factory", None)) in (list, dict, set):
         return type(item) is factory and not item
     comparable = type(item) is type(default) and isinstance(item, (int, float, str, bytes))
-    return item is default or item is msgspec.UNSET or (comparable and item == default)
+    return item is msgspec.UNSET or (comparable and item == default)
 
 
 def _loaded(module: str, name: str) -> Any:
