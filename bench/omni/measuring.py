@@ -13,7 +13,7 @@ from bench.omni.loading import make_stage
 from bench.pairs import Site
 from bench.payloads import Case
 from bench.samples import Samples, Turns, take_turns
-from bench.targets import OURS, Target, at_least
+from bench.targets import OURS, Target
 from dev import ROOT, vllm_cpu
 from dev.remote import Remote
 from stagewire.protocol.omni import CONNECTOR_NAME
@@ -30,6 +30,7 @@ _CACHES = {
     Case("186 MB KV cache", 56 * 3248 * KiB, 1, tensors=56): 3,
 }
 _CASES = [case.name for case in (*_CHUNKS, *_CACHES)]
+_FIRST_PORT = 10_000
 _MEASURE = "send to receive"
 
 
@@ -41,16 +42,18 @@ class _Connector(NamedTuple):
     spinning: str = ""  # the names of the sender's threads that are to run at the lowest priority
 
 
+_MOONCAKE = _Connector(
+    "MooncakeTransferEngineConnector",
+    # It would pin a pool on "cpu", which takes CUDA.
+    {"protocol": "tcp", "memory_pool_device": "cpu:0", "memory_pool_size": 512 * MiB},
+    mooncake.TUNED,
+)
+_SHARED = _Connector("SharedMemoryConnector", one_host=True)
 _CONNECTORS = {
     OURS: _Connector(CONNECTOR_NAME),
-    "MooncakeTransferEngineConnector": _Connector(
-        "MooncakeTransferEngineConnector",
-        # It would pin a pool on "cpu", which takes CUDA.
-        {"protocol": "tcp", "memory_pool_device": "cpu:0", "memory_pool_size": 512 * MiB},
-        mooncake.TUNED,
-        spinning="mooncake-sender",
-    ),
-    "SharedMemoryConnector": _Connector("SharedMemoryConnector", one_host=True),
+    _MOONCAKE.name: _MOONCAKE,
+    f"{_MOONCAKE.name}, idle priority": _MOONCAKE._replace(spinning="mooncake-sender"),
+    _SHARED.name: _SHARED,
 }
 
 
@@ -64,9 +67,13 @@ def measure(site: Site, count: int, samples: Samples) -> None:
 
 
 def targets() -> Iterator[Target]:
-    for case, peer in itertools.product(_CASES, list(_CONNECTORS)[1:]):
-        theirs, ours = ((_MEASURE, name, case) for name in (peer, OURS))
-        yield at_least(f"{case}: speed ÷ `{peer}`", 1, theirs, ours)
+    def lead(peer: str, case: str, samples: Samples) -> float:
+        settings = (name for name, each in _CONNECTORS.items() if each.name == peer)
+        best = min(samples.median(_MEASURE, name, case) for name in settings)
+        return best / samples.median(_MEASURE, OURS, case)
+
+    for case, peer in itertools.product(_CASES, (_MOONCAKE.name, _SHARED.name)):
+        yield Target(f"{case}: speed ÷ `{peer}`", "≥", 1, partial(lead, peer, case))
 
 
 def markdown(samples: Samples) -> str:
@@ -84,14 +91,15 @@ class _Pair:
         """Its processes go on loading after this returns."""
         self._name, self._connector = name, (connector := _CONNECTORS[name])
         pods = site.rig() if name == OURS else []
+        port = _FIRST_PORT + 1000 * list(_CONNECTORS).index(name)
         self._stages: list[Remote] = []
         for number, host in enumerate([SENDER_HOST, RECEIVER_HOST]):
             env = vllm_cpu.environment() | {**connector.env, "VLLM_LOGGING_LEVEL": "CRITICAL"}
-            env |= {"PYTHONPATH": f"{ROOT / 'agent'}:{ROOT}"}
+            env |= {"PYTHONPATH": f"{ROOT / 'agent'}:{ROOT}", "PYTHONWARNINGS": "ignore"}
             env |= {"STAGEWIRE_SOCKET": str(pods[number].socket)} if pods else {}
             prefix = [] if number or connector.one_host else site.there
             site.stack.callback((stage := Remote(prefix, env, str(vllm_cpu.PYTHON))).close)
-            extra = {**connector.extra, "host": host}
+            extra = {**connector.extra, "host": host, "zmq_port": port}
             stage.start(make_stage, number, site.pattern, connector.name, extra)
             self._stages.append(stage)
         self._sender, self._receiver = self._stages
