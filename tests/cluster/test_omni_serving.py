@@ -1,5 +1,7 @@
 """Real vLLM-Omni on two nodes, with a small pipeline whose audio spells its text."""
 
+import contextlib
+
 import msgspec
 import pytest
 
@@ -121,7 +123,8 @@ def test_the_head_serves_on_as_workers_are_lost_scaled_and_rolled(namespaces, vl
     assert kubectl.get("pod", head)["status"]["containerStatuses"][0]["restartCount"] == 0
 
     workers = kubectl.uids("code2wav")
-    kubectl.kill(head, "main")
+    with contextlib.suppress(Refused):  # the container may end before this call does
+        in_pod(head, "-c", "import os; os.kill(-1, 9)")  # all in it but its shell
     eventually(lambda: not kubectl.uids() & workers, "the worker to be replaced")
     kubectl.wait_settled(seconds=600)
     assert ask() == ["ok"] * 2

@@ -26,6 +26,10 @@ TWO = StageLayout(0, 1, 1, 1), StageLayout(1, 1, 1, 1)
         ("stages: [{devices: '0'}]", "is not a deploy config"),
         ("base_config: base.yaml", "is its own base_config"),
         ("stages: [{stage_id: 0}, {stage_id: 1}, {stage_id: 2}]", "has a stage 2, and spec.stages"),
+        (
+            "stages: [{stage_id: 2, input_connectors: {from_stage_1: x}}]",
+            "has a stage 2, and spec.stages",
+        ),
         ("stages: [{stage_id: 0}]", "has a stage with id 1, and the base config has none"),
         (
             "stages: [{stage_id: 0, input_connectors: {from_stage_1: x}}, {stage_id: 1}]",

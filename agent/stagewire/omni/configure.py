@@ -46,13 +46,11 @@ def configure(layout: Layout, own: int) -> Config:
     path = _find(layout)
     try:
         base = inherit(_chain(path))
-        faults = list(mismatches(layout, base))
-        config = overlay(layout, base, str(path), own)
+        if faults := list(mismatches(layout, base)):
+            raise BadBase("; ".join(faults))
+        return overlay(layout, base, str(path), own)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadBase(f"{path} is not a deploy config of vLLM-Omni ({error!r})") from None
-    if faults:
-        raise BadBase("; ".join(faults))
-    return config
 
 
 def _find(layout: Layout) -> Path:

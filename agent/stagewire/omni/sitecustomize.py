@@ -5,7 +5,6 @@ need theirs to find CANN. It also has vLLM's arguments completed, and vLLM-Omni 
 """
 
 import importlib
-import importlib.machinery
 import os
 import sys
 from pathlib import Path
@@ -42,31 +41,19 @@ def _complete_arguments() -> None:
             importlib.import_module("stagewire.vllm.arguments").complete(program)
 
 
-class _OmniFinder:
-    """Finds vLLM-Omni's modules as Python would, and has each patched once it has run."""
+class _OmniWatch:
+    """A finder that finds nothing. Only a process that imports vLLM-Omni loads our patches."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folders = [folder]
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if not name.startswith("vllm_omni."):
-            return None
-        serving = importlib.import_module("stagewire.omni.serving")
-        spec: Any = name in serving.PATCHES and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec:
-            return None
-        run = spec.loader.exec_module
-
-        def run_and_patch(module: Any) -> None:
-            run(module)
-            serving.patch(module, self._folder)
-
-        spec.loader.exec_module = run_and_patch
-        return spec
+    def find_spec(self, name: str, *_: object) -> None:
+        if name.startswith("vllm_omni.") and self._folders:
+            importlib.import_module("stagewire.omni.serving").install(self._folders.pop())
 
 
 def _prepare_omni(folder: Path) -> None:
-    sys.meta_path.insert(0, _OmniFinder(folder))
+    sys.meta_path.insert(0, _OmniWatch(folder))
     if "--headless" in sys.argv:  # the folder outlasts a container's restart
         (folder / "loading").touch()
         for marker in *folder.glob("serving-*"), folder / "stopping":

@@ -109,9 +109,17 @@ def _registry(changed: Changed) -> kopf.OperatorRegistry:
     return registry
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """Or kopf copies every object at every event, for handlers of changes that we do not have."""
+
+    def build(self, **_: Any) -> Any:
+        return {}
+
+
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # so that it needs no right to list CRDs or namespaces
     settings.networking.error_backoffs = (1, 1, 2)
     settings.queueing.idle_timeout = 0.5  # each object's worker holds its last event until then

@@ -1,16 +1,18 @@
 """What `spec.vllmOmni` changes in vLLM-Omni, so that its workers can come and go as pods do.
 
-The injected `sitecustomize` applies each patch as its module is imported, in every process.
+The injected `sitecustomize` calls `install` in every process, before any of these modules has run.
 """
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stagewire.omni.connector import StagewireConnector
+from stagewire.omni.importing import when_imported
 from stagewire.omni.serving import head, worker
 from stagewire.protocol.omni import LOADING_SECONDS
 
@@ -33,7 +35,7 @@ def _wait_for_head(startup: Any, folder: Path) -> None:
     startup._DEFAULT_STARTUP_TIMEOUT_S = LOADING_SECONDS
 
 
-PATCHES: dict[str, Callable[[Any, Path], None]] = {
+_PATCHES: dict[str, Callable[[Any, Path], None]] = {
     "vllm_omni.distributed.omni_connectors.factory": _replace_default_connector,
     "vllm_omni.distributed.omni_connectors.utils.initialization": _share_ports,
     f"{_COORDINATION}_for_hub": head.note_drained_workers,
@@ -44,8 +46,13 @@ PATCHES: dict[str, Callable[[Any, Path], None]] = {
 }
 
 
-def patch(module: Any, folder: Path) -> None:
+def install(folder: Path) -> None:
+    for name in _PATCHES:
+        when_imported(name, partial(_patch, folder=folder))
+
+
+def _patch(module: Any, folder: Path) -> None:
     try:
-        PATCHES[module.__name__](module, folder)
+        _PATCHES[module.__name__](module, folder)
     except AttributeError as error:
         log.warning("this release of vLLM-Omni may not survive the loss of a worker: %s", error)
