@@ -93,7 +93,9 @@ def test_the_head_serves_on_as_workers_are_lost_scaled_and_rolled(namespaces, vl
     kubectl("scale", "pipelinestage/p-code2wav", "--replicas=1")
     kubectl("delete", "pods", "--selector=stagewire.dev/stage=code2wav", "--wait=false")
     kubectl.wait_settled(seconds=600)
-    assert ask() == ["ok"] * 2
+    eventually(lambda: not kubectl.pods(stopping=True))
+    # One of those may have loaded and then been killed, which the head notices only after 30 s.
+    eventually(lambda: ask(3) == ["ok"] * 3, "the head to serve", 300)
     assert sent().delivered >= 4  # in chunks
 
     old = kubectl.uids("code2wav")
@@ -127,7 +129,7 @@ def test_the_head_serves_on_as_workers_are_lost_scaled_and_rolled(namespaces, vl
         in_pod(head, "-c", "import os; os.kill(-1, 9)")  # all in it but its shell
     eventually(lambda: not kubectl.uids() & workers, "the worker to be replaced")
     kubectl.wait_settled(seconds=600)
-    assert ask() == ["ok"] * 2
+    eventually(lambda: ask(1) == ["ok"], "the new head to serve")
 
 
 def is_ready(pod):

@@ -1,5 +1,6 @@
 """vLLM-Omni's own classes, as the injected folder of an IPv6 pod patches them."""
 
+import contextlib
 import importlib.util
 import os
 import subprocess
@@ -61,14 +62,17 @@ def check_drain(folder):
     def lengths():
         return [each.queue_length for each in hub.get_replica_list().replicas]
 
+    def join(name):
+        return coordination.create_stage_coord_client(
+            coord_zmq_addr=coordinator.router_address,
+            input_addr=name,
+            output_addr="",
+            stage_id=1,
+            queue_length_getter=lambda: len(requests),
+        )
+
     assert (folder / "loading").exists()
-    coordination.create_stage_coord_client(
-        coord_zmq_addr=coordinator.router_address,
-        input_addr="worker",
-        output_addr="",
-        stage_id=1,
-        queue_length_getter=lambda: len(requests),
-    )
+    join("worker")
     assert not (folder / "loading").exists()
     wait_until(pool._collect_serviceable_replicas)
 
@@ -80,6 +84,9 @@ def check_drain(folder):
     wait_until(lambda: lengths() == [DRAINED])
     wait_until(lambda: not any(folder.glob("serving-*")))
     assert (pool.invalidate_addr("worker"), pool.invalidate_addr("lost")) == ([], ["unfinished"])
+
+    with contextlib.closing(join("stopped while it loaded")):
+        assert wait_until(lambda: lengths()[1:]) == [STOPPING]
     hub.close()
     coordinator.close()
 

@@ -28,6 +28,7 @@ def follow_pod(coordination: Any, folder: Path) -> None:
     create, send = base.__init__, base._send_event
 
     def created(client: Any, *arguments: Any, **keywords: Any) -> None:
+        client.stop_state = STOPPING if (folder / STOPPING_FILE).exists() else 0  # as it loaded
         create(client, *arguments, **keywords)
         (serving := folder / f"{SERVING_PREFIX}{os.getpid()}").touch()
         (folder / LOADING_FILE).unlink(missing_ok=True)
@@ -37,11 +38,11 @@ def follow_pod(coordination: Any, folder: Path) -> None:
         client._queue_length = client.stop_state or client._queue_length
         send(client, kind)
 
-    base.__init__, base._send_event, base.stop_state = created, send_event, 0
+    base.__init__, base._send_event = created, send_event
 
 
 def _stop_with_pod(client: Any, serving: Path) -> None:
-    while not serving.with_name(STOPPING_FILE).exists():
+    while not (serving.with_name(STOPPING_FILE).exists() and client._on_heartbeat):
         time.sleep(_POLL_SECONDS)
     for state in STOPPING, DRAINED:
         client.stop_state, idle = state, 0
