@@ -85,7 +85,9 @@ def pytest_terminal_summary(terminalreporter):
 def _lane_of(path):
     if path.parent.name == "cluster":
         return "images" if path.stem in _SECOND_CLUSTER else "cluster"
-    return "commands" if path.parent.name == "unit" or path.stem.startswith(_COMMANDS) else "rigs"
+    return (
+        "commands" if path.parent.name == "process" and path.stem.startswith(_COMMANDS) else "rigs"
+    )
 
 
 def _seed_of(item):
