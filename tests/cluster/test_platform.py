@@ -3,6 +3,7 @@
 import base64
 import shutil
 import subprocess
+import uuid
 
 import pytest
 import yaml
@@ -211,7 +212,9 @@ def test_offers_stay_in_their_zone_until_it_is_empty_and_colocated_pods_share_on
     assert len({each["spec"]["nodeName"] for each in kubectl.pods("c")}) == 1
 
     def knows_zones():
-        return '"location":[0,0,0]' not in kubectl.run(
+        """The operator keeps nodes' labels for a minute, and here has no periodic pass."""
+        kubectl("annotate", "--overwrite", "spl/p", f"test/pass={uuid.uuid4()}")
+        return '"location":[0,' not in kubectl.run(
             sender, "print(open('/run/stagewire/assignment.json').read())"
         )
 
