@@ -58,7 +58,7 @@ class Operations:
         await self._call(io, "connect", local.Ping(), timeout, local.Done)
         welcome = self.client.welcome
         self.stage = welcome.stage
-        core.keep_grace_period(welcome.stage_grace, welcome.stopping)
+        core.keep_grace_period(self.client.socket, welcome)
 
     async def put(
         self,

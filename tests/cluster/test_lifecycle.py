@@ -99,8 +99,8 @@ def test_an_evicted_sender_drains_and_is_replaced(kubectl):
         return True
 
     eventually(stage_has_exited)
+    eventually(lambda: "Draining" in kubectl("describe", "stagepipeline", "p"))
     eventually(lambda: kubectl.pods("a") and kubectl.conditions()["Ready"]["status"] == "True")
-    assert "Draining" in kubectl("describe", "stagepipeline", "p")
     assert received(kubectl)
     kubectl("wait", "--for=delete", f"pod/{name}", "--timeout=60s")
     kubectl.wait_settled()
@@ -130,6 +130,22 @@ def test_a_stage_that_was_still_loading_when_told_to_stop_hears_of_it_on_connect
     with contextlib.suppress(Refused):  # the container may end before this command does
         kubectl.run(old, "open('/tmp/loaded', 'w')")
     eventually(lambda: not kubectl.pods("b", stopping=True), "the pod to end", 90)
+
+
+def test_a_stage_that_connects_before_its_agent_hears_of_the_stop_is_told_later(kubectl):
+    source = (  # the signal is taken to be lost, and the program stands in for the late hook
+        "import signal, stagewire, stagewire.protocol.local as local\n"
+        "signal.signal(signal.SIGTERM, lambda *_: exit(7))\n"
+        "stagewire.connect().client.call(local.Drain(), 30); signal.pause()"
+    )
+    kubectl.apply(manifest([stage("a", template=template(source))], []))
+
+    def exit_codes():
+        statuses = (s for pod in kubectl.pods() for s in pod["status"].get("containerStatuses", ()))
+        states = (each[when] for each in statuses for when in ("state", "lastState"))
+        return {state["terminated"]["exitCode"] for state in states if "terminated" in state}
+
+    assert eventually(exit_codes) == {7}
 
 
 def test_a_pod_that_the_kubelet_evicts_is_replaced(kubectl):

@@ -14,6 +14,8 @@ from tests.cluster.test_lifecycle import transfer
 from tests.cluster.traffic import Traffic, row
 from tests.specs import manifest
 
+PIPELINE = "stagewire.dev/pipeline"
+
 
 @pytest.fixture
 def guest(kubectl):
@@ -27,17 +29,17 @@ def test_two_gangs_that_cannot_both_fit_take_turns(guest, system):
         stages = [stage("a", podsPerReplica=3, template=pod)]
         return manifest(stages, [], name, scheduling={"gang": "Replica", "timeout": "5s"}, **spec)
 
-    def check_programs():
+    def check_programs(names):
         """None has started in a gang that is not whole."""
-        pods = guest.pods()
+        pods = [p for p in guest.pods() if p["metadata"]["labels"][PIPELINE] in names]
         bound = Counter(
             p["metadata"]["labels"]["stagewire.dev/gang"] for p in pods if "nodeName" in p["spec"]
         )
         for pod in (pod for pod in pods if pod["status"]["phase"] == "Running"):
             assert bound[pod["metadata"]["labels"]["stagewire.dev/gang"]] == 3
 
-    def reasons():
-        check_programs()
+    def reasons(running="pq"):
+        check_programs(running)
         return {name: guest.conditions(name).get("Ready", {}).get("reason") for name in "pq"}
 
     with cards(guest, 2, 2):
@@ -50,7 +52,7 @@ def test_two_gangs_that_cannot_both_fit_take_turns(guest, system):
 
         system("delete", "pod", system.leader(), "--wait=false")
         guest.apply(ganged(first, suspend=True))
-        eventually(lambda: reasons() == {first: "Suspended", second: "Connected"})
+        eventually(lambda: reasons(running=second) == {first: "Suspended", second: "Connected"})
 
 
 @pytest.mark.timeout(900)

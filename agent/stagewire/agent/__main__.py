@@ -28,6 +28,7 @@ from stagewire.protocol.local import Drain, Inspect, Request, Trace
 log = logging.getLogger("stagewire.agent")
 
 _ASK_SECONDS = 5.0
+_DRAIN_SECONDS = 60.0  # an agent that is still starting would miss the SIGTERM that follows
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -94,7 +95,8 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 
 def _ask(socket: Path, request: Request) -> None:
-    answer = core.Client(socket).call(request, _ASK_SECONDS)
+    timeout = _DRAIN_SECONDS if isinstance(request, Drain) else _ASK_SECONDS
+    answer = core.Client(socket).call(request, timeout)
     print(msgspec.json.format(msgspec.json.encode(answer)).decode())
 
 
