@@ -20,7 +20,8 @@ from dev.shell import alone
 from stagewire.addresses import free_port
 from stagewire.omni.configure import configure
 from stagewire.omni.inject import inject
-from stagewire.protocol.local import Trace
+from stagewire.omni.keys import token_of
+from stagewire.protocol.local import AskRequest, Trace
 from stagewire.protocol.omni import Layout
 from stagewire.standalone import running_agents
 from stagewire_operator.api.parse import parse_pipeline
@@ -191,6 +192,19 @@ def test_a_stage_that_falls_behind_by_more_than_the_ttl_gets_every_chunk(pods, s
     assert receiver.call("receive_chunks", caller, "slow") == 40
     sender.result()
     assert sender.call("delivery_timeout") > 3600
+
+
+@pytest.mark.parametrize("caller", ["adapter", "plane"])
+def test_a_stage_may_start_with_the_last_of_more_requests_than_its_edge_holds(pods, start, caller):
+    _, (a, _), (sender, receiver) = pods((1, 1), payloadSize="2Mi")
+    head = start(_environment(a), "Head")
+    for request in "pqr":
+        head.call("admit", request)
+    wait_until(lambda: a.wire.client.call(AskRequest(token_of("r")), 30).state == "live")
+    for request in "pqr":
+        sender.call("send_chunks", caller, request, 30)
+    assert [receiver.call("receive_chunks", caller, request) for request in "rqp"] == [30] * 3
+    wait_empty(a)
 
 
 def test_on_bare_hosts_only_the_connectors_name_and_a_token_change(start, tmp_path):

@@ -302,33 +302,38 @@ def test_an_ended_request_is_freed_at_every_replica_however_far(make, make_rig, 
     assert [figures(each).expired for each in senders] == [0, 0]
 
 
+@pytest.fixture(params=["{}_0_0", "{}"], ids=["chunk", "output"])
+def key(request):
+    return request.param.format
+
+
 @pytest.fixture
-def blocked(make, start_head, background, monkeypatch):
+def blocked(key, make, start_head, background, monkeypatch):
     """On a bare host, a put behind a payload that fills the edge. Both requests are live."""
     monkeypatch.setattr(settings, "PUT_SECONDS", 0.2)
     connector, head = make(put_timeout=None, ttl=3), start_head("first", "second")
     wait_until(lambda: state_at(connector, "second") == "live")
-    assert connector.put("0", "1", "first_0_0", bytes(5 * MiB))[0]
-    put = background(connector.put, "0", "1", "second_0_0", bytes(5 * MiB))
-    wait_until(lambda: figures(connector).refused)
+    assert connector.put("0", "1", key("first"), bytes(5 * MiB))[0]
+    put = background(connector.put, "0", "1", key("second"), bytes(5 * MiB))
+    wait_until(lambda: figures(connector).waiting)
     return connector, head, put
 
 
-def test_behind_a_slow_stage_no_put_fails_and_nothing_expires(blocked):
+def test_behind_a_slow_stage_no_put_fails_and_nothing_expires(blocked, key):
     connector, _, put = blocked
     assert connector.put("0", "1", "second_0_1", bytes(9 * MiB)) == (False, 0, None)  # too large
     wait_until(lambda: figures(connector).oldest_age >= 5, "the ttl to pass")
-    for key in ("first_0_0", "second_0_0"):
-        assert connector.get("0", "1", key, {"data_size": MiB})[1] == 5 * MiB
+    for request in ("first", "second"):
+        assert connector.get("0", "1", key(request), {"data_size": MiB})[1] == 5 * MiB
     assert put.result()[0]
 
 
 @pytest.mark.parametrize(("ended", "left"), [("first", "second"), ("second", "first")])
-def test_an_abort_ends_a_wait_for_room(blocked, ended, left):
+def test_an_abort_ends_a_wait_for_room(blocked, key, ended, left):
     connector, head, put = blocked
     head.end(ended)
     assert put.result(30)[0]
-    assert connector.get("0", "1", f"{left}_0_0", {"data_size": MiB})[1] == 5 * MiB
+    assert connector.get("0", "1", key(left), {"data_size": MiB})[1] == 5 * MiB
     wait_until(lambda: not figures(connector).backlog)
     assert figures(connector).expired == 0
 
@@ -339,6 +344,52 @@ def test_a_heads_requests_end_with_it(blocked):
     assert put.result(30)[0]
     wait_until(lambda: not figures(connector).backlog)
     assert figures(connector).expired == 0
+
+
+@pytest.fixture
+def streaming(make, start_head):
+    """A connector with a small edge, and a head for which the requests a, b and c are live."""
+    connector, head = make(put_timeout=None, memory_pool_size=MiB), start_head(*"abc")
+    wait_until(lambda: state_at(connector, "c") == "live")
+    return connector, head
+
+
+@pytest.mark.parametrize(("count", "size"), [(20, 25_000), (200, 1000), (2500, 1)])
+def test_chunks_of_requests_that_wait_hold_up_none_that_the_next_stage_runs(streaming, count, size):
+    connector, _ = streaming
+    reused = np.empty(size, np.int32)
+    for number in range(count):
+        for request in "abc":
+            reused[:] = number + ord(request)
+            assert connector.put("0", "1", f"{request}_0_{number}", {"x": reused})[0]
+    wait_until(lambda: figures(connector).waiting == 3)
+    for request in "cab":
+        for number in range(count):
+            found, _ = connector.get("0", "1", f"{request}_0_{number}", {"data_size": 1})
+            assert (found["x"] == number + ord(request)).all()
+    wait_until(lambda: not figures(connector).backlog)
+    assert (figures(connector).refused, connector.health()["errors"]) == (0, 0)
+
+
+def test_chunks_that_wait_for_room_are_dropped_by_an_abort_or_a_cleanup(streaming, caplog):
+    connector, head = streaming
+    for name in [f"{request}_0_{number}" for request in "ab" for number in range(4)]:
+        assert connector.put("0", "1", name, bytes(MiB // 3))[0]
+    head.end("a")
+    connector.cleanup("b_0_2")
+    for name in ("b_0_0", "b_0_1", "b_0_3"):
+        assert connector.get("0", "1", name, {"data_size": 1})
+    wait_until(lambda: not (figures(connector).backlog or figures(connector).waiting))
+    connector.close()
+    assert not caplog.records
+
+
+def test_closing_names_the_chunks_that_found_no_room(streaming, caplog):
+    connector, _ = streaming
+    for number in range(3):
+        assert connector.put("0", "1", f"a_0_{number}", bytes(MiB // 3))[0]
+    connector.close()
+    assert "stopping with 2 chunks unsent, such as 'a_0_1@0_1'" in caplog.text
 
 
 def test_an_agent_that_starts_later_hears_of_earlier_ends(make, start_head):

@@ -13,7 +13,8 @@ from stagewire.errors import RankLost
 from stagewire.pool import fences, records
 from stagewire.pool.records import RECORD_SIZE, Record, Slot
 from stagewire.pool.states import State
-from stagewire.ranks import futex, ring, signals
+from stagewire.ranks import ring, signals
+from stagewire.shared import futex
 from stagewire.shared.poolfile import POOL_NAME
 
 

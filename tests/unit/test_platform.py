@@ -6,7 +6,7 @@ import pytest
 
 import stagewire
 from stagewire.omni import StagewireConnector
-from stagewire.ranks.futex import SIZE, Futex
+from stagewire.shared.futex import SIZE, Futex
 from stagewire.standalone import membership
 from stagewire_operator.api.parse import parse_pipeline
 from stagewire_operator.local import RunFailed, folder, runner
@@ -16,8 +16,9 @@ from tests.specs import manifest
 
 def test_an_architecture_with_an_unknown_futex_call(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "mips")
-    with pytest.raises(stagewire.StagewireError, match="do not work on mips, only on x86_64"):
-        Futex(memoryview(bytearray(SIZE)))
+    (futex := Futex(memoryview(bytearray(SIZE)))).wake()
+    with pytest.raises(stagewire.StagewireError, match="does not work on mips, only on x86_64"):
+        futex.wait(lambda: False, 0)
 
 
 def test_a_bare_host_with_no_shared_memory(monkeypatch, tmp_path):

@@ -27,12 +27,14 @@ from stagewire.errors import StagewireError
 from stagewire.ledger.health import Health
 from stagewire.ledger.interfaces import Time
 from stagewire.ledger.pod import Ledger
+from stagewire.pool.layout import FUTEX_AT
 from stagewire.pool.tokens import tokens
 from stagewire.protocol import VERSION
 from stagewire.protocol.control import HEARTBEAT_SECONDS, Assignment, Heartbeat, Report, Routes
 from stagewire.protocol.figures import Figures
 from stagewire.protocol.local import Welcome
 from stagewire.shared.doorbell import Doorbell
+from stagewire.shared.futex import Futex
 from stagewire.shared.locks import Locks
 from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
 from stagewire.units import format_size
@@ -77,6 +79,7 @@ class Agent:
             ),
             config.stage,
             settings.uid,
+            Futex(memoryview(pool)[FUTEX_AT:]).wake,
         )
         log.info("%s/%s has a pool of %s", config.pipeline, config.stage, format_size(len(pool)))
         if ledger.damaged:

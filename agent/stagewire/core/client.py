@@ -57,6 +57,14 @@ class Client:
         """A count that changes when a key that was polled may have arrived."""
         return self.session.pool.watches.changes
 
+    def wait_for_change(self, seen: int, deadline: float) -> None:
+        """Block until `changes` is no longer `seen`. It may return early."""
+        self.session.pool.futex.wait(lambda: self.changes != seen, deadline)
+
+    def end_waits(self) -> None:
+        """Have those calls return now."""
+        self.session.pool.futex.wake()
+
     def add_presence(self) -> int:
         """A token that the agent sees as alive until `end_presence`, or the wire's end."""
         return self.session.add_presence()

@@ -13,11 +13,13 @@ from pathlib import Path
 from stagewire.codec.buffers import address_of
 from stagewire.core.presence import new_token
 from stagewire.core.views import EmptyView, InboundPages, Pin, ReceivedView, ViewIndex
+from stagewire.pool.layout import FUTEX_AT
 from stagewire.pool.records import HOLDER_LIMIT, Slot
 from stagewire.pool.tokens import PRESENCE, RECORD, VIEW
 from stagewire.pool.watches import Watches
 from stagewire.protocol.local import Lease, Span
 from stagewire.shared.doorbell import Doorbell
+from stagewire.shared.futex import Futex
 from stagewire.shared.locks import Locks
 from stagewire.shared.pages import MappedPages
 from stagewire.shared.poolfile import POOL_NAME, map_pool, pool_id
@@ -35,6 +37,7 @@ class Mapping:
         self.memory = memoryview(self._map)
         self.address = address_of(self.memory)
         self.watches = Watches(self.memory)
+        self.futex = Futex(self.memory[FUTEX_AT:])
         self.ring = Doorbell(folder).ring
         self.has_buffers = False  # whether `empty` has been called
         # Not the one with the locks, which a child's inherited mapping would keep from ending.

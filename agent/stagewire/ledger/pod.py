@@ -39,8 +39,10 @@ class Ledger:
         time: Time,
         stage: str = "",
         uid: str = "",
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """Carry on from whatever the pool holds."""
+        """Carry on from whatever the pool holds. `wake` is for programs that await a change."""
+        self._wake = wake
         self.time = time
         self.leases = Leases(self, is_locked, tokens, time.now)
         self.events = EventQueues()
@@ -51,7 +53,6 @@ class Ledger:
         self.locator = Locator(self, stage, uid)
         self.relay = Relay(self, stage, uid)
         self.lifetimes = Lifetimes(self)
-        self._awaiting_change: set[Call[Any]] = set()
         regions = [Region(pool, layout) for layout in lay_out(edges)]
         self.outboxes = {r.edge.stage: Outbox(self, r) for r in regions if r.edge.role == "sender"}
         self.inboxes = {r.edge.stage: Inbox(self, r) for r in regions if r.edge.role == "receiver"}
@@ -80,8 +81,6 @@ class Ledger:
                 call.answer(_unknown_edge("sends to", self._receivers))
         elif isinstance(request, local.PollEvents):
             self._poll_events(call)
-        elif isinstance(request, local.AwaitChange) and request.seen == self.watches.changes:
-            self._awaiting_change.add(call)
         elif isinstance(request, local.Locate):
             self.locator.locate(call)
         elif isinstance(request, local.CancelById):
@@ -114,11 +113,8 @@ class Ledger:
             self.events.withdraw(call)
         elif isinstance(request, local.Locate):
             self.locator.cancel(call)
-        elif isinstance(request, local.CancelById):
-            self.relay.give_up(call)
         else:
-            self._awaiting_change.remove(call)
-            call.answer(local.Done())
+            self.relay.give_up(call)
 
     def lease_ended(self, token: int, lease: OpenLease) -> None:
         """A program has finished with a lease. The record's state says what it did."""
@@ -142,8 +138,7 @@ class Ledger:
     def count_change(self) -> None:
         """A key that was polled may have arrived."""
         self.watches.count_change()
-        while self._awaiting_change:
-            self._awaiting_change.pop().answer(local.Done())
+        self._wake()
 
     def recall_unused(self) -> None:
         """Take back what was leased ahead of need. Any program that is left will ask again."""

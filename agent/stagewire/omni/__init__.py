@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 
-from stagewire.omni import orchestrator
+from stagewire.omni import orchestrator, polling
 from stagewire.omni.connector import StagewireConnector
 from stagewire.omni.importing import when_imported
 from stagewire.protocol.omni import CONNECTOR_NAME
@@ -20,3 +20,4 @@ def register() -> None:
     if CONNECTOR_NAME not in OmniConnectorFactory.list_registered_connectors():
         OmniConnectorFactory.register_connector(CONNECTOR_NAME, StagewireConnector)
     when_imported(orchestrator.MODULE, orchestrator.follow_requests)
+    when_imported(polling.MODULE, polling.wake_on_arrival)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from stagewire.core import AS_ARRIVED, run
+from stagewire.core import AS_ARRIVED
 from stagewire.errors import (
     AgentUnavailable,
     EngineUnavailable,
@@ -20,19 +20,16 @@ from stagewire.errors import (
     Timeout,
 )
 from stagewire.omni.buffers import RawBuffer, as_flat_bytes
-from stagewire.omni.keys import is_kv_cache, request_of, token_of
+from stagewire.omni.keys import is_chunk, is_kv_cache, request_of, token_of
 from stagewire.omni.routes import InPod, OnHost
+from stagewire.omni.sending import Put, Sender
 from stagewire.omni.settings import ConnectorSettings
 from stagewire.omni.values import Flattener, rebuild
-from stagewire.protocol.address import Header
-from stagewire.protocol.local import AskRequest, AwaitChange, RequestState
-from stagewire.wire import Wire
 
 log = logging.getLogger(__name__)
 
 _COUNTS = "puts", "gets", "bytes_transferred", "errors", "timeouts"
 _FIND_SECONDS, _SLOWEST_LINK = 5.0, 20e6  # the wait for a payload that is known to have been put
-_ASK_SECONDS = 30.0  # the agent may be restarting
 _KV_POLL_SECONDS = 0.5
 _LONGEST_SLEEP = 1.0  # polls must renew their subscriptions
 _UNHEALTHY_SECONDS = 60.0  # after an engine has failed to start
@@ -52,7 +49,9 @@ class StagewireConnector:
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._last_error = self._engine_fault = "", 0.0  # each with until when it counts
         route = InPod(settings) if os.environ.get("STAGEWIRE_SOCKET") else OnHost(settings)
-        self._route, self._welcome = route, route.wire.client.welcome
+        self._route, self.client = route, route.wire.client
+        self._welcome = self.client.welcome
+        self._sender = Sender(route.wire, settings, self._failed)
         self.host, self.zmq_port = self._welcome.address
         ports = self._welcome.engines.ports
         self.rpc_port = ports[route.wire.rank] if route.wire.rank < len(ports) else self.zmq_port
@@ -75,8 +74,12 @@ class StagewireConnector:
             stage, key = route.outbound(from_stage, to_stage, put_key)
             request = token_of(request_of(str(put_key), from_stage, to_stage))
             # In the agent's pool the buffer turns copy-on-write. Nothing protects an engine's pool.
-            in_place = isinstance(data, RawBuffer) and not route.wire.client.engine("sender", stage)
-            self._put(route.wire, stage, key, (is_raw, size, body), request, in_place)
+            in_place = isinstance(data, RawBuffer) and not self.client.engine("sender", stage)
+            put = Put(stage, key, (is_raw, size, body), size, request, in_place)
+            if is_chunk(str(put_key), from_stage, to_stage):
+                self._sender.put_chunk(put)
+            else:
+                self._sender.put(put)
         except StagewireError as error:
             self._failed(error, timed_out=isinstance(error, PoolFull))
             return False, 0, None
@@ -129,7 +132,7 @@ class StagewireConnector:
             else:
                 places = [route.outbound(from_stage, to_stage, request_id)]
             for stage, key in places:
-                route.wire.discard(stage, key)
+                self._sender.withdraw(stage, key)
         except StagewireError as error:
             if self._route:
                 self._failed(error)
@@ -142,16 +145,14 @@ class StagewireConnector:
 
     def get_wakeup_generation(self) -> int:
         """A counter that changes when a key that was polled may have arrived."""
-        return self._route.wire.client.changes if self._route else 0
+        return self.client.changes if self._route else 0
 
     def wait_for_change(self, generation: int, *, timeout: float | None) -> bool:
         """Wait for that counter to change, or for a second. Returns False if `timeout` passes."""
         wait = _LONGEST_SLEEP if timeout is None else min(max(timeout, 0.0), _LONGEST_SLEEP)
-        if (route := self._route) and self.get_wakeup_generation() == generation:
-            try:
-                route.wire.client.call(AwaitChange(generation), wait)
-            except AgentUnavailable:
-                return True
+        deadline = time.monotonic() + wait
+        while self._route and self.client.changes == generation and time.monotonic() < deadline:
+            self.client.wait_for_change(generation, deadline)
         return self.get_wakeup_generation() != generation or wait != timeout
 
     def update_sender_info(self, sender_host: str, sender_zmq_port: int) -> None:
@@ -187,6 +188,7 @@ class StagewireConnector:
     def close(self) -> None:
         """On a bare host, waits up to `drain_timeout` for receivers, and logs what is left."""
         if (route := vars(self).pop("_route", None)) is not None:  # one thread wins
+            self._sender.flush()
             route.close()
 
     def __enter__(self) -> StagewireConnector:
@@ -194,24 +196,6 @@ class StagewireConnector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _put(
-        self, wire: Wire, stage: str, key: str, value: object, request: int, in_place: bool
-    ) -> None:
-        """Try again after each `put_timeout`, for as long as the head reports the request live."""
-        header, timeout = Header(request=request), self._settings.put_timeout
-        while True:
-            began, io = time.monotonic(), wire.client.blocking
-            try:
-                return run(wire.operations.put(io, stage, key, value, timeout, header, in_place))
-            except PoolFull:
-                has_waited = time.monotonic() - began > timeout / 2  # not if it can never fit
-                state = wire.client.call(AskRequest(request), _ASK_SECONDS)
-                if state == RequestState("ended"):
-                    return None
-                may_wait = has_waited and self._settings.waits_while_live
-                if not (may_wait and state == RequestState("live")):
-                    raise
 
     def _get(
         self,

@@ -26,6 +26,10 @@ def is_kv_cache(key: str, from_stage: str, to_stage: str) -> bool:
     return bool((found := _SUFFIX.fullmatch(key)) and found[2])
 
 
+def is_chunk(key: str, from_stage: str, to_stage: str) -> bool:
+    return bool(_SUFFIX.fullmatch(key)) and not is_kv_cache(key, from_stage, to_stage)
+
+
 def _kv_prefix(from_stage: str, to_stage: str) -> str:
     return f"omni_{from_stage}_to_{to_stage}_kv_cache_"
 

@@ -16,6 +16,7 @@ from stagewire.units import KiB, MiB, round_up
 
 PAGE = 4 * KiB
 HEADER_SIZE = PAGE
+FUTEX_AT = 48  # on which programs wait for the count of changes
 CHANGES_AT, WATCHES_AT = 60, 64  # counters, which fill the rest of the header
 RECORD_SIZE = 64
 ALIGNMENT = 64

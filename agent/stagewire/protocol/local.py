@@ -316,13 +316,6 @@ class PollEvents(Message):
     timeout: Seconds = 0.0
 
 
-class AwaitChange(Message):
-    """Waits until the pool's count of changes is no longer `seen`."""
-
-    seen: int
-    timeout: Seconds = 0.0
-
-
 class AddSender(Message):
     """For an agent with no operator: here is another, which may have payloads for us."""
 
@@ -517,16 +510,7 @@ class Failure(Message):
 OutboundRequest = Reserve | AskCredits | Allocate | AwaitRoom | Discard | Fail | AbortStream
 InboundRequest = Receive | Adjust | NextPiece | Decline
 PodRequest = (
-    Notify
-    | Relay
-    | CancelById
-    | ReportRequests
-    | AskRequest
-    | PollEvents
-    | AwaitChange
-    | Load
-    | Locate
-    | Trace
+    Notify | Relay | CancelById | ReportRequests | AskRequest | PollEvents | Load | Locate | Trace
 )
 LedgerRequest = OutboundRequest | InboundRequest | PodRequest
 AgentRequest = Ping | AddSender | Inspect | Drain | Warn | ListServers

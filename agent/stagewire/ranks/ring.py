@@ -22,8 +22,8 @@ from stagewire.codec.buffers import address_of
 from stagewire.core import Presence, Presences
 from stagewire.errors import RankLost
 from stagewire.pool.fences import fence
-from stagewire.ranks.futex import LONGEST_WAIT_SECONDS, Futex
 from stagewire.ranks.scratch import START, SharedFile, exclusively, make_file
+from stagewire.shared.futex import LONGEST_WAIT_SECONDS, Futex
 from stagewire.shared.pages import map_extents
 from stagewire.units import KiB, round_up
 

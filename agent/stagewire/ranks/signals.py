@@ -15,8 +15,8 @@ from stagewire.codec import libraries
 from stagewire.core import DEFAULT_TIMEOUT, seconds
 from stagewire.errors import Timeout, UnsupportedValue
 from stagewire.pool.fences import fence
-from stagewire.ranks import futex
 from stagewire.ranks.scratch import START, SharedFile, check_name, exclusively
+from stagewire.shared import futex
 
 _DESCRIPTION = slice(START + futex.SIZE, 1024)
 

@@ -14,12 +14,13 @@ from stagewire.agent.doorbell import DoorbellReader
 from stagewire.agent.programs import Programs
 from stagewire.ledger.interfaces import Fetch, Outcome, Time
 from stagewire.ledger.pod import Ledger
-from stagewire.pool.layout import EdgeEnd
+from stagewire.pool.layout import FUTEX_AT, EdgeEnd
 from stagewire.pool.tokens import tokens
 from stagewire.protocol import peer
 from stagewire.protocol.framing import FrameReader, frame
 from stagewire.protocol.local import SOCKET_NAME, Welcome
 from stagewire.shared.doorbell import Doorbell
+from stagewire.shared.futex import Futex
 from stagewire.shared.locks import Locks
 from stagewire.shared.poolfile import open_pool, pool_id, touch_pool
 
@@ -46,6 +47,7 @@ class Pod:
             clock,
             stage,
             self.uid,
+            Futex(memoryview(pool)[FUTEX_AT:]).wake,
         )
         self.programs = Programs(ledger.leases, changed)
         self._context = ServerContext(

@@ -338,6 +338,8 @@ class Outbox:
             self.streams.wanted(receiver, want)
         elif address.kind == "offer":
             self.requests.choose_join(address)
+        elif self.streams.paused:
+            self.streams.resume(address)
         if want.prompt:
             receiver.tell(peer.NotHere(address))
 

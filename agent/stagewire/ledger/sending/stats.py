@@ -66,6 +66,7 @@ class Stats:
         outbox = self._outbox
         outbox.sharing.reclaim()
         oldest, wanted = next(iter(outbox.payloads), None), outbox.subscriptions.wanted_by
+        waiting = len(outbox.admission.waiters), outbox.remotes.waiting, outbox.streams.paused_puts
         return replace(
             self.counts,
             latencies=tuple(self._latencies),
@@ -76,7 +77,7 @@ class Stats:
             records=self._region.records - outbox.storage.credits - len(outbox.streams.unheard),
             peers=len(outbox.connected),
             ranks=tuple(sorted({each.ranks for each in outbox.receivers.values()} - {0})),
-            waiting=len(outbox.admission.waiters) + outbox.remotes.waiting,
+            waiting=sum(waiting),
             subscriptions=len(wanted) - sum(queue in wanted for queue in SKIP_QUEUES),
         )
 

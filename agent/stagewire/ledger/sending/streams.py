@@ -8,6 +8,8 @@ stream has at most a quarter. So a stream whose reader is waiting finds room, ho
 have stalled. Requests that are offered while a stream is open keep to the same half, or they could
 starve the stream that they are queued behind. A reply may run further ahead than other streams, so
 that a Caller that is held up does not hold up the handler, and with it other Callers.
+
+A framework that streams by putting numbered keys has them keep to that half too.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ from stagewire.pool.region import Region
 from stagewire.pool.states import ABORTED
 from stagewire.pool.tokens import TOKEN_LIMIT
 from stagewire.protocol import peer
-from stagewire.protocol.address import Address, BatchInfo, ReplyTo
+from stagewire.protocol.address import Address, BatchInfo, Header, ReplyTo
 from stagewire.protocol.figures import Fate
 from stagewire.protocol.local import Events, Failure, Progress, Reserve
 from stagewire.protocol.notices import StreamAbort
@@ -93,9 +95,13 @@ class Streams:
     def has_spare_records(self) -> bool:
         return self._records < self._edge.records // 2
 
+    @property
+    def paused_puts(self) -> int:
+        return sum(call.request.address.kind == "put" for call in self.paused)
+
     def count(self, body: Body, change: int) -> None:
         """A body has been given room (1), or freed (-1)."""
-        if (header := body.envelope.header) and header.batch:
+        if _is_chunk(body.envelope.address, body.envelope.header):
             self._records += change
             self._bytes += change * self._weight(body)
 
@@ -265,7 +271,10 @@ class Streams:
             return
         if address.stream:
             self._readers[address.stream] = _Reader(receiver, want)
-        self._resume(list(islice(self._paused_by.get(address, ()), 1)))
+        self.resume(address)
+
+    def resume(self, wanted: Address) -> None:
+        self._resume(list(islice(self._paused_by.get(wanted, ()), 1)))
 
     def advanced(self, payload: Payload, batch: BatchInfo, delivered: bool) -> None:
         """The batch has been claimed, or delivered."""
@@ -302,11 +311,11 @@ class Streams:
         is_awaited = request.address.kind == "reply" or outbox.subscriptions.first_for(
             request.address
         )
-        if size > budget or is_awaited:
+        if size > budget or is_awaited or outbox.requests.has_ended(request.header):
             return True
         batch = request.header.batch if request.header else None
         stream = self._streams.get(batch.stream) if batch else None
-        if batch and not self.has_spare_records:
+        if _is_chunk(request.address, request.header) and not self.has_spare_records:
             return False
         ahead = batch.number - stream.progress.claimed if batch and stream else 0
         keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
@@ -393,6 +402,10 @@ class Streams:
         self._aborted[name] = self._now(), notice
         if len(self._aborted) > _MOST_REMEMBERED:
             self._aborted.popitem(last=False)
+
+
+def _is_chunk(address: Address, header: Header | None) -> bool:
+    return bool(header and (header.batch or (header.yields_to_streams and address.kind == "put")))
 
 
 def _is_reply(request: Reserve) -> bool:

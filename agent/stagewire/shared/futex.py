@@ -23,11 +23,7 @@ _Timespec = ctypes.c_long * 2
 
 class Futex:
     def __init__(self, memory: memoryview) -> None:
-        if (machine := platform.machine()) not in _SYSCALLS:
-            raise StagewireError(
-                f"rank queues and signals do not work on {machine}, only on {', '.join(_SYSCALLS)}"
-            )
-        self._syscall = _SYSCALLS[machine]
+        self._syscall = _SYSCALLS.get(platform.machine())
         self._words = memory[:SIZE].cast("I")  # a count of wakings, and whether anyone sleeps
         self._address = ctypes.c_void_p(address_of(memory))
 
@@ -43,6 +39,11 @@ class Futex:
 
     def wait(self, unless: Callable[[], object], deadline: float) -> None:
         """Sleep until a `wake` or the deadline, unless `unless()` is true. It may return early."""
+        if self._syscall is None:
+            raise StagewireError(
+                f"waiting on shared memory does not work on {platform.machine()}, only on"
+                f" {', '.join(_SYSCALLS)}"
+            )
         os.sched_yield()  # often enough for the change to come, which then needs no waking
         if unless():
             return
