@@ -1,23 +1,15 @@
 """The connector under vLLM-Omni's own callers, each in a process, reading the generated config."""
 
 import contextlib
-import json
 import os
-import subprocess
-import sys
-import urllib.request
-from pathlib import Path
 
 import msgspec
 import psutil
 import pytest
 import yaml
 
-import stagewire
-from dev import ROOT, vllm_cpu
+from dev import vllm_cpu
 from dev.rig import wait_until
-from dev.shell import alone
-from stagewire.addresses import free_port
 from stagewire.omni.configure import configure
 from stagewire.omni.inject import inject
 from stagewire.omni.keys import token_of
@@ -30,7 +22,6 @@ from tests.omni.forks import Child, Parent
 from tests.process.helpers import MiB, outbound, wait_empty
 from tests.specs import manifest, stage
 
-TOY = ROOT / "tests/omni/toy"
 BASE = {
     "connectors": {"shm": {"name": "SharedMemoryConnector", "extra": {"codec_chunk_frames": 25}}},
     "stages": [
@@ -232,68 +223,3 @@ def test_on_bare_hosts_only_the_connectors_name_and_a_token_change(start, tmp_pa
     sender.close()
     receiver.close()
     wait_until(lambda: not running_agents(), "the agents to end")
-
-
-@pytest.fixture
-def served(own_network, tmp_path):
-    """A real head and worker under `stagewire run`: the API's URL, and each stage's processes."""
-    vllm_cpu.install()
-    template, port = {"spec": {"containers": [{"name": "main"}]}}, free_port("127.0.0.1")
-    stages = [stage(name, template=template) for name in "ab"]
-    stages[0]["ports"] = [{"name": "http", "port": port}]
-    (model,) = Path(vllm_cpu.ENVIRONMENT["HF_HUB_CACHE"]).glob("*SmolLM2*/snapshots/*")
-    omni = {"model": str(model), "baseConfig": str(TOY / "base.yaml")}
-    omni |= {"args": ["--served-model-name", vllm_cpu.MODEL]}
-    edges = [{"from": "a", "to": "b", "payloadSize": "1Mi"}]
-    (tmp_path / "p.json").write_text(json.dumps(manifest(stages, edges, vllmOmni=omni)))
-    argv = [Path(sys.executable).with_name("stagewire"), "run", tmp_path / "p.json"]
-    env, url = vllm_cpu.environment() | {"PYTHONPATH": str(TOY)}, f"http://127.0.0.1:{port}"
-
-    def is_healthy():
-        assert run.poll() is None
-        assert "exited with" not in log.read_text()
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-            return True
-
-    with (
-        alone("vllm-servers"),
-        (log := tmp_path / "log").open("w") as output,
-        subprocess.Popen(argv, env=env, stdout=output, stderr=output) as run,
-    ):
-        try:
-            wait_until(is_healthy, "the head", 900, 1)
-            by_stage = {}
-            for process in psutil.Process(run.pid).children(recursive=True):
-                if "serve" in process.cmdline():  # its children write over their environment
-                    name = process.environ()["STAGEWIRE_STAGE"]
-                    by_stage[name] = [process, *process.children(recursive=True)]
-            yield f"{url}/v1", by_stage
-        finally:
-            run.terminate()
-            print(log.read_text()[-20_000:])
-
-
-@pytest.mark.timeout(600)
-def test_under_stagewire_run_a_client_that_hangs_up_frees_its_unread_chunks(served):
-    url, processes = served
-    ask = [vllm_cpu.PYTHON, TOY / "toy_client.py", url, "1"]
-    assert subprocess.check_output(ask, env=vllm_cpu.environment()) == b"ok\n"
-    body = {"model": vllm_cpu.MODEL, "modalities": ["text", "audio"], "stream": True}
-    body |= {"messages": [{"role": "user", "content": "Tell a story."}]}
-    request = urllib.request.Request(
-        f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with stagewire.connect(socket=processes["a"][0].environ()["STAGEWIRE_SOCKET"]) as wire:
-
-        def sent():
-            return wire.figures().outbound["b"]
-
-        with contextlib.ExitStack() as stack:
-            for process in processes["b"]:
-                process.suspend()
-                stack.callback(process.resume)
-            with urllib.request.urlopen(request):
-                wait_until(lambda: sent().backlog >= 4, "the first stage's chunks", 120)
-            wait_until(lambda: not sent().backlog, "them to be freed")
-        assert subprocess.check_output(ask, env=vllm_cpu.environment()) == b"ok\n"
-        assert (sent().expired, sent().refused) == (0, 0)

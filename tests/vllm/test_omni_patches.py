@@ -1,5 +1,6 @@
 """vLLM-Omni's own classes, as the injected folder of an IPv6 pod patches them."""
 
+import asyncio
 import contextlib
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import pytest
 
 from dev.rig import wait_until
 from stagewire.omni.inject import inject
+from stagewire.omni.serving import worker
 from stagewire.omni.serving.worker import DRAINED, STOPPING
 
 HOST = "[::1]"
@@ -49,15 +51,25 @@ def check_registration():
     master.stop()
 
 
+class Scheduler:
+    num_waiting_for_streaming_input = 1
+
+    def get_num_unfinished_requests(self):
+        return 0
+
+
 def check_drain(folder):
     from vllm_omni.distributed import omni_coordinator as coordination
-    from vllm_omni.engine.stage_pool import StagePool
+    from vllm_omni.engine.stage_pool import StagePool, StageUnavailableError
 
     coordinator = coordination.OmniCoordinatorRuntime(host=HOST, heartbeat_timeout=30)
     pool = StagePool(1, [SimpleNamespace(request_address=name) for name in ("worker", "lost")])
     pool.attach_hub(hub := coordination.OmniCoordClientForHub(coordinator.pub_address))
-    pool._affinity |= {"passed on": "worker", "unfinished": "lost"}
-    requests = ["passed on"]
+    pool._affinity |= {"passed on": "worker", "unread": "worker", "unfinished": "lost"}
+    finished = {"passed on": {0, 1}, "unread": {0}, "unfinished": {0, 1}}
+    pool.request_states = {k: SimpleNamespace(finished_stage_ids=v) for k, v in finished.items()}
+    pool.attach_load_balancer(coordination.RandomBalancer())
+    scheduler, worker._may_have_unsent = Scheduler(), lambda: False  # there is no agent here
 
     def lengths():
         return [each.queue_length for each in hub.get_replica_list().replicas]
@@ -68,22 +80,28 @@ def check_drain(folder):
             input_addr=name,
             output_addr="",
             stage_id=1,
-            queue_length_getter=lambda: len(requests),
+            queue_length_getter=scheduler.get_num_unfinished_requests,
         )
 
     assert (folder / "loading").exists()
-    join("worker")
+    client = join("worker")
     assert not (folder / "loading").exists()
     wait_until(pool._collect_serviceable_replicas)
+
+    assert worker._report(client) == 1
 
     (folder / "stopping").touch()
     wait_until(lambda: lengths() == [STOPPING])
     assert pool._collect_serviceable_replicas() == []
     assert any(folder.glob("serving-*"))
-    requests.clear()
+    pool.DISPATCH_WAIT_TIMEOUT_S = 0.2
+    for seconds in "0.2", "0.0":
+        with pytest.raises(StageUnavailableError, match=f"after {seconds}s"):
+            asyncio.run(pool.pick("new"))
+    scheduler.num_waiting_for_streaming_input = 0
     wait_until(lambda: lengths() == [DRAINED])
     wait_until(lambda: not any(folder.glob("serving-*")))
-    assert (pool.invalidate_addr("worker"), pool.invalidate_addr("lost")) == ([], ["unfinished"])
+    assert list(map(pool.invalidate_addr, ["worker", "lost"])) == [["unread"], ["unfinished"]]
 
     with contextlib.closing(join("stopped while it loaded")):
         assert wait_until(lambda: lengths()[1:]) == [STOPPING]

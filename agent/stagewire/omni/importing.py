@@ -12,18 +12,18 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
     """Call `action` with that module, now or once it has been imported."""
     if module := sys.modules.get(name):
         action(module)
-    elif not any(isinstance(each, _Finder) and each.name == name for each in sys.meta_path):
+    elif not any(isinstance(f, _Finder) and f.action is action for f in sys.meta_path):
         sys.meta_path.insert(0, _Finder(name, action))
 
 
 class _Finder:
     def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self.name = name
-        self._action = action
+        self._name = name
+        self.action = action
         self._is_searching = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != self.name or self._is_searching:
+        if name != self._name or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -35,7 +35,7 @@ class _Finder:
 
             def execute_and_act(module: Any) -> None:
                 execute(module)
-                self._action(module)
+                self.action(module)
 
             spec.loader.exec_module = execute_and_act
         return spec

@@ -1,4 +1,4 @@
-"""toy_client.py URL COUNT prints a line for each request: "ok" if its audio spells its text."""
+"""toy_client.py URL COUNT [TOKENS] prints for each request "ok" if its audio spells its text."""
 
 import array
 import base64
@@ -22,8 +22,8 @@ def post(url, question, **options):
     return urllib.request.urlopen(request, timeout=120)
 
 
-def verdict(url, question, tokenizer):
-    messages = [choice["message"] for choice in json.load(post(url, question))["choices"]]
+def verdict(url, question, tokenizer, **options):
+    messages = [each["message"] for each in json.load(post(url, question, **options))["choices"]]
     text = next(each["content"] for each in messages if each.get("content"))
     audio = next(each["audio"]["data"] for each in messages if each.get("audio"))
     with wave.open(io.BytesIO(base64.b64decode(audio))) as sound:
@@ -35,9 +35,10 @@ def verdict(url, question, tokenizer):
 
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(f"{os.environ['HF_HUB_CACHE']}/model/tokenizer.json")
+    options = {"max_tokens": int(sys.argv[3])} if sys.argv[3:] else {}
     for number in range(int(sys.argv[2])):
         question = f"What is the capital of {COUNTRIES[number % len(COUNTRIES)]}?"
         try:
-            print(verdict(sys.argv[1], question, tokenizer), flush=True)
+            print(verdict(sys.argv[1], question, tokenizer, **options), flush=True)
         except OSError as error:
             print(repr(error), flush=True)

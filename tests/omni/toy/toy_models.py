@@ -1,4 +1,8 @@
-"""Stage 0 is a real Llama. Stage 1 turns each token that it is sent into samples of that value."""
+"""Stage 0 is a real Llama. The last turns each token that it is sent into samples of that value."""
+
+import os
+import time
+from pathlib import Path
 
 import torch
 from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -21,11 +25,23 @@ class ToyTalker(LlamaForCausalLM):
 
 def next_chunk(transfer_manager, multimodal_output, request, is_finished=False):
     sent = transfer_manager.code_prompt_token_ids[request.external_req_id]
-    new = list(request.output_token_ids)[len(sent) :]
+    new = list(getattr(request, "heard", request.output_token_ids))[len(sent) :]
     if not new or (len(new) < TOKENS_IN_CHUNK and not is_finished):
         return None
     sent.extend(new)
     return OmniPayloadStruct(codes=CodesStruct(audio=torch.tensor(new)))
+
+
+def note_heard_tokens(adapter_class):
+    """A middle stage passes on the tokens that it is sent, in place of its own."""
+    commit = adapter_class._commit_received_chunk
+
+    def note_and_commit(adapter, request, result, **keywords):
+        heard = vars(request).setdefault("heard", [])
+        heard += result[0].get("codes", {}).get("audio", torch.empty(0)).tolist()
+        return commit(adapter, request, result, **keywords)
+
+    adapter_class._commit_received_chunk = note_and_commit
 
 
 class ToyVocoder(torch.nn.Module):
@@ -45,6 +61,9 @@ class ToyVocoder(torch.nn.Module):
         return set()
 
     def forward(self, input_ids=None, positions=None, seq_token_counts=None, **_):
+        # A test holds up a chunk with a file that is named for its length.
+        while Path(os.environ.get("TOY_HOLDS", "/none"), str(sum(seq_token_counts or ()))).exists():
+            time.sleep(0.1)
         parts = input_ids.split(list(seq_token_counts)) if seq_token_counts else [input_ids]
         audio = [(part / 65536).repeat_interleave(SAMPLES_FOR_TOKEN) for part in parts]
         return OmniOutput(None, {"model_outputs": audio, "sr": [torch.tensor(24000)] * len(parts)})

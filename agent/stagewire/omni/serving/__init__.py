@@ -38,8 +38,9 @@ def _wait_for_head(startup: Any, folder: Path) -> None:
 _PATCHES: dict[str, Callable[[Any, Path], None]] = {
     "vllm_omni.distributed.omni_connectors.factory": _replace_default_connector,
     "vllm_omni.distributed.omni_connectors.utils.initialization": _share_ports,
-    f"{_COORDINATION}_for_hub": head.note_drained_workers,
+    f"{_COORDINATION}_for_hub": head.note_stopping_workers,
     f"{_COORDINATION}_for_stage": worker.follow_pod,
+    "vllm_omni.engine.orchestrator": head.share_request_states,
     "vllm_omni.engine.stage_engine_startup": _wait_for_head,
     "vllm_omni.engine.stage_pool": head.let_workers_drain,
     "vllm_omni.engine.stage_runtime": head.attach_workers_as_they_load,

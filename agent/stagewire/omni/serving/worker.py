@@ -26,6 +26,7 @@ def follow_pod(coordination: Any, folder: Path) -> None:
     """An engine makes this client once it has loaded, to send the head its heartbeats."""
     base = coordination.OmniCoordClientForStage
     create, send = base.__init__, base._send_event
+    create_for_engine = coordination.create_stage_coord_client
 
     def created(client: Any, *arguments: Any, **keywords: Any) -> None:
         client.stop_state = STOPPING if (folder / STOPPING_FILE).exists() else 0  # as it loaded
@@ -38,7 +39,17 @@ def follow_pod(coordination: Any, folder: Path) -> None:
         client._queue_length = client.stop_state or client._queue_length
         send(client, kind)
 
+    def counting_sessions(*, queue_length_getter: Any = None, **keywords: Any) -> Any:
+        """A scheduler's own count leaves out the requests that wait for their client's input."""
+        scheduler = getattr(queue_length_getter, "__self__", None)
+
+        def count() -> Any:
+            return queue_length_getter() + getattr(scheduler, "num_waiting_for_streaming_input", 0)
+
+        return create_for_engine(queue_length_getter=queue_length_getter and count, **keywords)
+
     base.__init__, base._send_event = created, send_event
+    coordination.create_stage_coord_client = counting_sessions
 
 
 def _stop_with_pod(client: Any, serving: Path) -> None:
@@ -47,7 +58,7 @@ def _stop_with_pod(client: Any, serving: Path) -> None:
     for state in STOPPING, DRAINED:
         client.stop_state, idle = state, 0
         while idle < _POLLS_TO_BE_HEARD:
-            idle = 0 if _report(client) or _unsent() else idle + 1
+            idle = 0 if _report(client) or _may_have_unsent() else idle + 1
             time.sleep(_POLL_SECONDS)
     serving.unlink()
     time.sleep(_STOP_SECONDS)
@@ -67,8 +78,8 @@ def _report(client: Any) -> int:
         return requests
 
 
-def _unsent() -> int:
+def _may_have_unsent() -> bool:
     """Payloads that the next stage has yet to take. More may wait behind them, in this process."""
     with contextlib.suppress(StagewireError), connect(timeout=_POLL_SECONDS) as wire:
-        return wire.figures().unsent
-    return 0
+        return wire.figures().unsent > 0
+    return True  # the agent is restarting
