@@ -1,10 +1,17 @@
 """The operator's record of whose gang is next."""
 
 import asyncio
+import contextlib
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
+import pytest
 
 from stagewire_operator.api import UNPLACED_LABEL
+from stagewire_operator.cluster.controller import Controller
 from stagewire_operator.cluster.kinds import Key
-from stagewire_operator.cluster.kube import ApiError
+from stagewire_operator.cluster.kube import ApiError, Namespace
+from stagewire_operator.cluster.reads import Reader
 from stagewire_operator.cluster.turns import Turns
 from tests.unit.planning import Site, pod_of
 from tests.unit.test_gangs import ganged
@@ -36,6 +43,30 @@ def test_only_the_oldest_gang_is_woken_and_only_when_a_turn_ends():
     assert [turn.is_waiting for turn in sorted(turns.of_others(B))] == [False, True]
     turns.record(A, [])
     assert woken == [C]
+
+
+@pytest.mark.parametrize("may_delete", [True, False])
+def test_the_gang_of_a_deleted_pipeline_gives_up_its_turn(may_delete, monkeypatch):
+    deleted, pods = [], waiting_gang(A, 1)
+
+    async def delete(api, kind, name, uid):
+        if not may_delete:
+            raise ApiError(403, "a webhook forbids it")
+        deleted.append(name)
+
+    async def turns_after_a_pass():
+        controller = Controller(None, SimpleNamespace(watched=[]), None)
+        with contextlib.nullcontext() if may_delete else pytest.raises(ApiError):
+            await controller._reconcile(A)
+        await controller.close()
+        return list(controller._turns.of_others(B))
+
+    monkeypatch.setattr(Namespace, "get", AsyncMock(return_value=None))
+    monkeypatch.setattr(Namespace, "find", AsyncMock(return_value=pods))
+    monkeypatch.setattr(Namespace, "delete", delete)
+    monkeypatch.setattr(Reader, "pods", AsyncMock(return_value=pods))
+    assert asyncio.run(turns_after_a_pass()) == []
+    assert len(deleted) == len(pods) * may_delete
 
 
 def test_a_new_leader_lists_the_gangs_once_wherever_it_may():

@@ -101,8 +101,10 @@ class Controller:
         return resource, found
 
     async def _withdraw_gangs(self, api: Namespace, key: Key, found: list[Object]) -> None:
-        await withdraw_gangs(api, found)
-        self._turns.record(key, [])
+        try:
+            await withdraw_gangs(api, found)
+        finally:  # even if its pods may not be deleted, it must hold up no other
+            self._turns.record(key, [])
 
     async def _reconcile_live(
         self, reader: Reader, key: Key, resource: Object, found: list[Object]
