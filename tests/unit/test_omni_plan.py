@@ -121,6 +121,8 @@ SH = ["/bin/sh", "-c"]
         {"command": ["opaque.sh"]},
         {"command": [*SH, 'exec vllm serve "$@"', "--"], "args": ["--own"]},
         {"command": [*SH, 'exec vllm serve org/m "$@"', "--"], "args": ["--own"]},
+        {"command": [*SH, 'exec vllm serve "${MODEL:-org/m}" "$@"', "--"], "args": ["--own"]},
+        {"command": ["start.sh", "org/m"], "args": ["--own"]},
         {"args": ["--own", "$(STAGEWIRE_STAGE)"]},
         {"args": ["--own", "--port", "8091"]},
         {"command": SH, "args": ["vllm serve org/m --own --port 8091"]},
@@ -148,7 +150,16 @@ def test_where_arguments_can_be_passed_on_a_client_of_any_release_gets_them(cont
     assert (args[:2], "--headless" in args) == (["org/m", "--omni"], True)
 
 
-@pytest.mark.parametrize(("flags", "ranks"), [(["--usp", "4"], 1), (["-pp=2", "-tp=2"], 2)])
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        (["--usp", "4"], 1),
+        (["--usp", "4", "--ring", "1"], 1),
+        (["--allgather-degree=4"], 1),
+        (["-pp=2", "-tp=2"], 2),
+        (["--usp", "4", "--ulysses-degree", "1"], 4),
+    ],
+)
 def test_gpus_that_flags_use_otherwise_are_not_all_ranks(flags, ranks):
     site = settled(shared(args=flags, resources={"limits": {"nvidia.com/gpu": 4}}))
     assert site.live("b")[0].plan.registration.layout["stages"][1] == [1, 1, ranks, 4]
@@ -166,6 +177,21 @@ def test_the_health_check_is_recognized_in_its_other_forms(probe):
     head, worker = (built(site, name)["containers"][0] for name in "ab")
     asked = {"httpGet": {"path": "/version", "port": 8000}, "periodSeconds": 7}
     assert (head["livenessProbe"], worker.get("livenessProbe")) == (asked, None)
+
+
+@pytest.mark.parametrize(
+    ("probe", "port"),
+    [
+        ({"tcpSocket": {"port": 8091}}, 8091),
+        ({"httpGet": {"path": "/v1/models", "port": 8091}}, 8091),
+        ({"exec": {"command": ["curl", "localhost:8000/v1/models"]}}, 8000),
+    ],
+)
+def test_the_apis_port_is_where_the_template_probes_it(probe, port):
+    site = settled(shared(command=["start.sh"], readinessProbe=probe))
+    head, worker = (built(site, name)["containers"][0] for name in "ab")
+    assert (flag_value(head["args"], "--port"), head["readinessProbe"]) == (str(port), probe)
+    assert worker["readinessProbe"] != probe
 
 
 def test_an_ipv6_head_is_given_an_address_that_fits_in_a_url(serve_arguments):

@@ -97,7 +97,16 @@ class Integration:
 
 def asks_health(action: object) -> bool:
     """Whether a probe, or a part of one, names vLLM's health check: as a path, or in a command."""
-    return bool(re.search(r"""(?:['"\d)}]|localhost)/(?:health|ping)(?![\w.-])""", str(action)))
+    return _names_path(action, "health|ping")
+
+
+def asks_api(action: object) -> bool:
+    """The same for any path of vLLM's that a probe may use."""
+    return _names_path(action, "health|ping|version|v1/models")
+
+
+def _names_path(action: object, paths: str) -> bool:
+    return bool(re.search(rf"""(?:['"\d)}}]|localhost)/(?:{paths})(?![\w.-])""", str(action)))
 
 
 def literal(text: str) -> str:

@@ -27,7 +27,7 @@ from stagewire_operator.integrations.base import (
     Headless,
     Program,
     Site,
-    asks_health,
+    asks_api,
     literal,
 )
 from stagewire_operator.integrations.serve_command import ServeCommand
@@ -50,8 +50,8 @@ _REFUSED = {
     **dict.fromkeys(["--omni-master-address", "-oma", "--omni-master-port", "-omp"], OURS),
 }
 _OTHER_PARALLELISM = (
-    *(*DATA_SIZE, "--pipeline-parallel-size", "-pp", "--cfg-parallel-size", "--use-hsdp"),
-    *("--usp", "--ulysses-degree", "--ring", "--ring-degree"),
+    *(DATA_SIZE, ("--pipeline-parallel-size", "-pp"), ("--cfg-parallel-size",), ("--use-hsdp",)),
+    *(("--usp", "--ulysses-degree"), ("--ring", "--ring-degree"), ("--allgather-degree",)),
 )
 
 
@@ -133,7 +133,7 @@ class Omni(Serving):
         api = {API_PORT, self._number(ServeCommand(container), "--port")}
         api |= {port.port for port in head.ports if port.name == API_PORT}
         stop = f"cd {folder}; : >{STOPPING_FILE}; while ls {SERVING_PREFIX}*; do sleep 1; done"
-        scripted = [kind for kind, probe in probes_of(container) if asks_health(probe.get("exec"))]
+        scripted = [kind for kind, probe in probes_of(container) if asks_api(probe.get("exec"))]
         return Headless(
             is_ready=["sh", "-c", f"test ! -e {folder}/{LOADING_FILE}"],
             drain=[] if has_own_stop_hook(container) else ["sh", "-c", stop],
@@ -150,15 +150,18 @@ class Omni(Serving):
         if stage.name != self.head:
             return stage
         probes = probes_of(self._container(stage.name))
-        has_port = self._value(serve, "--port") is not None or asks_health(probes)
+        is_probed = asks_api(probes) or (
+            serve.is_opaque and "tcpSocket" in dict(probes).get("readinessProbe", ())
+        )
+        has_port = is_probed or self._value(serve, "--port") is not None
         return (
             self._with_api_port(stage) if has_port else with_ports(stage, {API_PORT: DEFAULT_PORT})
         )
 
     def _is_divided_otherwise(self, stage: Stage) -> bool:
         """Whether its flags use its devices for more than tensor parallelism."""
-        value = self._value(ServeCommand(self._container(stage.name)), *_OTHER_PARALLELISM)
-        return value not in (None, "1")
+        serve = ServeCommand(self._container(stage.name))
+        return any(self._value(serve, *flags) not in (None, "1") for flags in _OTHER_PARALLELISM)
 
     def _devices(self, stage: Stage) -> int:
         own = self._is_divided_otherwise(stage) and devices_of(stage, self._container(stage.name))

@@ -29,6 +29,7 @@ _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _LEADING = re.compile(
     r"exec|env|then|else|do|nohup|time|uv|run|\{|-.*|\w+=.*|(.*/)?(vllm|python)[-\w.]*|serve"
 )
+_OWN_ARGUMENTS = re.compile(r"\$\{?[@*]")
 _DEEPEST = 3  # of scripts within scripts
 
 
@@ -51,9 +52,16 @@ class ServeCommand:
         path = self.environment.get("PYTHONPATH")
         self.replaces_path = path not in (None, *given) and "PYTHONPATH" not in str(path)
         # A call to which more arguments can be added, and will reach vLLM or some other program.
-        passes_on = script in self.command and re.search(r"\$\{?[@*]", script) and not self.models
+        named = (each.model for each in self._calls if each.model)
+        is_named = self.models or any(not _OWN_ARGUMENTS.match(model) for model in named)
+        passes_on = script in self.command and _OWN_ARGUMENTS.search(script) and not is_named
         is_open = passes_on or not script
         self.open_ended = call or (ServeCall(self.command, self.args) if is_open else None)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is a script in the image, or anything else that shows no `vllm serve`."""
+        return not self._calls
 
     @property
     def models(self) -> list[str]:
