@@ -15,7 +15,8 @@ NAMES = (
 _FOLDER = CACHE / "fuzz"
 _ONE = """
 import sys, atheris, numpy, torch
-with atheris.instrument_imports(include=["stagewire", "stagewire_operator.integrations", "dev.fuzz"]):
+ours = ["stagewire", "stagewire_operator.integrations", "dev.fuzz"]
+with atheris.instrument_imports(include=ours):
     from dev.fuzz.targets import TARGETS
 atheris.Setup(sys.argv[1:], TARGETS[sys.argv[1]])
 atheris.Fuzz()

@@ -193,6 +193,13 @@ class Private:
     _size: int
 
 
+def test_a_header_cannot_give_numpy_any_object_as_a_missing_string():
+    payload = bytes(codec.encode(np.dtypes.StringDType(na_object="ab")).snapshot())
+    spoilt = payload.replace(b"\xa2ab", msgspec.msgpack.encode({"": 1}))
+    with pytest.raises(UnsupportedValue, match="na_object that is not a number"):
+        codec.decode(memoryview(spoilt), share=False)
+
+
 def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
     query = Query(Text="a", link="https://example.com/", more=1)
     value = [
@@ -212,6 +219,7 @@ def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
         ({"a": {Point(1)}}, r"value\['a'\] has the item Point.*come back as a dict"),
         (collections.deque([1, object()]), r"value\[1\] is of type object"),
         (np.floating, "names no dtype"),
+        (np.dtypes.StringDType(na_object=(1,)), "na_object that is not a number"),
         ({Colour.RED: 1, "red": 2}, "come back as another"),
         (Query(Text="a", more=[object()]), r"value\['more'\]\[0\] is of type object"),
         (type("Stamp", (dt.datetime,), {"nanosecond": 1})(2020, 1, 1), "no exact datetime"),

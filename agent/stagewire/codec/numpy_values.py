@@ -85,12 +85,21 @@ def extension_for(value: NDArray[Any] | np.generic) -> Extension | None:
 def _from_dtype(dtype: Any) -> Any:
     if dtype.kind != "T":
         return _describe_dtype(dtype)
-    return {name: getattr(dtype, name) for name in ("coerce", "na_object") if hasattr(dtype, name)}
+    names = (name for name in ("coerce", "na_object") if hasattr(dtype, name))
+    return _plain_options({name: getattr(dtype, name) for name in names})
 
 
 def _to_dtype(description: Any) -> np.dtype[Any]:
-    is_strings = isinstance(description, dict)
-    return np.dtypes.StringDType(**description) if is_strings else parse_dtype(description)
+    if isinstance(description, dict):
+        return np.dtypes.StringDType(**_plain_options(description))
+    return parse_dtype(description)
+
+
+def _plain_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Of a StringDType, which would compare and print any object that it is given."""
+    if not all(type(each) in (bool, int, float, str, type(None)) for each in options.values()):
+        raise TypeError("has an na_object that is not a number, a string or None")
+    return options
 
 
 def _from_scalar_type(kind: type) -> str:

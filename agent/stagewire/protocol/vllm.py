@@ -57,12 +57,10 @@ class ServeCall(NamedTuple):
         is_sized = flag_value([*first, *own], *TENSOR_SIZE, *DATA_SIZE, "--config") is not None
         if ranks > 1 and not is_sized:
             first = [TENSOR_SIZE[0], str(ranks), *first]
-        if self.model is None:
-            named = ["--model"] * (self.program[-1] in _API_SERVERS) + [model]
-        else:
+        if self.model is not None:
             length = 0 if own[0].startswith("-") else 1
-            named, own = own[:length], own[length:]
-        # A wrapper that names the model may also have been given it, and pass that on.
+            return [*own[:length], *first, *own[length:], *last]
+        named = ["--model"] * (self.program[-1] in _API_SERVERS) + [model]
         rest = (word for at, word in enumerate(own) if word != model or _is_a_value(own, at))
         return [*named, *first, *rest, *last]
 
@@ -83,7 +81,6 @@ def _flag_name(word: str) -> str:
 
 def _is_a_value(words: Sequence[str], at: int) -> bool:
     """Whether a model's name there is a flag's value, and not the model written after the flags."""
-    if (flag := max((n for n in range(at) if words[n].startswith("-")), default=None)) is None:
-        return False
+    flag = max(number for number in range(at) if words[number].startswith("-"))
     name = "" if "=" in words[flag] else _flag_name(words[flag])
     return name == _NAMING_SEVERAL or (flag == at - 1 and bool(_MAY_NAME_A_MODEL.search(name)))
