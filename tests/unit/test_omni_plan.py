@@ -184,7 +184,7 @@ def test_the_health_check_is_recognized_in_its_other_forms(probe):
     [
         ({"tcpSocket": {"port": 8091}}, 8091),
         ({"httpGet": {"path": "/v1/models", "port": 8091}}, 8091),
-        ({"exec": {"command": ["curl", "localhost:8000/v1/models"]}}, 8000),
+        ({"exec": {"command": ["curl", "localhost:8091/v1/models"]}}, 8091),
     ],
 )
 def test_the_apis_port_is_where_the_template_probes_it(probe, port):
@@ -192,6 +192,18 @@ def test_the_apis_port_is_where_the_template_probes_it(probe, port):
     head, worker = (built(site, name)["containers"][0] for name in "ab")
     assert (flag_value(head["args"], "--port"), head["readinessProbe"]) == (str(port), probe)
     assert worker["readinessProbe"] != probe
+
+
+def test_a_probe_of_something_else_does_not_move_the_api():
+    other, own = ({"httpGet": {"path": p, "port": n}} for p, n in [("/up", 9090), ("/ping", 8091)])
+    site = settled(shared(readinessProbe=other, livenessProbe=own))
+    assert flag_value(built(site, "a")["containers"][0]["args"], "--port") == "8091"
+
+
+def test_a_flag_keeps_a_value_that_is_also_the_model(serve_arguments):
+    document = shared(command=["start.sh", "org/m", "--download-dir", "org/m"])
+    words = serve_arguments(document, "a")
+    assert (words.count("org/m"), flag_value(words, "--download-dir")) == (2, "org/m")
 
 
 def test_an_ipv6_head_is_given_an_address_that_fits_in_a_url(serve_arguments):

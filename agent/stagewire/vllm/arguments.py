@@ -20,6 +20,7 @@ def complete(program: str) -> None:
     )
     is_omni = "--omni" in (*first, *call.arguments)
     if is_omni and {*first, *last} <= {*call.arguments}:  # a wrapper has passed them on
+        call = _without_second_model(call, [os.environ[vllm.MODEL_VARIABLE], *first])
         first = last = []
     ranks = 1 if is_omni else int(os.environ["STAGEWIRE_RANKS"])  # its deploy config has them
     arguments = call.completed(os.environ[vllm.MODEL_VARIABLE], ranks, first, last)
@@ -29,3 +30,12 @@ def complete(program: str) -> None:
     if ":" in (master := vllm.flag_value(arguments, "--omni-master-address") or ""):
         arguments += ["--omni-master-address", f"[{master}]"]  # it is put in URLs as it is
     sys.argv[len(call.program) :] = arguments
+
+
+def _without_second_model(call: vllm.ServeCall, given: list[str]) -> vllm.ServeCall:
+    """The operator gave a wrapper these words, the model first. It may name the model itself."""
+    words = call.arguments
+    found = [at for at in range(1, len(words)) if words[at : at + len(given)] == given]
+    if not (found and given[1:] and call._replace(arguments=words[: found[0]]).model):
+        return call
+    return call._replace(arguments=[*words[: found[0]], *words[found[0] + 1 :]])

@@ -20,7 +20,14 @@ from stagewire.protocol.vllm import (
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.spec import PipelineSpec, Port, Stage
 from stagewire_operator.api.template import Container, Template
-from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
+from stagewire_operator.integrations.base import (
+    API_PORT,
+    Integration,
+    Program,
+    Site,
+    asks_api,
+    literal,
+)
 from stagewire_operator.integrations.serve_command import ServeCommand
 
 OURS = "Stagewire sets it; remove it"
@@ -145,5 +152,11 @@ def probed_ports(container: Container) -> Iterator[tuple[str, int | str]]:
 def _probed_port(container: Container) -> int:
     """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
     named = (port.container_port for port in container.ports if port.name == API_PORT)
-    port = next((port for _, port in probed_ports(container)), next(named, 0))
+    ports = dict(probed_ports(container))
+    for kind, probe in probes_of(container):
+        if asks_api(probe):
+            in_command = re.search(r":([0-9]{1,5})/", str(probe.get("exec")))
+            ports = {kind: int(in_command[1]) if in_command else ports.get(kind, 0)}
+            break
+    port = next(iter(ports.values()), 0) or next(named, 0)
     return port if isinstance(port, int) else 0
