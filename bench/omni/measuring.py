@@ -27,7 +27,7 @@ _CHUNKS = {
 }
 _CACHES = {
     Case("16 MiB KV cache", 16 * MiB, 1, tensors=64): 8,
-    Case("186 MB KV cache", 56 * 3248 * KiB, 1, tensors=56): 3,
+    Case("186 MB KV cache", 56 * 3248 * KiB, 1, tensors=56): 7,  # the first two fault in pages
 }
 _CASES = [case.name for case in (*_CHUNKS, *_CACHES)]
 _FIRST_PORT = 10_000
