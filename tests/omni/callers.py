@@ -162,6 +162,9 @@ class StageProcess:
         connector = self._caller(caller).connector
         return type(connector).__module__, connector.config, connector.health()
 
+    def is_woken_by_arrivals(self):
+        return type(self._caller("adapter")._recv_cond).__module__ == "stagewire.omni.polling"
+
     def delivery_timeout(self):
         """After which the runner's data plane stops its stage, if a put is still waiting."""
         return self._caller("plane")._delivery_manager.delivery_timeout_s

@@ -121,6 +121,7 @@ def test_chunks_from_two_replicas_pass_through_three_stages_with_no_metadata(pod
         module, config, health = middle.call("connector", caller)
         assert (module, config["codec_chunk_frames"]) == ("stagewire.omni.connector", 25)
         assert (config["role"], health["puts"], health["errors"]) == ("receiver", 52, 0)
+    assert last.call("is_woken_by_arrivals")
     wait_empty(*agents)
 
 
@@ -185,17 +186,21 @@ def test_a_stage_that_falls_behind_by_more_than_the_ttl_gets_every_chunk(pods, s
     assert sender.call("delivery_timeout") > 3600
 
 
-@pytest.mark.parametrize("caller", ["adapter", "plane"])
-def test_a_stage_may_start_with_the_last_of_more_requests_than_its_edge_holds(pods, start, caller):
-    _, (a, _), (sender, receiver) = pods((1, 1), payloadSize="2Mi")
-    head = start(_environment(a), "Head")
-    for request in "pqr":
+@pytest.mark.parametrize(("caller", "engine"), [("adapter", "Stream"), ("plane", "Mooncake")])
+def test_a_stage_may_start_with_the_last_of_more_requests_than_its_edge_holds(
+    pods, start, caller, engine
+):
+    _, (a, _), (sender, receiver) = pods((1, 1), payloadSize="2Mi", engine=engine)
+    head, requests = start(_environment(a), "Head"), "pqrstuvw"
+    for request in requests:
         head.call("admit", request)
-    wait_until(lambda: a.wire.client.call(AskRequest(token_of("r")), 30).state == "live")
-    for request in "pqr":
-        sender.call("send_chunks", caller, request, 30)
-    assert [receiver.call("receive_chunks", caller, request) for request in "rqp"] == [30] * 3
+    wait_until(lambda: a.wire.client.call(AskRequest(token_of("w")), 30).state == "live")
+    for request in requests:
+        sender.call("send_chunks", caller, request, 12)
+    for request in reversed(requests):
+        assert receiver.call("receive_chunks", caller, request) == 12
     wait_empty(a)
+    assert outbound(a).refused == 0
 
 
 def test_on_bare_hosts_only_the_connectors_name_and_a_token_change(start, tmp_path):

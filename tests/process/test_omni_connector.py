@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import itertools
 import os
 import socket
 import subprocess
@@ -369,6 +370,45 @@ def test_chunks_of_requests_that_wait_hold_up_none_that_the_next_stage_runs(stre
             assert (found["x"] == number + ord(request)).all()
     wait_until(lambda: not figures(connector).backlog)
     assert (figures(connector).refused, connector.health()["errors"]) == (0, 0)
+
+
+def test_the_last_new_request_may_be_read_first_where_senders_announce_keys(make, edge, start_head):
+    _, a, *_, b = edge(senders=4, payloadSize="1Mi")
+    sender, receiver, requests = make(a, put_timeout=None), make(b), "abcdefgh"
+    start_head(*requests, pod=a)
+    for number, request in itertools.product(range(2), requests):
+        assert sender.put("0", "1", f"{request}_0_{number}", request.encode() * 900_000)[0]
+    for request, number in itertools.product(reversed(requests), range(2)):
+        found, _ = receiver.get("0", "1", f"{request}_0_{number}", {"data_size": 200 * MiB})
+        assert found.to_bytes() == request.encode() * 900_000
+    wait_empty(a)
+
+
+def test_kept_chunks_outlast_an_agent_that_is_down(make, edge, start_head, monkeypatch):
+    monkeypatch.setattr(settings, "PUT_SECONDS", 0.2)
+    _, a, b = edge(payloadSize="1Mi")
+    sender, receiver, failures = make(a, put_timeout=None), make(b), []
+    start_head("r", pod=a)
+    for number in range(6):
+        assert sender.put("0", "1", f"r_0_{number}", bytes([number]) * MiB)[0]
+    put = sender._sender._put
+
+    async def noting_failures(*arguments):
+        try:
+            return await put(*arguments)
+        except stagewire.StagewireError as error:
+            failures.append(error)
+            raise
+
+    monkeypatch.setattr(sender._sender, "_put", noting_failures)
+    assert receiver.get("0", "1", "r_0_0", {"data_size": MiB})
+    wait_until(lambda: outbound(a).waiting and outbound(a).backlog)
+    a.kill()
+    wait_until(lambda: failures)
+    a.start()
+    for number in range(1, 6):
+        found, _ = receiver.get("0", "1", f"r_0_{number}", {"data_size": 200 * MiB})
+        assert found.to_bytes() == bytes([number]) * MiB
 
 
 def test_chunks_that_wait_for_room_are_dropped_by_an_abort_or_a_cleanup(streaming, caplog):

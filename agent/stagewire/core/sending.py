@@ -10,8 +10,11 @@ import contextlib
 import itertools
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from stagewire import codec
 from stagewire.codec import Encoded
@@ -233,12 +236,34 @@ async def _send_by_engine(
 ) -> None:
     """Its buffers go in this rank's own pool, and the agent gets a descriptor of them."""
     exports = await engine.exports(io)
-    export = await exports.write(io, encoded, deadline, in_place=in_place)
-    try:
-        descriptor = codec.encode_remote(export.descriptor, encoded.header)
-        request.size, request.content, request.remote = descriptor.size, 0, export.remote
-        record = await _reserve_and_write(io, request, descriptor, deadline, True, ticket)
-    except BaseException:
-        exports.free([export])
-        raise
+    request.content, request.remote = 0, exports.remote_for(encoded.content)
+    async with _turn_to_write(io, request, deadline):
+        export = await exports.write(io, encoded, deadline, in_place=in_place)
+        try:
+            descriptor = codec.encode_remote(export.descriptor, encoded.header)
+            request.size = descriptor.size
+            record = await _reserve_and_write(io, request, descriptor, deadline, True, ticket)
+        except BaseException:
+            exports.free([export])
+            raise
     exports.keep_until_freed(export, record)
+
+
+@contextlib.asynccontextmanager
+async def _turn_to_write(io: Driver, request: Reserve, deadline: float) -> AsyncIterator[None]:
+    """A put that must leave room for others waits before it takes any of its rank's pool.
+
+    A lease that is never written holds its turn meanwhile.
+    """
+    if not (request.header and request.header.yields_to_streams and request.address.kind == "put"):
+        yield
+        return
+    lease, pool = await io.ask(replace(request, size=1), deadline), io.session.pool
+    if not isinstance(lease, Lease):
+        raise error_in(lease)
+    request.header = replace(request.header, yields_to_streams=False)
+    try:
+        pool.lock(lease.token, lease.slot)
+        yield
+    finally:
+        pool.unlock(lease.token)

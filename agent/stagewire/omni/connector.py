@@ -240,7 +240,7 @@ class StagewireConnector:
         with self._lock:
             self._counts.update(counts)
 
-    def _failed(self, error: StagewireError, timed_out: bool = False) -> None:
+    def _failed(self, error: Exception, timed_out: bool = False) -> None:
         self._count(errors=1, timeouts=timed_out)
         kind, now = type(error).__name__, time.monotonic()
         if isinstance(error, EngineUnavailable):

@@ -14,6 +14,7 @@ from typing import Any
 from stagewire.omni.connector import StagewireConnector
 
 MODULE = "vllm_omni.distributed.omni_connectors.transfer_adapter.base"
+_BETWEEN_POLLS = 0.01  # seconds. A longer wait is for a request to poll for
 
 
 def wake_on_arrival(module: Any) -> None:
@@ -32,15 +33,15 @@ def wake_on_arrival(module: Any) -> None:
 
 
 class _Arrivals(threading.Condition):
-    """While a request is being polled for, a wait also ends when a chunk comes."""
+    """A wait between two rounds of polls also ends when a chunk comes."""
 
     def __init__(self, adapter: Any) -> None:
         super().__init__(adapter._recv_cond._lock)
-        self._polled, self._client = adapter._pending_load_reqs, adapter.connector.client
+        self._client = adapter.connector.client
         self._seen = self._client.changes  # before the latest round of polls
 
     def wait(self, timeout: float | None = None) -> bool:
-        if timeout and self._polled:
+        if timeout and timeout <= _BETWEEN_POLLS:
             self.release()
             try:
                 self._client.wait_for_change(self._seen, time.monotonic() + timeout)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 from stagewire import codec
 from stagewire.core import Driver, run
-from stagewire.errors import PoolFull, StagewireError
+from stagewire.errors import AgentUnavailable, PoolFull, StagewireError
 from stagewire.omni.settings import ConnectorSettings
 from stagewire.protocol.address import Header
 from stagewire.protocol.local import AskRequest, RequestState
@@ -30,6 +30,7 @@ from stagewire.wire import Wire
 log = logging.getLogger(__name__)
 
 _ASK_SECONDS = 30.0  # the agent may be restarting
+_REPORT_SECONDS, _RETRY_SECONDS = 2.0, 0.1
 _MOST_FAILED = 1024
 
 
@@ -42,15 +43,21 @@ class Put:
     request: int  # its token
     in_place: bool = False
     is_withdrawn: bool = False
+    live_at: float = 0.0  # when its request was last known to be
 
 
 class Sender:
     def __init__(
-        self, wire: Wire, settings: ConnectorSettings, on_error: Callable[[StagewireError], None]
+        self, wire: Wire, settings: ConnectorSettings, on_error: Callable[[Exception], None]
     ) -> None:
         self._wire, self._settings, self._on_error = wire, settings, on_error
-        ends = (end for end in wire.client.welcome.edges if end.role == "sender")
-        self._budgets = {end.stage: end.stated_budget for end in ends}
+        welcome = wire.client.welcome
+        self._budgets = {
+            end.stage: end.engine_budget // welcome.place.ranks or end.budget
+            for end in welcome.edges
+            if end.role == "sender"
+        }
+        self._may_have_head = True
         self._changed = threading.Condition()
         self._waiting: dict[tuple[str, int], deque[Put]] = {}  # by stage and request
         self._failed = deque[int](maxlen=_MOST_FAILED)  # requests that have lost a chunk
@@ -72,8 +79,7 @@ class Sender:
         try:
             return run(self._attempt(io, put, _yielding(put), timeout=0.0))
         except PoolFull:
-            # A request is unknown until the head's next report, if there is a head.
-            if self._waiting or run(self._state_of(io, put)) == "live":
+            if self._waiting or self._is_live(put):
                 return self._defer(put)
         except StagewireError:
             pass  # it may only need more time
@@ -94,6 +100,16 @@ class Sender:
                 keys = [put.key for puts in self._waiting.values() for put in puts]
                 log.error("stopping with %d chunks unsent, such as %r", len(keys), keys[0])
 
+    def _is_live(self, put: Put) -> bool:
+        """A new request is unknown until the head's next report, if there is a head."""
+        io, deadline = self._wire.client.blocking, time.monotonic() + _REPORT_SECONDS
+        while (state := run(self._state_of(io, put))) == "unknown":
+            if not self._may_have_head or time.monotonic() >= deadline:
+                break
+            time.sleep(_RETRY_SECONDS)
+        self._may_have_head = state != "unknown"
+        return state == "live"
+
     def _defer(self, put: Put) -> None:
         put.value, put.in_place = codec.snapshot(put.value), False
         with self._changed:
@@ -110,8 +126,8 @@ class Sender:
         while True:
             put, is_wanted = puts[0], False
             try:
-                is_wanted = await self._put(io, put, _yielding(put))
-            except StagewireError as error:
+                is_wanted = await self._put_kept(io, put)
+            except Exception as error:  # noqa: BLE001 - nobody awaits this
                 self._failed.append(put.request)
                 self._on_error(error)
             with self._changed:
@@ -119,6 +135,18 @@ class Sender:
                 if not (puts and is_wanted):
                     del self._waiting[put.stage, put.request]
                     return self._changed.notify_all()
+
+    async def _put_kept(self, io: Driver, put: Put) -> bool:
+        """Its caller takes it for sent, so it outlasts a restart, or a gap in the reports."""
+        put.live_at = time.monotonic()
+        while True:
+            try:
+                return await self._put(io, put, _yielding(put))
+            except (AgentUnavailable, PoolFull):
+                is_forgotten = time.monotonic() >= put.live_at + self._settings.ttl
+                if is_forgotten or self._wire.client.is_closed:
+                    raise
+            await io.sleep(_RETRY_SECONDS)
 
     async def _put(self, io: Driver, put: Put, header: Header) -> bool:
         """Try again after each `put_timeout`, while its request is live. False if it has ended."""
@@ -134,6 +162,7 @@ class Sender:
                     return False
                 if not (has_waited and self._settings.waits_while_live and state == "live"):
                     raise
+                put.live_at = time.monotonic()
         return True
 
     async def _attempt(self, io: Driver, put: Put, header: Header, timeout: float) -> None:

@@ -39,6 +39,7 @@ class ConnectorSettings:
         self.rpc_port, self.sender_port = self._port("rpc_port"), self._port("sender_zmq_port")
         self.sender_host = host_or_none(self.config.get("sender_host"))
         self.put_timeout = self._seconds("put_timeout", PUT_SECONDS)
+        self.ttl = self._seconds("ttl", 300.0)
         self.drain_timeout = self._seconds("drain_timeout", 30.0)
         self.waits_while_live = not self._text("put_timeout")
         # The runner's data plane stops its stage if a put takes 30 s, unless this says otherwise.
@@ -98,7 +99,7 @@ class ConnectorSettings:
             self._integer("memory_pool_size", GiB, least=1),
             engine,
             setup,
-            self._seconds("ttl", 300.0),
+            self.ttl,
             drain_timeout=self.drain_timeout,
             own_user_only=not self.may_leave_host,
         )

@@ -80,3 +80,8 @@ class Header(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, g
     all_replicas: bool = False  # its `readers` are the replicas of `revision`, each by its number
     is_for_join: bool = False  # its request's other offers should go to the same worker
     is_for_quorum: bool = False  # and that join may run on this one alone
+
+
+def is_chunk(address: Address, header: Header | None) -> bool:
+    """Whether it is a stream's batch, or one of the numbered puts by which a framework streams."""
+    return bool(header and (header.batch or (header.yields_to_streams and address.kind == "put")))

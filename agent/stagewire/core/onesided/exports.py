@@ -98,11 +98,8 @@ class Exports:
         copied = (b for b, place in zip(buffers, places, strict=True) if place is None)
         size = ALIGNMENT + sum(round_up(buffer.size, ALIGNMENT) for buffer in copied)
         self._require_fit(encoded.content, size)
-        export, share = (
-            Export(in_place=[each[1] for each in found if each]),
-            encoded.content / self._budget,
-        )
-        export.remote = Remote(self._context.presence.token, encoded.content, min(1.0, share))
+        export = Export(in_place=[each[1] for each in found if each])
+        export.remote = self.remote_for(encoded.content)
         try:
             await self._find_room(io, export, size, deadline, may_scatter=True)
             await io.offload(self._fill, export, buffers, places, peer)
@@ -110,6 +107,9 @@ class Exports:
             self.free([export])
             raise
         return export
+
+    def remote_for(self, content: int) -> Remote:
+        return Remote(self._context.presence.token, content, min(1.0, content / self._budget))
 
     def keep_until_freed(self, export: Export, record: Record) -> None:
         with self._lock:

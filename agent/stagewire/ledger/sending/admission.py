@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from stagewire.errors import PoolFull, UnsupportedValue
 from stagewire.ledger.interfaces import Call
 from stagewire.pool.region import Region
+from stagewire.protocol.address import is_chunk
 from stagewire.protocol.envelope import Envelope, body_start, pack
 from stagewire.protocol.local import Allocate, Failure, Reserve
 from stagewire.units import KiB, format_size, round_up
@@ -115,9 +116,9 @@ class Admission:
             f" edge's {format_size(edge.budget)}{self._obstacle(call)}; have {edge.stage} consume"
             f" faster, or raise {edge.setting}"
         )
-        # A stream's batch is tried again, for as long as its timeout allows.
-        is_batch = isinstance(request, Reserve) and request.header and request.header.batch
-        self._outbox.stats.counts.refused += bool(request.timeout or not is_batch)
+        # A chunk is tried again, for as long as its timeout allows.
+        is_retried = isinstance(request, Reserve) and is_chunk(request.address, request.header)
+        self._outbox.stats.counts.refused += bool(request.timeout or not is_retried)
         self._refuse(call, Failure.of(PoolFull, reason))
         self.grant_waiters()
 

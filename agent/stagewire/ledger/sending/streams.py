@@ -32,7 +32,7 @@ from stagewire.pool.region import Region
 from stagewire.pool.states import ABORTED
 from stagewire.pool.tokens import TOKEN_LIMIT
 from stagewire.protocol import peer
-from stagewire.protocol.address import Address, BatchInfo, Header, ReplyTo
+from stagewire.protocol.address import Address, BatchInfo, ReplyTo, is_chunk
 from stagewire.protocol.figures import Fate
 from stagewire.protocol.local import Events, Failure, Progress, Reserve
 from stagewire.protocol.notices import StreamAbort
@@ -101,7 +101,7 @@ class Streams:
 
     def count(self, body: Body, change: int) -> None:
         """A body has been given room (1), or freed (-1)."""
-        if _is_chunk(body.envelope.address, body.envelope.header):
+        if is_chunk(body.envelope.address, body.envelope.header):
             self._records += change
             self._bytes += change * self._weight(body)
 
@@ -144,6 +144,8 @@ class Streams:
             self.paused[call] = None
             for name in (call.request.address, stream):
                 self._paused_by.setdefault(name, {})[call] = None
+            if call.request.address.kind == "put":  # or a receiver might never ask for it
+                self._outbox.subscriptions.advertise(call.request.address)
 
     def cancel(self, call: Call[Reserve], failure: Failure | None = None) -> None:
         behind = f"its reader is behind; have it read, or raise {self._edge.setting}"
@@ -315,7 +317,7 @@ class Streams:
             return True
         batch = request.header.batch if request.header else None
         stream = self._streams.get(batch.stream) if batch else None
-        if _is_chunk(request.address, request.header) and not self.has_spare_records:
+        if is_chunk(request.address, request.header) and not self.has_spare_records:
             return False
         ahead = batch.number - stream.progress.claimed if batch and stream else 0
         keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
@@ -340,6 +342,8 @@ class Streams:
 
     def _unpause(self, call: Call[Reserve]) -> None:
         del self.paused[call]
+        if call.request.address.kind == "put":
+            self._outbox.subscriptions.stop_advertising(call.request.address)
         for name in (call.request.address, _stream_of(call.request)):
             del self._paused_by[name][call]
             if not self._paused_by[name]:
@@ -402,10 +406,6 @@ class Streams:
         self._aborted[name] = self._now(), notice
         if len(self._aborted) > _MOST_REMEMBERED:
             self._aborted.popitem(last=False)
-
-
-def _is_chunk(address: Address, header: Header | None) -> bool:
-    return bool(header and (header.batch or (header.yields_to_streams and address.kind == "put")))
 
 
 def _is_reply(request: Reserve) -> bool:
