@@ -7,6 +7,7 @@ import datetime as dt
 import enum
 import io
 import ipaddress
+import itertools
 import pathlib
 import sys
 import types
@@ -198,6 +199,19 @@ def test_a_header_cannot_give_numpy_any_object_as_a_missing_string():
     spoilt = payload.replace(b"\xa2ab", msgspec.msgpack.encode({"": 1}))
     with pytest.raises(UnsupportedValue, match="na_object that is not a number"):
         codec.decode(memoryview(spoilt), share=False)
+
+
+@pytest.mark.parametrize(
+    "endless", [ipaddress.ip_network("::/8"), range(1 << 40), torch.zeros(1 << 40, 0)], ids=type
+)
+def test_no_part_of_a_named_value_is_iterated_over_unless_it_is_a_list(endless):
+    shapes = [endless, [endless, 0, None, None], [("a", "i4", endless)], [endless] * 4]
+    names = "range slice timedelta datetime time deque array UUID numpy.dtype PIL.Image"
+    for name, parts in itertools.product(names.split(), shapes):
+        if name in ("slice", "deque") and parts is not endless:  # they may hold any value
+            continue
+        with pytest.raises(ValueError, match="gave"):
+            codec.decoding._rebuilt(Tag.NAMED, name, parts)
 
 
 def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():

@@ -49,7 +49,7 @@ def _describe_dtype(dtype: np.dtype[Any]) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns of what the next line checks
         description = dtype_to_descr(dtype)
-    if descr_to_dtype(description) != dtype:
+    if not _is_literal(description) or descr_to_dtype(description) != dtype:
         raise TypeError(f"has dtype {dtype}, which numpy cannot name; view it as integers")
     return description
 
@@ -59,7 +59,17 @@ def size_of(dtype: DTypeLike, shape: Sequence[int]) -> int:
 
 
 def parse_dtype(description: Any) -> np.dtype[Any]:
-    return plain_dtype(description if type(description) is str else descr_to_dtype(description))
+    if type(description) is str:
+        return plain_dtype(description)
+    if not _is_literal(description):  # numpy would iterate over whatever it is given
+        raise TypeError("a dtype is described by strings and numbers, in lists and tuples")
+    return plain_dtype(descr_to_dtype(description))
+
+
+def _is_literal(node: object) -> bool:
+    if isinstance(node, (list, tuple)):
+        return all(map(_is_literal, node))
+    return isinstance(node, (str, int))
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:

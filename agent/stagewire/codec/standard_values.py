@@ -19,6 +19,11 @@ from stagewire.codec.extensions import Extension
 _Moment = datetime | time
 
 
+def _listed(parts: Any) -> list[Any]:
+    """A peer could send a range or a network in its place, which may be all but endless."""
+    return list.copy(parts)
+
+
 def _from_moment(value: Any) -> list[Any]:
     """Its fields, with its offset from UTC and the name of its zone."""
     if getattr(value, "nanosecond", 0) or value != value:  # as pandas' subclasses can be
@@ -33,8 +38,8 @@ def _from_moment(value: Any) -> list[Any]:
 def _to_moment(kind: Callable[..., _Moment]) -> Callable[[Any], _Moment]:
     def decode(parts: Any) -> _Moment:
         """It keeps its instant: where this machine's rules differ, its zone is a fixed offset."""
-        fields, fold, offset, zone = parts
-        moment = kind(*fields, fold=fold)
+        fields, fold, offset, zone = _listed(parts)
+        moment = kind(*_listed(fields), fold=fold)
         if zone is not None and (offset is None or zone in _zones()):
             local = moment.replace(tzinfo=_to_zone(zone))
             if local.utcoffset() == offset:
@@ -67,18 +72,20 @@ def _as_text(kind: type, decode: Callable[[str], Any] | None = None) -> Extensio
 
 
 def _by_bounds(kind: Any) -> Extension:
-    return Extension(kind.__name__, kind, lambda v: [v.start, v.stop, v.step], lambda v: kind(*v))
+    return Extension(
+        kind.__name__, kind, lambda v: [v.start, v.stop, v.step], lambda v: kind(*_listed(v))
+    )
 
 
 EXTENSIONS = (
     Extension("datetime", datetime, _from_moment, _to_moment(datetime)),
     Extension("time", time, _from_moment, _to_moment(time)),
     Extension("date", date, date.toordinal, date.fromordinal),
-    Extension("timedelta", timedelta, _from_timedelta, lambda parts: timedelta(*parts)),
+    Extension("timedelta", timedelta, _from_timedelta, lambda parts: timedelta(*_listed(parts))),
     Extension("timezone", timezone, lambda zone: zone.utcoffset(None), timezone),
     Extension("ZoneInfo", zoneinfo.ZoneInfo, lambda zone: zone.key, _to_zone),
     Extension("UUID", UUID, lambda value: value.bytes, lambda data: UUID(bytes=data)),
-    Extension("deque", deque, lambda v: [*v, v.maxlen], lambda v: deque(list.copy(v)[:-1], v[-1])),
+    Extension("deque", deque, lambda v: [*v, v.maxlen], lambda v: deque(_listed(v)[:-1], v[-1])),
     Extension(
         "array",
         array.array,
