@@ -214,6 +214,14 @@ def test_no_part_of_a_named_value_is_iterated_over_unless_it_is_a_list(endless):
             codec.decoding._rebuilt(Tag.NAMED, name, parts)
 
 
+@pytest.mark.parametrize("number", ["1e9", [Tag.DECIMAL, "1e9"]])
+def test_a_fraction_is_made_only_of_integers(number):
+    """With a larger exponent, expanding it would take hours."""
+    header = msgspec.msgpack.encode([Tag.FRACTION, number, None])
+    with pytest.raises(UnsupportedValue, match="cannot be interpreted as an integer"):
+        codec.decode_apart(header, memoryview(b""), None)
+
+
 def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
     query = Query(Text="a", link="https://example.com/", more=1)
     value = [

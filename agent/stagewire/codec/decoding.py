@@ -270,7 +270,7 @@ class _Builder:
             case Tag.DECIMAL, [str(text)]:
                 return Decimal(text)
             case Tag.FRACTION, [numerator, denominator]:
-                return Fraction(self.value(numerator), self.value(denominator))
+                return Fraction(index(self.value(numerator)), index(self.value(denominator)))
             case Tag.TEXT, [bytes(data)]:
                 return data.decode(errors="surrogatepass")
             case Tag.BYTES, [extent]:
