@@ -19,6 +19,7 @@ _WORDS = [
     *("vllm", "vllm-omni", "serve", "sh", "-c", "--", "exec", "export", "eval", "m", "python"),
     *("--port", "-tp", "--usp", "--model", "--omni", "2", "8091", "-", "", "A=1", "$A", "$(A)"),
     *('"$@"', "'", '"', "\\", "$(", ")", "${", "}", ";", "|", "&", "#", "\n", ">", "`"),
+    *("localhost", "localhost:$A/health", ":8091/", "${A:-1}"),
 ]
 _KEYS = [
     *("stages", "stage_id", "connectors", "extra", "platforms", "engine_args", "runtime", "edges"),
@@ -37,7 +38,10 @@ def _word(draws: Draws) -> str:
 def commands(data: bytes) -> None:
     draws = Draws(data)
     command, args, shared = ([_word(draws) for _ in range(draws.below(6))] for _ in range(3))
-    template = {"spec": {"containers": [{"name": "main", "command": command, "args": args}]}}
+    other = {draws.one_of(["exec", "httpGet", "tcpSocket"]): {"port": _tree(draws)}}
+    probes = {"readinessProbe": {"exec": {"command": args}}, "livenessProbe": other}
+    main = {"name": "main", "command": command, "args": args, **probes}
+    template = {"spec": {"containers": [main]}}
     spec = {
         draws.one_of(["vllm", "vllmOmni"]): {"model": "m", "args": shared},
         "stages": [{"name": name, "template": template} for name in ("prefill", "decode")],

@@ -109,6 +109,10 @@ def shared(**container):
 SH = ["/bin/sh", "-c"]
 
 
+def script(text):
+    return {"exec": {"command": [*SH, text]}}
+
+
 @pytest.mark.parametrize(
     "container",
     [
@@ -123,6 +127,8 @@ SH = ["/bin/sh", "-c"]
         {"command": [*SH, 'exec vllm serve org/m "$@"', "--"], "args": ["--own"]},
         {"command": [*SH, 'exec vllm serve "${MODEL:-org/m}" "$@"', "--"], "args": ["--own"]},
         {"command": ["start.sh", "org/m"], "args": ["--own"]},
+        {"command": [*SH, 'exec vllm serve --own --skip-tokenizer-init "$@"', "--"]},
+        {"command": [*SH, 'exec vllm serve --own --served-model-name x "$@"', "--"]},
         {"args": ["--own", "$(STAGEWIRE_STAGE)"]},
         {"args": ["--own", "--port", "8091"]},
         {"command": SH, "args": ["vllm serve org/m --own --port 8091"]},
@@ -169,29 +175,64 @@ def test_gpus_that_flags_use_otherwise_are_not_all_ranks(flags, ranks):
     "probe",
     [
         {"httpGet": {"path": "/ping", "port": 8000}},
+        {"httpGet": {"path": "health", "port": 8000}},
         {"exec": {"command": ["curl", "-f", "http://localhost:8000/health"]}},
+        script("curl -f localhost:$PORT/health"),
+        script('curl -f "$UNSEEN/health" || exit 1'),
+        script("curl -f $URL"),
+        script("wget -qO- http://[::1]:${UNSEEN:-8000}/health/"),
+        script("python3 -c \"HTTPConnection('localhost', 8000).request('GET', '/health')\""),
     ],
 )
 def test_the_health_check_is_recognized_in_its_other_forms(probe):
-    site = settled(shared(livenessProbe=probe | {"periodSeconds": 7}))
+    env = [{"name": "PORT", "value": "8000"}, {"name": "URL", "value": "localhost:8000/ping"}]
+    site = settled(shared(livenessProbe=probe | {"periodSeconds": 7}, env=env))
     head, worker = (built(site, name)["containers"][0] for name in "ab")
     asked = {"httpGet": {"path": "/version", "port": 8000}, "periodSeconds": 7}
     assert (head["livenessProbe"], worker.get("livenessProbe")) == (asked, None)
 
 
+@pytest.mark.parametrize("kind", ["readinessProbe", "startupProbe"])
 @pytest.mark.parametrize(
-    ("probe", "port"),
+    "probe",
     [
-        ({"tcpSocket": {"port": 8091}}, 8091),
-        ({"httpGet": {"path": "/v1/models", "port": 8091}}, 8091),
-        ({"exec": {"command": ["curl", "localhost:8091/v1/models"]}}, 8091),
+        {"tcpSocket": {"port": 8091}},
+        {"httpGet": {"path": "/v1/models", "port": 8091}},
+        {"exec": {"command": ["curl", "localhost:8091/v1/models"]}},
+        {"exec": {"command": ["curl", "$(POD_IP):$(PORT)/health"]}},
+        script("nc -z 127.0.0.1 $PORT"),
+        script("</dev/tcp/localhost/8091"),
     ],
 )
-def test_the_apis_port_is_where_the_template_probes_it(probe, port):
-    site = settled(shared(command=["start.sh"], readinessProbe=probe))
+def test_the_apis_port_is_where_the_template_probes_it(kind, probe):
+    env = [{"name": "PORT", "value": "8091"}]
+    site = settled(shared(command=["start.sh"], env=env, **{kind: probe}))
     head, worker = (built(site, name)["containers"][0] for name in "ab")
-    assert (flag_value(head["args"], "--port"), head["readinessProbe"]) == (str(port), probe)
-    assert worker["readinessProbe"] != probe
+    assert (flag_value(head["args"], "--port"), head[kind]) == ("8091", probe)
+    assert worker.get(kind) != probe
+
+
+@pytest.mark.parametrize("text", ["curl localhost:$UNSEEN/health", "/health/check.sh"])
+def test_a_probe_that_shows_no_port_leaves_that_to_another(text):
+    other = {"httpGet": {"path": "/health", "port": 8091}}
+    site = settled(shared(command=["start.sh"], readinessProbe=script(text), livenessProbe=other))
+    assert flag_value(built(site, "a")["containers"][0]["args"], "--port") == "8091"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_for_workers"),
+    [
+        ("curl localhost:8000/metrics", False),
+        ("nc -z localhost 8000", False),
+        ("curl localhost:9400/metrics", True),
+        ("cat /opt/v1/version", True),
+        ("nvidia-smi", True),
+    ],
+)
+def test_workers_keep_only_the_commands_that_need_no_api(text, is_for_workers):
+    site = settled(shared(livenessProbe=script(text)))
+    head, worker = (built(site, name)["containers"][0] for name in "ab")
+    assert (head["livenessProbe"], "livenessProbe" in worker) == (script(text), is_for_workers)
 
 
 def test_a_probe_of_something_else_does_not_move_the_api():

@@ -33,9 +33,9 @@ def complete(program: str) -> None:
 
 
 def _without_second_model(call: vllm.ServeCall, given: list[str]) -> vllm.ServeCall:
-    """The operator gave a wrapper these words, the model first. It may name the model itself."""
+    """The operator gave a wrapper these words, the model first. It may have put its own before."""
     words = call.arguments
     found = [at for at in range(1, len(words)) if words[at : at + len(given)] == given]
-    if not (found and given[1:] and call._replace(arguments=words[: found[0]]).model):
+    if not (found and given[1:]) or words[found[0] - 1] == "--model":
         return call
     return call._replace(arguments=[*words[: found[0]], *words[found[0] + 1 :]])

@@ -16,7 +16,7 @@ from stagewire_operator.cluster.containers import (
 from stagewire_operator.cluster.fitting import Admitted, Need, resources, security_context
 from stagewire_operator.cluster.kinds import Object
 from stagewire_operator.cluster.settings import AgentImage
-from stagewire_operator.integrations.base import API_PORT, Headless, Program, asks_health
+from stagewire_operator.integrations.base import API_PORT, Headless, Program
 from stagewire_operator.plan.retirement import SWITCH_SECONDS
 from stagewire_operator.plan.world import PodPlan
 
@@ -44,7 +44,7 @@ def run_program(
         spec.setdefault("enableServiceLinks", False)
     main["command"], main["args"] = program.command, program.args
     if program.serves:
-        _probe_server(main, plan)
+        _probe_server(main, plan, program.liveness_path)
     if program.headless:
         _probe_worker(main, program.headless)
     if plan.calls:
@@ -84,17 +84,16 @@ def _inject_client(spec: Object, program: Program) -> None:
     main["env"] += variables({"PYTHONPATH": ":".join(filter(None, [FOLDER, *own[-1:]]))})
 
 
-def _probe_server(main: Object, plan: PodPlan) -> None:
+def _probe_server(main: Object, plan: PodPlan, liveness_path: str) -> None:
     request = {"path": "/health", "port": plan.ports[API_PORT]}
     health = {"httpGet": request, "timeoutSeconds": 5, "periodSeconds": 5}
     patience = _NO_LIMIT if plan.is_head else _LOADING_SECONDS // 5  # it waits for its workers
     main.setdefault("startupProbe", health | {"failureThreshold": patience})
     main.setdefault("readinessProbe", health)
     liveness = main.setdefault("livenessProbe", health | {"failureThreshold": 12})
-    if plan.is_head and asks_health(liveness):
-        # That fails while any stage has no worker, and a restart would end all the others.
+    if liveness_path:
         timing = {name: value for name, value in liveness.items() if name != "exec"}
-        asked = liveness.get("httpGet", request) | {"path": "/version"}
+        asked = liveness.get("httpGet", request) | {"path": liveness_path}
         main["livenessProbe"] = timing | {"httpGet": asked}
 
 

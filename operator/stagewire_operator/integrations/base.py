@@ -1,6 +1,5 @@
 """The interface between a serving framework and the parser, the planner and both executors."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +45,7 @@ class Program:
     setup: str = ""  # a module whose `main(folder)` runs first, in the stage's image
     setup_env: dict[str, str] = field(default_factory=dict)
     serves: bool = False  # it answers at /health on its port `http`
+    liveness_path: str = ""  # for its liveness probe to ask instead, if /health would not do
     headless: Headless | None = None
     devices: int = 0  # how many accelerators it takes for itself alone
 
@@ -93,20 +93,6 @@ class Integration:
 
     def program(self, stage: Stage, container: Container, site: Site) -> Program:
         raise NotImplementedError
-
-
-def asks_health(action: object) -> bool:
-    """Whether a probe, or a part of one, names vLLM's health check: as a path, or in a command."""
-    return _names_path(action, "health|ping")
-
-
-def asks_api(action: object) -> bool:
-    """The same for any path of vLLM's that a probe may use."""
-    return _names_path(action, "health|ping|version|v1/models")
-
-
-def _names_path(action: object, paths: str) -> bool:
-    return bool(re.search(rf"""(?:['"\d)}}]|localhost)/(?:{paths})(?![\w.-])""", str(action)))
 
 
 def literal(text: str) -> str:

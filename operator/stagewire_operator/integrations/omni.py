@@ -22,14 +22,8 @@ from stagewire.protocol.vllm import DATA_SIZE, TENSOR_SIZE
 from stagewire_operator.api.devices import device_count, engine_setup
 from stagewire_operator.api.spec import Edge, PipelineSpec, Stage, VllmOmni
 from stagewire_operator.api.template import Container
-from stagewire_operator.integrations.base import (
-    API_PORT,
-    Headless,
-    Program,
-    Site,
-    asks_api,
-    literal,
-)
+from stagewire_operator.integrations.base import API_PORT, Headless, Program, Site, literal
+from stagewire_operator.integrations.probes import probes_of
 from stagewire_operator.integrations.serve_command import ServeCommand
 from stagewire_operator.integrations.serving import (
     DEFAULT_PORT,
@@ -37,8 +31,6 @@ from stagewire_operator.integrations.serving import (
     Serving,
     devices_of,
     has_own_stop_hook,
-    probed_ports,
-    probes_of,
     with_ports,
 )
 
@@ -111,6 +103,7 @@ class Omni(Serving):
             setup="stagewire.omni.configure",
             setup_env={LAYOUT_VARIABLE: literal(msgspec.json.encode(site.layout).decode())},
             serves=is_head,
+            liveness_path=_liveness_path(container) if is_head else "",
             headless=None if is_head else self._headless(container, site.folder),
         )
 
@@ -130,14 +123,17 @@ class Omni(Serving):
 
     def _headless(self, container: Container, folder: str) -> Headless:
         head = next(each for each in self.spec.stages if each.name == self.head)
-        api = {API_PORT, self._number(ServeCommand(container), "--port")}
+        api = {API_PORT, self._number(ServeCommand(container), "--port")} - {0}
         api |= {port.port for port in head.ports if port.name == API_PORT}
         stop = f"cd {folder}; : >{STOPPING_FILE}; while ls {SERVING_PREFIX}*; do sleep 1; done"
-        scripted = [kind for kind, probe in probes_of(container) if asks_api(probe.get("exec"))]
         return Headless(
             is_ready=["sh", "-c", f"test ! -e {folder}/{LOADING_FILE}"],
             drain=[] if has_own_stop_hook(container) else ["sh", "-c", stop],
-            api_probes=[kind for kind, port in probed_ports(container) if port in api] + scripted,
+            api_probes=[
+                probe.kind
+                for probe in probes_of(container)
+                if probe.port in api or (probe.is_command and probe.asks_api)
+            ],
         )
 
     def _stage(self, stage: Stage) -> Stage:
@@ -150,9 +146,7 @@ class Omni(Serving):
         if stage.name != self.head:
             return stage
         probes = probes_of(self._container(stage.name))
-        is_probed = asks_api(probes) or (
-            serve.is_opaque and "tcpSocket" in dict(probes).get("readinessProbe", ())
-        )
+        is_probed = any(p.asks_api or (serve.is_opaque and p.only_connects) for p in probes)
         has_port = is_probed or self._value(serve, "--port") is not None
         return (
             self._with_api_port(stage) if has_port else with_ports(stage, {API_PORT: DEFAULT_PORT})
@@ -166,6 +160,12 @@ class Omni(Serving):
     def _devices(self, stage: Stage) -> int:
         own = self._is_divided_otherwise(stage) and devices_of(stage, self._container(stage.name))
         return own or device_count(stage)
+
+
+def _liveness_path(container: Container) -> str:
+    """The head's /health fails while any stage has no worker, and a restart would end them all."""
+    own = (probe for probe in probes_of(container) if probe.kind == "livenessProbe")
+    return "/version" if all(probe.asks_health for probe in own) else ""
 
 
 def _edge(edge: Edge) -> Edge:

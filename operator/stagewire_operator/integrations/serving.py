@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,14 +19,8 @@ from stagewire.protocol.vllm import (
 from stagewire_operator.api import InvalidSpec
 from stagewire_operator.api.spec import PipelineSpec, Port, Stage
 from stagewire_operator.api.template import Container, Template
-from stagewire_operator.integrations.base import (
-    API_PORT,
-    Integration,
-    Program,
-    Site,
-    asks_api,
-    literal,
-)
+from stagewire_operator.integrations.base import API_PORT, Integration, Program, Site, literal
+from stagewire_operator.integrations.probes import probes_of
 from stagewire_operator.integrations.serve_command import ServeCommand
 
 OURS = "Stagewire sets it; remove it"
@@ -131,32 +124,13 @@ def has_own_stop_hook(container: Container) -> bool:
     return not ("sleep" in hook or sleeps)
 
 
-def probes_of(container: Container) -> list[tuple[str, dict[str, Any]]]:
-    probes = {
-        "readinessProbe": container.readiness_probe,
-        "startupProbe": container.startup_probe,
-        "livenessProbe": container.liveness_probe,
-    }
-    return [(kind, probe) for kind, probe in probes.items() if probe]
-
-
-def probed_ports(container: Container) -> Iterator[tuple[str, int | str]]:
-    """Each probe that calls a port, with its number if the container shows that, or its name."""
-    named: dict[int | str, int] = {port.name: port.container_port for port in container.ports}
-    for kind, probe in probes_of(container):
-        action = probe.get("httpGet") or probe.get("tcpSocket")
-        if isinstance(action, dict) and isinstance(port := action.get("port"), int | str):
-            yield kind, named.get(port, port)
-
-
 def _probed_port(container: Container) -> int:
     """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
-    named = (port.container_port for port in container.ports if port.name == API_PORT)
-    ports = dict(probed_ports(container))
-    for kind, probe in probes_of(container):
-        if asks_api(probe):
-            in_command = re.search(r":([0-9]{1,5})/", str(probe.get("exec")))
-            ports = {kind: int(in_command[1]) if in_command else ports.get(kind, 0)}
-            break
-    port = next(iter(ports.values()), 0) or next(named, 0)
+    probes = probes_of(container)
+    ports = (
+        *(probe.port for probe in probes if probe.asks_api),
+        *(probe.port for probe in probes if probe.only_connects or not probe.is_command),
+        *(port.container_port for port in container.ports if port.name == API_PORT),
+    )
+    port = next(filter(None, ports), 0)
     return port if isinstance(port, int) else 0
