@@ -45,7 +45,6 @@ def is_refused(kubectl, pod, words):
 @contextlib.contextmanager
 def restrictions(kubectl):
     """A quota, a limit range, and a policy on users such as OpenShift has."""
-    name, (namespace, rules) = kubectl.namespace, on_pods(kubectl)
     limits = {
         "type": "Container",
         "defaultRequest": {"cpu": "30m", "memory": "32Mi"},
@@ -55,18 +54,27 @@ def restrictions(kubectl):
         "maxLimitRequestRatio": {"cpu": "20"},
     }
     hard = {"limits.cpu": "40", "limits.memory": "20Gi", "requests.cpu": "4", "pods": "30"}
-    policy = {
-        "matchConstraints": {"namespaceSelector": namespace, "resourceRules": rules},
-        "validations": [{"expression": _USERS % FIRST_UID, "message": "a user is out of range"}],
-    }
-    binding = {"policyName": name, "validationActions": ["Deny"]}
     kubectl.apply(thing("LimitRange", "limits", spec={"limits": [limits]}))
     kubectl.apply(thing("ResourceQuota", "quota", spec={"hard": hard}))
-    kubectl.apply(thing("ValidatingAdmissionPolicy", name, _POLICY, spec=policy))
-    kubectl.apply(thing("ValidatingAdmissionPolicyBinding", name, _POLICY, spec=binding))
-    try:
+    with policy(kubectl, "CREATE", _USERS % FIRST_UID, "a user is out of range"):
         eventually(lambda: is_refused(kubectl, template(), "a user is out of range"))
         eventually(lambda: not is_refused(kubectl, within_range(template()), ""))
+        yield
+
+
+@contextlib.contextmanager
+def policy(kubectl, operation, expression, message):
+    """Refuses that operation on the namespace's pods, unless the expression holds."""
+    name, (namespace, (rule,)) = kubectl.namespace, on_pods(kubectl)
+    rules = [rule | {"operations": [operation]}]
+    spec = {
+        "matchConstraints": {"namespaceSelector": namespace, "resourceRules": rules},
+        "validations": [{"expression": expression, "message": message}],
+    }
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    kubectl.apply(thing("ValidatingAdmissionPolicy", name, _POLICY, spec=spec))
+    kubectl.apply(thing("ValidatingAdmissionPolicyBinding", name, _POLICY, spec=binding))
+    try:
         yield
     finally:
         kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", name)

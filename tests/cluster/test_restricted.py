@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.helpers import edge, eventually, name_of, stage, template
-from tests.cluster.policies import CARD, FIRST_UID, cards, restrictions, within_range
+from tests.cluster.policies import CARD, FIRST_UID, cards, policy, restrictions, within_range
 from tests.cluster.test_lifecycle import transfer
 from tests.cluster.traffic import Traffic, row
 from tests.specs import manifest
@@ -53,6 +53,18 @@ def test_two_gangs_that_cannot_both_fit_take_turns(guest, system):
         system("delete", "pod", system.leader(), "--wait=false")
         guest.apply(ganged(first, suspend=True))
         eventually(lambda: reasons(running=second) == {first: "Suspended", second: "Connected"})
+
+
+def test_a_gang_whose_pods_may_not_be_deleted_holds_up_no_other(kubectl):
+    def ganged(name, pod):
+        stages = [stage("a", podsPerReplica=2, template=pod)]
+        return manifest(stages, [], name, scheduling={"gang": "Replica", "timeout": "5s"})
+
+    with cards(kubectl, 1), policy(kubectl, "DELETE", "false", "pods stay"):
+        kubectl.apply(ganged("p", template(resources={"limits": {CARD: 1}})))
+        eventually(lambda: "pods stay" in kubectl("describe", "stagepipeline", "p"))
+        kubectl.apply(ganged("q", template()))
+        eventually(lambda: kubectl.conditions("q").get("Ready", {}).get("status") == "True")
 
 
 @pytest.mark.timeout(900)

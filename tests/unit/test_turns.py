@@ -45,6 +45,19 @@ def test_only_the_oldest_gang_is_woken_and_only_when_a_turn_ends():
     assert woken == [C]
 
 
+def test_a_gang_that_was_given_up_has_no_turn_while_its_pods_remain():
+    turns = Turns([], (woken := []).append)
+    for key, minute in (A, 1), (B, 2):
+        turns.record(key, waiting_gang(key, minute))
+    for _ in range(2):
+        turns.set_withdrawn(A, True)
+        turns.record(A, waiting_gang(A, 1))
+    assert (woken, turns.of_others(B)) == ([B], [])
+    turns.record(A, [])
+    turns.record(A, waiting_gang(A, 3))
+    assert len(turns.of_others(B)) == 1
+
+
 @pytest.mark.parametrize("may_delete", [True, False])
 def test_the_gang_of_a_deleted_pipeline_gives_up_its_turn(may_delete, monkeypatch):
     deleted, pods = [], waiting_gang(A, 1)

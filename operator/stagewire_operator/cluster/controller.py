@@ -81,7 +81,9 @@ class Controller:
             elif resource is None:
                 self._ending.pop(key, None)
             self._release_deleted(key, None, found)
-            await self._withdraw_gangs(api, key, found)
+            self._turns.set_withdrawn(key, True)
+            await withdraw_gangs(api, found)
+            self._turns.record(key, [])
         if key in self._reconcilers or key in self._ending:
             return UNSETTLED_SECONDS
         del self._readers[key]
@@ -100,12 +102,6 @@ class Controller:
         self._turns.record(key, found)
         return resource, found
 
-    async def _withdraw_gangs(self, api: Namespace, key: Key, found: list[Object]) -> None:
-        try:
-            await withdraw_gangs(api, found)
-        finally:  # even if its pods may not be deleted, it must hold up no other
-            self._turns.record(key, [])
-
     async def _reconcile_live(
         self, reader: Reader, key: Key, resource: Object, found: list[Object]
     ) -> float | None:
@@ -118,8 +114,9 @@ class Controller:
             problem, delay = Problem("InvalidSpec", str(error)), None
         except Refused as error:
             problem, delay = Problem("Refused", str(error)), UNSETTLED_SECONDS
+        self._turns.set_withdrawn(key, True)
         await reporting.report_blocked(reader.api, resource, problem)
-        await self._withdraw_gangs(reader.api, key, found)
+        await withdraw_gangs(reader.api, found)
         return delay
 
     def _reconciler(self, reader: Reader, key: Key, resource: Object) -> Reconciler:

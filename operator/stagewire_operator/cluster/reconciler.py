@@ -122,6 +122,8 @@ class Reconciler:
                 await history.write(steps)
             hub.assign(pods, steps.routes)
             done = await writer.apply(steps, world, found)
+        left = {pod.uid for pod, _ in steps.gangs.delete} - {pod.uid for pod, _ in done.deleted}
+        self._shared.turns.set_withdrawn(Key(world.namespace, pipeline.name), bool(left))
         events = *map(scale_event, rescales), *pod_events(done.created, done.deleted)
         await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
         self._last = pipeline, world

@@ -24,6 +24,7 @@ class Turns:
         self._listing = asyncio.Lock()
         self._creating = WeakValueDictionary[str, asyncio.Lock]()
         self._turns: dict[Key, Turn] = {}  # each pipeline's first
+        self._withdrawn: set[Key] = set()  # of those, the ones whose pods are still to be deleted
 
     async def load(self) -> None:
         """Learn what an earlier leader left. A pass calls this before it reads its pods."""
@@ -46,20 +47,35 @@ class Turns:
         before = self._turns.pop(key, None)
         if turn := min(filter(None, map(turn_of, unplaced_gangs(pods))), default=None):
             self._turns[key] = turn
-        if before and before != turn and self._turns:
-            self._wake(min(self._turns, key=self._turns.__getitem__))
+        else:
+            self._withdrawn.discard(key)
+        if before and before != turn:
+            self._wake_first()
+
+    def set_withdrawn(self, key: Key, is_withdrawn: bool) -> None:
+        """A gang that has been given up holds up no other, even if its pods may not be deleted."""
+        if not is_withdrawn:
+            self._withdrawn.discard(key)
+        elif key in self._turns and key not in self._withdrawn:
+            self._withdrawn.add(key)
+            self._wake_first()
 
     def of_others(self, key: Key) -> list[Turn]:
         """The caller must then plan, and call `begin` if that opens a gang, without awaiting."""
-        return [turn for other, turn in self._turns.items() if other != key]
+        return [self._turns[other] for other in self._turns.keys() - self._withdrawn - {key}]
 
     def begin(self, key: Key) -> None:
         """The pipeline's gang is being let through."""
         self._turns[key] = self._turns[key]._replace(is_waiting=False)
+        self._withdrawn.discard(key)
 
     def creating(self, namespace: str) -> asyncio.Lock:
         """Held while a gang is created, so that two never take half of a quota each."""
         return self._creating.setdefault(namespace, asyncio.Lock())
+
+    def _wake_first(self) -> None:
+        if keys := self._turns.keys() - self._withdrawn:
+            self._wake(min(keys, key=self._turns.__getitem__))
 
 
 async def _unplaced_pods(api: Namespace) -> list[Object]:
