@@ -223,7 +223,7 @@ def test_a_lone_array_is_the_same_by_the_short_way(value):
 
 
 @pytest.mark.parametrize("dtype", ["S", "U", "V"])
-def test_a_vast_array_of_empty_items_takes_no_memory(dtype):
+def test_a_vast_array_of_empty_items_is_refused(dtype):
     header = msgspec.msgpack.encode([Tag.ARRAY, [0, 0], dtype, [1 << 40]])
-    found = codec.decode(memoryview(PREFIX.pack(len(header)) + header + bytes(64)))
-    assert (found.shape, found.nbytes) == ((1 << 40,), 0)
+    with pytest.raises(UnsupportedValue, match="items of no bytes"):
+        codec.decode(memoryview(PREFIX.pack(len(header)) + header + bytes(64)))

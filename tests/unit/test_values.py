@@ -176,7 +176,7 @@ def test_sparse_tensors_keep_their_layout(make):
     assert (back.layout, back.to_dense().tolist()) == (sparse.layout, sparse.to_dense().tolist())
 
 
-@pytest.mark.parametrize("options", [{}, {"na_object": None}, {"na_object": np.nan}])
+@pytest.mark.parametrize("options", [{}, *({"na_object": na} for na in (None, np.nan, -1, False))])
 def test_arrays_of_strings(options):
     texts = [["é", ""], ["x" * 300, options.get("na_object", "b")]]
     for value in np.array(texts, np.dtypes.StringDType(**options)).T, np.array("a", "T"):
@@ -241,6 +241,7 @@ def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
         ({"a": {Point(1)}}, r"value\['a'\] has the item Point.*come back as a dict"),
         (collections.deque([1, object()]), r"value\[1\] is of type object"),
         (np.floating, "names no dtype"),
+        (np.empty(1 << 30, []), "items of no bytes"),
         (np.dtypes.StringDType(na_object=(1,)), "na_object that is not a number"),
         ({Colour.RED: 1, "red": 2}, "come back as another"),
         (Query(Text="a", more=[object()]), r"value\['more'\]\[0\] is of type object"),

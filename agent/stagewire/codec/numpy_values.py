@@ -14,12 +14,15 @@ from numpy.typing import DTypeLike, NDArray
 from stagewire.codec.buffers import Buffer
 from stagewire.codec.extensions import Extension
 
+_STRINGS_OR_MISSING = str, bool, int, float, type(None)
+_MOST_EMPTY_ITEMS = 1 << 16  # they take no room in a payload, but comparing each takes time
+
 
 def describe(value: NDArray[Any] | np.generic) -> tuple[Buffer, Any, tuple[int, ...]]:
     """The value's bytes, dtype and shape. Raises TypeError if they would not rebuild it."""
     if is_masked(value):
         raise TypeError("is a masked array; send its data and its mask")
-    array = np.asarray(value)
+    array = _bounded(np.asarray(value))
 
     def copy_to(target: memoryview) -> None:
         if array.dtype.fields is not None:  # numpy skips the padding between fields
@@ -81,10 +84,16 @@ def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 def view(memory: memoryview, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:
     if not memory:  # on a buffer, or numpy would allot a byte to each empty string
-        return np.ndarray(shape, dtype, bytearray())
+        return _bounded(np.ndarray(shape, dtype, bytearray()))
     # Built on frombuffer, which keeps `memory` itself alive; ndarray(buffer=) need not.
     flat = np.frombuffer(memory, dtype)
     return flat.reshape((*shape, *flat.shape[1:]))
+
+
+def _bounded(array: NDArray[Any]) -> NDArray[Any]:
+    if not array.itemsize and array.size > _MOST_EMPTY_ITEMS:
+        raise TypeError(f"has over {_MOST_EMPTY_ITEMS:,} items of no bytes; send its shape")
+    return array
 
 
 def extension_for(value: NDArray[Any] | np.generic) -> Extension | None:
@@ -107,7 +116,7 @@ def _to_dtype(description: Any) -> np.dtype[Any]:
 
 def _plain_options(options: dict[str, Any]) -> dict[str, Any]:
     """Of a StringDType, which would compare and print any object that it is given."""
-    if not all(type(each) in (bool, int, float, str, type(None)) for each in options.values()):
+    if not all(type(each) in _STRINGS_OR_MISSING for each in options.values()):
         raise TypeError("has an na_object that is not a number, a string or None")
     return options
 
@@ -123,7 +132,7 @@ def _from_scalar_type(kind: type) -> str:
 def _to_strings(parts: Any) -> NDArray[Any]:
     match parts:
         case [dict(options), tuple(shape), list(texts)] if all(
-            type(each) in (str, float, type(None)) for each in texts
+            type(each) in _STRINGS_OR_MISSING for each in texts
         ):
             return np.array(texts, _to_dtype(options)).reshape(shape)
     raise ValueError("its parts are not those of an array of strings")
