@@ -5,8 +5,10 @@ import random
 
 import pytest
 
-from stagewire.units import KiB
+from stagewire.protocol.address import Address, Header
+from stagewire.units import KiB, MiB
 from tests.unit.simulation import World, havoc
+from tests.unit.simulation.programs import Put
 
 SIZES = [100, 100, 100, 30 * KiB, 100 * KiB, 300 * KiB]
 
@@ -278,3 +280,19 @@ def test_a_writer_runs_ahead_by_64_batches_or_a_quarter_of_the_budget(size, most
     assert writer.written == most
     writer.abort("enough")
     havoc.assert_empty(world)
+
+
+def test_a_chunk_for_an_engine_waits_for_its_reader_once_half_the_records_are_taken(monkeypatch):
+    monkeypatch.setattr("stagewire.pool.layout.EdgeEnd.records", 64)
+    world = World(budget=16 * MiB)
+    (sender,), (receiver,) = world.senders, world.receivers
+    for number in range(32):
+        world.put(sender, str(number), b"descriptor")
+    world.settle()
+    header = Header(yields_to_streams=True)
+    chunk = Put(sender, Address("put", "k"), b"chunk", remote=True, timeout=30.0, header=header)
+    world.settle()
+    assert chunk.result is None
+    world.hold(receiver, "k")
+    world.settle()
+    assert chunk.result == "sent"

@@ -319,6 +319,9 @@ class Streams:
         stream = self._streams.get(batch.stream) if batch else None
         if is_chunk(request.address, request.header) and not self.has_spare_records:
             return False
+        is_engine_put = request.remote and request.address.kind == "put"  # which `count` misses
+        if is_engine_put and self._region.records >= self._edge.records // 2:
+            return False
         ahead = batch.number - stream.progress.claimed if batch and stream else 0
         keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
         if keeps_up and self._bytes + size <= budget // 2:  # whatever plain payloads there are
