@@ -48,6 +48,7 @@ def test_what_a_machine_lacks_is_one_line_or_in_our_ci_a_failure(tmp_path, stric
     shutil.copy(ROOT / "tests/conftest.py", tmp_path)
     (tmp_path / "test_lacking.py").write_text(LACKING)
     env = os.environ | {"CI": "true", "SKIP_NOTHING": strict, "PYTHONPATH": str(ROOT)}
+    env.pop("PYTEST_ADDOPTS", None)
     argv = [sys.executable, "-m", "pytest", "-q", "-c", ROOT / "pyproject.toml", "--rootdir=.", "."]
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert summary in done.stdout
