@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -50,7 +51,7 @@ def test_a_gang_that_was_given_up_has_no_turn_while_its_pods_remain():
     for key, minute in (A, 1), (B, 2):
         turns.record(key, waiting_gang(key, minute))
     for _ in range(2):
-        turns.set_withdrawn(A, True)
+        turns.withdraw(A)
         turns.record(A, waiting_gang(A, 1))
     assert (woken, turns.of_others(B)) == ([B], [])
     turns.record(A, [])
@@ -80,6 +81,31 @@ def test_the_gang_of_a_deleted_pipeline_gives_up_its_turn(may_delete, monkeypatc
     monkeypatch.setattr(Reader, "pods", AsyncMock(return_value=pods))
     assert asyncio.run(turns_after_a_pass()) == []
     assert len(deleted) == len(pods) * may_delete
+
+
+@pytest.mark.parametrize("error", [ApiError(403, "denied"), ApiError(500, "down"), KeyError("bug")])
+@pytest.mark.parametrize("failing", ["get", "_reconcile_live"])
+def test_a_pipeline_whose_passes_keep_failing_loses_its_turn(failing, error, monkeypatch):
+    async def rivals_after_passes_at(*times):
+        controller, rivals = Controller(None, SimpleNamespace(watched=[]), None), []
+        for clock.now in times:
+            with pytest.raises(type(error)):
+                await controller._reconcile(A)
+            rivals.append(len(controller._turns.of_others(B)))
+        controller._turns.progressed(A)
+        await controller.close()
+        return [*rivals, len(controller._turns.of_others(B))]
+
+    clock, pods = SimpleNamespace(time=time.time, now=0), waiting_gang(A, 1)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr("stagewire_operator.cluster.turns.time", clock)
+    monkeypatch.setattr("stagewire_operator.cluster.queue.WorkQueue.add", lambda queue, key: None)
+    monkeypatch.setattr(Namespace, "get", AsyncMock(return_value={"metadata": {"uid": "u"}}))
+    monkeypatch.setattr(Namespace, "find", AsyncMock(return_value=pods))
+    monkeypatch.setattr(Reader, "pods", AsyncMock(return_value=pods))
+    owner = Namespace if failing == "get" else Controller
+    monkeypatch.setattr(owner, failing, AsyncMock(side_effect=error))
+    assert asyncio.run(rivals_after_passes_at(0, 20, 40)) == [1, 1, 0, 1]
 
 
 def test_a_new_leader_lists_the_gangs_once_wherever_it_may():

@@ -12,7 +12,7 @@ from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
 from stagewire_operator.cluster.kinds import PIPELINE, Key, Kind, Object
-from stagewire_operator.cluster.kube import ApiError, Namespace, NamespaceEnding
+from stagewire_operator.cluster.kube import Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.nodes import Nodes
 from stagewire_operator.cluster.pod_writes import let_go, withdraw_gangs
@@ -81,7 +81,7 @@ class Controller:
             elif resource is None:
                 self._ending.pop(key, None)
             self._release_deleted(key, None, found)
-            self._turns.set_withdrawn(key, True)
+            self._turns.withdraw(key)
             await withdraw_gangs(api, found)
             self._turns.record(key, [])
         if key in self._reconcilers or key in self._ending:
@@ -93,12 +93,8 @@ class Controller:
         self, api: Namespace, reader: Reader, key: Key
     ) -> tuple[Object | None, list[Object]]:
         await self._turns.load()
-        try:
-            resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
-        except ApiError as error:
-            if error.is_refusal:  # its gang can take no further step, and must hold up no other
-                self._turns.record(key, [])
-            raise
+        self._turns.expect_progress(key)
+        resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
         self._turns.record(key, found)
         return resource, found
 
@@ -114,7 +110,7 @@ class Controller:
             problem, delay = Problem("InvalidSpec", str(error)), None
         except Refused as error:
             problem, delay = Problem("Refused", str(error)), UNSETTLED_SECONDS
-        self._turns.set_withdrawn(key, True)
+        self._turns.withdraw(key)
         await reporting.report_blocked(reader.api, resource, problem)
         await withdraw_gangs(reader.api, found)
         return delay

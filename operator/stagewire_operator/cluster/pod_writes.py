@@ -28,6 +28,7 @@ class PodWriter:
     ) -> None:
         self.created: list[PodPlan] = []
         self.deleted: list[tuple[Pod, str]] = []
+        self.opened_all = False  # whether each scheduling gate that was to go has gone
         self._reader, self._api = reader, reader.api
         self._resource, self._builder, self._refusals = resource, builder, refusals
         self._groups = PodGroups(reader, resource, refusals)
@@ -43,7 +44,8 @@ class PodWriter:
         await gather(map(self._dry_run, alike.values()))
         await gather(map(self._create, groups.values()))
         await self._delete([each for each in plan.delete if not each[0].running])
-        await gather(self._open(pod, found[pod.uid]) for pod in plan.gangs.open)
+        opened = await gather(self._open(pod, found[pod.uid]) for pod in plan.gangs.open)
+        self.opened_all = all(opened)
         placed = {"metadata": {"labels": {UNPLACED_LABEL: None}}}
         await gather(self._patch(pod, found[pod.uid], placed) for pod in plan.gangs.release)
         for pod, ready in plan.gates:
@@ -107,13 +109,16 @@ class PodWriter:
             return True
         return False
 
-    async def _open(self, pod: Pod, found: Object) -> None:
+    async def _open(self, pod: Pod, found: Object) -> bool:
         metadata = {"annotations": {OPENED_ANNOTATION: timestamp(time.time())}}
-        await self._patch(pod, found, {"metadata": metadata, "spec": {"schedulingGates": None}})
+        patch = {"metadata": metadata, "spec": {"schedulingGates": None}}
+        return await self._patch(pod, found, patch)
 
-    async def _patch(self, pod: Pod, found: Object, patch: Object) -> None:
+    async def _patch(self, pod: Pod, found: Object, patch: Object) -> bool:
         with self._refusals.recording(pod.plan.stage, f"marking the pod {pod.plan.name}"):
             self._reader.wrote(await self._api.merge(POD, found, patch))
+            return True
+        return False
 
 
 async def withdraw_gangs(api: Namespace, pods: Iterable[Object]) -> None:

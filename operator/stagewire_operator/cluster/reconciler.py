@@ -122,8 +122,11 @@ class Reconciler:
                 await history.write(steps)
             hub.assign(pods, steps.routes)
             done = await writer.apply(steps, world, found)
-        left = {pod.uid for pod, _ in steps.gangs.delete} - {pod.uid for pod, _ in done.deleted}
-        self._shared.turns.set_withdrawn(Key(world.namespace, pipeline.name), bool(left))
+        key = Key(world.namespace, pipeline.name)
+        if {pod.uid for pod, _ in steps.gangs.delete} - {pod.uid for pod, _ in done.deleted}:
+            self._shared.turns.withdraw(key)
+        elif done.opened_all:
+            self._shared.turns.progressed(key)
         events = *map(scale_event, rescales), *pod_events(done.created, done.deleted)
         await reporting.emit(reader.api, resource, [*events, *hub.take_events()])
         self._last = pipeline, world

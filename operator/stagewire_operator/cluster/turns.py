@@ -2,6 +2,8 @@
 
 They are listed once. From then on each pass records its own pipeline's, from the pods that it reads
 anyway, and the pipeline whose turn has come is woken. So a turn costs the same however many wait.
+
+A pipeline keeps its turn only while its passes carry out its gang's steps, whatever may stop them.
 """
 
 import asyncio
@@ -17,6 +19,8 @@ from stagewire_operator.cluster.observe import observe
 from stagewire_operator.plan.gangs import turn_of, unplaced_gangs
 from stagewire_operator.plan.world import Turn
 
+_STALL_SECONDS = 30.0  # longer than a few retries of a pass
+
 
 class Turns:
     def __init__(self, namespaces: Sequence[Namespace], wake: Callable[[Key], None]) -> None:
@@ -24,7 +28,7 @@ class Turns:
         self._listing = asyncio.Lock()
         self._creating = WeakValueDictionary[str, asyncio.Lock]()
         self._turns: dict[Key, Turn] = {}  # each pipeline's first
-        self._withdrawn: set[Key] = set()  # of those, the ones whose pods are still to be deleted
+        self._deadlines: dict[Key, float] = {}  # after which a pipeline's turn no longer counts
 
     async def load(self) -> None:
         """Learn what an earlier leader left. A pass calls this before it reads its pods."""
@@ -48,33 +52,43 @@ class Turns:
         if turn := min(filter(None, map(turn_of, unplaced_gangs(pods))), default=None):
             self._turns[key] = turn
         else:
-            self._withdrawn.discard(key)
+            self._deadlines.pop(key, None)
         if before and before != turn:
             self._wake_first()
 
-    def set_withdrawn(self, key: Key, is_withdrawn: bool) -> None:
+    def expect_progress(self, key: Key) -> None:
+        """A pass begins. Unless it or a retry soon calls `progressed`, other gangs go ahead."""
+        if key in self._turns:
+            self._deadlines.setdefault(key, time.monotonic() + _STALL_SECONDS)
+
+    def progressed(self, key: Key) -> None:
+        """A pass has carried out all its gang's steps."""
+        self._deadlines.pop(key, None)
+
+    def withdraw(self, key: Key) -> None:
         """A gang that has been given up holds up no other, even if its pods may not be deleted."""
-        if not is_withdrawn:
-            self._withdrawn.discard(key)
-        elif key in self._turns and key not in self._withdrawn:
-            self._withdrawn.add(key)
+        if key in self._competing():
+            self._deadlines[key] = 0.0
             self._wake_first()
 
     def of_others(self, key: Key) -> list[Turn]:
         """The caller must then plan, and call `begin` if that opens a gang, without awaiting."""
-        return [self._turns[other] for other in self._turns.keys() - self._withdrawn - {key}]
+        return [self._turns[other] for other in self._competing() - {key}]
 
     def begin(self, key: Key) -> None:
         """The pipeline's gang is being let through."""
         self._turns[key] = self._turns[key]._replace(is_waiting=False)
-        self._withdrawn.discard(key)
 
     def creating(self, namespace: str) -> asyncio.Lock:
         """Held while a gang is created, so that two never take half of a quota each."""
         return self._creating.setdefault(namespace, asyncio.Lock())
 
+    def _competing(self) -> set[Key]:
+        now = time.monotonic()
+        return self._turns.keys() - {key for key, at in self._deadlines.items() if at <= now}
+
     def _wake_first(self) -> None:
-        if keys := self._turns.keys() - self._withdrawn:
+        if keys := self._competing():
             self._wake(min(keys, key=self._turns.__getitem__))
 
 
