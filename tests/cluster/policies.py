@@ -63,10 +63,10 @@ def restrictions(kubectl):
 
 
 @contextlib.contextmanager
-def policy(kubectl, operation, expression, message):
-    """Refuses that operation on the namespace's pods, unless the expression holds."""
+def policy(kubectl, operation, expression, message, resource="pods"):
+    """Refuses that operation in the namespace, unless the expression holds."""
     name, (namespace, (rule,)) = kubectl.namespace, on_pods(kubectl)
-    rules = [rule | {"operations": [operation]}]
+    rules = [rule | {"operations": [operation], "resources": [resource]}]
     spec = {
         "matchConstraints": {"namespaceSelector": namespace, "resourceRules": rules},
         "validations": [{"expression": expression, "message": message}],

@@ -1,5 +1,6 @@
 """In a namespace with the restricted profile, a quota, a limit range and a policy on users."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.helpers import edge, eventually, name_of, stage, template
+from tests.cluster.helpers import Refused, edge, eventually, name_of, stage, template
 from tests.cluster.policies import CARD, FIRST_UID, cards, policy, restrictions, within_range
 from tests.cluster.test_lifecycle import transfer
 from tests.cluster.traffic import Traffic, row
@@ -65,6 +66,22 @@ def test_a_gang_whose_pods_may_not_be_deleted_holds_up_no_other(kubectl):
         eventually(lambda: "pods stay" in kubectl("describe", "stagepipeline", "p"))
         kubectl.apply(ganged("q", template()))
         eventually(lambda: kubectl.conditions("q").get("Ready", {}).get("status") == "True")
+
+
+def test_a_service_that_may_not_be_deleted_is_named_and_holds_up_no_pod(kubectl):
+    def refused():
+        with contextlib.suppress(Refused):
+            return not kubectl("delete", "service", "p-a", "--dry-run=server")
+        return True
+
+    kubectl.apply(manifest([stage("a", ports=[{"name": "http", "port": 80}])], [], "p"))
+    eventually(lambda: kubectl.conditions("p").get("Ready", {}).get("status") == "True")
+    with policy(kubectl, "DELETE", "false", "services stay", "services"):
+        eventually(refused)
+        kubectl.apply(manifest([stage("a")], [], "p"))
+        eventually(lambda: "services stay" in kubectl("describe", "stagepipeline", "p"))
+        kubectl("scale", "pipelinestage/p-a", "--replicas=2")
+        eventually(lambda: kubectl.get("pipelinestage", "p-a")["status"]["readyReplicas"] == 2)
 
 
 @pytest.mark.timeout(900)

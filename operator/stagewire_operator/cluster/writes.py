@@ -73,7 +73,9 @@ class Writer:
         # Deleting a PipelineStage takes its pods, which may have to serve on in an older set.
         stopped = {pod.uid for pod, _ in writer.deleted}
         needed = {pod.owner for pod in pods if not pod.terminating and pod.uid not in stopped}
-        await self._delete(STAGE, [s for s in self._removed if s["metadata"]["uid"] not in needed])
+        for removed in self._removed:
+            if removed["metadata"]["uid"] not in needed:
+                await self._delete(STAGE, removed, self._pipeline.spec.stages[0].name)
         return writer
 
     async def report_stages(self, world: World, status: PipelineStatus) -> None:
@@ -120,10 +122,9 @@ class Writer:
                             await self._update(kind, current, changes)
                         await self._sync_added(kind, current, extra)
         # Those of a removed stage are garbage-collected with its PipelineStage.
-        unwanted = [
-            e for e in existing.values() if e["metadata"]["labels"][STAGE_LABEL] in buildable
-        ]
-        await self._delete(kind, [] if held else unwanted)
+        for unwanted in existing.values():
+            if not held and (name := unwanted["metadata"]["labels"][STAGE_LABEL]) in buildable:
+                await self._delete(kind, unwanted, name)
 
     async def _sync_added(self, kind: Kind, current: Object, wanted: Object) -> Object:
         if not (changes := added.changes(current["metadata"], wanted)):
@@ -139,10 +140,12 @@ class Writer:
         self._reader.invalidate(kind)
         return await self._api.update(kind, target, values)
 
-    async def _delete(self, kind: Kind, objects: list[Object]) -> None:
-        for metadata in (found["metadata"] for found in objects):
-            self._reader.invalidate(kind)
-            await self._api.delete(kind, metadata["name"], metadata["uid"])
+    async def _delete(self, kind: Kind, found: Object, stage: str) -> None:
+        """A refusal shows in the status of `stage`."""
+        name, uid = found["metadata"]["name"], found["metadata"]["uid"]
+        self._reader.invalidate(kind)
+        with self.refusals.recording(stage, f"deleting the {kind.name} {name}"):
+            await self._api.delete(kind, name, uid)
 
     def _split_by_owner(self, found: list[Object]) -> tuple[dict[str, Object], set[str]]:
         """This pipeline's objects by name, and the names that objects being deleted still hold."""
