@@ -282,15 +282,16 @@ def test_a_writer_runs_ahead_by_64_batches_or_a_quarter_of_the_budget(size, most
     havoc.assert_empty(world)
 
 
-def test_a_chunk_for_an_engine_waits_for_its_reader_once_half_the_records_are_taken(monkeypatch):
+@pytest.mark.parametrize("remote", [True, False])
+def test_a_chunk_waits_for_its_reader_once_an_engines_have_half_the_records(remote, monkeypatch):
     monkeypatch.setattr("stagewire.pool.layout.EdgeEnd.records", 64)
     world = World(budget=16 * MiB)
     (sender,), (receiver,) = world.senders, world.receivers
     for number in range(32):
-        world.put(sender, str(number), b"descriptor")
+        Put(sender, Address("put", str(number)), b"descriptor", remote=True, timeout=30.0)
     world.settle()
     header = Header(yields_to_streams=True)
-    chunk = Put(sender, Address("put", "k"), b"chunk", remote=True, timeout=30.0, header=header)
+    chunk = Put(sender, Address("put", "k"), b"chunk", remote=remote, timeout=30.0, header=header)
     world.settle()
     assert chunk.result is None
     world.hold(receiver, "k")

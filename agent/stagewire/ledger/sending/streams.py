@@ -101,9 +101,12 @@ class Streams:
 
     def count(self, body: Body, change: int) -> None:
         """A body has been given room (1), or freed (-1)."""
-        if is_chunk(body.envelope.address, body.envelope.header):
+        envelope = body.envelope
+        if is_chunk(envelope.address, envelope.header):
             self._records += change
             self._bytes += change * self._weight(body)
+        elif envelope.remote and envelope.address.kind == "put":  # it may be a chunk's descriptor
+            self._records += change
 
     def adopt_abort(self, record: Record) -> None:
         self.unheard[record.id] = record
@@ -318,9 +321,6 @@ class Streams:
         batch = request.header.batch if request.header else None
         stream = self._streams.get(batch.stream) if batch else None
         if is_chunk(request.address, request.header) and not self.has_spare_records:
-            return False
-        is_engine_put = request.remote and request.address.kind == "put"  # which `count` misses
-        if is_engine_put and self._region.records >= self._edge.records // 2:
             return False
         ahead = batch.number - stream.progress.claimed if batch and stream else 0
         keeps_up = batch and batch.number and not ahead and size <= SMALL and not request.remote
