@@ -14,6 +14,7 @@ import types
 import uuid
 import zoneinfo
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import (
     Annotated,
     Any,
@@ -197,7 +198,7 @@ class Private:
 def test_a_header_cannot_give_numpy_any_object_as_a_missing_string():
     payload = bytes(codec.encode(np.dtypes.StringDType(na_object="ab")).snapshot())
     spoilt = payload.replace(b"\xa2ab", msgspec.msgpack.encode({"": 1}))
-    with pytest.raises(UnsupportedValue, match="na_object that is not a number"):
+    with pytest.raises(UnsupportedValue, match="na_object that is not a built-in number"):
         codec.decode(memoryview(spoilt), share=False)
 
 
@@ -222,6 +223,10 @@ def test_a_fraction_is_made_only_of_integers(number):
         codec.decode_apart(header, memoryview(b""), None)
 
 
+def test_a_fraction_of_numpys_integers():
+    assert sent(Fraction(np.int64(3), np.int64(4))) == Fraction(3, 4)
+
+
 def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
     query = Query(Text="a", link="https://example.com/", more=1)
     value = [
@@ -242,7 +247,7 @@ def test_models_and_mappings_come_back_as_dicts_and_enums_as_their_values():
         (collections.deque([1, object()]), r"value\[1\] is of type object"),
         (np.floating, "names no dtype"),
         (np.empty(1 << 30, []), "items of no bytes"),
-        (np.dtypes.StringDType(na_object=(1,)), "na_object that is not a number"),
+        (np.dtypes.StringDType(na_object=(1,)), "na_object that is not a built-in number"),
         ({Colour.RED: 1, "red": 2}, "come back as another"),
         (Query(Text="a", more=[object()]), r"value\['more'\]\[0\] is of type object"),
         (type("Stamp", (dt.datetime,), {"nanosecond": 1})(2020, 1, 1), "no exact datetime"),

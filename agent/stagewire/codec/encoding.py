@@ -359,7 +359,7 @@ class _Walk:
             case Decimal():
                 return [Tag.DECIMAL, self._text(str(value))]
             case Fraction():
-                return [Tag.FRACTION, *map(self._integer, value.as_integer_ratio())]
+                return [Tag.FRACTION, *(self._integer(int(n)) for n in value.as_integer_ratio())]
         return None
 
     def _buffer(self, buffer: Buffer) -> list[int]:

@@ -117,7 +117,7 @@ def _to_dtype(description: Any) -> np.dtype[Any]:
 def _plain_options(options: dict[str, Any]) -> dict[str, Any]:
     """Of a StringDType, which would compare and print any object that it is given."""
     if not all(type(each) in _STRINGS_OR_MISSING for each in options.values()):
-        raise TypeError("has an na_object that is not a number, a string or None")
+        raise TypeError("has an na_object that is not a built-in number, a string or None")
     return options
 
 
