@@ -26,6 +26,7 @@ def serve_arguments(tmp_path, injected):
         **dict.fromkeys(["bin/vllm", "bin/vllm-omni"], f"#!{sys.executable}\n{printing.format(2)}"),
         "vllm/entrypoints/openai/api_server.py": printing.format(1),
         "bin/start.sh": '#!/bin/sh\nexec vllm serve "$@"',
+        "bin/own-port.sh": '#!/bin/sh\nexec vllm serve "$@" --port 8091',
         "bin/opaque.sh": "#!/bin/sh\nexec vllm serve org/m --own",
     }
     for name, script in programs.items():

@@ -180,6 +180,7 @@ def test_gpus_that_flags_use_otherwise_are_not_all_ranks(flags, ranks):
         script("curl -f localhost:$PORT/health"),
         script('curl -f "$UNSEEN/health" || exit 1'),
         script("curl -f $URL"),
+        script("nc -z localhost 6379 && printf 'GET /health HTTP/1.0' | nc localhost 8000"),
         script("wget -qO- http://[::1]:${UNSEEN:-8000}/health/"),
         script("python3 -c \"HTTPConnection('localhost', 8000).request('GET', '/health')\""),
     ],
@@ -202,17 +203,26 @@ def test_the_health_check_is_recognized_in_its_other_forms(probe):
         {"exec": {"command": ["curl", "$(POD_IP):$(PORT)/health"]}},
         script("nc -z 127.0.0.1 $PORT"),
         script("</dev/tcp/localhost/8091"),
+        script("nc -z $(hostname -i) 8091"),
+        script("curl $URL"),
+        script("curl localhost:${UNSEEN:=8091}/health"),
+        script("nc -z localhost 6379 && curl localhost:8091/health"),
+        script("curl localhost:9400/metrics; curl localhost:8091/health"),
+        script("curl http://cache.svc:9000/health && curl localhost:8091/health"),
     ],
 )
 def test_the_apis_port_is_where_the_template_probes_it(kind, probe):
-    env = [{"name": "PORT", "value": "8091"}]
+    env = [{"name": "PORT", "value": "8091"}, {"name": "URL", "value": "localhost:$(PORT)/health"}]
     site = settled(shared(command=["start.sh"], env=env, **{kind: probe}))
     head, worker = (built(site, name)["containers"][0] for name in "ab")
     assert (flag_value(head["args"], "--port"), head[kind]) == ("8091", probe)
     assert worker.get(kind) != probe
 
 
-@pytest.mark.parametrize("text", ["curl localhost:$UNSEEN/health", "/health/check.sh"])
+@pytest.mark.parametrize(
+    "text",
+    ["curl localhost:$UNSEEN/health", "nc -z localhost 6379; curl $API/health", "/health/check.sh"],
+)
 def test_a_probe_that_shows_no_port_leaves_that_to_another(text):
     other = {"httpGet": {"path": "/health", "port": 8091}}
     site = settled(shared(command=["start.sh"], readinessProbe=script(text), livenessProbe=other))
@@ -224,6 +234,12 @@ def test_a_probe_that_shows_no_port_leaves_that_to_another(text):
     [
         ("curl localhost:8000/metrics", False),
         ("nc -z localhost 8000", False),
+        ("nc -z $POD_IP 8000", False),
+        ("ss -ltn | grep -q :8000", False),
+        ("python3 /app/check.py --port 8000", False),
+        ("nc -z localhost 6379", True),
+        ("curl http://cache.svc:8000/health", True),
+        ('test -f "$HOME/health"', True),
         ("curl localhost:9400/metrics", True),
         ("cat /opt/v1/version", True),
         ("nvidia-smi", True),
@@ -239,6 +255,32 @@ def test_a_probe_of_something_else_does_not_move_the_api():
     other, own = ({"httpGet": {"path": p, "port": n}} for p, n in [("/up", 9090), ("/ping", 8091)])
     site = settled(shared(readinessProbe=other, livenessProbe=own))
     assert flag_value(built(site, "a")["containers"][0]["args"], "--port") == "8091"
+
+
+def test_a_probe_of_a_sidecars_health_is_left_as_it_is():
+    probe = {"httpGet": {"path": "/health", "port": 9400}}
+    site = settled(shared(args=["--port", "8091"], livenessProbe=probe))
+    assert [built(site, name)["containers"][0]["livenessProbe"] for name in "ab"] == [probe] * 2
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        {"args": ["--ssl-certfile", "tls.crt"]},
+        {"command": ["start.sh"], "livenessProbe": script("curl -k https://localhost:8000/health")},
+    ],
+)
+def test_a_head_that_serves_tls_is_probed_and_shown_so(container):
+    site = settled(shared(**container))
+    head = built(site, "a")["containers"][0]
+    kinds = "startupProbe", "readinessProbe", "livenessProbe"
+    assert {head[kind]["httpGet"]["scheme"] for kind in kinds} == {"HTTPS"}
+    assert site.status().url.startswith("https://")
+
+
+def test_a_port_that_a_wrapper_hides_loses_to_the_one_that_is_probed(serve_arguments):
+    words = serve_arguments(shared(command=["own-port.sh"]), "a")
+    assert flag_value(words, "--port") == "8000"
 
 
 def test_a_flag_keeps_a_value_that_is_also_the_model(serve_arguments):

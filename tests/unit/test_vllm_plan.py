@@ -150,6 +150,21 @@ def test_a_models_name_stays_text(arguments_of):
         assert arguments_of(document) == "$(STAGEWIRE_STAGE);'`x` --port 8000"
 
 
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ([], "nc -z localhost 6379"),
+        ([], "nc -z localhost 6379 && curl localhost:8000/health"),
+        ([], "curl localhost:9400/metrics && curl localhost:8000/health"),
+        (["start.sh"], "nc -z localhost 6379 && nc -z localhost 8000"),
+    ],
+)
+def test_a_probe_of_a_sidecar_does_not_move_vllm_to_its_port(command, text):
+    probe = {"exec": {"command": [*SH, text]}}
+    main = main_of(vllm(with_container({}, command=command, readinessProbe=probe)))
+    assert main["ports"][0]["containerPort"] == 8000
+
+
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("flag", ["--port $PORT", "--port ${UNSEEN:-8080}"])
 def test_the_templates_port_and_its_probes_stay_together(arguments_of, on_host, flag):

@@ -21,7 +21,7 @@ def complete(program: str) -> None:
     is_omni = "--omni" in (*first, *call.arguments)
     if is_omni and {*first, *last} <= {*call.arguments}:  # a wrapper has passed them on
         call = _without_second_model(call, [os.environ[vllm.MODEL_VARIABLE], *first])
-        first = last = []
+        first = []
     ranks = 1 if is_omni else int(os.environ["STAGEWIRE_RANKS"])  # its deploy config has them
     arguments = call.completed(os.environ[vllm.MODEL_VARIABLE], ranks, first, last)
     is_ipv6 = ":" in os.environ.get("STAGEWIRE_HOST", "")

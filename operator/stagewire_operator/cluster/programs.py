@@ -44,7 +44,7 @@ def run_program(
         spec.setdefault("enableServiceLinks", False)
     main["command"], main["args"] = program.command, program.args
     if program.serves:
-        _probe_server(main, plan, program.liveness_path)
+        _probe_server(main, plan, program)
     if program.headless:
         _probe_worker(main, program.headless)
     if plan.calls:
@@ -84,16 +84,17 @@ def _inject_client(spec: Object, program: Program) -> None:
     main["env"] += variables({"PYTHONPATH": ":".join(filter(None, [FOLDER, *own[-1:]]))})
 
 
-def _probe_server(main: Object, plan: PodPlan, liveness_path: str) -> None:
+def _probe_server(main: Object, plan: PodPlan, program: Program) -> None:
     request = {"path": "/health", "port": plan.ports[API_PORT]}
+    request |= {"scheme": "HTTPS"} if program.uses_tls else {}
     health = {"httpGet": request, "timeoutSeconds": 5, "periodSeconds": 5}
     patience = _NO_LIMIT if plan.is_head else _LOADING_SECONDS // 5  # it waits for its workers
     main.setdefault("startupProbe", health | {"failureThreshold": patience})
     main.setdefault("readinessProbe", health)
     liveness = main.setdefault("livenessProbe", health | {"failureThreshold": 12})
-    if liveness_path:
+    if program.liveness_path:
         timing = {name: value for name, value in liveness.items() if name != "exec"}
-        asked = liveness.get("httpGet", request) | {"path": liveness_path}
+        asked = liveness.get("httpGet", request) | {"path": program.liveness_path}
         main["livenessProbe"] = timing | {"httpGet": asked}
 
 

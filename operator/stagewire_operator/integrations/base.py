@@ -45,6 +45,7 @@ class Program:
     setup: str = ""  # a module whose `main(folder)` runs first, in the stage's image
     setup_env: dict[str, str] = field(default_factory=dict)
     serves: bool = False  # it answers at /health on its port `http`
+    uses_tls: bool = False  # on that port
     liveness_path: str = ""  # for its liveness probe to ask instead, if /health would not do
     headless: Headless | None = None
     devices: int = 0  # how many accelerators it takes for itself alone
@@ -70,6 +71,10 @@ class Integration:
 
     def __init__(self, spec: PipelineSpec) -> None:
         self.spec = spec
+
+    @property
+    def api_scheme(self) -> str:
+        return "http"
 
     def with_defaults(self) -> PipelineSpec:
         """A CRD's own defaults cannot depend on another field."""

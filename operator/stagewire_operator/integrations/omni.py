@@ -23,7 +23,7 @@ from stagewire_operator.api.devices import device_count, engine_setup
 from stagewire_operator.api.spec import Edge, PipelineSpec, Stage, VllmOmni
 from stagewire_operator.api.template import Container
 from stagewire_operator.integrations.base import API_PORT, Headless, Program, Site, literal
-from stagewire_operator.integrations.probes import probes_of
+from stagewire_operator.integrations.probes import Call, probes_of
 from stagewire_operator.integrations.serve_command import ServeCommand
 from stagewire_operator.integrations.serving import (
     DEFAULT_PORT,
@@ -54,6 +54,10 @@ class Omni(Serving):
         super().__init__(spec, settings.model, settings.args)
         self.api = self.head = spec.omni_head
         self._settings = settings
+
+    @property
+    def api_scheme(self) -> str:
+        return "https" if self._uses_tls(self._container(self.head or "")) else "http"
 
     def with_defaults(self) -> PipelineSpec:
         spec = self.spec
@@ -103,7 +107,8 @@ class Omni(Serving):
             setup="stagewire.omni.configure",
             setup_env={LAYOUT_VARIABLE: literal(msgspec.json.encode(site.layout).decode())},
             serves=is_head,
-            liveness_path=_liveness_path(container) if is_head else "",
+            uses_tls=self._uses_tls(container),
+            liveness_path=self._liveness_path(container) if is_head else "",
             headless=None if is_head else self._headless(container, site.folder),
         )
 
@@ -122,9 +127,7 @@ class Omni(Serving):
         return words if is_head else [*words, "--headless", "--omni-replica-address", _OWN_ADDRESS]
 
     def _headless(self, container: Container, folder: str) -> Headless:
-        head = next(each for each in self.spec.stages if each.name == self.head)
-        api = {API_PORT, self._number(ServeCommand(container), "--port")} - {0}
-        api |= {port.port for port in head.ports if port.name == API_PORT}
+        api = self._api_ports(container)
         stop = f"cd {folder}; : >{STOPPING_FILE}; while ls {SERVING_PREFIX}*; do sleep 1; done"
         return Headless(
             is_ready=["sh", "-c", f"test ! -e {folder}/{LOADING_FILE}"],
@@ -132,9 +135,32 @@ class Omni(Serving):
             api_probes=[
                 probe.kind
                 for probe in probes_of(container)
-                if probe.port in api or (probe.is_command and probe.asks_api)
+                if probe.names_any(api) or any(not c.port and c.asks_api for c in probe.calls)
             ],
         )
+
+    def _liveness_path(self, container: Container) -> str:
+        """The head's /health fails while any stage has no worker, and a restart ends them all."""
+        calls = self._api_calls(container, "livenessProbe")
+        is_default = not container.liveness_probe
+        return "/version" if is_default or any(call.asks_health for call in calls) else ""
+
+    def _uses_tls(self, container: Container) -> bool:
+        has_certificate = self._value(ServeCommand(container), "--ssl-certfile") is not None
+        return has_certificate or any(call.uses_tls for call in self._api_calls(container))
+
+    def _api_calls(self, container: Container, kind: str = "") -> list[Call]:
+        """Those of its probes, or of the one of that kind, that are not for another port."""
+        probes = (probe for probe in probes_of(container) if kind in ("", probe.kind))
+        ports = {0, *self._api_ports(container)}
+        return [call for probe in probes for call in probe.calls if call.port in ports]
+
+    def _api_ports(self, container: Container) -> set[int | str]:
+        """The numbers and the name by which a template's probes may reach the API."""
+        head = next(each for each in self.spec.stages if each.name == self.head)
+        declared = (port.port for port in head.ports if port.name == API_PORT)
+        ports: list[int | str] = [API_PORT, self._number(ServeCommand(container), "--port")]
+        return {*filter(None, ports), *declared}
 
     def _stage(self, stage: Stage) -> Stage:
         serve = ServeCommand(self._container(stage.name))
@@ -145,8 +171,8 @@ class Omni(Serving):
             stage = replace(stage, ranks=count or self._ranks(stage))
         if stage.name != self.head:
             return stage
-        probes = probes_of(self._container(stage.name))
-        is_probed = any(p.asks_api or (serve.is_opaque and p.only_connects) for p in probes)
+        calls = (call for probe in probes_of(self._container(stage.name)) for call in probe.calls)
+        is_probed = any(call.asks_api or (serve.is_opaque and not call.path) for call in calls)
         has_port = is_probed or self._value(serve, "--port") is not None
         return (
             self._with_api_port(stage) if has_port else with_ports(stage, {API_PORT: DEFAULT_PORT})
@@ -160,12 +186,6 @@ class Omni(Serving):
     def _devices(self, stage: Stage) -> int:
         own = self._is_divided_otherwise(stage) and devices_of(stage, self._container(stage.name))
         return own or device_count(stage)
-
-
-def _liveness_path(container: Container) -> str:
-    """The head's /health fails while any stage has no worker, and a restart would end them all."""
-    own = (probe for probe in probes_of(container) if probe.kind == "livenessProbe")
-    return "/version" if all(probe.asks_health for probe in own) else ""
 
 
 def _edge(edge: Edge) -> Edge:

@@ -1,39 +1,51 @@
-"""Reading which port and path each of a container's probes calls, as far as the template shows."""
+"""Reading which ports and paths a container's probes call, as far as the template shows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stagewire_operator.api.template import Container
 
 _HEALTH = "/health", "/ping"
 _API = *_HEALTH, "/version", "/v1/models"
-_VARIABLE = re.compile(r"\$[({]?(\w+)(?::?-([^}]*)\}|[)}]?)")
-_LOOPBACK = r"localhost|127\.0\.0\.1|0\.0\.0\.0"
+_VARIABLE = re.compile(r"\$[({]?(\w+)(?::?[-=]([^}]*)\}|[)}]?)")
+_LONGEST_TEXT, _LONGEST_VALUE = 1 << 14, 256  # that are read, as variables can multiply a text
+_OWN_HOST = r"localhost|127\.0\.0\.1|0\.0\.0\.0|::1\]?|(?:POD_IP|HOSTNAME|\(hostname(?: -\w)?)[)}]?"
+_OTHER_HOSTS_URL = re.compile(r"https?://(?!localhost)[a-z][\w.:/-]*")
 # In a URL; or as `nc`, bash's /dev/tcp and Python's sockets are given it.
-_PORT = re.compile(rf"""(?:(?:{_LOOPBACK})["']?[:/, ] ?|:(?=\d+/))(\d{{2,5}})\b""", re.ASCII)
-# After a host, a port or a variable; or alone in quotes.
-_PATH = re.compile(rf"""(?:{_LOOPBACK}|:\d+|\$\w+|["')\]}}])(/[a-z][\w./-]*)""")
+_PORT = re.compile(rf"""(?:(?:{_OWN_HOST})["']?[:/, ] ?|:(?=\d+/))(\d{{2,5}})\b""", re.ASCII)
+# After a host, a port, a variable or a method; or alone in quotes.
+_PATH = re.compile(
+    rf"""(?:{_OWN_HOST}|:\d+|(?P<unseen>\$[({{]?\w+[)}}]?)|GET |["')\]}}])"""
+    r"(?P<path>/[a-z][\w./-]*)"
+)
+_CLIENT = re.compile("curl|wget|http|urlopen|requests", re.IGNORECASE)  # or a path is a file's
+
+
+class Call(NamedTuple):
+    port: int | str  # a name, if the container has no such port; 0 if it is not shown
+    path: str = ""  # none if it only connects
+    uses_tls: bool = False
+
+    @property
+    def asks_health(self) -> bool:
+        return self.path.rstrip("/") in _HEALTH
+
+    @property
+    def asks_api(self) -> bool:
+        """Whether its path is one of vLLM's that a probe may use."""
+        return self.path.rstrip("/") in _API
 
 
 class Probe(NamedTuple):
     kind: str  # its field in the container
-    port: int | str  # a name, if the container has no such port; 0 if it is not shown
-    paths: tuple[str, ...]  # a command may have several, and a TCP probe has none
-    is_command: bool
+    calls: list[Call]
+    command: str = ""  # with the container's variables expanded
 
-    @property
-    def asks_health(self) -> bool:
-        return any(path in _HEALTH for path in self.paths)
-
-    @property
-    def asks_api(self) -> bool:
-        """Whether it names any path of vLLM's that a probe may use."""
-        return any(path in _API for path in self.paths)
-
-    @property
-    def only_connects(self) -> bool:
-        return bool(self.port) and not self.paths
+    def names_any(self, ports: Collection[int | str]) -> bool:
+        """A command may use a port in more ways than can be read, so its number is enough."""
+        numbers = map(int, re.findall(r"\b[0-9]{2,5}\b", self.command))
+        return any(port in ports for port in (*numbers, *(call.port for call in self.calls)))
 
 
 def probes_of(container: Container) -> list[Probe]:
@@ -46,21 +58,39 @@ def probes_of(container: Container) -> list[Probe]:
 
 
 def _read(kind: str, probe: Mapping[str, Any], container: Container) -> Probe:
+    numbers: dict[int | str, int] = {p.name: p.container_port for p in container.ports if p.name}
     match probe:
         case {"httpGet": {"port": int() | str() as port} as request}:
-            paths = ["/" + str(request.get("path", "")).partition("?")[0].lstrip("/")]
+            path = "/" + str(request.get("path", "")).partition("?")[0].lstrip("/")
+            uses_tls = request.get("scheme") == "HTTPS"
+            return Probe(kind, [Call(numbers.get(port, port), path, uses_tls)])
         case {"tcpSocket": {"port": int() | str() as port}}:
-            paths = []
+            return Probe(kind, [Call(numbers.get(port, port))])
         case {"exec": {"command": list(words)}}:
-            text = _expanded(" ".join(map(str, words)), container)
-            port = int(found[1]) if (found := _PORT.search(text)) else 0
-            paths = _PATH.findall(text)
-        case _:
-            port, paths = 0, []
-    port = next((each.container_port for each in container.ports if each.name == port), port)
-    return Probe(kind, port, tuple(path.rstrip("/") for path in paths), "exec" in probe)
+            text = _OTHER_HOSTS_URL.sub("", _expanded(" ".join(map(str, words)), container))
+            parts = re.split(r"&&|\|\|", text)
+            return Probe(kind, [call for part in parts for call in _calls_in(part)], text)
+    return Probe(kind, [])
+
+
+def _calls_in(command: str) -> Iterator[Call]:
+    """A path goes with the last port before it, or else with the first."""
+    ports = {found.start(1): int(found[1]) for found in _PORT.finditer(command)}
+    paired = set()
+    for found in _PATH.finditer(command) if ports or _CLIENT.search(command) else ():
+        at = max((at for at in ports if at < found.end()), default=min(ports, default=-1))
+        paired.add(at := -1 if found["unseen"] else at)
+        uses_tls = "https://" in command[: found.end()].rpartition(" ")[2]
+        yield Call(ports.get(at, 0), found["path"], uses_tls)
+    yield from (Call(port) for at, port in ports.items() if at not in paired)
 
 
 def _expanded(text: str, container: Container) -> str:
-    values = {each.name: each.value for each in container.env if not each.value_from}
-    return _VARIABLE.sub(lambda found: values.get(found[1]) or found[2] or found[0], text)
+    values: dict[str, str] = {}
+
+    def expand(text: str) -> str:
+        return _VARIABLE.sub(lambda v: values.get(v[1]) or v[2] or v[0], text[:_LONGEST_TEXT])
+
+    for each in container.env:  # a variable may use those before it
+        values[each.name] = "" if each.value_from else expand(each.value)[:_LONGEST_VALUE]
+    return expand(text)[:_LONGEST_TEXT]

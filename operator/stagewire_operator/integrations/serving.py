@@ -126,10 +126,17 @@ def has_own_stop_hook(container: Container) -> bool:
 
 def _probed_port(container: Container) -> int:
     """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
-    probes = probes_of(container)
+    probes, is_plain = probes_of(container), ServeCommand(container).plain
+    others = [  # a command may be waiting for a sidecar
+        call
+        for probe in probes
+        for call in probe.calls
+        if not probe.command or not (call.path or is_plain)
+    ]
+    others.sort(key=lambda call: (call.port != DEFAULT_PORT, bool(call.path)))
     ports = (
-        *(probe.port for probe in probes if probe.asks_api),
-        *(probe.port for probe in probes if probe.only_connects or not probe.is_command),
+        *(call.port for probe in probes for call in probe.calls if call.asks_api),
+        *(call.port for call in others),
         *(port.container_port for port in container.ports if port.name == API_PORT),
     )
     port = next(filter(None, ports), 0)

@@ -158,10 +158,12 @@ def problems(status: PipelineStatus) -> dict[tuple[str, str], Problem]:
 
 
 def _url(pipeline: Pipeline, namespace: str) -> str:
-    api = integration_of(pipeline.spec).api
+    integration = integration_of(pipeline.spec)
+    if not (api := integration.api):
+        return ""
     ports = (port for stage in pipeline.spec.stages if stage.name == api for port in stage.ports)
     port = next((port.port for port in ports if port.name == API_PORT), None)
-    return f"http://{child_name(pipeline.name, api)}.{namespace}.svc:{port}/v1" if api else ""
+    return f"{integration.api_scheme}://{child_name(pipeline.name, api)}.{namespace}.svc:{port}/v1"
 
 
 def _ready(views: list[StageView], status: PipelineStatus, found: list[Problem]) -> _Verdict:
