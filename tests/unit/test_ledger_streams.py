@@ -294,6 +294,10 @@ def test_a_chunk_waits_for_its_reader_once_an_engines_have_half_the_records(remo
     chunk = Put(sender, Address("put", "k"), b"chunk", remote=remote, timeout=30.0, header=header)
     world.settle()
     assert chunk.result is None
-    world.hold(receiver, "k")
+    world.get(receiver, "k")
     world.settle()
     assert chunk.result == "sent"
+    for number in range(32):
+        world.get(receiver, str(number))
+    world.settle()
+    havoc.assert_empty(world)

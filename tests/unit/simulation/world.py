@@ -234,6 +234,9 @@ class World:
         figures = self.figures(pod)
         found = {name: getattr(figures, name) for name in ("used", "records", "subscriptions")}
         found["slots"], found["leases"] = pod.records_in_use, len(pod.ledger.leases.by_token)
+        if pod in self.senders:
+            streams = pod.ledger.outboxes[RECEIVER].streams
+            found["chunks"], found["bytes of chunks"] = streams._records, streams._bytes
         found["undrained"] = not pod.ledger.drained
         return {name: value for name, value in found.items() if value}
 

@@ -157,8 +157,7 @@ class Storage:
         if (size := body_start(record.envelope_size) + envelope.size) < record.size:
             self._region.trim(record, size)
         body = Body(record, envelope, envelope.size)
-        if envelope.header:
-            self._outbox.streams.count(body, 1)
+        self._outbox.streams.count(body, 1)
         self._outbox.commit(body)
 
     # Reading and freeing
@@ -193,8 +192,7 @@ class Storage:
         outbox, envelope = self._outbox, body.envelope
         was_in_bulk = body.record.offset >= self._region.layout.bulk or envelope.scattered
         self._region.close(body.record)
-        if envelope.header:
-            outbox.streams.count(body, -1)
+        outbox.streams.count(body, -1)
         if envelope.spans:
             self.release_spans(envelope.spans)
         if envelope.remote:
