@@ -39,8 +39,8 @@ def test_only_the_oldest_gang_is_woken_and_only_when_a_turn_ends():
     turns = Turns([], (woken := []).append)
     for key, minute in (A, 1), (B, 3), (C, 2), (B, 3):
         turns.record(key, waiting_gang(key, minute))
-    turns.begin(A)
-    assert woken == []
+    with turns.opening(A):
+        assert woken == []
     assert [turn.is_waiting for turn in sorted(turns.of_others(B))] == [False, True]
     turns.record(A, [])
     assert woken == [C]
@@ -83,29 +83,55 @@ def test_the_gang_of_a_deleted_pipeline_gives_up_its_turn(may_delete, monkeypatc
     assert len(deleted) == len(pods) * may_delete
 
 
-@pytest.mark.parametrize("error", [ApiError(403, "denied"), ApiError(500, "down"), KeyError("bug")])
-@pytest.mark.parametrize("failing", ["get", "_reconcile_live"])
-def test_a_pipeline_whose_passes_keep_failing_loses_its_turn(failing, error, monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(time=time.time, now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("stagewire_operator.cluster.turns.time", clock)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("owner", "failing", "error", "rivals"),
+    [
+        (Controller, "_reconcile_live", ApiError(500, "a webhook is down"), [1, 1, 0]),
+        (Controller, "_reconcile_live", KeyError("a bug"), [1, 1, 0]),
+        (Namespace, "get", ApiError(403, "its Role is gone"), [0, 0, 0]),
+        (Namespace, "get", ApiError(503, "the server is down for all"), [1, 1, 1]),
+    ],
+)
+def test_a_pipeline_loses_its_turn_if_only_its_own_passes_fail(
+    owner, failing, error, rivals, clock, monkeypatch
+):
     async def rivals_after_passes_at(*times):
-        controller, rivals = Controller(None, SimpleNamespace(watched=[]), None), []
+        controller, counts = Controller(None, SimpleNamespace(watched=[]), None), []
         for clock.now in times:
             with pytest.raises(type(error)):
                 await controller._reconcile(A)
-            rivals.append(len(controller._turns.of_others(B)))
-        controller._turns.progressed(A)
+            counts.append(len(controller._turns.of_others(B)))
         await controller.close()
-        return [*rivals, len(controller._turns.of_others(B))]
+        return counts
 
-    clock, pods = SimpleNamespace(time=time.time, now=0), waiting_gang(A, 1)
-    clock.monotonic = lambda: clock.now
-    monkeypatch.setattr("stagewire_operator.cluster.turns.time", clock)
+    pods = waiting_gang(A, 1)
     monkeypatch.setattr("stagewire_operator.cluster.queue.WorkQueue.add", lambda queue, key: None)
     monkeypatch.setattr(Namespace, "get", AsyncMock(return_value={"metadata": {"uid": "u"}}))
     monkeypatch.setattr(Namespace, "find", AsyncMock(return_value=pods))
     monkeypatch.setattr(Reader, "pods", AsyncMock(return_value=pods))
-    owner = Namespace if failing == "get" else Controller
     monkeypatch.setattr(owner, failing, AsyncMock(side_effect=error))
-    assert asyncio.run(rivals_after_passes_at(0, 20, 40)) == [1, 1, 0, 1]
+    assert asyncio.run(rivals_after_passes_at(0, 20, 40)) == rivals
+
+
+def test_a_lost_turn_is_won_back_only_by_opening_the_gang(clock):
+    turns = Turns([], lambda key: None)
+    turns.record(A, waiting_gang(A, 1))
+    turns.expect_progress(A)
+    clock.now = 40
+    turns.progressed(A)  # with nothing to do, as it is behind another
+    assert turns.of_others(B) == []
+    with turns.opening(A):
+        assert len(turns.of_others(B)) == 1
+    assert turns.of_others(B) == []
+    turns.progressed(A)
+    assert len(turns.of_others(B)) == 1
 
 
 def test_a_new_leader_lists_the_gangs_once_wherever_it_may():

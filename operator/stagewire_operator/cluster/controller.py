@@ -12,7 +12,7 @@ from stagewire_operator.cluster import reporting
 from stagewire_operator.cluster.hostports import HostPorts
 from stagewire_operator.cluster.keyring import Keyring
 from stagewire_operator.cluster.kinds import PIPELINE, Key, Kind, Object
-from stagewire_operator.cluster.kube import Namespace, NamespaceEnding
+from stagewire_operator.cluster.kube import ApiError, Namespace, NamespaceEnding
 from stagewire_operator.cluster.metrics import PASSES
 from stagewire_operator.cluster.nodes import Nodes
 from stagewire_operator.cluster.pod_writes import let_go, withdraw_gangs
@@ -93,9 +93,14 @@ class Controller:
         self, api: Namespace, reader: Reader, key: Key
     ) -> tuple[Object | None, list[Object]]:
         await self._turns.load()
-        self._turns.expect_progress(key)
-        resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
+        try:
+            resource, found = await asyncio.gather(api.get(PIPELINE, key.name), reader.pods())
+        except ApiError as error:
+            if error.is_refusal:  # its gang can take no further step, and must hold up no other
+                self._turns.record(key, [])
+            raise
         self._turns.record(key, found)
+        self._turns.expect_progress(key)  # after the read, so that an outage ends no turn
         return resource, found
 
     async def _reconcile_live(

@@ -180,7 +180,7 @@ class Reconciler:
                 world = replace(world, shared_host=host, turns=shared.turns.of_others(key))
                 steps = plan(pipeline, world)
             if steps.gangs.open:
-                shared.turns.begin(key)
+                stack.enter_context(shared.turns.opening(key))
             with shared.host_ports.reserve(steps.create):
                 yield steps
 

@@ -7,9 +7,10 @@ A pipeline keeps its turn only while its passes carry out its gang's steps, what
 """
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from weakref import WeakValueDictionary
 
 from stagewire_operator.api import PIPELINE_LABEL, UNPLACED_LABEL
@@ -29,6 +30,7 @@ class Turns:
         self._creating = WeakValueDictionary[str, asyncio.Lock]()
         self._turns: dict[Key, Turn] = {}  # each pipeline's first
         self._deadlines: dict[Key, float] = {}  # after which a pipeline's turn no longer counts
+        self._opening: set[Key] = set()  # whose turns count meanwhile, whatever their deadlines
 
     async def load(self) -> None:
         """Learn what an earlier leader left. A pass calls this before it reads its pods."""
@@ -62,30 +64,40 @@ class Turns:
             self._deadlines.setdefault(key, time.monotonic() + _STALL_SECONDS)
 
     def progressed(self, key: Key) -> None:
-        """A pass has carried out all its gang's steps."""
-        self._deadlines.pop(key, None)
+        """A pass has carried out all its gang's steps. Only waiting wins back no lost turn."""
+        if key in self._deadlines and not (self._turns[key].is_waiting and self._has_lapsed(key)):
+            del self._deadlines[key]
 
     def withdraw(self, key: Key) -> None:
         """A gang that has been given up holds up no other, even if its pods may not be deleted."""
-        if key in self._competing():
+        if key in self._turns and not self._has_lapsed(key):
             self._deadlines[key] = 0.0
             self._wake_first()
 
     def of_others(self, key: Key) -> list[Turn]:
-        """The caller must then plan, and call `begin` if that opens a gang, without awaiting."""
+        """The caller must then plan, and enter `opening` to open a gang, without awaiting."""
         return [self._turns[other] for other in self._competing() - {key}]
 
-    def begin(self, key: Key) -> None:
+    @contextlib.contextmanager
+    def opening(self, key: Key) -> Iterator[None]:
         """The pipeline's gang is being let through."""
         self._turns[key] = self._turns[key]._replace(is_waiting=False)
+        self._opening.add(key)
+        try:
+            yield
+        finally:
+            self._opening.remove(key)
 
     def creating(self, namespace: str) -> asyncio.Lock:
         """Held while a gang is created, so that two never take half of a quota each."""
         return self._creating.setdefault(namespace, asyncio.Lock())
 
     def _competing(self) -> set[Key]:
-        now = time.monotonic()
-        return self._turns.keys() - {key for key, at in self._deadlines.items() if at <= now}
+        lapsed = set(filter(self._has_lapsed, self._deadlines))
+        return self._turns.keys() - (lapsed - self._opening)
+
+    def _has_lapsed(self, key: Key) -> bool:
+        return key in self._deadlines and self._deadlines[key] <= time.monotonic()
 
     def _wake_first(self) -> None:
         if keys := self._competing():
