@@ -165,6 +165,12 @@ def test_a_probe_of_a_sidecar_does_not_move_vllm_to_its_port(command, text):
     assert main["ports"][0]["containerPort"] == 8000
 
 
+def test_a_config_file_may_hold_the_port_that_a_command_probes():
+    probe = {"exec": {"command": ["nc", "-z", "localhost", "8091"]}}
+    main = main_of(vllm(with_container({}, args=["--config", "v.yaml"], readinessProbe=probe)))
+    assert main["ports"][0]["containerPort"] == 8091
+
+
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("flag", ["--port $PORT", "--port ${UNSEEN:-8080}"])
 def test_the_templates_port_and_its_probes_stay_together(arguments_of, on_host, flag):

@@ -146,7 +146,7 @@ class Omni(Serving):
         return "/version" if is_default or any(call.asks_health for call in calls) else ""
 
     def _uses_tls(self, container: Container) -> bool:
-        has_certificate = self._value(ServeCommand(container), "--ssl-certfile") is not None
+        has_certificate = bool(self._value(ServeCommand(container), "--ssl-certfile"))
         return has_certificate or any(call.uses_tls for call in self._api_calls(container))
 
     def _api_calls(self, container: Container, kind: str = "") -> list[Call]:
@@ -171,7 +171,7 @@ class Omni(Serving):
             stage = replace(stage, ranks=count or self._ranks(stage))
         if stage.name != self.head:
             return stage
-        calls = (call for probe in probes_of(self._container(stage.name)) for call in probe.calls)
+        calls = (c for p in probes_of(self._container(stage.name)) for c in p.calls if c.is_local)
         is_probed = any(call.asks_api or (serve.is_opaque and not call.path) for call in calls)
         has_port = is_probed or self._value(serve, "--port") is not None
         return (

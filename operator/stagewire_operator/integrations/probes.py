@@ -11,21 +11,24 @@ _API = *_HEALTH, "/version", "/v1/models"
 _VARIABLE = re.compile(r"\$[({]?(\w+)(?::?[-=]([^}]*)\}|[)}]?)")
 _LONGEST_TEXT, _LONGEST_VALUE = 1 << 14, 256  # that are read, as variables can multiply a text
 _OWN_HOST = r"localhost|127\.0\.0\.1|0\.0\.0\.0|::1\]?|(?:POD_IP|HOSTNAME|\(hostname(?: -\w)?)[)}]?"
-_OTHER_HOSTS_URL = re.compile(r"https?://(?!localhost)[a-z][\w.:/-]*")
+_OTHER_HOST = re.compile(r"https?://(?!(ip6-)?localhost)[a-z]")
+_ASSIGNMENT = re.compile(r"""\b(\w+)=["']?([^\s;&"']+)""")
 # In a URL; or as `nc`, bash's /dev/tcp and Python's sockets are given it.
 _PORT = re.compile(rf"""(?:(?:{_OWN_HOST})["']?[:/, ] ?|:(?=\d+/))(\d{{2,5}})\b""", re.ASCII)
 # After a host, a port, a variable or a method; or alone in quotes.
 _PATH = re.compile(
-    rf"""(?:{_OWN_HOST}|:\d+|(?P<unseen>\$[({{]?\w+[)}}]?)|GET |["')\]}}])"""
+    rf"""(?:{_OWN_HOST}|:\d+|(?P<unseen>\$[({{]?\w+[)}}]?|%[sd])|GET |["')\]}}])"""
     r"(?P<path>/[a-z][\w./-]*)"
 )
-_CLIENT = re.compile("curl|wget|http|urlopen|requests", re.IGNORECASE)  # or a path is a file's
+_HTTP_CLIENT = re.compile("curl|wget|http", re.IGNORECASE)
+_FILE_CHECK = re.compile(r"\b(test|cat|ls|stat|find|grep) |\[ ")
 
 
 class Call(NamedTuple):
     port: int | str  # a name, if the container has no such port; 0 if it is not shown
     path: str = ""  # none if it only connects
     uses_tls: bool = False
+    is_local: bool = True  # or else it names a host, which may be another pod
 
     @property
     def asks_health(self) -> bool:
@@ -67,7 +70,7 @@ def _read(kind: str, probe: Mapping[str, Any], container: Container) -> Probe:
         case {"tcpSocket": {"port": int() | str() as port}}:
             return Probe(kind, [Call(numbers.get(port, port))])
         case {"exec": {"command": list(words)}}:
-            text = _OTHER_HOSTS_URL.sub("", _expanded(" ".join(map(str, words)), container))
+            text = _expanded(" ".join(map(str, words)), container)
             parts = re.split(r"&&|\|\|", text)
             return Probe(kind, [call for part in parts for call in _calls_in(part)], text)
     return Probe(kind, [])
@@ -76,13 +79,16 @@ def _read(kind: str, probe: Mapping[str, Any], container: Container) -> Probe:
 def _calls_in(command: str) -> Iterator[Call]:
     """A path goes with the last port before it, or else with the first."""
     ports = {found.start(1): int(found[1]) for found in _PORT.finditer(command)}
+    if not ports and _FILE_CHECK.search(command) and not _HTTP_CLIENT.search(command):
+        return
     paired = set()
-    for found in _PATH.finditer(command) if ports or _CLIENT.search(command) else ():
+    for found in _PATH.finditer(command):
         at = max((at for at in ports if at < found.end()), default=min(ports, default=-1))
         paired.add(at := -1 if found["unseen"] else at)
-        uses_tls = "https://" in command[: found.end()].rpartition(" ")[2]
-        yield Call(ports.get(at, 0), found["path"], uses_tls)
-    yield from (Call(port) for at, port in ports.items() if at not in paired)
+        url = command[: found.end()].rpartition(" ")[2]
+        yield Call(ports.get(at, 0), found["path"], "https://" in url, not _OTHER_HOST.search(url))
+    called = {ports.get(at) for at in paired}
+    yield from (Call(port) for port in ports.values() if port not in called)
 
 
 def _expanded(text: str, container: Container) -> str:
@@ -91,6 +97,7 @@ def _expanded(text: str, container: Container) -> str:
     def expand(text: str) -> str:
         return _VARIABLE.sub(lambda v: values.get(v[1]) or v[2] or v[0], text[:_LONGEST_TEXT])
 
-    for each in container.env:  # a variable may use those before it
-        values[each.name] = "" if each.value_from else expand(each.value)[:_LONGEST_VALUE]
+    given = ((each.name, "" if each.value_from else each.value) for each in container.env)
+    for name, value in *given, *_ASSIGNMENT.findall(text[:_LONGEST_TEXT]):
+        values[name] = expand(value)[:_LONGEST_VALUE]  # it may use those before it
     return expand(text)[:_LONGEST_TEXT]

@@ -126,17 +126,15 @@ def has_own_stop_hook(container: Container) -> bool:
 
 def _probed_port(container: Container) -> int:
     """Where the template expects vLLM, if its flags do not show that. 0 if it does not say."""
-    probes, is_plain = probes_of(container), ServeCommand(container).plain
-    others = [  # a command may be waiting for a sidecar
-        call
-        for probe in probes
-        for call in probe.calls
-        if not probe.command or not (call.path or is_plain)
-    ]
-    others.sort(key=lambda call: (call.port != DEFAULT_PORT, bool(call.path)))
+    serve, declared = ServeCommand(container), {port.container_port for port in container.ports}
+    shows_all_flags = serve.plain and serve.value("--config") is None
+    calls = [(p.command, call) for p in probes_of(container) for call in p.calls if call.is_local]
+    others = (  # a command may be waiting for a sidecar
+        call.port for command, call in calls if not (command and (call.path or shows_all_flags))
+    )
     ports = (
-        *(call.port for probe in probes for call in probe.calls if call.asks_api),
-        *(call.port for call in others),
+        *(call.port for _, call in calls if call.asks_api),
+        *sorted(others, key=lambda port: (port != DEFAULT_PORT, port not in declared)),
         *(port.container_port for port in container.ports if port.name == API_PORT),
     )
     port = next(filter(None, ports), 0)
