@@ -42,6 +42,13 @@ def is_refused(kubectl, pod, words):
     return False
 
 
+def would_refuse(kubectl, *command):
+    with contextlib.suppress(Refused):
+        kubectl(*command, "--dry-run=server")
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def restrictions(kubectl):
     """A quota, a limit range, and a policy on users such as OpenShift has."""
@@ -63,10 +70,11 @@ def restrictions(kubectl):
 
 
 @contextlib.contextmanager
-def policy(kubectl, operation, expression, message, resource="pods"):
+def policy(kubectl, operation, expression, message, resources=("pods",)):
     """Refuses that operation in the namespace, unless the expression holds."""
     name, (namespace, (rule,)) = kubectl.namespace, on_pods(kubectl)
-    rules = [rule | {"operations": [operation], "resources": [resource]}]
+    anywhere = {"apiGroups": ["*"], "apiVersions": ["*"]}
+    rules = [rule | anywhere | {"operations": [operation], "resources": list(resources)}]
     spec = {
         "matchConstraints": {"namespaceSelector": namespace, "resourceRules": rules},
         "validations": [{"expression": expression, "message": message}],

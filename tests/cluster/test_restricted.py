@@ -1,16 +1,25 @@
 """In a namespace with the restricted profile, a quota, a limit range and a policy on users."""
 
-import contextlib
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.helpers import Refused, edge, eventually, name_of, stage, template
-from tests.cluster.policies import CARD, FIRST_UID, cards, policy, restrictions, within_range
+from stagewire_operator.api.quantities import parse_timestamp
+from tests.cluster.helpers import edge, eventually, name_of, stage, template
+from tests.cluster.policies import (
+    CARD,
+    FIRST_UID,
+    cards,
+    policy,
+    restrictions,
+    within_range,
+    would_refuse,
+)
 from tests.cluster.test_lifecycle import transfer
 from tests.cluster.traffic import Traffic, row
 from tests.specs import manifest
@@ -68,16 +77,28 @@ def test_a_gang_whose_pods_may_not_be_deleted_holds_up_no_other(kubectl):
         eventually(lambda: kubectl.conditions("q").get("Ready", {}).get("status") == "True")
 
 
-def test_a_service_that_may_not_be_deleted_is_named_and_holds_up_no_pod(kubectl):
-    def refused():
-        with contextlib.suppress(Refused):
-            return not kubectl("delete", "service", "p-a", "--dry-run=server")
-        return True
+def test_a_gang_in_a_namespace_that_refuses_all_updates_holds_up_no_other(kubectl, namespaces):
+    ganged = manifest([stage("a", podsPerReplica=2)], [], "p", scheduling={"gang": "Replica"})
+    other, frozen = namespaces(), ["pods", "stagepipelines/status", "configmaps"]
+    kubectl("create", "configmap", "probe")
+    with policy(kubectl, "UPDATE", "false", "nothing changes", frozen):
+        eventually(lambda: would_refuse(kubectl, "label", "configmap", "probe", "a=b"))
+        kubectl.apply(ganged)
+        eventually(lambda: len(kubectl.pods()) == 2)
+        made = max(parse_timestamp(pod["metadata"]["creationTimestamp"]) for pod in kubectl.pods())
+        eventually(lambda: time.time() > made + 1)  # gangs' ages are in whole seconds
+        other.apply(ganged)
+        eventually(lambda: "WaitingForTurn" in other("describe", "stagepipeline", "p"))
+        eventually(lambda: other.conditions("p").get("Ready", {}).get("status") == "True")
+        assert all(pod["spec"].get("schedulingGates") for pod in kubectl.pods())
+    eventually(lambda: kubectl.conditions("p").get("Ready", {}).get("status") == "True")
 
+
+def test_a_service_that_may_not_be_deleted_is_named_and_holds_up_no_pod(kubectl):
     kubectl.apply(manifest([stage("a", ports=[{"name": "http", "port": 80}])], [], "p"))
     eventually(lambda: kubectl.conditions("p").get("Ready", {}).get("status") == "True")
-    with policy(kubectl, "DELETE", "false", "services stay", "services"):
-        eventually(refused)
+    with policy(kubectl, "DELETE", "false", "services stay", ["services"]):
+        eventually(lambda: would_refuse(kubectl, "delete", "service", "p-a"))
         kubectl.apply(manifest([stage("a")], [], "p"))
         eventually(lambda: "services stay" in kubectl("describe", "stagepipeline", "p"))
         kubectl("scale", "pipelinestage/p-a", "--replicas=2")
